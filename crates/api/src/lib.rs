@@ -1,0 +1,1 @@
+//! What crosses a wire: JSON views, the node link and a typed client.

@@ -1,0 +1,1 @@
+//! Job files and agent configuration in HCL and JSON.

@@ -1,0 +1,381 @@
+//! One placed copy of a task group.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
+use crate::job::Job;
+use crate::metrics::{Metrics, NodeScore};
+use crate::queue::QueuePath;
+use crate::resources::{Grant, Resources};
+use crate::task_state::TaskState;
+use crate::time::{Span, Timestamp};
+use crate::word::words;
+use crate::{Index, is_default};
+
+/// What the allocations that were placed together have in common.
+///
+/// `J` is how the job version is named: by pointer in memory, by number in plans and snapshots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Template<J = Arc<Job>> {
+    pub key: JobKey,
+    pub job: J,
+    /// The group's position in the job.
+    pub group: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub queue: QueuePath,
+    /// What each copy is charged, apart from its [`Grant`].
+    pub demand: Resources,
+    /// Whether tasks may use memory up to their `memory_max`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub oversubscribed: bool,
+    pub eval: EvalId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<DeploymentId>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl<J> Template<J> {
+    pub fn with_job<K>(&self, job: K) -> Template<K> {
+        Template {
+            key: self.key.clone(),
+            job,
+            group: self.group,
+            queue: self.queue.clone(),
+            demand: self.demand.clone(),
+            oversubscribed: self.oversubscribed,
+            eval: self.eval,
+            deployment: self.deployment,
+            metrics: self.metrics.clone(),
+        }
+    }
+}
+
+/// The row of a plan that starts an allocation. There are millions, hence the short stored names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub id: AllocId,
+    /// The number in the allocation's name.
+    #[serde(rename = "i")]
+    pub index: u32,
+    #[serde(rename = "n")]
+    pub node: NodeId,
+    #[serde(rename = "g", default, skip_serializing_if = "Option::is_none")]
+    pub grant: Option<Arc<Grant>>,
+    #[serde(rename = "o", default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Arc<Origin>>,
+    /// The best few nodes, the chosen one first.
+    #[serde(rename = "s", default, skip_serializing_if = "<[_]>::is_empty")]
+    pub scores: Arc<[NodeScore]>,
+}
+
+/// The allocations that came before one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Origin {
+    /// The allocation that this one replaces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<AllocId>,
+    /// Stopping allocations on the same node whose room this one takes. It starts after they end.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<AllocId>,
+    /// Those of `waits_for` that were evicted for it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub preempted: Vec<AllocId>,
+    /// Earlier failures in this slot, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reschedules: Vec<Reschedule>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reschedule {
+    pub time: Timestamp,
+    pub failed: AllocId,
+    pub node: NodeId,
+    pub delay: Span,
+}
+
+words! {
+    #[derive(Default)]
+    pub enum ClientStatus {
+        #[default]
+        Pending = "pending",
+        Running = "running",
+        /// Its node is disconnected, and it may or may not still run.
+        Unknown = "unknown",
+        Complete = "complete",
+        Failed = "failed",
+        Lost = "lost",
+    }
+}
+
+impl ClientStatus {
+    /// An allocation is charged to its node until this is true, and it never becomes false again.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Complete | Self::Failed | Self::Lost)
+    }
+}
+
+/// Why the scheduler no longer wants an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopReason {
+    NotNeeded,
+    Updating,
+    Migrating,
+    Lost,
+    Rescheduled,
+    NodeTainted,
+    /// Its node came back, and of it and its replacement the other was kept.
+    Reconnected,
+    Preempted(AllocId),
+}
+
+impl StopReason {
+    pub fn description(self) -> String {
+        match self {
+            Self::NotNeeded => "alloc not needed due to job update".into(),
+            Self::Updating => "alloc is being updated due to job update".into(),
+            Self::Migrating => "alloc is being migrated".into(),
+            Self::Lost => "alloc is lost since its node is down".into(),
+            Self::Rescheduled => "alloc was rescheduled because it failed".into(),
+            Self::NodeTainted => "alloc not needed as node is tainted".into(),
+            Self::Reconnected => "alloc not needed due to disconnected client reconnect".into(),
+            Self::Preempted(by) => format!("Preempted by alloc ID {by}"),
+        }
+    }
+}
+
+/// What an operator or a drain has asked the scheduler to do with an allocation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Transition {
+    pub migrate: bool,
+    pub force_reschedule: bool,
+    pub no_shutdown_delay: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub healthy: bool,
+    pub time: Timestamp,
+    /// The deployment that the verdict is for. An update in place needs a new verdict.
+    pub deployment: Option<DeploymentId>,
+}
+
+/// A node's whole account of one allocation. Each report replaces the one before.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: AllocId,
+    pub status: ClientStatus,
+    /// All is done but starting the tasks.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prepared: bool,
+    pub tasks: BTreeMap<String, TaskState>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+}
+
+/// What has happened to an allocation since it was placed. Boxed, because a fresh one has none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Progress {
+    #[serde(skip_serializing_if = "is_default")]
+    pub status: ClientStatus,
+    #[serde(skip_serializing_if = "is_default")]
+    pub prepared: bool,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tasks: BTreeMap<String, TaskState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    /// Set once the scheduler no longer wants it to run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop: Option<StopReason>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub transition: Transition,
+    /// Its replacement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<AllocId>,
+    /// The delayed evaluation that will reschedule it, or give it up as lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub follow_up: Option<EvalId>,
+    /// When it became `unknown`; kept until the scheduler has dealt with its node's return.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disconnected: Option<Timestamp>,
+}
+
+static NO_PROGRESS: Progress = Progress {
+    status: ClientStatus::Pending,
+    prepared: false,
+    tasks: BTreeMap::new(),
+    health: None,
+    stop: None,
+    transition: Transition {
+        migrate: false,
+        force_reschedule: false,
+        no_shutdown_delay: false,
+    },
+    next: None,
+    follow_up: None,
+    disconnected: None,
+};
+
+static NO_ORIGIN: Origin = Origin {
+    previous: None,
+    waits_for: Vec::new(),
+    preempted: Vec::new(),
+    reschedules: Vec::new(),
+};
+
+static NO_GRANT: Grant = Grant {
+    ports: Vec::new(),
+    cores: Vec::new(),
+    devices: Vec::new(),
+};
+
+impl Placement {
+    pub fn origin(&self) -> &Origin {
+        self.origin.as_deref().unwrap_or(&NO_ORIGIN)
+    }
+
+    pub fn grant(&self) -> &Grant {
+        self.grant.as_deref().unwrap_or(&NO_GRANT)
+    }
+}
+
+/// `T` is how the template is named: by pointer in memory, by number in snapshots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allocation<T = Arc<Template>> {
+    #[serde(rename = "t")]
+    pub template: T,
+    #[serde(rename = "p")]
+    pub placement: Placement,
+    /// An unpromoted canary.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub canary: bool,
+    #[serde(rename = "pr", default, skip_serializing_if = "Option::is_none")]
+    progress: Option<Box<Progress>>,
+    #[serde(rename = "ci")]
+    pub create_index: Index,
+    #[serde(rename = "mi")]
+    pub modify_index: Index,
+    /// The last change that its node has to hear of; the node's own reports do not count.
+    #[serde(rename = "oi")]
+    pub order_index: Index,
+    #[serde(rename = "ct")]
+    pub create_time: Timestamp,
+    #[serde(rename = "mt")]
+    pub modify_time: Timestamp,
+}
+
+impl<T> Allocation<T> {
+    pub fn new(template: T, placement: Placement, index: Index, time: Timestamp) -> Self {
+        Self {
+            template,
+            placement,
+            canary: false,
+            progress: None,
+            create_index: index,
+            modify_index: index,
+            order_index: index,
+            create_time: time,
+            modify_time: time,
+        }
+    }
+
+    pub fn with_template<U>(&self, template: U) -> Allocation<U> {
+        Allocation {
+            template,
+            placement: self.placement.clone(),
+            canary: self.canary,
+            progress: self.progress.clone(),
+            create_index: self.create_index,
+            modify_index: self.modify_index,
+            order_index: self.order_index,
+            create_time: self.create_time,
+            modify_time: self.modify_time,
+        }
+    }
+
+    pub fn id(&self) -> AllocId {
+        self.placement.id
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.placement.node
+    }
+
+    pub fn index(&self) -> u32 {
+        self.placement.index
+    }
+
+    pub fn origin(&self) -> &Origin {
+        self.placement.origin()
+    }
+
+    pub fn grant(&self) -> &Grant {
+        self.placement.grant()
+    }
+
+    pub fn progress(&self) -> &Progress {
+        self.progress.as_deref().unwrap_or(&NO_PROGRESS)
+    }
+
+    pub fn progress_mut(&mut self) -> &mut Progress {
+        self.progress.get_or_insert_default()
+    }
+
+    pub fn status(&self) -> ClientStatus {
+        self.progress().status
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.status().has_ended()
+    }
+
+    /// Whether the scheduler still wants it to run. It may have ended all the same.
+    pub fn is_wanted(&self) -> bool {
+        self.progress().stop.is_none()
+    }
+
+    /// Wanted, and not ended.
+    pub fn is_live(&self) -> bool {
+        self.is_wanted() && !self.has_ended()
+    }
+
+    /// `run`, `stop` or `evict`.
+    pub fn desired_status(&self) -> &'static str {
+        match self.progress().stop {
+            None => "run",
+            Some(StopReason::Preempted(_)) => "evict",
+            Some(_) => "stop",
+        }
+    }
+
+    /// `None` until there is a verdict.
+    pub fn is_healthy(&self) -> Option<bool> {
+        self.progress().health.map(|health| health.healthy)
+    }
+
+    /// When its last task ended, or failing that when it last changed.
+    pub fn finish_time(&self) -> Timestamp {
+        let finishes = self
+            .progress()
+            .tasks
+            .values()
+            .filter_map(|task| task.finished);
+        finishes.max().unwrap_or(self.modify_time)
+    }
+}
+
+impl Allocation {
+    pub fn key(&self) -> &JobKey {
+        &self.template.key
+    }
+
+    pub fn job(&self) -> &Arc<Job> {
+        &self.template.job
+    }
+}

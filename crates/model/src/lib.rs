@@ -1,0 +1,28 @@
+//! Jobs, nodes, allocations and the other things that muster keeps track of.
+//!
+//! Nothing here does I/O or reads a clock. Most of these types are stored in the log and in
+//! snapshots under their field names: a new field needs `#[serde(default)]`, and none may be renamed.
+
+pub mod allocation;
+pub mod deployment;
+pub mod evaluation;
+pub mod id;
+pub mod job;
+pub mod metrics;
+pub mod namespace;
+pub mod node;
+pub mod pool;
+pub mod queue;
+pub mod resources;
+pub mod scheduler_config;
+pub mod task_state;
+pub mod time;
+mod word;
+
+/// A position in the replicated log. The API shows it as `CreateIndex`, `ModifyIndex` and so on.
+pub type Index = u64;
+
+/// For `skip_serializing_if`: stored records leave out what a reader would assume.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

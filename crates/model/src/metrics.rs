@@ -1,0 +1,126 @@
+//! How a placement was decided, or why none could be.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::NodeId;
+use crate::is_default;
+use crate::word::words;
+
+/// What became of the nodes that were considered. Maps count nodes by reason, class or datacenter.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Metrics {
+    pub nodes_in_pool: u32,
+    pub nodes_evaluated: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes_filtered: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes_exhausted: u32,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub nodes_available: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub class_filtered: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub constraint_filtered: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub class_exhausted: BTreeMap<String, u32>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub dimension_exhausted: BTreeMap<String, u32>,
+    /// Further allocations of the group that failed for the same reasons.
+    #[serde(skip_serializing_if = "is_default")]
+    pub coalesced_failures: u32,
+}
+
+words! {
+    /// One part of a node's score.
+    pub enum Term {
+        Fit = "binpack",
+        AntiAffinity = "job-anti-affinity",
+        ReschedulePenalty = "node-reschedule-penalty",
+        Affinity = "node-affinity",
+        Devices = "devices",
+        Spread = "allocation-spread",
+        Preemption = "preemption",
+    }
+}
+
+impl Term {
+    /// Stored scores number the terms by their place here, so new ones go last.
+    pub const ALL: [Self; 7] = [
+        Self::Fit,
+        Self::AntiAffinity,
+        Self::ReschedulePenalty,
+        Self::Affinity,
+        Self::Devices,
+        Self::Spread,
+        Self::Preemption,
+    ];
+}
+
+/// The terms that apply to one node. Its score is their mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Terms {
+    values: [f32; Term::ALL.len()],
+    present: u8,
+}
+
+impl Terms {
+    pub fn set(&mut self, term: Term, value: f32) {
+        self.values[term as usize] = value;
+        self.present |= 1 << term as u8;
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Term, f32)> {
+        let present = |term: &Term| self.present & (1 << *term as u8) != 0;
+        Term::ALL
+            .into_iter()
+            .filter(present)
+            .map(|term| (term, self.values[term as usize]))
+    }
+
+    pub fn count(&self) -> u8 {
+        self.present.count_ones().try_into().unwrap_or(u8::MAX)
+    }
+
+    pub fn sum(&self) -> f32 {
+        self.values.iter().sum()
+    }
+
+    pub fn mean(&self) -> f32 {
+        self.sum() / f32::from(self.count().max(1))
+    }
+}
+
+/// A map from term number to value: every allocation stores a few of these.
+impl Serialize for Terms {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeMap;
+        let mut map = serializer.serialize_map(Some(self.count().into()))?;
+        for (term, value) in self.iter() {
+            map.serialize_entry(&(term as u8), &value)?;
+        }
+        map.end()
+    }
+}
+
+impl<'de> Deserialize<'de> for Terms {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut terms = Self::default();
+        for (number, value) in BTreeMap::<u8, f32>::deserialize(deserializer)? {
+            if let Some(term) = Term::ALL.get(usize::from(number)) {
+                terms.set(*term, value);
+            }
+        }
+        Ok(terms)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeScore {
+    #[serde(rename = "n")]
+    pub node: NodeId,
+    #[serde(rename = "t")]
+    pub terms: Terms,
+}

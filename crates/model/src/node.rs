@@ -1,0 +1,198 @@
+//! Machines: what each says about itself, and what the cluster has decided about it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Index;
+use crate::id::NodeId;
+use crate::resources::{DeviceModel, Resource, Resources};
+use crate::time::{Span, Timestamp};
+use crate::word::words;
+
+/// The host network of ports that name none.
+pub const DEFAULT_HOST_NETWORK: &str = "default";
+pub const DEFAULT_DYNAMIC_PORTS: RangeInclusive<u16> = 20_000..=32_000;
+
+/// Everything that a node reports about itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub id: NodeId,
+    pub name: String,
+    pub datacenter: String,
+    pub class: String,
+    pub pool: String,
+    /// `host:port` of the agent's own HTTP API; empty if it has none.
+    pub http_address: String,
+    pub attributes: BTreeMap<String, String>,
+    pub meta: BTreeMap<String, String>,
+    pub drivers: BTreeMap<String, Driver>,
+    /// The whole machine, reservations included.
+    pub total: Resources,
+    /// Kept from allocations, for the host's own use.
+    pub reserved: Resources,
+    pub total_cores: u16,
+    /// The cores that tasks may take for themselves.
+    pub reservable_cores: Vec<u16>,
+    pub addresses: Vec<HostAddress>,
+    pub dynamic_ports: RangeInclusive<u16>,
+    /// Kept from allocations on every address.
+    pub reserved_ports: Vec<RangeInclusive<u16>>,
+    pub devices: Vec<DeviceGroup>,
+    pub host_volumes: BTreeMap<String, HostVolume>,
+}
+
+impl Fingerprint {
+    /// How much of a resource allocations may take.
+    pub fn usable(&self, resource: &Resource) -> i64 {
+        self.total
+            .get(resource)
+            .saturating_sub(self.reserved.get(resource))
+            .max(0)
+    }
+
+    pub fn mhz_per_core(&self) -> i64 {
+        self.total.get(&Resource::CPU) / i64::from(self.total_cores.max(1))
+    }
+
+    /// The value of a name such as `node.class`, `attr.kernel.name` or `meta.rack`.
+    pub fn property(&self, name: &str) -> Option<String> {
+        match name {
+            "node.unique.id" => Some(self.id.to_string()),
+            "node.unique.name" => Some(self.name.clone()),
+            "node.datacenter" => Some(self.datacenter.clone()),
+            "node.class" => Some(self.class.clone()),
+            "node.pool" => Some(self.pool.clone()),
+            _ => match name.split_once('.')? {
+                ("attr", key) => self.attributes.get(key).cloned(),
+                ("meta", key) => self.meta.get(key).cloned(),
+                _ => None,
+            },
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Driver {
+    pub detected: bool,
+    pub healthy: bool,
+    pub description: String,
+}
+
+/// One address on which ports can be given out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostAddress {
+    pub host_network: String,
+    pub device: String,
+    pub address: IpAddr,
+    pub reserved_ports: Vec<RangeInclusive<u16>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostVolume {
+    pub path: String,
+    pub read_only: bool,
+}
+
+/// Devices of one model.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceGroup {
+    pub model: DeviceModel,
+    /// Values as a constraint would write them: `true`, `Tesla`, `16 GiB`.
+    pub attributes: BTreeMap<String, String>,
+    pub instances: Vec<DeviceInstance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceInstance {
+    pub id: String,
+    pub healthy: bool,
+}
+
+words! {
+    pub enum NodeStatus {
+        Ready = "ready",
+        /// Silent, but holding allocations whose `disconnect` block says to wait for it.
+        Disconnected = "disconnected",
+        Down = "down",
+    }
+}
+
+/// The SHA-256 of the secret by which a node proves that an id is its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SecretHash(pub [u8; 32]);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub fingerprint: Arc<Fingerprint>,
+    pub secret_hash: SecretHash,
+    pub status: NodeStatus,
+    pub status_time: Timestamp,
+    pub eligible: bool,
+    pub drain: Option<Drain>,
+    pub last_drain: Option<DrainRecord>,
+    /// The newest few, oldest first.
+    pub events: Vec<NodeEvent>,
+    pub create_index: Index,
+    /// Doubles as the version that plans rely on. Placements and heartbeats leave it alone.
+    pub modify_index: Index,
+}
+
+impl Node {
+    pub fn id(&self) -> NodeId {
+        self.fingerprint.id
+    }
+
+    pub fn takes_work(&self) -> bool {
+        self.status == NodeStatus::Ready && self.eligible && self.drain.is_none()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DrainSpec {
+    /// Zero waits for ever; a negative span stops everything at once.
+    pub deadline: Span,
+    pub ignore_system_jobs: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drain {
+    pub spec: DrainSpec,
+    pub started: Timestamp,
+    /// When whatever is left gets stopped.
+    pub force_at: Option<Timestamp>,
+}
+
+words! {
+    pub enum DrainStatus {
+        Draining = "draining",
+        Complete = "complete",
+        Canceled = "canceled",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DrainRecord {
+    pub status: DrainStatus,
+    pub started: Timestamp,
+    pub updated: Timestamp,
+    pub meta: BTreeMap<String, String>,
+}
+
+words! {
+    pub enum Subsystem {
+        Cluster = "Cluster",
+        Drain = "Drain",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeEvent {
+    pub subsystem: Subsystem,
+    pub message: String,
+    pub time: Timestamp,
+    pub index: Index,
+}

@@ -1,0 +1,113 @@
+//! What work asks for and is given: quantities, and named things such as ports and devices.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::is_default;
+
+/// The name of something that is counted. The set is open: pools may bring their own.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Resource(Cow<'static, str>);
+
+impl Resource {
+    /// In MHz.
+    pub const CPU: Self = Self(Cow::Borrowed("cpu"));
+    /// In MiB.
+    pub const MEMORY: Self = Self(Cow::Borrowed("memory"));
+    /// In MiB.
+    pub const DISK: Self = Self(Cow::Borrowed("disk"));
+    /// In Mbit/s.
+    pub const BANDWIDTH: Self = Self(Cow::Borrowed("bandwidth"));
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+/// An amount of each of some resources. What is not named is zero.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Resources(BTreeMap<Resource, i64>);
+
+impl Resources {
+    pub fn get(&self, resource: &Resource) -> i64 {
+        self.0.get(resource).copied().unwrap_or(0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Resource, i64)> {
+        self.0.iter().map(|(resource, amount)| (resource, *amount))
+    }
+}
+
+impl FromIterator<(Resource, i64)> for Resources {
+    fn from_iter<I: IntoIterator<Item = (Resource, i64)>>(amounts: I) -> Self {
+        Self(
+            amounts
+                .into_iter()
+                .filter(|(_, amount)| *amount != 0)
+                .collect(),
+        )
+    }
+}
+
+/// The particular things on its node that one allocation holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Grant {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<PortGrant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cores: Vec<CoreGrant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<DeviceGrant>,
+}
+
+impl Grant {
+    /// The CPU that comes with the cores, beyond what the allocation's template asks for.
+    pub fn core_mhz(&self) -> i64 {
+        self.cores.iter().map(|cores| cores.mhz).sum()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortGrant {
+    pub label: String,
+    pub address: IpAddr,
+    pub port: u16,
+    /// The port inside the task's network, as the job gave it: 0 for none, -1 for the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub to: i32,
+    /// Set for a port from a task's own `network` block rather than the group's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    /// `ignore_collision`: other allocations may hold this port too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CoreGrant {
+    pub task: String,
+    pub cores: Vec<u16>,
+    /// What these cores are worth together.
+    pub mhz: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceGrant {
+    pub task: String,
+    pub model: DeviceModel,
+    pub instances: Vec<String>,
+}
+
+/// For example `nvidia`, `gpu`, `H100`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DeviceModel {
+    pub vendor: String,
+    pub kind: String,
+    pub name: String,
+}

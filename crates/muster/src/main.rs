@@ -1,0 +1,3 @@
+//! A cluster scheduler and orchestrator.
+
+fn main() {}

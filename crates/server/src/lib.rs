@@ -1,0 +1,1 @@
+//! Replication, the HTTP API and the leader's duties.
