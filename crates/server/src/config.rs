@@ -1,0 +1,128 @@
+//! What an operator can set about a server. The defaults are Nomad's.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use muster_model::scheduler_config::SchedulerConfig;
+
+const MIB: usize = 1024 * 1024;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    pub region: String,
+    pub datacenter: String,
+    /// The server's own directory, such as `<data_dir>/server`. It is created if missing.
+    pub data_dir: PathBuf,
+    /// Where nodes connect. Port 0 picks a free one.
+    pub rpc_address: SocketAddr,
+    /// Shown as the member's address. Nothing listens there while a cluster has one server.
+    pub serf_address: SocketAddr,
+    pub heartbeats: Heartbeats,
+    pub jobs: JobLimits,
+    pub collection: Collection,
+    /// What a new cluster starts with; ignored once the data directory holds one.
+    pub default_scheduler_config: SchedulerConfig,
+    /// How many log entries' events are kept for replay; 0 turns the event stream off.
+    pub event_buffer_size: usize,
+    pub max_request_bytes: usize,
+    /// No snapshot is taken until the log has grown by this much since the last one.
+    pub min_snapshot_log_bytes: u64,
+}
+
+impl Config {
+    pub fn new(name: impl Into<String>, data_dir: impl Into<PathBuf>) -> Self {
+        Self {
+            name: name.into(),
+            region: "global".into(),
+            datacenter: "dc1".into(),
+            data_dir: data_dir.into(),
+            rpc_address: (Ipv4Addr::LOCALHOST, 4647).into(),
+            serf_address: (Ipv4Addr::LOCALHOST, 4648).into(),
+            heartbeats: Heartbeats::default(),
+            jobs: JobLimits::default(),
+            collection: Collection::default(),
+            default_scheduler_config: SchedulerConfig::initial(),
+            event_buffer_size: 100,
+            max_request_bytes: 16 * MIB,
+            min_snapshot_log_bytes: 16 * MIB as u64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heartbeats {
+    /// `min_heartbeat_ttl`: the shortest time that a node is given between heartbeats.
+    pub min_ttl: Duration,
+    /// `heartbeat_grace`: how late one may be.
+    pub grace: Duration,
+    /// `failover_heartbeat_ttl`: how long a new leader waits to hear from the nodes it inherits.
+    pub failover_ttl: Duration,
+    /// `max_heartbeats_per_second`: in a large fleet the interval grows to stay under this.
+    pub max_per_second: f64,
+}
+
+impl Default for Heartbeats {
+    fn default() -> Self {
+        Self {
+            min_ttl: Duration::from_secs(10),
+            grace: Duration::from_secs(10),
+            failover_ttl: Duration::from_mins(5),
+            max_per_second: 50.0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct JobLimits {
+    /// `job_max_count`: the most allocations that a job's groups may add up to; 0 for no limit.
+    pub max_count: u64,
+    /// `job_default_priority`
+    pub default_priority: i32,
+    /// `job_max_priority`
+    pub max_priority: i32,
+    /// `job_max_source_size`: a longer job file is not kept beside its job.
+    pub max_source_bytes: usize,
+}
+
+impl Default for JobLimits {
+    fn default() -> Self {
+        Self {
+            max_count: 50_000,
+            default_priority: 50,
+            max_priority: 100,
+            max_source_bytes: MIB,
+        }
+    }
+}
+
+/// How long finished things are kept.
+#[derive(Clone, Copy, Debug)]
+pub struct Collection {
+    /// `job_gc_interval`: how often the leader looks for things to collect, of any kind.
+    pub interval: Duration,
+    /// `job_gc_threshold`
+    pub jobs: Duration,
+    /// `eval_gc_threshold`: evaluations and allocations of service and system jobs.
+    pub evaluations: Duration,
+    /// `batch_eval_gc_threshold`: the same for batch and sysbatch jobs.
+    pub batch_evaluations: Duration,
+    /// `deployment_gc_threshold`
+    pub deployments: Duration,
+    /// `node_gc_threshold`
+    pub nodes: Duration,
+}
+
+impl Default for Collection {
+    fn default() -> Self {
+        Self {
+            interval: Duration::from_mins(5),
+            jobs: Duration::from_hours(4),
+            evaluations: Duration::from_hours(1),
+            batch_evaluations: Duration::from_hours(24),
+            deployments: Duration::from_hours(1),
+            nodes: Duration::from_hours(24),
+        }
+    }
+}
