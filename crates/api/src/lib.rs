@@ -1,1 +1,3 @@
 //! What crosses a wire: JSON views, the node link and a typed client.
+
+pub mod link;

@@ -1,0 +1,167 @@
+//! What a node and a server tell each other.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use muster_model::Index;
+use muster_model::allocation::{Allocation, Report, Template};
+use muster_model::id::AllocId;
+use muster_model::job::Job;
+use muster_model::node::Fingerprint;
+use muster_model::time::Span;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToServer {
+    /// The first message, and again whenever the fingerprint changes. Answered by `Welcome` once
+    /// the node is committed as ready, or by `Refused`.
+    Register(Registration),
+    /// Answered by `Alive`.
+    Heartbeat,
+    /// Answered by `Committed`. Reports that were not are sent again after a reconnect.
+    Reports { sequence: u64, reports: Vec<Report> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToNode {
+    /// The first on a connection is followed by complete `Assignments`, even if there are none.
+    Welcome {
+        heartbeat: Span,
+        region: String,
+    },
+    /// The server then closes the connection.
+    Refused {
+        reason: String,
+    },
+    /// Shows a node that it is not cut off, and says when its next heartbeat is due.
+    Alive {
+        heartbeat: Span,
+    },
+    /// The reports up to this one are durable.
+    Committed {
+        sequence: u64,
+    },
+    Assignments(Assignments),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    pub fingerprint: Arc<Fingerprint>,
+    pub secret: Secret,
+    /// The index of the last assignments that the node has seen. A server whose state is older,
+    /// because it lags behind its leader, must not answer from it.
+    pub since: Index,
+}
+
+/// Proves that a node's id is its own. Servers keep only its hash.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: String) -> Self {
+        Self(text)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// What a node should be running, as of `index`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Assignments {
+    pub index: Index,
+    /// Whether `allocations` is every one on the node, ended or not, so that any other is removed.
+    pub complete: bool,
+    /// Unless `complete`, those whose `order_index` has moved.
+    #[serde(with = "shared")]
+    pub allocations: Vec<Allocation>,
+    pub removed: Vec<AllocId>,
+    /// Allocations that the node's own wait for (`previous` and `waits_for` of their origin) and
+    /// that have ended, are `unknown` or no longer exist. Each is named at least once on a connection.
+    pub ended: Vec<AllocId>,
+}
+
+/// Sends each job version and template once, however many allocations point at it.
+mod shared {
+    use serde::{Deserializer, Serializer, de};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Tables {
+        jobs: Vec<Arc<Job>>,
+        templates: Vec<Template<usize>>,
+        rows: Vec<Allocation<usize>>,
+    }
+
+    /// Distinct values, told apart by address.
+    struct Numbered<T> {
+        values: Vec<Arc<T>>,
+        numbers: HashMap<*const T, usize>,
+    }
+
+    impl<T> Numbered<T> {
+        fn new() -> Self {
+            Self {
+                values: Vec::new(),
+                numbers: HashMap::new(),
+            }
+        }
+
+        fn number(&mut self, value: &Arc<T>) -> usize {
+            *self.numbers.entry(Arc::as_ptr(value)).or_insert_with(|| {
+                self.values.push(value.clone());
+                self.values.len() - 1
+            })
+        }
+    }
+
+    pub(super) fn serialize<S: Serializer>(all: &[Allocation], to: S) -> Result<S::Ok, S::Error> {
+        let (mut jobs, mut templates) = (Numbered::new(), Numbered::new());
+        let rows = all
+            .iter()
+            .map(|each| each.with_template(templates.number(&each.template)))
+            .collect();
+        let templates = templates.values.iter();
+        let templates = templates
+            .map(|each| each.with_job(jobs.number(&each.job)))
+            .collect();
+        let jobs = jobs.values;
+        Tables {
+            jobs,
+            templates,
+            rows,
+        }
+        .serialize(to)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        from: D,
+    ) -> Result<Vec<Allocation>, D::Error> {
+        resolve(&Tables::deserialize(from)?)
+            .ok_or_else(|| de::Error::custom("an allocation names a job that was not sent"))
+    }
+
+    fn resolve(tables: &Tables) -> Option<Vec<Allocation>> {
+        let mut templates = Vec::new();
+        for template in &tables.templates {
+            let job = tables.jobs.get(template.job)?.clone();
+            templates.push(Arc::new(template.with_job(job)));
+        }
+        let rows = tables.rows.iter();
+        rows.map(|row| Some(row.with_template(templates.get(row.template)?.clone())))
+            .collect()
+    }
+}

@@ -1,0 +1,160 @@
+//! The task that drives one yamux session.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+use yamux::Mode;
+
+use super::{Error, tunnel};
+
+/// How many requests each side may have open. It stays under the number of unacknowledged streams
+/// at which yamux waits, and well under the total at which it ends the session.
+pub(super) const MAX_REQUESTS: usize = 250;
+const MAX_STREAMS: usize = 1024;
+/// How long a closing session may take to deliver its last message.
+const LINGER: Duration = Duration::from_secs(2);
+
+type Connection = yamux::Connection<Compat<TcpStream>>;
+type Opening = oneshot::Sender<yamux::Stream>;
+
+pub(super) struct Session {
+    pub(super) control: Stream,
+    pub(super) opener: Opener,
+}
+
+/// A stream, with what has to last exactly as long.
+pub(super) struct Stream {
+    inner: yamux::Stream,
+    _held: Held,
+}
+
+enum Held {
+    Session { _open: oneshot::Sender<()> },
+    Request { _slot: OwnedSemaphorePermit },
+}
+
+#[derive(Clone)]
+pub(super) struct Opener {
+    openings: mpsc::UnboundedSender<Opening>,
+    slots: Arc<Semaphore>,
+}
+
+impl Opener {
+    pub(super) async fn open(&self) -> Result<Stream, Error> {
+        let slot = self.slots.clone().try_acquire_owned();
+        let held = Held::Request {
+            _slot: slot.map_err(|_| Error::Busy)?,
+        };
+        let (opening, opened) = oneshot::channel();
+        self.openings.send(opening).map_err(|_| Error::Closed)?;
+        Ok(Stream {
+            inner: opened.await.map_err(|_| Error::Closed)?,
+            _held: held,
+        })
+    }
+}
+
+pub(super) async fn start(socket: TcpStream, mode: Mode, router: Router) -> Result<Session, Error> {
+    let mut config = yamux::Config::default();
+    config.set_max_num_streams(MAX_STREAMS);
+    let mut connection = Connection::new(socket.compat(), config, mode);
+    let control = match mode {
+        Mode::Client => open_control(&mut connection).await,
+        Mode::Server => next_inbound(&mut connection).await,
+    };
+    let (open, closed) = oneshot::channel();
+    let control = Stream {
+        inner: control.ok_or(Error::Closed)?,
+        _held: Held::Session { _open: open },
+    };
+    let (openings, requested) = mpsc::unbounded_channel();
+    tokio::spawn(drive(connection, mode, router, requested, closed));
+    let slots = Arc::new(Semaphore::new(MAX_REQUESTS));
+    let opener = Opener { openings, slots };
+    Ok(Session { control, opener })
+}
+
+async fn open_control(connection: &mut Connection) -> Option<yamux::Stream> {
+    let mut stream = open_outbound(connection).await?;
+    // A stream is announced by its first write, and this one has to be announced first.
+    let _nothing = stream.write(&[]).await.ok()?;
+    Some(stream)
+}
+
+async fn open_outbound(connection: &mut Connection) -> Option<yamux::Stream> {
+    poll_fn(|cx| connection.poll_new_outbound(cx)).await.ok()
+}
+
+/// Polling for this is also what moves every stream's bytes.
+async fn next_inbound(connection: &mut Connection) -> Option<yamux::Stream> {
+    poll_fn(|cx| connection.poll_next_inbound(cx)).await?.ok()
+}
+
+async fn drive(
+    mut connection: Connection,
+    mode: Mode,
+    router: Router,
+    mut requested: mpsc::UnboundedReceiver<Opening>,
+    mut closed: oneshot::Receiver<()>,
+) {
+    loop {
+        tokio::select! {
+            stream = next_inbound(&mut connection) => match stream {
+                Some(stream) => tunnel::answer(stream, router.clone()),
+                None => return,
+            },
+            Some(opening) = requested.recv() => match open_outbound(&mut connection).await {
+                Some(stream) => drop(opening.send(stream)),
+                None => return,
+            },
+            _ = &mut closed => break,
+        }
+    }
+    drop(requested);
+    let farewell = async {
+        match mode {
+            Mode::Client => drop(poll_fn(|cx| connection.poll_close(cx)).await),
+            // The node hangs up, so that a refusal is not lost to a reset.
+            Mode::Server => while next_inbound(&mut connection).await.is_some() {},
+        }
+    };
+    let _ = timeout(LINGER, farewell).await;
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_close(cx)
+    }
+}
