@@ -1,0 +1,147 @@
+//! Rewrites a command line in Go's style (`-flag`, `-flag value`, `-flag=false`) into clap's.
+
+use std::ffi::OsString;
+
+use clap::{Arg, ArgAction, Command};
+
+/// Top-level words that stand for a subcommand.
+const SHORTCUTS: [(&str, &str); 8] = [
+    ("run", "job"),
+    ("stop", "job"),
+    ("plan", "job"),
+    ("validate", "job"),
+    ("inspect", "job"),
+    ("init", "job"),
+    ("logs", "alloc"),
+    ("fs", "alloc"),
+];
+
+/// Only words in a flag's place are touched: a flag's value, and all after `--`, stay as they are.
+pub(crate) fn normalize(
+    root: &mut Command,
+    arguments: impl IntoIterator<Item = OsString>,
+) -> Vec<OsString> {
+    root.build();
+    let mut words = expand_shortcut(arguments.into_iter().collect()).into_iter();
+    let mut rewritten: Vec<OsString> = words.next().into_iter().collect();
+    let mut command = &*root;
+    while let Some(word) = words.next() {
+        if word == "--" {
+            rewritten.push(word);
+            rewritten.extend(words);
+            break;
+        }
+        let Some((name, value)) = word.to_str().and_then(split_flag) else {
+            command = command.find_subcommand(&word).unwrap_or(command);
+            rewritten.push(word);
+            continue;
+        };
+        let Some((flag, spelling)) = find_flag(command, name) else {
+            // With two dashes clap names the whole word, and suggests a near one.
+            rewritten.push(format!("--{name}").into());
+            continue;
+        };
+        let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
+        let wants_next = flag.get_action().takes_values() && !flag.is_require_equals_set();
+        match (value, value.and_then(|value| parse_bool(value).ok())) {
+            (_, Some(true)) if is_switch => rewritten.push(spelling),
+            (_, Some(false)) if is_switch => rewritten.retain(|earlier| *earlier != spelling),
+            (Some(value), _) => rewritten.push(join(spelling, Some(value.into()))),
+            (None, _) if wants_next => rewritten.push(join(spelling, words.next())),
+            (None, _) => rewritten.push(spelling),
+        }
+    }
+    rewritten
+}
+
+/// The spellings of true and false that Go's flags take.
+pub(crate) fn parse_bool(text: &str) -> Result<bool, String> {
+    match text {
+        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
+        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
+        _ => Err("write true or false".into()),
+    }
+}
+
+fn expand_shortcut(mut words: Vec<OsString>) -> Vec<OsString> {
+    let first = words.get(1).and_then(|word| word.to_str());
+    if matches!(first, Some("-v" | "-version" | "--version")) {
+        words[1] = "version".into();
+    } else if let Some((_, group)) = SHORTCUTS.iter().find(|(word, _)| Some(*word) == first) {
+        words.insert(1, group.into());
+    }
+    words
+}
+
+/// `None` for what is not a flag, such as `-` and `-1`.
+fn split_flag(word: &str) -> Option<(&str, Option<&str>)> {
+    let rest = word.strip_prefix("--").or(word.strip_prefix('-'))?;
+    if !rest.starts_with(|first: char| first.is_ascii_alphabetic()) {
+        return None;
+    }
+    Some(match rest.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (rest, None),
+    })
+}
+
+fn find_flag<'a>(command: &'a Command, name: &str) -> Option<(&'a Arg, OsString)> {
+    command.get_arguments().find_map(|flag| {
+        let aliases = flag.get_all_aliases().unwrap_or_default();
+        if flag.get_long() == Some(name) || aliases.contains(&name) {
+            return Some((flag, format!("--{}", flag.get_long()?).into()));
+        }
+        let is_short = flag.get_short()?.to_string() == name;
+        is_short.then(|| (flag, format!("-{name}").into()))
+    })
+}
+
+fn join(mut flag: OsString, value: Option<OsString>) -> OsString {
+    if let Some(value) = value {
+        flag.push("=");
+        flag.push(value);
+    }
+    flag
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(typed: &str, expected: &str) {
+        let run = Command::new("run")
+            .arg(Arg::new("detach").long("detach").action(ArgAction::SetTrue))
+            .arg(Arg::new("var").long("var"))
+            .arg(Arg::new("lines").short('n'));
+        let mut root = Command::new("muster").subcommand(Command::new("job").subcommand(run));
+        let words = format!("muster {typed}");
+        let rewritten = normalize(&mut root, words.split(' ').map(OsString::from));
+        assert_eq!(rewritten[1..].join(" ".as_ref()), expected);
+    }
+
+    #[test]
+    fn one_dash_is_as_good_as_two() {
+        check(
+            "job run -detach f --var a=b",
+            "job run --detach f --var=a=b",
+        );
+        check("job run -n 5 --n=6 -help", "job run -n=5 -n=6 --help");
+    }
+
+    #[test]
+    fn a_switch_takes_true_and_false() {
+        check("job run -detach=true", "job run --detach");
+        check("job run -detach -detach=false f", "job run f");
+    }
+
+    #[test]
+    fn values_and_arguments_are_left_alone() {
+        check("job run -var -detach - -1", "job run --var=-detach - -1");
+        check("job run -- -detach", "job run -- -detach");
+    }
+
+    #[test]
+    fn shortcuts_expand_only_in_first_place() {
+        check("run -detach run", "job run --detach run");
+    }
+}
