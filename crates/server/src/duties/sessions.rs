@@ -1,0 +1,260 @@
+//! The server's end of each node's connection.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::stream::FuturesOrdered;
+use muster_api::link::{self, Registration, ServerEnd, ToNode, ToServer, Tunnel};
+use muster_model::id::NodeId;
+use muster_model::node::{Fingerprint, NodeStatus, SecretHash};
+use muster_model::pool::ALL_POOLS;
+use muster_state::Command;
+use sha2::{Digest, Sha256};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Tools;
+use super::heartbeats::Monitor;
+use super::orders::Orders;
+use super::reports::Mailbox;
+use crate::locking::Lock;
+use crate::store::{Topic, Watch, WriteError};
+
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
+/// Accepting fails while the process is out of file descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// A node with this many messages of reports outstanding is not read until one commits.
+const MAX_UNCOMMITTED: usize = 16;
+
+/// The way to each connected node's own HTTP routes.
+#[derive(Default)]
+pub(crate) struct Tunnels(Mutex<HashMap<NodeId, (Tunnel, CancellationToken)>>);
+
+impl Tunnels {
+    pub(crate) fn to(&self, node: NodeId) -> Option<Tunnel> {
+        self.0.locked().get(&node).map(|(tunnel, _)| tunnel.clone())
+    }
+
+    /// A node has one session: this ends the earlier one, whose connection may only look alive.
+    fn enter(self: &Arc<Self>, node: NodeId, tunnel: Tunnel) -> Presence {
+        let replaced = CancellationToken::new();
+        let mut tunnels = self.0.locked();
+        if let Some((_, earlier)) = tunnels.insert(node, (tunnel, replaced.clone())) {
+            earlier.cancel();
+        }
+        Presence { tunnels: self.clone(), node, replaced }
+    }
+}
+
+struct Presence {
+    tunnels: Arc<Tunnels>,
+    node: NodeId,
+    replaced: CancellationToken,
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        let mut tunnels = self.tunnels.0.locked();
+        if !self.replaced.is_cancelled() {
+            tunnels.remove(&self.node);
+        }
+    }
+}
+
+/// Why a session ended. None of these makes its node down: only a missed heartbeat does.
+#[derive(Debug, thiserror::Error)]
+enum End {
+    #[error(transparent)]
+    Link(#[from] link::Error),
+    #[error("{0}")]
+    Refused(String),
+    #[error("it did not register")]
+    Unregistered,
+    #[error("the log is not taking writes")]
+    NoLeader,
+    #[error("this server has not caught up with what the node has seen")]
+    Lagging,
+}
+
+struct Shared {
+    tools: Tools,
+    monitor: Monitor,
+    mailbox: Mailbox,
+}
+
+pub(super) async fn run(tools: Tools) {
+    let (mailbox, committing) = Mailbox::new(tools.store.clone());
+    let monitor = Monitor::new(tools.config.heartbeats, &tools.store.state());
+    let shared = Arc::new(Shared { tools, monitor, mailbox });
+    let monitoring = shared.monitor.run(&shared.tools.store);
+    tokio::join!(accept(&shared), committing, monitoring);
+}
+
+async fn accept(shared: &Arc<Shared>) {
+    let mut sessions = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = shared.tools.listener.accept() => match accepted {
+                Ok((socket, _)) => drop(sessions.spawn(serve(shared.clone(), socket))),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a node's connection");
+                    sleep(ACCEPT_RETRY).await;
+                }
+            },
+            Some(_) = sessions.join_next() => {}
+        }
+    }
+}
+
+async fn serve(shared: Arc<Shared>, socket: TcpStream) {
+    let peer = socket.peer_addr().ok();
+    let mut link = match link::accept(socket, shared.tools.router.clone()).await {
+        Ok(link) => link,
+        Err(error) => return tracing::debug!(?peer, %error, "refused a connection"),
+    };
+    match converse(&shared, &mut link).await {
+        Ok(()) => {}
+        Err(End::Refused(reason)) => {
+            tracing::warn!(?peer, reason, "refused a node");
+            link.sender.send(&ToNode::Refused { reason }).await.ok();
+        }
+        Err(end) => tracing::debug!(?peer, %end, "a node's session ended"),
+    }
+}
+
+async fn converse(shared: &Shared, link: &mut ServerEnd) -> Result<(), End> {
+    let first = timeout(REGISTRATION_TIMEOUT, link.receiver.receive()).await;
+    let ToServer::Register(registration) = first.map_err(|_| End::Unregistered)?? else {
+        return Err(End::Unregistered);
+    };
+    let mut session = Session::new(shared, link, &registration);
+    let welcome = session.register(registration).await?;
+    let presence = shared.tools.tunnels.enter(session.node(), session.link.tunnel.clone());
+    session.link.sender.send(&welcome).await?;
+    presence.replaced.run_until_cancelled(session.run()).await.unwrap_or(Ok(()))
+}
+
+struct Session<'a> {
+    shared: &'a Shared,
+    link: &'a mut ServerEnd,
+    fingerprint: Arc<Fingerprint>,
+    secret_hash: SecretHash,
+    orders: Orders,
+    watch: Watch,
+    /// Each yields its sequence number once its reports are durable.
+    uncommitted: FuturesOrdered<BoxFuture<'static, Option<u64>>>,
+}
+
+impl<'a> Session<'a> {
+    fn new(shared: &'a Shared, link: &'a mut ServerEnd, registration: &Registration) -> Self {
+        let node = registration.fingerprint.id;
+        Self {
+            shared,
+            link,
+            fingerprint: registration.fingerprint.clone(),
+            secret_hash: SecretHash(Sha256::digest(registration.secret.as_bytes()).into()),
+            orders: Orders::new(node),
+            watch: shared.tools.store.watch([Topic::Orders(node)]),
+            uncommitted: FuturesOrdered::new(),
+        }
+    }
+
+    fn node(&self) -> NodeId {
+        self.fingerprint.id
+    }
+
+    async fn run(&mut self) -> Result<(), End> {
+        self.push().await?;
+        loop {
+            let has_room = self.uncommitted.len() < MAX_UNCOMMITTED;
+            tokio::select! {
+                message = self.link.receiver.receive(), if has_room => self.handle(message?).await?,
+                () = self.watch.changed() => self.push().await?,
+                Some(sequence) = self.uncommitted.next() => {
+                    let sequence = sequence.ok_or(End::NoLeader)?;
+                    self.link.sender.send(&ToNode::Committed { sequence }).await?;
+                }
+            }
+        }
+    }
+
+    async fn handle(&mut self, message: ToServer) -> Result<(), End> {
+        let answer = match message {
+            ToServer::Register(registration) => self.register(registration).await?,
+            ToServer::Heartbeat => ToNode::Alive { heartbeat: self.keep_ready().await?.into() },
+            ToServer::Reports { sequence, reports } => {
+                let receipt = self.shared.mailbox.deliver(self.node(), reports);
+                let committed = async move { receipt.await.ok().map(|()| sequence) };
+                self.uncommitted.push_back(Box::pin(committed));
+                return Ok(());
+            }
+        };
+        Ok(self.link.sender.send(&answer).await?)
+    }
+
+    async fn register(&mut self, registration: Registration) -> Result<ToNode, End> {
+        if registration.fingerprint.id != self.node() {
+            return Err(End::Refused("a node cannot change its id".into()));
+        }
+        if registration.fingerprint.pool == ALL_POOLS {
+            return Err(End::Refused(format!("no node may join the pool {ALL_POOLS:?}")));
+        }
+        self.fingerprint = registration.fingerprint;
+        Ok(ToNode::Welcome {
+            heartbeat: self.keep_ready().await?.into(),
+            region: self.shared.tools.config.region.clone(),
+        })
+    }
+
+    /// Counts as a heartbeat, and writes to the log only if the state is out of date about the node.
+    async fn keep_ready(&mut self) -> Result<Duration, End> {
+        let store = &self.shared.tools.store;
+        let known = store.state().node(self.node()).cloned();
+        if known.as_ref().is_some_and(|node| node.secret_hash != self.secret_hash) {
+            let reason = format!("node {} is registered with another secret", self.node());
+            return Err(End::Refused(reason));
+        }
+        let ttl = self.shared.monitor.heard(self.node());
+        match known {
+            Some(node) if node.status == NodeStatus::Ready && node.fingerprint == self.fingerprint => {
+                self.fingerprint = node.fingerprint.clone();
+            }
+            _ => {
+                let (fingerprint, secret_hash) = (self.fingerprint.clone(), self.secret_hash);
+                let written = store.write(Command::RegisterNode { fingerprint, secret_hash }).await;
+                written.map_err(|error| match error {
+                    WriteError::Refused(refusal) => End::Refused(refusal.to_string()),
+                    WriteError::NoLeader => End::NoLeader,
+                })?;
+            }
+        }
+        Ok(ttl)
+    }
+
+    async fn push(&mut self) -> Result<(), End> {
+        // Once more after each message, for what ended before its watch was in place.
+        while let Some(assignments) = self.next_orders() {
+            self.link.sender.send(&ToNode::Assignments(assignments)).await?;
+            if self.orders.awaited().next().is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn next_orders(&mut self) -> Option<link::Assignments> {
+        let assignments = self.orders.next(&self.shared.tools.store.state())?;
+        for id in self.orders.awaited() {
+            self.watch.add(Topic::Allocation(id));
+        }
+        for id in &assignments.ended {
+            self.watch.remove(&Topic::Allocation(*id));
+        }
+        Some(assignments)
+    }
+}

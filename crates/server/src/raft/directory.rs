@@ -1,0 +1,139 @@
+//! The data directory: its lock, its format and the server's identity.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ServerId, frame};
+use crate::server::StartError;
+
+/// Raise this when an older release could no longer read what this one writes.
+const FORMAT: u32 = 1;
+const IDENTITY: &str = "server.json";
+const LOG: &str = "log";
+const SNAPSHOT: &str = "snapshot";
+
+/// Read before the rest of the identity, which a newer format is free to change.
+#[derive(Deserialize)]
+struct Format {
+    format: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    format: u32,
+    id: ServerId,
+}
+
+/// A data directory that this process has locked.
+pub(super) struct Directory {
+    path: PathBuf,
+    pub(super) id: ServerId,
+    /// The directory itself is what is locked, so that a refused start leaves no file behind.
+    _lock: File,
+}
+
+impl Directory {
+    pub(super) fn open(path: &Path) -> Result<Self, StartError> {
+        let unusable = |error| StartError::storage(path, error);
+        create_durably(path).map_err(unusable)?;
+        let lock = File::open(path).map_err(unusable)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => StartError::Locked(path.to_owned()),
+            TryLockError::Error(error) => unusable(error),
+        })?;
+        Ok(Self {
+            path: path.to_owned(),
+            id: identify(path)?,
+            _lock: lock,
+        })
+    }
+
+    pub(super) fn log(&self) -> PathBuf {
+        self.path.join(LOG)
+    }
+
+    pub(super) fn snapshot(&self) -> PathBuf {
+        self.path.join(SNAPSHOT)
+    }
+}
+
+fn identify(directory: &Path) -> Result<ServerId, StartError> {
+    let path = directory.join(IDENTITY);
+    let unusable = |error| StartError::storage(&path, error);
+    let unreadable = |error| unusable(frame::damaged(error));
+    let text = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return create_identity(directory).map_err(unusable);
+        }
+        other => other.map_err(unusable)?,
+    };
+    let Format { format } = serde_json::from_slice(&text).map_err(unreadable)?;
+    if format > FORMAT {
+        return Err(StartError::NewerFormat {
+            path: directory.to_owned(),
+            found: format,
+            known: FORMAT,
+        });
+    }
+    let identity: Identity = serde_json::from_slice(&text).map_err(unreadable)?;
+    Ok(identity.id)
+}
+
+fn create_identity(directory: &Path) -> io::Result<ServerId> {
+    if directory.join("raft").exists() {
+        return Err(io::Error::other(
+            "the directory holds a Nomad server's data, which muster cannot read",
+        ));
+    }
+    if directory.join(LOG).exists() || directory.join(SNAPSHOT).exists() {
+        return Err(frame::damaged("it is missing, but the log is not"));
+    }
+    let identity = Identity {
+        format: FORMAT,
+        id: rand::random(),
+    };
+    replace(&directory.join(IDENTITY), |file| {
+        writeln!(file, "{}", serde_json::to_string(&identity)?)
+    })?;
+    Ok(identity.id)
+}
+
+/// Creates a directory and its parents, only for this user, in a way that survives a power cut.
+pub(super) fn create_durably(path: &Path) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+
+    if path.is_dir() {
+        return Ok(());
+    }
+    create_durably(parent(path))?;
+    fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)?;
+    File::open(parent(path))?.sync_all()
+}
+
+/// Writes a file so that a crash leaves either the old one or the whole new one.
+pub(super) fn replace(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file = File::create(&draft)?;
+    if let Err(error) = fill(&mut file).and_then(|()| file.sync_all()) {
+        // The likeliest cause is a full disk, on which the log needs the room more.
+        fs::remove_file(&draft).ok();
+        return Err(error);
+    }
+    fs::rename(&draft, path)?;
+    File::open(parent(path))?.sync_all()
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+}

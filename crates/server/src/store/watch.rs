@@ -1,0 +1,160 @@
+//! Wakes those who wait for a change, and only those whom it can concern.
+
+use std::sync::{Arc, Mutex};
+
+use foldhash::{HashMap, HashSet};
+use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
+use muster_state::Change;
+use tokio::sync::Notify;
+
+use crate::locking::Lock;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Topic {
+    Jobs,
+    Job(JobKey),
+    Allocations,
+    Allocation(AllocId),
+    JobAllocations(JobKey),
+    NodeAllocations(NodeId),
+    /// What a node has to hear of, which leaves out its own reports.
+    Orders(NodeId),
+    Evaluations,
+    Evaluation(EvalId),
+    JobEvaluations(JobKey),
+    Deployments,
+    Deployment(DeploymentId),
+    JobDeployments(JobKey),
+    Nodes,
+    Node(NodeId),
+    /// Namespaces, pools and the scheduler's configuration, all of which change rarely.
+    Settings,
+}
+
+fn topics_of(change: &Change, mut touch: impl FnMut(Topic)) {
+    match change {
+        Change::Job(delta) => {
+            touch(Topic::Jobs);
+            touch(Topic::Job(delta.latest().key.clone()));
+        }
+        Change::Allocation(delta) => {
+            let allocation = delta.latest();
+            touch(Topic::Allocations);
+            touch(Topic::Allocation(allocation.id()));
+            touch(Topic::JobAllocations(allocation.key().clone()));
+            touch(Topic::NodeAllocations(allocation.node()));
+            let before = delta.before().map(|old| old.order_index);
+            if before != delta.after().map(|new| new.order_index) {
+                touch(Topic::Orders(allocation.node()));
+            }
+        }
+        Change::Evaluation(delta) => {
+            touch(Topic::Evaluations);
+            touch(Topic::Evaluation(delta.latest().id));
+            touch(Topic::JobEvaluations(delta.latest().job.clone()));
+        }
+        Change::Deployment(delta) => {
+            touch(Topic::Deployments);
+            touch(Topic::Deployment(delta.latest().id));
+            touch(Topic::JobDeployments(delta.latest().job.clone()));
+        }
+        Change::Node(delta) => {
+            touch(Topic::Nodes);
+            touch(Topic::Node(delta.latest().id()));
+        }
+        Change::Namespace(_) | Change::Pool(_) | Change::SchedulerConfig => touch(Topic::Settings),
+    }
+}
+
+#[derive(Default)]
+struct Waiting {
+    /// By the address of the bell.
+    bells: HashMap<usize, Arc<Notify>>,
+    /// The last round in which they were rung. A plan may touch one topic thousands of times.
+    rung: u64,
+}
+
+#[derive(Default)]
+struct Registry {
+    topics: HashMap<Topic, Waiting>,
+    round: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Watchers(Mutex<Registry>);
+
+impl Watchers {
+    pub(super) fn wake<'a>(&self, changes: impl Iterator<Item = &'a Change>) {
+        let Registry { topics, round } = &mut *self.0.locked();
+        if topics.is_empty() {
+            return;
+        }
+        *round += 1;
+        for change in changes {
+            topics_of(change, |topic| {
+                if let Some(waiting) = topics.get_mut(&topic).filter(|it| it.rung != *round) {
+                    waiting.rung = *round;
+                    waiting.bells.values().for_each(|bell| bell.notify_one());
+                }
+            });
+        }
+    }
+
+    pub(super) fn wake_all(&self) {
+        let registry = self.0.locked();
+        let bells = registry.topics.values().flat_map(|it| it.bells.values());
+        bells.for_each(|bell| bell.notify_one());
+    }
+}
+
+/// An interest in some topics.
+pub(crate) struct Watch {
+    watchers: Arc<Watchers>,
+    bell: Arc<Notify>,
+    topics: HashSet<Topic>,
+}
+
+impl Watch {
+    pub(super) fn new(watchers: Arc<Watchers>) -> Self {
+        Self { watchers, bell: Arc::default(), topics: HashSet::default() }
+    }
+
+    pub(crate) fn add(&mut self, topic: Topic) {
+        if self.topics.insert(topic.clone()) {
+            let mut registry = self.watchers.0.locked();
+            let waiting = registry.topics.entry(topic).or_default();
+            waiting.bells.insert(self.address(), self.bell.clone());
+        }
+    }
+
+    pub(crate) fn remove(&mut self, topic: &Topic) {
+        if self.topics.remove(topic) {
+            self.unregister(topic);
+        }
+    }
+
+    /// Ends at once if a topic was touched since the last time that it ended. Safe to cancel.
+    pub(crate) async fn changed(&self) {
+        self.bell.notified().await;
+    }
+
+    fn address(&self) -> usize {
+        Arc::as_ptr(&self.bell).addr()
+    }
+
+    fn unregister(&self, topic: &Topic) {
+        let mut registry = self.watchers.0.locked();
+        if let Some(waiting) = registry.topics.get_mut(topic) {
+            waiting.bells.remove(&self.address());
+            if waiting.bells.is_empty() {
+                registry.topics.remove(topic);
+            }
+        }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.topics.iter().for_each(|topic| self.unregister(topic));
+    }
+}
