@@ -15,6 +15,7 @@ pub mod pool;
 pub mod queue;
 pub mod resources;
 pub mod scheduler_config;
+pub mod suggest;
 pub mod task_state;
 pub mod time;
 mod word;

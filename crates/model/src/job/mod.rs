@@ -1,17 +1,38 @@
 //! The job: one type, in Nomad's JSON shape.
+//!
+//! Fields hold what the user wrote, so that a job prints as it was given. [`Job::canonicalize`]
+//! fills in the rest, and every stored job has been through it. Read a field that is an `Option`
+//! through the method of the same name, which gives its plain value.
 
-use serde::{Deserialize, Serialize};
+mod canonical;
+mod change;
+mod connect;
+mod group;
+mod network;
+mod policy;
+mod resources;
+mod root;
+mod rule;
+pub mod schema;
+mod service;
+mod task;
+mod wire;
 
-use crate::word::words;
+pub use connect::*;
+pub use group::*;
+pub use network::*;
+pub use policy::*;
+pub use resources::*;
+pub use root::*;
+pub use rule::*;
+pub use service::*;
+pub use task::*;
+pub use wire::Payload;
 
-words! {
-    pub enum JobType {
-        Service = "service",
-        Batch = "batch",
-        System = "system",
-        Sysbatch = "sysbatch",
-    }
-}
+use std::collections::BTreeMap;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Job {}
+/// `meta`, `env` and the like.
+pub type TextMap = BTreeMap<String, String>;
+
+/// Free-form settings that only their reader understands, such as a driver's `config`.
+pub type Config = BTreeMap<String, serde_json::Value>;

@@ -1,0 +1,123 @@
+//! The `group` block: the tasks that run together as one allocation.
+
+use std::collections::BTreeMap;
+
+use super::schema::{blocks, or_unset};
+use super::{
+    Affinity, Config, Constraint, Consul, Disconnect, MigrateStrategy, Network, ReschedulePolicy,
+    RestartPolicy, Service, Spread, Task, TextMap, UpdateStrategy,
+};
+use crate::Index;
+use crate::time::Span;
+
+blocks! {
+    pub struct TaskGroup {
+        name: Option<String> = "Name" [Label] -> &str = "",
+        count: Option<i64> = "Count" -> u32 = 1,
+        constraints: Vec<Constraint> = "Constraints" as "constraint",
+        affinities: Vec<Affinity> = "Affinities" as "affinity",
+        tasks: Vec<Task> = "Tasks" as "task",
+        spreads: Vec<Spread> = "Spreads" as "spread",
+        volumes: BTreeMap<String, VolumeRequest> = "Volumes" as "volume",
+        restart: Option<RestartPolicy> = "RestartPolicy",
+        disconnect: Option<Box<Disconnect>> = "Disconnect",
+        reschedule: Option<ReschedulePolicy> = "ReschedulePolicy",
+        ephemeral_disk: Option<EphemeralDisk> = "EphemeralDisk",
+        update: Option<UpdateStrategy> = "Update",
+        migrate: Option<MigrateStrategy> = "Migrate",
+        networks: Vec<Network> = "Networks" as "network",
+        meta: TextMap = "Meta",
+        services: Vec<Service> = "Services" as "service",
+        shutdown_delay: Option<Span> = "ShutdownDelay",
+        /// Without effect: `disconnect` has replaced it.
+        stop_after_client_disconnect: Option<Span> = "StopAfterClientDisconnect",
+        /// Without effect: `disconnect` has replaced it.
+        max_client_disconnect: Option<Span> = "MaxClientDisconnect",
+        scaling: Option<Box<Scaling>> = "Scaling",
+        consul: Option<Box<Consul>> = "Consul",
+        /// Without effect: `disconnect` has replaced it.
+        prevent_reschedule_on_lost: Option<bool> = "PreventRescheduleOnLost" -> bool = false,
+        max_run_duration: Option<Span> = "MaxRunDuration" [Extension],
+    }
+
+    pub struct EphemeralDisk {
+        sticky: Option<bool> = "Sticky" -> bool = false,
+        migrate: Option<bool> = "Migrate" -> bool = false,
+        size_mb: Option<i64> = "SizeMB" as "size" -> i64 = 300,
+    }
+
+    pub struct VolumeRequest {
+        name: String = "Name" [Label],
+        kind: String = "Type" as "type",
+        source: String = "Source",
+        read_only: bool = "ReadOnly",
+        sticky: bool = "Sticky",
+        access_mode: String = "AccessMode",
+        attachment_mode: String = "AttachmentMode",
+        mount_options: Option<Box<MountOptions>> = "MountOptions",
+        per_alloc: bool = "PerAlloc",
+    }
+
+    pub struct MountOptions {
+        fs_type: String = "FSType",
+        mount_flags: Vec<String> = "MountFlags",
+    }
+
+    pub struct Scaling {
+        min: Option<i64> = "Min" -> i64 = 0,
+        max: Option<i64> = "Max" -> i64 = -1,
+        policy: Config = "Policy",
+        enabled: Option<bool> = "Enabled" -> bool = true,
+        kind: String = "Type" as "type",
+        id: String = "ID" [Status],
+        namespace: String = "Namespace" [Status],
+        target: TextMap = "Target" [Status],
+        create_index: Index = "CreateIndex" [Status],
+        modify_index: Index = "ModifyIndex" [Status],
+    }
+}
+
+impl TaskGroup {
+    pub fn task(&self, name: &str) -> Option<&Task> {
+        self.tasks.iter().find(|task| task.name == name)
+    }
+
+    pub fn restart(&self) -> &RestartPolicy {
+        or_unset!(self.restart, RestartPolicy)
+    }
+
+    /// One that allows no attempt, if the group has none.
+    pub fn reschedule(&self) -> &ReschedulePolicy {
+        or_unset!(self.reschedule, ReschedulePolicy)
+    }
+
+    /// `None` if the group is updated all at once, without a deployment.
+    pub fn update(&self) -> Option<&UpdateStrategy> {
+        self.update
+            .as_ref()
+            .filter(|update| update.max_parallel() > 0)
+    }
+
+    pub fn migrate(&self) -> &MigrateStrategy {
+        or_unset!(self.migrate, MigrateStrategy)
+    }
+
+    pub fn disconnect(&self) -> &Disconnect {
+        or_unset!(self.disconnect, Disconnect)
+    }
+
+    pub fn ephemeral_disk(&self) -> &EphemeralDisk {
+        or_unset!(self.ephemeral_disk, EphemeralDisk)
+    }
+
+    pub fn shutdown_delay(&self) -> Span {
+        self.shutdown_delay.unwrap_or_default()
+    }
+}
+
+impl EphemeralDisk {
+    /// Whether a replacement prefers its predecessor's node, which `migrate` implies.
+    pub fn is_sticky(&self) -> bool {
+        self.sticky() || self.migrate()
+    }
+}

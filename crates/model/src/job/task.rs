@@ -1,0 +1,207 @@
+//! The `task` block, and the blocks that appear only there.
+
+use super::schema::{blocks, choices, or_unset};
+use super::{
+    Affinity, Config, Constraint, RestartPolicy, Scaling, Service, TaskResources, TextMap,
+};
+use crate::time::Span;
+
+choices! {
+    pub enum Hook {
+        Prestart = "prestart",
+        Poststart = "poststart",
+        Poststop = "poststop",
+    }
+}
+
+blocks! {
+    pub struct Task {
+        name: String = "Name" [Label],
+        driver: String = "Driver",
+        user: String = "User",
+        lifecycle: Option<Box<Lifecycle>> = "Lifecycle",
+        config: Config = "Config",
+        constraints: Vec<Constraint> = "Constraints" as "constraint",
+        affinities: Vec<Affinity> = "Affinities" as "affinity",
+        env: TextMap = "Env",
+        services: Vec<Service> = "Services" as "service",
+        resources: Option<TaskResources> = "Resources",
+        restart: Option<RestartPolicy> = "RestartPolicy",
+        meta: TextMap = "Meta",
+        kill_timeout: Option<Span> = "KillTimeout" -> Span = Span::seconds(5),
+        logs: Option<Logs> = "LogConfig",
+        artifacts: Vec<Artifact> = "Artifacts" as "artifact",
+        vault: Option<Box<Vault>> = "Vault",
+        consul: Option<Box<Consul>> = "Consul",
+        templates: Vec<Template> = "Templates" as "template",
+        dispatch_payload: Option<Box<DispatchPayload>> = "DispatchPayload",
+        volume_mounts: Vec<VolumeMount> = "VolumeMounts" as "volume_mount",
+        csi_plugin: Option<Box<CsiPlugin>> = "CSIPluginConfig",
+        leader: bool = "Leader",
+        shutdown_delay: Span = "ShutdownDelay",
+        /// Empty leaves the choice to the driver.
+        kill_signal: String = "KillSignal",
+        kind: String = "Kind",
+        scaling: Vec<Scaling> = "ScalingPolicies",
+        secrets: Vec<Secret> = "Secrets" as "secret",
+        /// The `identity` block without a name.
+        default_identity: Option<Box<Identity>> = "Identity" [JsonOnly],
+        identities: Vec<Identity> = "Identities" as "identity",
+        actions: Vec<Action> = "Actions" as "action",
+        schedule: Option<Box<Schedule>> = "Schedule",
+    }
+
+    pub struct Lifecycle {
+        hook: String = "Hook",
+        sidecar: bool = "Sidecar",
+    }
+
+    pub struct Logs {
+        max_files: Option<i64> = "MaxFiles" -> u32 = 10,
+        max_file_size_mb: Option<i64> = "MaxFileSizeMB" as "max_file_size" -> u32 = 10,
+        /// The older way to say the opposite of `disabled`; unset in a canonical job.
+        enabled: Option<bool> = "Enabled",
+        disabled: Option<bool> = "Disabled" -> bool = false,
+    }
+
+    pub struct Artifact {
+        source: Option<String> = "GetterSource" -> &str = "",
+        options: TextMap = "GetterOptions",
+        headers: TextMap = "GetterHeaders",
+        mode: Option<String> = "GetterMode" -> &str = "any",
+        insecure: Option<bool> = "GetterInsecure" -> bool = false,
+        destination: Option<String> = "RelativeDest" -> &str = "local/",
+        chown: bool = "Chown",
+    }
+
+    pub struct Template {
+        source: Option<String> = "SourcePath" -> &str = "",
+        destination: Option<String> = "DestPath" -> &str = "",
+        data: Option<String> = "EmbeddedTmpl" -> &str = "",
+        change_mode: Option<String> = "ChangeMode" -> &str = "restart",
+        change_script: Option<Box<ChangeScript>> = "ChangeScript",
+        change_signal: Option<String> = "ChangeSignal" -> &str = "",
+        once: Option<bool> = "Once" -> bool = false,
+        splay: Option<Span> = "Splay" -> Span = Span::seconds(5),
+        perms: Option<String> = "Perms" -> &str = "0644",
+        uid: Option<i64> = "Uid",
+        gid: Option<i64> = "Gid",
+        left_delimiter: Option<String> = "LeftDelim" -> &str = "{{",
+        right_delimiter: Option<String> = "RightDelim" -> &str = "}}",
+        env: Option<bool> = "Envvars" -> bool = false,
+        vault_grace: Option<Span> = "VaultGrace" -> Span = Span::ZERO,
+        wait: Option<Wait> = "Wait",
+        error_on_missing_key: Option<bool> = "ErrMissingKey" -> bool = false,
+    }
+
+    pub struct ChangeScript {
+        command: Option<String> = "Command" -> &str = "",
+        args: Vec<String> = "Args",
+        timeout: Option<Span> = "Timeout" -> Span = Span::seconds(5),
+        fail_on_error: Option<bool> = "FailOnError" -> bool = false,
+    }
+
+    pub struct Wait {
+        min: Option<Span> = "Min",
+        max: Option<Span> = "Max",
+    }
+
+    pub struct DispatchPayload {
+        /// Relative to the task's `local/`.
+        file: String = "File",
+    }
+
+    pub struct VolumeMount {
+        volume: Option<String> = "Volume" -> &str = "",
+        destination: Option<String> = "Destination" -> &str = "",
+        read_only: Option<bool> = "ReadOnly" -> bool = false,
+        propagation_mode: Option<String> = "PropagationMode" -> &str = "private",
+        selinux_label: Option<String> = "SELinuxLabel" -> &str = "",
+    }
+
+    pub struct Vault {
+        policies: Vec<String> = "Policies",
+        role: String = "Role",
+        namespace: Option<String> = "Namespace",
+        cluster: String = "Cluster",
+        env: Option<bool> = "Env",
+        disable_file: Option<bool> = "DisableFile",
+        change_mode: Option<String> = "ChangeMode",
+        change_signal: Option<String> = "ChangeSignal",
+        allow_token_expiration: Option<bool> = "AllowTokenExpiration",
+    }
+
+    pub struct Consul {
+        namespace: String = "Namespace",
+        cluster: String = "Cluster",
+        partition: String = "Partition",
+    }
+
+    pub struct CsiPlugin {
+        id: String = "ID",
+        kind: String = "Type" as "type",
+        mount_dir: String = "MountDir",
+        stage_publish_base_dir: String = "StagePublishBaseDir",
+        health_timeout: Span = "HealthTimeout",
+    }
+
+    pub struct Secret {
+        name: String = "Name" [Label],
+        provider: String = "Provider",
+        path: String = "Path",
+        config: Config = "Config",
+        env: TextMap = "Env",
+    }
+
+    pub struct Identity {
+        name: String = "Name",
+        audience: Vec<String> = "Audience" as "aud",
+        change_mode: String = "ChangeMode",
+        change_signal: String = "ChangeSignal",
+        env: bool = "Env",
+        file: bool = "File",
+        filepath: String = "Filepath",
+        service_name: String = "ServiceName",
+        ttl: Span = "TTL",
+    }
+
+    pub struct Action {
+        name: String = "Name" [Label],
+        command: String = "Command",
+        args: Vec<String> = "Args",
+    }
+
+    pub struct Schedule {
+        cron: Option<ScheduleCron> = "Cron",
+    }
+
+    pub struct ScheduleCron {
+        start: String = "Start",
+        end: String = "End",
+        timezone: String = "Timezone",
+    }
+}
+
+impl Task {
+    pub fn resources(&self) -> &TaskResources {
+        or_unset!(self.resources, TaskResources)
+    }
+
+    /// In a canonical job this has the group's settings merged in.
+    pub fn restart(&self) -> &RestartPolicy {
+        or_unset!(self.restart, RestartPolicy)
+    }
+
+    pub fn logs(&self) -> &Logs {
+        or_unset!(self.logs, Logs)
+    }
+
+    /// `None` for a main task.
+    pub fn hook(&self) -> Option<Hook> {
+        Hook::from_word(&self.lifecycle.as_ref()?.hook)
+    }
+
+    pub fn is_sidecar(&self) -> bool {
+        self.lifecycle.as_ref().is_some_and(|cycle| cycle.sidecar)
+    }
+}
