@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
-use crate::job::Job;
+use crate::job::{Job, TaskGroup};
 use crate::metrics::{Metrics, NodeScore};
 use crate::queue::QueuePath;
 use crate::resources::{Grant, Resources};
@@ -35,6 +35,12 @@ pub struct Template<J = Arc<Job>> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<DeploymentId>,
     pub metrics: Arc<Metrics>,
+}
+
+impl Template {
+    pub fn task_group(&self) -> &TaskGroup {
+        &self.job.groups[self.group]
+    }
 }
 
 impl<J> Template<J> {
@@ -377,5 +383,19 @@ impl Allocation {
 
     pub fn job(&self) -> &Arc<Job> {
         &self.template.job
+    }
+
+    pub fn group(&self) -> &TaskGroup {
+        self.template.task_group()
+    }
+
+    /// `job.group[index]`.
+    pub fn name(&self) -> String {
+        format!(
+            "{}.{}[{}]",
+            self.key().id(),
+            self.group().name(),
+            self.index()
+        )
     }
 }

@@ -86,6 +86,17 @@ impl GroupRollout {
     pub fn awaits_promotion(&self) -> bool {
         self.desired_canaries > 0 && !self.promoted
     }
+
+    pub fn is_done(&self) -> bool {
+        !self.awaits_promotion() && self.healthy >= self.desired_total
+    }
+
+    /// Restarts the progress deadline, if there is one.
+    pub fn expect_progress_from(&mut self, time: Timestamp) {
+        if self.progress_deadline > Span::ZERO {
+            self.require_progress_by = Some(time + self.progress_deadline);
+        }
+    }
 }
 
 impl Deployment {

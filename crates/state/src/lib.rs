@@ -1,1 +1,30 @@
 //! The replicated state and the commands that change it.
+//!
+//! [`State::apply`] is deterministic: time and randomness arrive inside each [`Entry`]. A clone of
+//! the state is an immutable snapshot and costs a few pointer copies.
+
+mod allocations;
+mod apply;
+mod change;
+mod command;
+mod deployments;
+mod evaluations;
+mod job_record;
+mod plan;
+mod snapshot;
+mod state;
+
+pub use allocations::Allocations;
+pub use apply::RECONNECT_GRACE;
+pub use change::{Change, Delta};
+pub use command::{
+    Collection, Command, DrainRequest, Entry, Outcome, Refusal, Registration, Scaling, Stale,
+};
+pub use deployments::Deployments;
+pub use evaluations::Evaluations;
+pub use job_record::{
+    ChildCounts, Counts, JobRecord, JobStatus, JobVersion, ScalingEvent, Source, Tag,
+};
+pub use plan::{Epoch, FollowUp, Plan, Rollout, Starts, Step, Stop, Updates, Verdict};
+pub use snapshot::{BrokenSnapshot, Record, Restore};
+pub use state::{State, TableIndexes};

@@ -1,0 +1,61 @@
+//! The table of allocations.
+
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use muster_model::allocation::Allocation;
+use muster_model::id::{AllocId, JobKey, NodeId};
+
+/// Every iterator yields allocations in the order of their ids.
+#[derive(Clone, Default)]
+pub struct Allocations {
+    by_id: OrdMap<AllocId, Arc<Allocation>>,
+    by_job: OrdMap<(JobKey, AllocId), Arc<Allocation>>,
+    by_node: OrdMap<(NodeId, AllocId), Arc<Allocation>>,
+}
+
+impl Allocations {
+    pub fn get(&self, id: AllocId) -> Option<&Arc<Allocation>> {
+        self.by_id.get(&id)
+    }
+
+    pub fn range(
+        &self,
+        ids: impl RangeBounds<AllocId>,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Allocation>> {
+        self.by_id.range(ids).map(|(_, allocation)| allocation)
+    }
+
+    /// Includes those of a purged job that had the same id.
+    pub fn of_job(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Allocation>> + use<'_> {
+        let keys = (job.clone(), AllocId::MIN)..=(job.clone(), AllocId::MAX);
+        self.by_job.range(keys).map(|(_, allocation)| allocation)
+    }
+
+    pub fn on_node(&self, node: NodeId) -> impl Iterator<Item = &Arc<Allocation>> {
+        let keys = (node, AllocId::MIN)..=(node, AllocId::MAX);
+        self.by_node.range(keys).map(|(_, allocation)| allocation)
+    }
+
+    /// All of them, one job after another.
+    pub fn job_by_job(&self) -> impl Iterator<Item = &Arc<Allocation>> {
+        self.by_job.values()
+    }
+
+    pub(crate) fn put(&mut self, allocation: Arc<Allocation>) -> Option<Arc<Allocation>> {
+        let id = allocation.id();
+        self.by_job
+            .insert((allocation.key().clone(), id), allocation.clone());
+        self.by_node
+            .insert((allocation.node(), id), allocation.clone());
+        self.by_id.insert(id, allocation)
+    }
+
+    pub(crate) fn remove(&mut self, id: AllocId) -> Option<Arc<Allocation>> {
+        let allocation = self.by_id.remove(&id)?;
+        self.by_job.remove(&(allocation.key().clone(), id));
+        self.by_node.remove(&(allocation.node(), id));
+        Some(allocation)
+    }
+}

@@ -1,0 +1,146 @@
+//! Commands about single allocations: nodes' reports, and requests to move one.
+
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, ClientStatus, Health, Report};
+use muster_model::evaluation::Trigger;
+use muster_model::id::{AllocId, NodeId};
+
+use super::{Transaction, not_found};
+use crate::Refusal;
+
+impl Transaction<'_> {
+    pub(super) fn report_allocations(&mut self, reports: Vec<(NodeId, Vec<Report>)>) {
+        for (node, reports) in reports {
+            for report in reports {
+                if let Some(old) = self
+                    .state
+                    .allocations
+                    .get(report.id)
+                    .filter(|old| old.node() == node)
+                {
+                    self.take_report(&old.clone(), report);
+                }
+            }
+        }
+    }
+
+    fn take_report(&mut self, old: &Allocation, report: Report) {
+        // Only the scheduler ends `unknown` while the task lives, and nothing undoes an end: the
+        // room may have been given away.
+        let status = match (old.status(), report.status) {
+            (ended, _) if ended.has_ended() => ended,
+            (ClientStatus::Unknown, reported) if !reported.has_ended() => ClientStatus::Unknown,
+            (_, reported) => reported,
+        };
+        self.edit_allocation(report.id, |allocation| {
+            let progress = allocation.progress_mut();
+            (progress.status, progress.prepared, progress.tasks) =
+                (status, report.prepared, report.tasks);
+        });
+        let failed = status == ClientStatus::Failed && old.is_live();
+        let deployment = old.template.deployment;
+        let health = report
+            .health
+            .filter(|health| health.deployment == deployment)
+            .map(|health| health.healthy);
+        if failed && !old.job().job_type().is_system() {
+            self.evaluate(old.key(), old.job(), Trigger::AllocFailure, |_| ());
+        }
+        if old.is_healthy().is_none()
+            && old.is_wanted()
+            && let Some(healthy) = health.or((failed && deployment.is_some()).then_some(false))
+        {
+            self.record_health(old, healthy);
+        }
+    }
+
+    pub(super) fn record_health(&mut self, old: &Allocation, healthy: bool) {
+        let (time, deployment) = (self.time, old.template.deployment);
+        self.edit_allocation(old.id(), |allocation| {
+            allocation.progress_mut().health = Some(Health {
+                healthy,
+                time,
+                deployment,
+            });
+        });
+        let Some(id) = deployment else { return };
+        let mut active = false;
+        self.edit_deployment(id, |deployment| {
+            active = true;
+            let Some(group) = deployment.groups.get_mut(old.group().name()) else {
+                return;
+            };
+            group.healthy = group
+                .healthy
+                .saturating_sub((old.is_healthy() == Some(true)).into());
+            group.unhealthy = group
+                .unhealthy
+                .saturating_sub((old.is_healthy() == Some(false)).into());
+            if healthy {
+                group.healthy += 1;
+                group.expect_progress_from(time);
+            } else {
+                group.unhealthy += 1;
+            }
+        });
+        if active {
+            self.evaluate(old.key(), old.job(), Trigger::DeploymentWatcher, |eval| {
+                eval.deployment = Some(id)
+            });
+        }
+    }
+
+    pub(super) fn stop_allocation(
+        &mut self,
+        id: AllocId,
+        no_shutdown_delay: bool,
+    ) -> Result<(), Refusal> {
+        let allocation = self
+            .state
+            .allocations
+            .get(id)
+            .cloned()
+            .ok_or_else(|| not_found("alloc"))?;
+        self.edit_allocation(id, |allocation| {
+            let failed = allocation.status() == ClientStatus::Failed;
+            let transition = &mut allocation.progress_mut().transition;
+            transition.migrate = true;
+            transition.force_reschedule |= failed;
+            transition.no_shutdown_delay = no_shutdown_delay;
+        });
+        self.evaluate(
+            allocation.key(),
+            allocation.job(),
+            Trigger::AllocStop,
+            |_| (),
+        );
+        Ok(())
+    }
+
+    pub(super) fn migrate_allocations(&mut self, ids: &[AllocId]) {
+        for &id in ids {
+            let Some(allocation) = self.state.allocations.get(id).map(Arc::clone) else {
+                continue;
+            };
+            // The drain may have been cancelled since these were chosen.
+            let draining = self
+                .state
+                .node(allocation.node())
+                .is_some_and(|node| node.drain.is_some());
+            if draining && allocation.is_live() && !allocation.progress().transition.migrate {
+                self.edit_allocation(id, |allocation| {
+                    allocation.progress_mut().transition.migrate = true
+                });
+                self.evaluate(
+                    allocation.key(),
+                    allocation.job(),
+                    Trigger::NodeDrain,
+                    |eval| {
+                        eval.node = Some(allocation.node());
+                    },
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! What operators and the rollout watcher do to a deployment.
+
+use std::sync::Arc;
+
+use muster_model::deployment::{Cause, Deployment, DeploymentStatus, Rollback};
+use muster_model::evaluation::Trigger;
+use muster_model::id::{AllocId, DeploymentId};
+
+use super::{Transaction, not_found};
+use crate::Refusal;
+
+impl Transaction<'_> {
+    pub(super) fn promote_deployment(
+        &mut self,
+        id: DeploymentId,
+        groups: &[String],
+    ) -> Result<(), Refusal> {
+        let deployment = self.active_deployment(id, "promote")?;
+        if let Some(name) = groups
+            .iter()
+            .find(|name| !deployment.groups.contains_key(*name))
+        {
+            return Err(Refusal::Invalid(format!(
+                "the deployment has no task group {name:?}"
+            )));
+        }
+        let chosen = |name: &String| groups.is_empty() || groups.contains(name);
+        let mut canaries = Vec::new();
+        for (name, group) in deployment
+            .groups
+            .iter()
+            .filter(|(name, group)| chosen(name) && group.awaits_promotion())
+        {
+            let healthy = self.state.healthy_canaries(group);
+            if healthy < group.desired_canaries as usize {
+                let wanted = group.desired_canaries;
+                return Err(Refusal::Invalid(format!(
+                    "Task group {name:?} has {healthy}/{wanted} healthy allocations"
+                )));
+            }
+            canaries.extend(&group.placed_canaries);
+        }
+        if canaries.is_empty() {
+            return Err(Refusal::Invalid("no canaries to promote".into()));
+        }
+        let time = self.time;
+        self.edit_deployment(id, |deployment| {
+            for (_, group) in deployment
+                .groups
+                .iter_mut()
+                .filter(|(name, _)| chosen(name))
+            {
+                group.promoted = true;
+                group.expect_progress_from(time);
+            }
+        });
+        for canary in canaries {
+            self.order_allocation(canary, |allocation| allocation.canary = false);
+        }
+        self.steer(&deployment);
+        Ok(())
+    }
+
+    pub(super) fn pause_deployment(
+        &mut self,
+        id: DeploymentId,
+        paused: bool,
+    ) -> Result<(), Refusal> {
+        let deployment = self.active_deployment(id, if paused { "pause" } else { "resume" })?;
+        let time = self.time;
+        self.edit_deployment(id, |deployment| {
+            deployment.status = if paused {
+                DeploymentStatus::Paused
+            } else {
+                DeploymentStatus::Running
+            };
+            // Time spent paused is not held against the rollout.
+            for group in deployment
+                .groups
+                .values_mut()
+                .filter(|group| !paused && group.placed > 0)
+            {
+                group.expect_progress_from(time);
+            }
+        });
+        self.steer(&deployment);
+        Ok(())
+    }
+
+    pub(super) fn fail_deployment(
+        &mut self,
+        id: DeploymentId,
+        cause: Cause,
+    ) -> Result<(), Refusal> {
+        let deployment = self.active_deployment(id, "fail")?;
+        let record = self.job(&deployment.job)?;
+        let reverts = record.job().version() == deployment.job_version
+            && deployment.groups.values().any(|group| {
+                group.auto_revert
+                    && (cause == Cause::Operator || group.unhealthy > 0 || !group.is_done())
+            });
+        let stable = record
+            .versions()
+            .iter()
+            .skip(1)
+            .find(|version| version.stable)
+            .filter(|_| reverts);
+        let rollback = match stable {
+            Some(stable) if stable.job.same_spec(record.job()) => {
+                Some(Rollback::SameAs(stable.job.version()))
+            }
+            Some(stable) => Some(Rollback::To(stable.job.version())),
+            None => reverts.then_some(Rollback::NoStableVersion),
+        };
+        self.edit_deployment(id, |deployment| {
+            (deployment.status, deployment.cause, deployment.rollback) =
+                (DeploymentStatus::Failed, Some(cause), rollback);
+        });
+        if let (Some(stable), Some(Rollback::To(version))) = (stable, rollback) {
+            self.add_version(&record.key, stable.job.clone(), stable.source.clone());
+            self.outcome.reverted_to = Some(version);
+        }
+        self.steer(&deployment);
+        Ok(())
+    }
+
+    pub(super) fn set_health(
+        &mut self,
+        id: DeploymentId,
+        healthy: &[AllocId],
+        unhealthy: &[AllocId],
+    ) -> Result<(), Refusal> {
+        let deployment = self.active_deployment(id, "set health of allocations for a")?;
+        self.job(&deployment.job)?;
+        for &member in healthy.iter().chain(unhealthy) {
+            let allocation = self
+                .state
+                .allocations
+                .get(member)
+                .ok_or_else(|| not_found("alloc"))?;
+            if allocation.template.deployment != Some(id) {
+                return Err(Refusal::Invalid(format!(
+                    "alloc \"{member}\" is not part of deployment \"{id}\""
+                )));
+            }
+        }
+        for (members, verdict) in [(healthy, true), (unhealthy, false)] {
+            for &member in members {
+                if let Some(allocation) = self.state.allocations.get(member).cloned() {
+                    self.record_health(&allocation, verdict);
+                }
+            }
+        }
+        if unhealthy.is_empty() {
+            Ok(())
+        } else {
+            self.fail_deployment(id, Cause::UnhealthyAllocations)
+        }
+    }
+
+    fn active_deployment(&self, id: DeploymentId, verb: &str) -> Result<Arc<Deployment>, Refusal> {
+        let deployment = self
+            .state
+            .deployments
+            .get(id)
+            .ok_or_else(|| not_found("deployment"))?;
+        if !deployment.status.is_active() {
+            return Err(Refusal::Invalid(format!(
+                "can't {verb} terminal deployment"
+            )));
+        }
+        Ok(deployment.clone())
+    }
+
+    /// Voids plans that were made for the deployment as it was, and asks for a new one.
+    fn steer(&mut self, deployment: &Deployment) {
+        let index = self.index;
+        if let Some(record) = self.job_mut(&deployment.job) {
+            record.fence = index;
+            let job = record.job().clone();
+            self.evaluate(&deployment.job, &job, Trigger::DeploymentWatcher, |eval| {
+                eval.deployment = Some(deployment.id)
+            });
+        }
+    }
+}

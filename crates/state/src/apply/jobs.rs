@@ -1,0 +1,479 @@
+//! Registering, scaling, stopping and labelling jobs.
+
+use std::sync::Arc;
+
+use muster_model::Index;
+use muster_model::allocation::ClientStatus;
+use muster_model::evaluation::Trigger;
+use muster_model::id::JobKey;
+use muster_model::job::Job;
+use muster_model::time::Timestamp;
+
+use super::{Transaction, not_found};
+use crate::{JobRecord, JobVersion, Refusal, Registration, Scaling, ScalingEvent, Source, Tag};
+
+const KEPT_SCALING_EVENTS: usize = 20;
+/// Tagged versions are never dropped, so their number needs a limit of its own.
+const MAX_TAGS: usize = 256;
+
+impl Transaction<'_> {
+    pub(super) fn register_job(&mut self, registration: Registration) -> Result<(), Refusal> {
+        let Registration {
+            mut job,
+            source,
+            check_index,
+            preserve_counts,
+            eval_priority,
+            launch,
+        } = registration;
+        let key = job.key();
+        self.check_home(&job)?;
+        let old = self.state.job(&key).cloned();
+        check_modify_index(old.as_deref(), check_index)?;
+        let parent =
+            (!job.parent_id().is_empty()).then(|| JobKey::new(job.namespace(), job.parent_id()));
+        if let Some(twin) = parent
+            .as_ref()
+            .filter(|_| old.is_none())
+            .and_then(|parent| self.earlier_dispatch(parent, &job))
+        {
+            self.answer_with(&twin);
+            return Ok(());
+        }
+        if let Some(old) = &old {
+            check_same_kind(old.job(), &job)?;
+            if preserve_counts {
+                for group in &mut Arc::make_mut(&mut job).groups {
+                    group.count = old
+                        .job()
+                        .group(group.name())
+                        .map_or(group.count, |old| old.count);
+                }
+            }
+        }
+        if let Some((parent, launch)) = parent.zip(launch) {
+            self.record_launch(&parent, launch);
+        }
+        let record = match old {
+            Some(old) if old.job().same_spec(&job) => old,
+            _ => self.add_version(&key, job, source),
+        };
+        self.answer_with(&record);
+        if !record.is_parent() {
+            let trigger = if launch.is_some() {
+                Trigger::PeriodicJob
+            } else {
+                Trigger::JobRegister
+            };
+            self.evaluate(&record.key, record.job(), trigger, |eval| {
+                eval.priority = eval_priority.unwrap_or(eval.priority)
+            });
+        }
+        Ok(())
+    }
+
+    fn check_home(&self, job: &Job) -> Result<(), Refusal> {
+        let missing = if self.state.namespace(job.namespace()).is_none() {
+            format!("namespace {:?}", job.namespace())
+        } else if self.state.pool(job.pool()).is_none() {
+            format!("node pool {:?}", job.pool())
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::Invalid(format!(
+            "job {:?} is in nonexistent {missing}",
+            job.id()
+        )))
+    }
+
+    fn earlier_dispatch(&self, parent: &JobKey, job: &Job) -> Option<Arc<JobRecord>> {
+        let token = Some(job.idempotency_token()).filter(|token| !token.is_empty())?;
+        self.state
+            .children_of(parent)
+            .find(|child| child.job().idempotency_token() == token)
+            .cloned()
+    }
+
+    fn answer_with(&mut self, record: &JobRecord) {
+        self.outcome.job = Some(record.key.clone());
+        self.outcome.job_modify_index = record.job().job_modify_index();
+    }
+
+    /// Makes `job` the current version, and returns the record as it then is.
+    pub(super) fn add_version(
+        &mut self,
+        key: &JobKey,
+        job: Arc<Job>,
+        source: Option<Arc<Source>>,
+    ) -> Arc<JobRecord> {
+        let (index, old) = (self.index, self.state.job(key).cloned());
+        let mut job = Arc::unwrap_or_clone(job);
+        job.version = Some(old.as_ref().map_or(0, |old| old.job().version() + 1));
+        job.create_index = Some(old.as_ref().map_or(index, |old| old.create_index));
+        (job.modify_index, job.job_modify_index) = (Some(index), Some(index));
+        (job.submit_time, job.stable, job.version_tag) = (Some(self.time), Some(false), None);
+        // Launches are owed from when the schedule starts, not for the time that it was off.
+        let launches = |job: &Job| {
+            !job.is_stopped()
+                && job
+                    .periodic
+                    .as_ref()
+                    .is_some_and(|periodic| periodic.enabled())
+        };
+        let on_schedule = old
+            .as_ref()
+            .is_some_and(|old| launches(old.job()) && old.job().periodic == job.periodic);
+        let starts_schedule = launches(&job) && !on_schedule;
+
+        let version = JobVersion {
+            job: Arc::new(job),
+            stable: false,
+            tag: None,
+            source,
+        };
+        let mut record = match old {
+            Some(old) => {
+                let mut record = JobRecord::clone(&old);
+                record.add_version(version, index);
+                record
+            }
+            None => JobRecord::new(key.clone(), version, index),
+        };
+        if starts_schedule {
+            record.last_launch = record.last_launch.max(Some(self.time));
+        }
+        let record = Arc::new(record);
+        self.touch_job(&record.key);
+        self.state.jobs.insert(record.key.clone(), record.clone());
+        record
+    }
+
+    pub(super) fn record_launch(&mut self, key: &JobKey, launch: Timestamp) {
+        if let Some(record) = self.job_mut(key) {
+            record.last_launch = record.last_launch.max(Some(launch));
+        }
+    }
+
+    pub(super) fn stop_job(
+        &mut self,
+        key: &JobKey,
+        purge: bool,
+        no_shutdown_delay: bool,
+    ) -> Result<(), Refusal> {
+        let mut record = self.job(key)?;
+        if no_shutdown_delay {
+            let unfinished = self
+                .state
+                .allocations
+                .of_job(key)
+                .filter(|allocation| !allocation.has_ended());
+            for id in unfinished
+                .map(|allocation| allocation.id())
+                .collect::<Vec<_>>()
+            {
+                self.order_allocation(id, |allocation| {
+                    allocation.progress_mut().transition.no_shutdown_delay = true
+                });
+            }
+        }
+        if purge {
+            self.remove_job(key);
+        } else if !record.job().is_stopped() {
+            let job = Job {
+                stop: Some(true),
+                ..Job::clone(record.job())
+            };
+            record = self.add_version(key, Arc::new(job), record.current().source.clone());
+        }
+        self.answer_with(&record);
+        if !record.is_parent() {
+            self.evaluate(&record.key, record.job(), Trigger::JobDeregister, |_| ());
+        }
+        Ok(())
+    }
+
+    pub(super) fn scale_job(&mut self, scaling: Scaling) -> Result<(), Refusal> {
+        let mut record = self.job(&scaling.job)?;
+        check_modify_index(Some(&record), scaling.check_index)?;
+        let Some(position) = record
+            .job()
+            .groups
+            .iter()
+            .position(|group| group.name() == scaling.group)
+        else {
+            let group = &scaling.group;
+            return Err(Refusal::Invalid(format!(
+                "task group {group:?} specified for scaling does not exist in job"
+            )));
+        };
+        let previous_count = record.job().groups[position].count();
+        if let Some(count) = scaling.count {
+            self.check_scaling(&record, position, count, scaling.override_policy)?;
+            if count != previous_count {
+                let mut job = Job::clone(record.job());
+                job.groups[position].count = Some(count.into());
+                record = self.add_version(&scaling.job, Arc::new(job), None);
+            }
+            if !record.is_parent() {
+                self.evaluate(&record.key, record.job(), Trigger::JobScaling, |_| ());
+            }
+        }
+        self.answer_with(&record);
+        let Scaling {
+            job,
+            group,
+            count,
+            message,
+            error,
+            meta,
+            ..
+        } = scaling;
+        let (time, index, eval) = (self.time, self.index, self.outcome.evals.first().copied());
+        if let Some(record) = self.job_mut(&job) {
+            let events = record.scaling_events.entry(group).or_default();
+            events.insert(
+                0,
+                ScalingEvent {
+                    time,
+                    index,
+                    count,
+                    previous_count,
+                    message,
+                    error,
+                    meta,
+                    eval,
+                },
+            );
+            events.truncate(KEPT_SCALING_EVENTS);
+            record.summary_index = index;
+        }
+        Ok(())
+    }
+
+    fn check_scaling(
+        &self,
+        record: &JobRecord,
+        group: usize,
+        count: u32,
+        override_policy: bool,
+    ) -> Result<(), Refusal> {
+        let (job, count) = (record.job(), i64::from(count));
+        let policy = job.groups[group]
+            .scaling
+            .as_ref()
+            .filter(|_| !override_policy);
+        let problem = match policy {
+            _ if job.job_type().is_system() && count > 1 => format!(
+                "jobs of type \"{}\" can only be scaled between 0 and 1",
+                job.job_type()
+            ),
+            Some(policy) if count < policy.min() => format!(
+                "group count was less than scaling policy minimum: {count} < {}",
+                policy.min()
+            ),
+            Some(policy) if count > policy.max() => format!(
+                "group count was greater than scaling policy maximum: {count} > {}",
+                policy.max()
+            ),
+            _ if self
+                .state
+                .deployments
+                .of_job(&record.key)
+                .take(1)
+                .any(|latest| latest.status.is_active()) =>
+            {
+                "job scaling blocked due to active deployment".to_owned()
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::Invalid(problem))
+    }
+
+    pub(super) fn revert_job(
+        &mut self,
+        key: &JobKey,
+        number: u64,
+        only_from: Option<u64>,
+    ) -> Result<(), Refusal> {
+        let record = self.job(key)?;
+        let current = record.job().version();
+        if number == current {
+            return Err(Refusal::Invalid("can't revert to current version".into()));
+        }
+        if let Some(expected) = only_from.filter(|expected| *expected != current) {
+            return Err(Refusal::Conflict(format!(
+                "Current job has version {current}; enforcing version {expected}"
+            )));
+        }
+        let version = record
+            .version(number)
+            .ok_or_else(|| missing_version(key, number))?;
+        self.check_home(&version.job)?;
+        let record = self.add_version(key, version.job.clone(), version.source.clone());
+        self.answer_with(&record);
+        if !record.is_parent() {
+            self.evaluate(&record.key, record.job(), Trigger::JobRegister, |_| ());
+        }
+        Ok(())
+    }
+
+    pub(super) fn mark_stable(
+        &mut self,
+        key: &JobKey,
+        number: u64,
+        stable: bool,
+    ) -> Result<(), Refusal> {
+        self.job(key)?
+            .version(number)
+            .ok_or_else(|| missing_version(key, number))?;
+        self.edit_version(key, number, |version| version.stable = stable);
+        Ok(())
+    }
+
+    pub(super) fn tag_version(
+        &mut self,
+        key: &JobKey,
+        number: Option<u64>,
+        name: String,
+        description: String,
+    ) -> Result<(), Refusal> {
+        let record = self.job(key)?;
+        let number = number.unwrap_or(record.job().version());
+        record
+            .version(number)
+            .ok_or_else(|| missing_version(key, number))?;
+        if record
+            .tagged(&name)
+            .is_some_and(|version| version.job.version() != number)
+        {
+            return Err(Refusal::Invalid(format!(
+                "tag {name:?} already exists on a different version of job {:?}",
+                key.id()
+            )));
+        }
+        if record
+            .versions()
+            .iter()
+            .filter(|version| version.tag.is_some())
+            .count()
+            >= MAX_TAGS
+        {
+            return Err(Refusal::Invalid(format!(
+                "a job can have at most {MAX_TAGS} tagged versions"
+            )));
+        }
+        let tag = Tag {
+            name,
+            description,
+            time: self.time,
+        };
+        self.edit_version(key, number, |version| version.tag = Some(Box::new(tag)));
+        Ok(())
+    }
+
+    pub(super) fn untag_version(&mut self, key: &JobKey, name: &str) -> Result<(), Refusal> {
+        let record = self.job(key)?;
+        let version = record
+            .tagged(name)
+            .ok_or_else(|| not_found(&format!("tag {name:?}")))?;
+        self.edit_version(key, version.job.version(), |version| version.tag = None);
+        Ok(())
+    }
+
+    pub(super) fn edit_version(
+        &mut self,
+        key: &JobKey,
+        number: u64,
+        edit: impl FnOnce(&mut JobVersion),
+    ) {
+        let index = self.index;
+        let Some(record) = self.job_mut(key) else {
+            return;
+        };
+        if let Some(version) = record
+            .versions_mut()
+            .iter_mut()
+            .find(|version| version.job.version() == number)
+        {
+            edit(version);
+            record.modify_index = index;
+        }
+    }
+
+    pub(super) fn evaluate_job(
+        &mut self,
+        key: &JobKey,
+        force_reschedule: bool,
+    ) -> Result<(), Refusal> {
+        let record = self.job(key)?;
+        if record.is_parent() {
+            let kind = if record.job().is_periodic() {
+                "periodic"
+            } else {
+                "parameterized"
+            };
+            return Err(Refusal::Invalid(format!("can't evaluate {kind} job")));
+        }
+        if force_reschedule {
+            let stuck = self.state.allocations.of_job(key).filter(|allocation| {
+                allocation.status() == ClientStatus::Failed
+                    && allocation.progress().next.is_none()
+                    && allocation.group().reschedule().is_enabled()
+            });
+            for id in stuck.map(|allocation| allocation.id()).collect::<Vec<_>>() {
+                self.edit_allocation(id, |allocation| {
+                    allocation.progress_mut().transition.force_reschedule = true
+                });
+            }
+        }
+        self.answer_with(&record);
+        self.evaluate(&record.key, record.job(), Trigger::JobRegister, |_| ());
+        Ok(())
+    }
+}
+
+fn missing_version(key: &JobKey, number: u64) -> Refusal {
+    not_found(&format!(
+        "job {:?} in namespace {:?} at version {number}",
+        key.id(),
+        key.namespace()
+    ))
+}
+
+/// The command line looks for the words `Enforcing job modify index`.
+fn check_modify_index(record: Option<&JobRecord>, expected: Option<Index>) -> Result<(), Refusal> {
+    let actual = record.map_or(0, |record| record.job().job_modify_index());
+    let Some(expected) = expected.filter(|expected| *expected != actual) else {
+        return Ok(());
+    };
+    let problem = match (expected, actual) {
+        (0, _) => "job already exists".to_owned(),
+        (_, 0) => "job does not exist".to_owned(),
+        _ => format!("job exists with conflicting job modify index: {actual}"),
+    };
+    Err(Refusal::Conflict(format!(
+        "Enforcing job modify index {expected}: {problem}"
+    )))
+}
+
+/// A job's allocations and children make sense only under the kind of job that made them.
+fn check_same_kind(old: &Job, new: &Job) -> Result<(), Refusal> {
+    let switch = |kind: &str, was: bool| match was {
+        true => format!("cannot update {kind} job to being non-{kind}"),
+        false => format!("cannot update non-{kind} job to being {kind}"),
+    };
+    let problem = if old.job_type() != new.job_type() {
+        format!(
+            "cannot update job from type \"{}\" to \"{}\"",
+            old.job_type(),
+            new.job_type()
+        )
+    } else if old.is_periodic() != new.is_periodic() {
+        switch("periodic", old.is_periodic())
+    } else if old.is_parameterized() != new.is_parameterized() {
+        switch("parameterized", old.is_parameterized())
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::Invalid(problem))
+}

@@ -1,0 +1,114 @@
+//! Applying commands. Each one checks first and writes second, so that a refusal changes nothing.
+
+mod allocations;
+mod collection;
+mod deployments;
+mod jobs;
+mod nodes;
+mod plan;
+mod settings;
+mod transaction;
+
+use muster_model::Index;
+
+pub use nodes::RECONNECT_GRACE;
+use transaction::Transaction;
+
+use crate::{Change, Command, Entry, Outcome, Refusal, State};
+
+impl State {
+    /// Applies the entry that the log holds at `index`, which was appended in `term`, and adds what
+    /// it did to `changes`. Indexes must be above zero and grow.
+    pub fn apply(
+        &mut self,
+        index: Index,
+        term: u64,
+        entry: Entry,
+        changes: &mut Vec<Change>,
+    ) -> Result<Outcome, Refusal> {
+        self.index = index;
+        let mut transaction = Transaction::new(self, entry.time, entry.seed, changes);
+        transaction.run(entry.command, term)?;
+        Ok(transaction.finish())
+    }
+}
+
+impl Transaction<'_> {
+    fn run(&mut self, command: Command, term: u64) -> Result<(), Refusal> {
+        match command {
+            Command::RegisterJob(registration) => self.register_job(registration)?,
+            Command::StopJob {
+                job,
+                purge,
+                no_shutdown_delay,
+            } => self.stop_job(&job, purge, no_shutdown_delay)?,
+            Command::ScaleJob(scaling) => self.scale_job(scaling)?,
+            Command::RevertJob {
+                job,
+                version,
+                only_from,
+            } => self.revert_job(&job, version, only_from)?,
+            Command::MarkStable {
+                job,
+                version,
+                stable,
+            } => self.mark_stable(&job, version, stable)?,
+            Command::TagVersion {
+                job,
+                version,
+                name,
+                description,
+            } => self.tag_version(&job, version, name, description)?,
+            Command::UntagVersion { job, name } => self.untag_version(&job, &name)?,
+            Command::SkipLaunch { job, launch } => self.record_launch(&job, launch),
+            Command::EvaluateJob {
+                job,
+                force_reschedule,
+            } => self.evaluate_job(&job, force_reschedule)?,
+
+            Command::RegisterNode {
+                fingerprint,
+                secret_hash,
+            } => self.register_node(fingerprint, secret_hash)?,
+            Command::NodesSilent(nodes) => self.nodes_silent(&nodes),
+            Command::SetEligibility { node, eligible } => self.set_eligibility(node, eligible)?,
+            Command::SetDrain(request) => self.set_drain(request)?,
+            Command::CompleteDrains(nodes) => self.complete_drains(&nodes),
+            Command::EvaluateNode(node) => self.evaluate_node(node)?,
+            Command::PurgeNode(node) => self.purge_node(node)?,
+
+            Command::ReportAllocations(reports) => self.report_allocations(reports),
+            Command::StopAllocation {
+                id,
+                no_shutdown_delay,
+            } => self.stop_allocation(id, no_shutdown_delay)?,
+            Command::MigrateAllocations(ids) => self.migrate_allocations(&ids),
+
+            Command::PromoteDeployment { id, groups } => self.promote_deployment(id, &groups)?,
+            Command::PauseDeployment { id, paused } => self.pause_deployment(id, paused)?,
+            Command::FailDeployment { id, cause } => self.fail_deployment(id, cause)?,
+            Command::SetHealth {
+                id,
+                healthy,
+                unhealthy,
+            } => self.set_health(id, &healthy, &unhealthy)?,
+
+            Command::PutNamespace(namespace) => self.put_namespace(*namespace),
+            Command::DeleteNamespace(name) => self.delete_namespace(&name)?,
+            Command::PutPool(pool) => self.put_pool(*pool)?,
+            Command::DeletePool(name) => self.delete_pool(&name)?,
+            Command::SetSchedulerConfig {
+                config,
+                check_index,
+            } => self.set_scheduler_config(config, check_index)?,
+
+            Command::Plan(plan) => self.commit_plan(&plan, term)?,
+            Command::Collect(collection) => self.collect(&collection),
+        }
+        Ok(())
+    }
+}
+
+fn not_found(what: &str) -> Refusal {
+    Refusal::NotFound(what.to_owned())
+}

@@ -1,0 +1,285 @@
+//! Nodes joining, falling silent, draining and leaving.
+
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::evaluation::{Evaluation, Trigger};
+use muster_model::id::NodeId;
+use muster_model::node::{
+    Drain, DrainRecord, DrainStatus, Fingerprint, Node, NodeEvent, NodeStatus, SecretHash,
+    Subsystem,
+};
+use muster_model::pool::{ALL_POOLS, Pool};
+use muster_model::time::Span;
+
+use super::{Transaction, not_found};
+use crate::{Change, Delta, DrainRequest, Refusal};
+
+const KEPT_EVENTS: usize = 10;
+
+/// How long a node that was disconnected has, to report what became of its allocations before the
+/// scheduler chooses between them and their replacements.
+pub const RECONNECT_GRACE: Span = Span::seconds(1);
+
+impl Transaction<'_> {
+    pub(super) fn register_node(
+        &mut self,
+        fingerprint: Arc<Fingerprint>,
+        secret_hash: SecretHash,
+    ) -> Result<(), Refusal> {
+        let old = self.state.node(fingerprint.id).cloned();
+        if old
+            .as_ref()
+            .is_some_and(|old| old.secret_hash != secret_hash)
+        {
+            return Err(Refusal::Invalid(
+                "node secret ID does not match. Not registering node.".into(),
+            ));
+        }
+        if fingerprint.pool == ALL_POOLS {
+            return Err(Refusal::Invalid(format!(
+                "a node cannot be in the node pool {ALL_POOLS:?}"
+            )));
+        }
+        if self.state.pool(&fingerprint.pool).is_none() {
+            self.put_pool(Pool {
+                name: fingerprint.pool.clone(),
+                ..Pool::default()
+            })?;
+        }
+        let node = match old.as_deref() {
+            Some(old) if old.status == NodeStatus::Ready && old.fingerprint == fingerprint => {
+                return Ok(());
+            }
+            Some(old) => {
+                let mut node = Node {
+                    fingerprint,
+                    ..old.clone()
+                };
+                self.set_status(
+                    &mut node,
+                    NodeStatus::Ready,
+                    "Node reregistered by heartbeat",
+                );
+                node
+            }
+            None => Node {
+                fingerprint,
+                secret_hash,
+                status: NodeStatus::Ready,
+                status_time: self.time,
+                eligible: true,
+                drain: None,
+                last_drain: None,
+                events: vec![self.event(Subsystem::Cluster, "Node registered")],
+                create_index: self.index,
+                modify_index: self.index,
+            },
+        };
+        let id = self.put_node(node);
+        match old.map(|old| old.status) {
+            Some(NodeStatus::Disconnected) => {
+                let due = self.time + RECONNECT_GRACE;
+                self.evaluate_residents(id, Trigger::Reconnect, |eval| eval.wait_until = Some(due));
+            }
+            Some(NodeStatus::Down) => self.evaluate_residents(id, Trigger::NodeUpdate, |_| ()),
+            Some(NodeStatus::Ready) | None => (),
+        }
+        self.evaluate_followers(id);
+        Ok(())
+    }
+
+    pub(super) fn nodes_silent(&mut self, ids: &[NodeId]) {
+        for &id in ids {
+            let Ok(mut node) = self.node(id) else {
+                continue;
+            };
+            let awaited = |allocation: &Arc<Allocation>| {
+                allocation.is_live() && allocation.group().disconnect().lost_after() > Span::ZERO
+            };
+            let status = match node.status {
+                NodeStatus::Down => continue,
+                _ if self.state.allocations.on_node(id).any(awaited) => NodeStatus::Disconnected,
+                _ => NodeStatus::Down,
+            };
+            if status != node.status {
+                self.set_status(&mut node, status, "Node heartbeat missed");
+                self.put_node(node);
+                self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+            }
+        }
+    }
+
+    pub(super) fn set_eligibility(&mut self, id: NodeId, eligible: bool) -> Result<(), Refusal> {
+        let mut node = self.node(id)?;
+        if eligible && node.drain.is_some() {
+            return Err(Refusal::Invalid(
+                "can not set node's scheduling eligibility to eligible while it is draining".into(),
+            ));
+        }
+        if node.eligible != eligible {
+            node.eligible = eligible;
+            let word = if eligible { "eligible" } else { "ineligible" };
+            node.events.push(self.event(
+                Subsystem::Cluster,
+                &format!("Node marked as {word} for scheduling"),
+            ));
+            self.put_node(node);
+            self.evaluate_followers(id);
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_drain(&mut self, request: DrainRequest) -> Result<(), Refusal> {
+        let mut node = self.node(request.node)?;
+        let now = self.time;
+        if let Some(spec) = request.spec {
+            let started = node.drain.map_or(now, |drain| drain.started);
+            let force_at =
+                (spec.deadline != Span::ZERO).then(|| now + spec.deadline.max(Span::ZERO));
+            let message = if node.drain.is_some() {
+                "Node drain strategy updated"
+            } else {
+                "Node drain strategy set"
+            };
+            node.events.push(self.event(Subsystem::Drain, message));
+            let earlier = node
+                .drain
+                .and(node.last_drain.take())
+                .map(|record| record.meta);
+            let meta = earlier
+                .filter(|_| request.meta.is_empty())
+                .unwrap_or(request.meta);
+            node.last_drain = Some(DrainRecord {
+                status: DrainStatus::Draining,
+                started,
+                updated: now,
+                meta,
+            });
+            (node.drain, node.eligible) = (
+                Some(Drain {
+                    spec,
+                    started,
+                    force_at,
+                }),
+                false,
+            );
+        } else {
+            self.end_drain(&mut node, DrainStatus::Canceled, "Node drain disabled");
+            node.eligible |= request.mark_eligible;
+        }
+        self.put_node(node);
+        self.evaluate_followers(request.node);
+        Ok(())
+    }
+
+    pub(super) fn complete_drains(&mut self, ids: &[NodeId]) {
+        for &id in ids {
+            if let Some(mut node) = self.node(id).ok().filter(|node| node.drain.is_some()) {
+                self.end_drain(&mut node, DrainStatus::Complete, "Node drain complete");
+                self.put_node(node);
+            }
+        }
+    }
+
+    fn end_drain(&self, node: &mut Node, status: DrainStatus, message: &str) {
+        if node.drain.take().is_some() {
+            node.events.push(self.event(Subsystem::Drain, message));
+            if let Some(record) = &mut node.last_drain {
+                (record.status, record.updated) = (status, self.time);
+            }
+        }
+    }
+
+    pub(super) fn evaluate_node(&mut self, id: NodeId) -> Result<(), Refusal> {
+        self.node(id)?;
+        self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+        self.evaluate_followers(id);
+        Ok(())
+    }
+
+    pub(super) fn purge_node(&mut self, id: NodeId) -> Result<(), Refusal> {
+        self.node(id)?;
+        self.remove_node(id);
+        self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+        Ok(())
+    }
+
+    pub(super) fn remove_node(&mut self, id: NodeId) {
+        if let Some(old) = self.state.nodes.remove(&id) {
+            self.state.indexes.nodes = self.index;
+            self.changes.push(Change::Node(Delta::Removed(old)));
+        }
+    }
+
+    /// Evaluates the jobs that have unfinished allocations on a node.
+    fn evaluate_residents(
+        &mut self,
+        id: NodeId,
+        trigger: Trigger,
+        detail: impl Fn(&mut Evaluation),
+    ) {
+        let residents = self
+            .state
+            .allocations
+            .on_node(id)
+            .filter(|allocation| !allocation.has_ended());
+        for template in residents
+            .map(|allocation| allocation.template.clone())
+            .collect::<Vec<_>>()
+        {
+            self.evaluate(&template.key, &template.job, trigger, |eval| {
+                eval.node = Some(id);
+                detail(eval);
+            });
+        }
+    }
+
+    /// Evaluates the system jobs, which may now want to start or stop on a node.
+    fn evaluate_followers(&mut self, id: NodeId) {
+        if !self.state.node(id).is_some_and(|node| node.takes_work()) {
+            return;
+        }
+        for key in self.state.node_followers.clone() {
+            if let Ok(record) = self.job(&key) {
+                self.evaluate(&key, record.job(), Trigger::NodeUpdate, |eval| {
+                    eval.node = Some(id)
+                });
+            }
+        }
+    }
+
+    fn node(&self, id: NodeId) -> Result<Node, Refusal> {
+        self.state
+            .node(id)
+            .map(|node| Node::clone(node))
+            .ok_or_else(|| not_found("node"))
+    }
+
+    fn set_status(&self, node: &mut Node, status: NodeStatus, message: &str) {
+        if node.status != status {
+            (node.status, node.status_time) = (status, self.time);
+            node.events.push(self.event(Subsystem::Cluster, message));
+        }
+    }
+
+    fn event(&self, subsystem: Subsystem, message: &str) -> NodeEvent {
+        NodeEvent {
+            subsystem,
+            message: message.to_owned(),
+            time: self.time,
+            index: self.index,
+        }
+    }
+
+    fn put_node(&mut self, mut node: Node) -> NodeId {
+        node.modify_index = self.index;
+        node.events
+            .drain(..node.events.len().saturating_sub(KEPT_EVENTS));
+        let (id, new) = (node.id(), Arc::new(node));
+        let old = self.state.nodes.insert(id, new.clone());
+        self.state.indexes.nodes = self.index;
+        self.changes.push(Change::Node(Delta::stored(old, new)));
+        id
+    }
+}

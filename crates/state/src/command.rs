@@ -1,0 +1,229 @@
+//! What the log holds. Variants and fields are stored by name: add, never rename.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::Index;
+use muster_model::allocation::Report;
+use muster_model::deployment::Cause;
+use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
+use muster_model::job::Job;
+use muster_model::namespace::Namespace;
+use muster_model::node::{DrainSpec, Fingerprint, SecretHash};
+use muster_model::pool::Pool;
+use muster_model::scheduler_config::SchedulerConfig;
+use muster_model::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Plan, Source};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// The leader's clock when it proposed the command.
+    pub time: Timestamp,
+    /// Random bits, from which the ids of any new evaluations are drawn.
+    pub seed: [u64; 2],
+    pub command: Command,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    RegisterJob(Registration),
+    StopJob {
+        job: JobKey,
+        purge: bool,
+        no_shutdown_delay: bool,
+    },
+    ScaleJob(Scaling),
+    /// Registers an earlier version anew, if given only while `only_from` is the current one.
+    RevertJob {
+        job: JobKey,
+        version: u64,
+        only_from: Option<u64>,
+    },
+    MarkStable {
+        job: JobKey,
+        version: u64,
+        stable: bool,
+    },
+    /// Names a version, by default the current one, which keeps it from being dropped.
+    TagVersion {
+        job: JobKey,
+        version: Option<u64>,
+        name: String,
+        description: String,
+    },
+    UntagVersion {
+        job: JobKey,
+        name: String,
+    },
+    /// Records that a periodic job's launch was passed over.
+    SkipLaunch {
+        job: JobKey,
+        launch: Timestamp,
+    },
+    EvaluateJob {
+        job: JobKey,
+        force_reschedule: bool,
+    },
+
+    /// Adds or updates a node, and marks it ready.
+    RegisterNode {
+        fingerprint: Arc<Fingerprint>,
+        secret_hash: SecretHash,
+    },
+    /// Marks nodes down, or disconnected while they hold allocations that may wait for them.
+    NodesSilent(Vec<NodeId>),
+    SetEligibility {
+        node: NodeId,
+        eligible: bool,
+    },
+    SetDrain(DrainRequest),
+    CompleteDrains(Vec<NodeId>),
+    EvaluateNode(NodeId),
+    PurgeNode(NodeId),
+
+    /// Reports about allocations that are not on the reporting node are ignored.
+    ReportAllocations(Vec<(NodeId, Vec<Report>)>),
+    /// An operator's `alloc stop`: the allocation is replaced.
+    StopAllocation {
+        id: AllocId,
+        no_shutdown_delay: bool,
+    },
+    /// A drain's next batch.
+    MigrateAllocations(Vec<AllocId>),
+
+    /// Promotes the named groups, or all if there are none.
+    PromoteDeployment {
+        id: DeploymentId,
+        groups: Vec<String>,
+    },
+    PauseDeployment {
+        id: DeploymentId,
+        paused: bool,
+    },
+    /// Also rolls the job back where `auto_revert` asks for that.
+    FailDeployment {
+        id: DeploymentId,
+        cause: Cause,
+    },
+    SetHealth {
+        id: DeploymentId,
+        healthy: Vec<AllocId>,
+        unhealthy: Vec<AllocId>,
+    },
+
+    PutNamespace(Box<Namespace>),
+    DeleteNamespace(String),
+    PutPool(Box<Pool>),
+    DeletePool(String),
+    SetSchedulerConfig {
+        config: SchedulerConfig,
+        check_index: Option<Index>,
+    },
+
+    Plan(Arc<Plan>),
+    Collect(Box<Collection>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Registration {
+    /// Canonical and valid.
+    pub job: Arc<Job>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Arc<Source>>,
+    /// Only if the job's `JobModifyIndex` is this; 0 means that it must not exist.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub check_index: Option<Index>,
+    #[serde(default, skip_serializing_if = "muster_model::is_default")]
+    pub preserve_counts: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub eval_priority: Option<i32>,
+    /// For the child of a periodic job: the launch that it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Timestamp>,
+}
+
+impl Registration {
+    pub fn new(job: Job) -> Self {
+        Self {
+            job: Arc::new(job),
+            source: None,
+            check_index: None,
+            preserve_counts: false,
+            eval_priority: None,
+            launch: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scaling {
+    pub job: JobKey,
+    pub group: String,
+    /// Without a count, only the event is recorded.
+    pub count: Option<u32>,
+    pub check_index: Option<Index>,
+    /// Allows a count outside the group's `scaling` bounds.
+    pub override_policy: bool,
+    pub message: String,
+    pub error: bool,
+    pub meta: BTreeMap<String, serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DrainRequest {
+    pub node: NodeId,
+    /// `None` cancels the drain.
+    pub spec: Option<DrainSpec>,
+    pub mark_eligible: bool,
+    pub meta: BTreeMap<String, String>,
+}
+
+/// Finished things to forget. Any that has come back to life since it was chosen is kept.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Collection {
+    /// Dead jobs, with their evaluations, allocations and deployments.
+    pub jobs: Vec<JobKey>,
+    /// Open ones too while the scheduler is paused, which is how operators delete them.
+    pub evaluations: Vec<EvalId>,
+    pub allocations: Vec<AllocId>,
+    pub deployments: Vec<DeploymentId>,
+    pub nodes: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub index: Index,
+    /// The evaluations that the command created.
+    pub evals: Vec<EvalId>,
+    /// The job that was registered or changed. For a repeated dispatch, the earlier child.
+    pub job: Option<JobKey>,
+    pub job_modify_index: Index,
+    pub reverted_to: Option<u64>,
+}
+
+/// Why a command changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+pub enum Refusal {
+    /// The thing that is missing, such as `job`.
+    #[error("{0} not found")]
+    NotFound(String),
+    /// A check-and-set lost.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the plan is stale: {0:?}")]
+    Stale(Stale),
+}
+
+/// What had changed under a plan.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stale {
+    /// An earlier plan of its epoch was refused, or it came from another term.
+    Epoch,
+    Job(JobKey),
+    Node(NodeId),
+}

@@ -1,0 +1,257 @@
+//! Everything that is kept about one job: its versions, its status and its summary.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::Index;
+use muster_model::allocation::{Allocation, ClientStatus};
+use muster_model::id::{EvalId, JobKey};
+use muster_model::job::{Job, VersionTag};
+use muster_model::time::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Untagged versions kept for each job. The newest stable one is kept besides.
+const KEPT_VERSIONS: usize = 6;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub key: JobKey,
+    /// Newest first, and never empty.
+    versions: Vec<JobVersion>,
+    pub status: JobStatus,
+    pub create_index: Index,
+    /// The last change to anything but the summary.
+    pub modify_index: Index,
+    pub summary_index: Index,
+    /// The version that plans rely on: the last change to the job, or to its deployment by anyone
+    /// but the planner.
+    pub fence: Index,
+    /// By group. Ended allocations stay counted after they are collected.
+    pub summary: BTreeMap<String, Counts>,
+    /// Allocations that are wanted and have not ended.
+    pub(crate) live: u32,
+    #[serde(default, skip_serializing_if = "muster_model::is_default")]
+    pub children: ChildCounts,
+    /// By group, newest first.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scaling_events: BTreeMap<String, Vec<ScalingEvent>>,
+    /// For a periodic job: its last launch, or when it was registered or enabled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_launch: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobVersion {
+    /// Never changes, because allocations point at it. [`JobRecord::view`] fills in what does.
+    pub job: Arc<Job>,
+    #[serde(default, skip_serializing_if = "muster_model::is_default")]
+    pub stable: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tag: Option<Box<Tag>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<Arc<Source>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tag {
+    pub name: String,
+    pub description: String,
+    pub time: Timestamp,
+}
+
+/// The file that a version was submitted from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    pub text: String,
+    /// `hcl2` or `json`.
+    pub format: String,
+    pub variable_flags: BTreeMap<String, String>,
+    /// The contents of the variable files.
+    pub variables: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobStatus {
+    Pending,
+    Running,
+    Dead,
+}
+
+impl JobStatus {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Dead => "dead",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counts {
+    pub queued: u32,
+    pub starting: u32,
+    pub running: u32,
+    pub unknown: u32,
+    pub complete: u32,
+    pub failed: u32,
+    pub lost: u32,
+}
+
+impl Counts {
+    pub(crate) fn of(&mut self, status: ClientStatus) -> &mut u32 {
+        match status {
+            ClientStatus::Pending => &mut self.starting,
+            ClientStatus::Running => &mut self.running,
+            ClientStatus::Unknown => &mut self.unknown,
+            ClientStatus::Complete => &mut self.complete,
+            ClientStatus::Failed => &mut self.failed,
+            ClientStatus::Lost => &mut self.lost,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ChildCounts {
+    pub pending: u32,
+    pub running: u32,
+    pub dead: u32,
+}
+
+impl ChildCounts {
+    pub(crate) fn of(&mut self, status: JobStatus) -> &mut u32 {
+        match status {
+            JobStatus::Pending => &mut self.pending,
+            JobStatus::Running => &mut self.running,
+            JobStatus::Dead => &mut self.dead,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScalingEvent {
+    pub time: Timestamp,
+    pub index: Index,
+    pub count: Option<u32>,
+    pub previous_count: u32,
+    pub message: String,
+    pub error: bool,
+    pub meta: BTreeMap<String, serde_json::Value>,
+    pub eval: Option<EvalId>,
+}
+
+impl JobRecord {
+    pub(crate) fn new(key: JobKey, first: JobVersion, index: Index) -> Self {
+        let mut record = Self {
+            key,
+            versions: Vec::with_capacity(1),
+            status: JobStatus::Pending,
+            create_index: index,
+            modify_index: index,
+            summary_index: index,
+            fence: index,
+            summary: BTreeMap::new(),
+            live: 0,
+            children: ChildCounts::default(),
+            scaling_events: BTreeMap::new(),
+            last_launch: None,
+        };
+        record.add_version(first, index);
+        record
+    }
+
+    /// The current version.
+    pub fn job(&self) -> &Arc<Job> {
+        &self.current().job
+    }
+
+    pub fn current(&self) -> &JobVersion {
+        &self.versions[0]
+    }
+
+    /// Newest first.
+    pub fn versions(&self) -> &[JobVersion] {
+        &self.versions
+    }
+
+    pub fn version(&self, number: u64) -> Option<&JobVersion> {
+        self.versions
+            .iter()
+            .find(|version| version.job.version() == number)
+    }
+
+    pub fn tagged(&self, name: &str) -> Option<&JobVersion> {
+        self.versions
+            .iter()
+            .find(|version| version.tag.as_ref().is_some_and(|tag| tag.name == name))
+    }
+
+    /// The job that this one was launched or dispatched from.
+    pub fn parent(&self) -> Option<JobKey> {
+        let id = self.job().parent_id();
+        (!id.is_empty()).then(|| JobKey::new(self.key.namespace(), id))
+    }
+
+    /// False for the allocations of a purged job that had the same id.
+    pub fn owns(&self, allocation: &Allocation) -> bool {
+        allocation.job().job_modify_index() >= self.create_index
+    }
+
+    /// A periodic or parameterized job, which runs only through its children.
+    pub fn is_parent(&self) -> bool {
+        self.job().is_periodic() || self.job().is_parameterized()
+    }
+
+    /// A version as the API shows it, with its status, stability and tag.
+    pub fn view(&self, version: &JobVersion) -> Job {
+        let mut job = Job::clone(&version.job);
+        job.status = Some(self.status.as_str().to_owned());
+        job.stable = Some(version.stable);
+        if job.version == self.job().version {
+            job.modify_index = Some(self.modify_index);
+        }
+        job.version_tag = version.tag.as_deref().cloned().map(
+            |Tag {
+                 name,
+                 description,
+                 time,
+             }| {
+                Box::new(VersionTag {
+                    name,
+                    description,
+                    tagged_time: time,
+                })
+            },
+        );
+        job
+    }
+
+    pub(crate) fn follows_nodes(&self) -> bool {
+        self.job().job_type().is_system() && self.status != JobStatus::Dead && !self.is_parent()
+    }
+
+    pub(crate) fn versions_mut(&mut self) -> &mut [JobVersion] {
+        &mut self.versions
+    }
+
+    pub(crate) fn add_version(&mut self, version: JobVersion, index: Index) {
+        for group in &version.job.groups {
+            self.summary.entry(group.name().to_owned()).or_default();
+        }
+        self.versions.insert(0, version);
+        let (mut untagged, mut stable_kept) = (0, false);
+        self.versions.retain(|version| {
+            untagged += usize::from(version.tag.is_none());
+            let keep = version.tag.is_some()
+                || untagged <= KEPT_VERSIONS
+                || (version.stable && !stable_kept);
+            stable_kept |= version.stable;
+            keep
+        });
+        (self.modify_index, self.summary_index, self.fence) = (index, index, index);
+    }
+}

@@ -1,0 +1,180 @@
+//! The state as a stream of records, and back. What is shared in memory is written once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use muster_model::Index;
+use muster_model::allocation::{Allocation, Template};
+use muster_model::deployment::Deployment;
+use muster_model::evaluation::Evaluation;
+use muster_model::job::Job;
+use muster_model::namespace::Namespace;
+use muster_model::node::Node;
+use muster_model::pool::Pool;
+use muster_model::scheduler_config::SchedulerConfig;
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, JobRecord, State, TableIndexes};
+
+/// One piece of a snapshot, to be stored under its field names and read back in order.
+#[derive(Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Record(Piece);
+
+#[derive(Serialize, Deserialize)]
+enum Piece {
+    Header {
+        index: Index,
+        indexes: TableIndexes,
+        epoch: Epoch,
+        config: SchedulerConfig,
+    },
+    Namespace(Arc<Namespace>),
+    Pool(Arc<Pool>),
+    Node(Arc<Node>),
+    Job(Arc<JobRecord>),
+    Evaluation(Arc<Evaluation>),
+    Deployment(Arc<Deployment>),
+    /// A version that its job no longer keeps, but an allocation still runs.
+    DroppedVersion(Arc<Job>),
+    /// Names its job by `JobModifyIndex`, which unlike the version is unique across purges.
+    Template(Template<Index>),
+    /// Names its template by its position among the templates.
+    #[serde(rename = "A")]
+    Allocation(Allocation<usize>),
+}
+
+impl State {
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        let Self {
+            index,
+            indexes,
+            epoch,
+            config,
+            ..
+        } = *self;
+        std::iter::once(Piece::Header {
+            index,
+            indexes,
+            epoch,
+            config,
+        })
+        .chain(self.namespaces().cloned().map(Piece::Namespace))
+        .chain(self.pools().cloned().map(Piece::Pool))
+        .chain(self.nodes(..).cloned().map(Piece::Node))
+        .chain(self.jobs(..).cloned().map(Piece::Job))
+        .chain(self.evaluations.by_age(..).cloned().map(Piece::Evaluation))
+        .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
+        .chain(self.allocation_pieces())
+        .map(Record)
+    }
+
+    fn allocation_pieces(&self) -> impl Iterator<Item = Piece> {
+        // Keyed by address, as a number so that the iterator can move between threads.
+        let mut templates = HashMap::<usize, usize>::new();
+        let mut dropped = std::collections::HashSet::new();
+        self.allocations.job_by_job().flat_map(move |allocation| {
+            let (mut version, mut template) = (None, None);
+            let count = templates.len();
+            let number = *templates
+                .entry(Arc::as_ptr(&allocation.template).addr())
+                .or_insert(count);
+            if number == count {
+                let (job, index) = (allocation.job(), allocation.job().job_modify_index());
+                if self
+                    .kept_version(&allocation.template.with_job(index))
+                    .is_none()
+                    && dropped.insert(index)
+                {
+                    version = Some(Piece::DroppedVersion(job.clone()));
+                }
+                template = Some(Piece::Template(allocation.template.with_job(index)));
+            }
+            version
+                .into_iter()
+                .chain(template)
+                .chain([Piece::Allocation(allocation.with_template(number))])
+        })
+    }
+
+    fn kept_version(&self, template: &Template<Index>) -> Option<&Arc<Job>> {
+        let mut jobs = self
+            .job(&template.key)?
+            .versions()
+            .iter()
+            .map(|version| &version.job);
+        jobs.find(|job| job.job_modify_index() == template.job)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the snapshot names {0} that it does not hold")]
+pub struct BrokenSnapshot(&'static str);
+
+/// Rebuilds a state from its records.
+#[derive(Default)]
+pub struct Restore {
+    state: State,
+    /// One entry of the log makes at most one job version, so its index is key enough.
+    dropped: HashMap<Index, Arc<Job>>,
+    templates: Vec<Arc<Template>>,
+}
+
+impl Restore {
+    pub fn push(&mut self, Record(piece): Record) -> Result<(), BrokenSnapshot> {
+        let state = &mut self.state;
+        match piece {
+            Piece::Header {
+                index,
+                indexes,
+                epoch,
+                config,
+            } => {
+                (state.index, state.indexes, state.epoch, state.config) =
+                    (index, indexes, epoch, config);
+            }
+            Piece::Namespace(namespace) => {
+                drop(state.namespaces.insert(namespace.name.clone(), namespace))
+            }
+            Piece::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
+            Piece::Node(node) => drop(state.nodes.insert(node.id(), node)),
+            Piece::Job(record) => {
+                if record.versions().is_empty() {
+                    return Err(BrokenSnapshot("a job"));
+                }
+                if record.follows_nodes() {
+                    state.node_followers.insert(record.key.clone());
+                }
+                state.jobs.insert(record.key.clone(), record);
+            }
+            Piece::Evaluation(eval) => drop(state.evaluations.put(eval)),
+            Piece::Deployment(deployment) => drop(state.deployments.put(deployment)),
+            Piece::DroppedVersion(job) => drop(self.dropped.insert(job.job_modify_index(), job)),
+            Piece::Template(stored) => {
+                let job = state
+                    .kept_version(&stored)
+                    .or_else(|| self.dropped.get(&stored.job));
+                let mut template =
+                    stored.with_job(job.ok_or(BrokenSnapshot("a job version"))?.clone());
+                if let Some(record) = state.job(&template.key) {
+                    template.key = record.key.clone();
+                }
+                self.templates.push(Arc::new(template));
+            }
+            Piece::Allocation(stored) => {
+                let template = self
+                    .templates
+                    .get(stored.template)
+                    .ok_or(BrokenSnapshot("a template"))?;
+                state
+                    .allocations
+                    .put(Arc::new(stored.with_template(template.clone())));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> State {
+        self.state
+    }
+}

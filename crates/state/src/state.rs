@@ -1,0 +1,200 @@
+//! The state, and how to read it.
+
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use muster_model::Index;
+use muster_model::deployment::GroupRollout;
+use muster_model::id::{JobKey, NodeId};
+use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
+use muster_model::node::Node;
+use muster_model::pool::{ALL_POOLS, DEFAULT_POOL, Pool};
+use muster_model::scheduler_config::SchedulerConfig;
+use serde::{Deserialize, Serialize};
+
+use crate::{Allocations, Deployments, Epoch, Evaluations, JobRecord};
+
+/// The index of the last change to each table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TableIndexes {
+    /// Counts changes to summaries too.
+    pub jobs: Index,
+    pub allocations: Index,
+    pub evaluations: Index,
+    pub deployments: Index,
+    pub nodes: Index,
+    pub namespaces: Index,
+    pub pools: Index,
+}
+
+#[derive(Clone)]
+pub struct State {
+    pub(crate) index: Index,
+    pub(crate) indexes: TableIndexes,
+    /// Plans of earlier epochs are refused.
+    pub(crate) epoch: Epoch,
+    pub(crate) config: SchedulerConfig,
+    pub(crate) namespaces: OrdMap<String, Arc<Namespace>>,
+    pub(crate) pools: OrdMap<String, Arc<Pool>>,
+    pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
+    pub(crate) jobs: OrdMap<JobKey, Arc<JobRecord>>,
+    /// The jobs that are evaluated when a node joins or changes.
+    pub(crate) node_followers: OrdSet<JobKey>,
+    pub(crate) allocations: Allocations,
+    pub(crate) evaluations: Evaluations,
+    pub(crate) deployments: Deployments,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl State {
+    /// The state of a new cluster: the built-in namespace and pools, and nothing else.
+    pub fn new() -> Self {
+        let mut state = Self {
+            index: 0,
+            indexes: TableIndexes::default(),
+            epoch: Epoch::default(),
+            config: SchedulerConfig::initial(),
+            namespaces: OrdMap::new(),
+            pools: OrdMap::new(),
+            nodes: OrdMap::new(),
+            jobs: OrdMap::new(),
+            node_followers: OrdSet::new(),
+            allocations: Allocations::default(),
+            evaluations: Evaluations::default(),
+            deployments: Deployments::default(),
+        };
+        let namespace = Namespace {
+            name: DEFAULT_NAMESPACE.into(),
+            description: "Default shared namespace".into(),
+            create_index: 1,
+            modify_index: 1,
+            ..Namespace::default()
+        };
+        state
+            .namespaces
+            .insert(namespace.name.clone(), Arc::new(namespace));
+        for (name, description) in [
+            (ALL_POOLS, "Node pool with all nodes in the cluster."),
+            (DEFAULT_POOL, "Default node pool."),
+        ] {
+            let (name, description) = (name.to_owned(), description.to_owned());
+            let pool = Pool {
+                name,
+                description,
+                create_index: 1,
+                modify_index: 1,
+                ..Pool::default()
+            };
+            state.pools.insert(pool.name.clone(), Arc::new(pool));
+        }
+        state
+    }
+
+    /// The index of the last entry that was applied.
+    pub fn index(&self) -> Index {
+        self.index
+    }
+
+    pub fn indexes(&self) -> &TableIndexes {
+        &self.indexes
+    }
+
+    /// The earliest epoch whose plans can still commit.
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn scheduler_config(&self) -> &SchedulerConfig {
+        &self.config
+    }
+
+    pub fn namespace(&self, name: &str) -> Option<&Arc<Namespace>> {
+        self.namespaces.get(name)
+    }
+
+    pub fn namespaces(&self) -> impl DoubleEndedIterator<Item = &Arc<Namespace>> {
+        self.namespaces.values()
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Arc<Pool>> {
+        self.pools.get(name)
+    }
+
+    pub fn pools(&self) -> impl DoubleEndedIterator<Item = &Arc<Pool>> {
+        self.pools.values()
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Arc<Node>> {
+        self.nodes.get(&id)
+    }
+
+    pub fn nodes(
+        &self,
+        ids: impl RangeBounds<NodeId>,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Node>> {
+        self.nodes.range(ids).map(|(_, node)| node)
+    }
+
+    pub fn job(&self, key: &JobKey) -> Option<&Arc<JobRecord>> {
+        self.jobs.get(key)
+    }
+
+    /// By namespace, then id.
+    pub fn jobs(
+        &self,
+        keys: impl RangeBounds<JobKey>,
+    ) -> impl DoubleEndedIterator<Item = &Arc<JobRecord>> {
+        self.jobs.range(keys).map(|(_, record)| record)
+    }
+
+    /// The jobs of one namespace whose ids start with `prefix`.
+    pub fn jobs_with_prefix(
+        &self,
+        namespace: &str,
+        prefix: &str,
+    ) -> impl Iterator<Item = &Arc<JobRecord>> + use<'_> {
+        let first = JobKey::new(namespace, prefix);
+        self.jobs(first.clone()..).take_while(move |record| {
+            record.key.namespace() == first.namespace() && record.key.id().starts_with(first.id())
+        })
+    }
+
+    /// The jobs that were launched or dispatched from a job.
+    pub fn children_of<'a>(
+        &'a self,
+        parent: &'a JobKey,
+    ) -> impl Iterator<Item = &'a Arc<JobRecord>> {
+        self.jobs_with_prefix(parent.namespace(), &format!("{}/", parent.id()))
+            .filter(|child| child.parent().as_ref() == Some(parent))
+    }
+
+    /// How many of a group's canaries are live and healthy.
+    pub fn healthy_canaries(&self, group: &GroupRollout) -> usize {
+        let canaries = group
+            .placed_canaries
+            .iter()
+            .filter_map(|id| self.allocations.get(*id));
+        canaries
+            .filter(|canary| canary.is_live() && canary.is_healthy() == Some(true))
+            .count()
+    }
+
+    pub fn allocations(&self) -> &Allocations {
+        &self.allocations
+    }
+
+    pub fn evaluations(&self) -> &Evaluations {
+        &self.evaluations
+    }
+
+    pub fn deployments(&self) -> &Deployments {
+        &self.deployments
+    }
+}
