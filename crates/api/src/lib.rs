@@ -1,3 +1,4 @@
 //! What crosses a wire: JSON views, the node link and a typed client.
 
 pub mod link;
+pub mod view;

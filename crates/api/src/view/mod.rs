@@ -1,0 +1,34 @@
+//! Nomad's JSON shapes, which the server writes and the client reads.
+//!
+//! Ids and statuses are text here, so that a client can read whatever a newer server sends.
+//! Jobs, namespaces, pools and the scheduler's configuration need no view: the model has their shape.
+
+mod allocation;
+mod cluster;
+mod deployment;
+mod diff;
+mod evaluation;
+mod fingerprint;
+mod hardware;
+mod job;
+mod job_request;
+mod metrics;
+mod node;
+mod resources;
+mod shape;
+mod task_state;
+
+pub use allocation::*;
+pub use cluster::*;
+pub use deployment::*;
+pub use diff::*;
+pub use evaluation::*;
+pub use fingerprint::*;
+pub use hardware::*;
+pub use job::*;
+pub use job_request::*;
+pub use metrics::*;
+pub use node::*;
+pub use resources::*;
+pub use shape::Date;
+pub use task_state::*;
