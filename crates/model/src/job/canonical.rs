@@ -169,8 +169,6 @@ impl Task {
             logs.disabled = logs.disabled.or(Some(!enabled));
         }
         logs.fill_defaults();
-        self.lifecycle
-            .take_if(|cycle| cycle.hook.is_empty() && !cycle.sidecar);
         fill_each(&mut self.affinities);
         fill_each(&mut self.volume_mounts);
         self.artifacts.iter_mut().for_each(Artifact::canonicalize);

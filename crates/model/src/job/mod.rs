@@ -6,9 +6,12 @@
 
 mod canonical;
 mod change;
+mod child;
 mod connect;
 mod group;
 mod network;
+pub mod operator;
+mod periodic;
 mod policy;
 mod resources;
 mod root;
@@ -16,8 +19,10 @@ mod rule;
 pub mod schema;
 mod service;
 mod task;
+mod validate;
 mod wire;
 
+pub use child::{Dispatch, DispatchError, MAX_PAYLOAD_BYTES};
 pub use connect::*;
 pub use group::*;
 pub use network::*;
@@ -27,6 +32,7 @@ pub use root::*;
 pub use rule::*;
 pub use service::*;
 pub use task::*;
+pub use validate::{Limits, Problem, Report};
 pub use wire::Payload;
 
 use std::collections::BTreeMap;

@@ -1,0 +1,112 @@
+//! A group, its volumes and its scaling bounds.
+
+use super::{
+    Limits, MAX_AMOUNT, MAX_COUNT, Place, check_depth, check_name, network, policy, rule, service,
+    task,
+};
+use crate::job::{Job, JobType, Scaling, TaskGroup, VolumeRequest};
+use crate::time::Span;
+
+const MAX_TASKS: usize = 1000;
+
+pub(super) fn check_group(at: &Place<'_>, job: &Job, group: &TaskGroup, limits: &Limits) {
+    let job_type = job.job_type();
+    check_name(at, "task group name", group.name());
+    at.range("count", group.count.unwrap_or(0), 0, MAX_COUNT);
+    match job_type {
+        _ if group.count() <= 1 => {}
+        JobType::System => at.error("count cannot exceed 1 in a system job"),
+        JobType::Sysbatch => at.warn("a sysbatch job runs once on each node, whatever its count"),
+        JobType::Service | JobType::Batch => {}
+    }
+    at.at_least("shutdown_delay", group.shutdown_delay(), Span::ZERO);
+    at.block("ephemeral_disk")
+        .range("size", group.ephemeral_disk().size_mb(), 10, MAX_AMOUNT);
+    rule::check_rules(
+        at,
+        job_type,
+        &group.constraints,
+        &group.affinities,
+        &group.spreads,
+    );
+    policy::check_policies(at, job_type, group, limits);
+    network::check_networks(at, group);
+    service::check_services(at, group);
+    if let Some(scaling) = &group.scaling {
+        check_scaling(&at.block("scaling"), scaling, group.count());
+    }
+    for (name, volume) in &group.volumes {
+        check_volume(&at.named("volume", name), job_type, group, volume);
+    }
+
+    require!(at, !group.tasks.is_empty(), "Missing tasks for task group");
+    require!(
+        at,
+        group.tasks.len() <= MAX_TASKS,
+        "a group may have at most {MAX_TASKS} tasks"
+    );
+    require!(
+        at,
+        group.tasks.iter().filter(|task| task.leader).count() <= 1,
+        "only one task may be marked as leader"
+    );
+    at.unique("task", group.tasks.iter().map(|task| &task.name));
+    for task in &group.tasks {
+        task::check_task(&at.named("task", &task.name), job_type, group, task);
+    }
+}
+
+fn check_scaling(at: &Place<'_>, scaling: &Scaling, count: u32) {
+    at.choice("type", &scaling.kind, &["horizontal"]);
+    check_depth(at, "policy", &scaling.policy);
+    let (min, max) = (scaling.min(), scaling.max());
+    if min < 0 || max < 0 {
+        at.error("max must be set, and neither min nor max may be negative");
+    } else if min > max {
+        at.error(format!("min ({min}) is greater than max ({max})"));
+    } else {
+        at.range("the group's count", count.into(), min, max);
+    }
+}
+
+fn check_volume(at: &Place<'_>, job_type: JobType, group: &TaskGroup, volume: &VolumeRequest) {
+    at.choice("type", &volume.kind, &["host", "csi"]);
+    require!(at, !volume.source.is_empty(), "source must be set");
+    if volume.per_alloc {
+        require!(
+            at,
+            !job_type.is_system(),
+            "per_alloc is for service and batch jobs"
+        );
+        require!(
+            at,
+            !volume.sticky,
+            "a volume cannot be both per_alloc and sticky"
+        );
+        require!(
+            at,
+            group.update().is_none_or(|update| update.canary() == 0),
+            "per_alloc cannot be used with canaries"
+        );
+    }
+    if volume.kind == "host" {
+        let modes = [
+            "",
+            "single-node-reader-only",
+            "single-node-writer",
+            "single-node-single-writer",
+            "single-node-multi-writer",
+        ];
+        at.choice("access_mode", &volume.access_mode, &modes);
+        require!(
+            at,
+            volume.read_only || volume.access_mode != "single-node-reader-only",
+            "a single-node-reader-only volume must be read_only"
+        );
+        require!(
+            at,
+            volume.mount_options.is_none(),
+            "host volumes cannot have mount_options"
+        );
+    }
+}
