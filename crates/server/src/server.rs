@@ -12,12 +12,12 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::Config;
 use crate::duties::{self, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api};
 use crate::raft::{Leadership, Replica};
 use crate::store::Store;
-use crate::Config;
 
 /// A whole fleet reconnects at once after a restart.
 const RPC_BACKLOG: u32 = 4096;
@@ -30,13 +30,20 @@ pub enum StartError {
         "{} was written by a newer muster (format {found}; this one reads up to {known})",
         path.display()
     )]
-    NewerFormat { path: PathBuf, found: u32, known: u32 },
+    NewerFormat {
+        path: PathBuf,
+        found: u32,
+        known: u32,
+    },
     #[error("{} is corrupt: {cause}", path.display())]
     Corrupt { path: PathBuf, cause: io::Error },
     #[error("cannot use {}: {cause}", path.display())]
     Storage { path: PathBuf, cause: io::Error },
     #[error("cannot listen for nodes on {address}: {cause}")]
-    Listen { address: SocketAddr, cause: io::Error },
+    Listen {
+        address: SocketAddr,
+        cause: io::Error,
+    },
     #[error("cannot start the replicated log: {0}")]
     Raft(String),
 }
@@ -45,7 +52,9 @@ impl StartError {
     pub(crate) fn storage(path: &Path, cause: io::Error) -> Self {
         let path = path.to_owned();
         match cause.kind() {
-            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => Self::Corrupt { path, cause },
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                Self::Corrupt { path, cause }
+            }
             _ => Self::Storage { path, cause },
         }
     }
@@ -88,7 +97,13 @@ impl Server {
             stopping: stopping.clone(),
         });
         let rpc_address = config.rpc_address;
-        let tools = Tools { store, config, tunnels, listener: Arc::new(listener), router: router.clone() };
+        let tools = Tools {
+            store,
+            config,
+            tunnels,
+            listener: Arc::new(listener),
+            router: router.clone(),
+        };
         let (report, failure) = watch::channel(None);
         let performing = duties::perform(replica.leadership(), tools, stopping.clone());
         let duties = tokio::spawn(async move {
@@ -123,7 +138,10 @@ impl Server {
     pub async fn failed(&self) -> String {
         let mut failure = self.failure.clone();
         let reason = failure.wait_for(Option::is_some).await;
-        reason.ok().and_then(|reason| reason.clone()).unwrap_or_else(|| "the leader's duties ended".into())
+        reason
+            .ok()
+            .and_then(|reason| reason.clone())
+            .unwrap_or_else(|| "the leader's duties ended".into())
     }
 
     /// Answers blocking queries, hangs up on nodes and unlocks the data directory.
@@ -148,7 +166,10 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 async fn adopt_default_scheduler_config(store: &Store, config: &Config) -> Result<(), StartError> {
     if store.state().scheduler_config().modify_index == 0 {
         let config = config.default_scheduler_config;
-        let command = Command::SetSchedulerConfig { config, check_index: None };
+        let command = Command::SetSchedulerConfig {
+            config,
+            check_index: None,
+        };
         store.write(command).await.map_err(StartError::raft)?;
     }
     Ok(())

@@ -30,7 +30,11 @@ struct Deadlines {
 
 impl Deadlines {
     fn new(settings: Heartbeats) -> Self {
-        Self { settings, by_node: HashMap::default(), by_time: BTreeSet::new() }
+        Self {
+            settings,
+            by_node: HashMap::default(),
+            by_time: BTreeSet::new(),
+        }
     }
 
     fn expect(&mut self, node: NodeId, deadline: Instant) {
@@ -55,13 +59,23 @@ impl Deadlines {
     }
 
     fn postpone(&mut self, by: Duration) {
-        self.by_node.values_mut().for_each(|deadline| *deadline += by);
-        self.by_time = self.by_node.iter().map(|(node, deadline)| (*deadline, *node)).collect();
+        self.by_node
+            .values_mut()
+            .for_each(|deadline| *deadline += by);
+        self.by_time = self
+            .by_node
+            .iter()
+            .map(|(node, deadline)| (*deadline, *node))
+            .collect();
     }
 
     fn take_overdue(&mut self, now: Instant) -> Vec<NodeId> {
         let mut overdue = Vec::new();
-        while let Some(&(_, node)) = self.by_time.first().filter(|(deadline, _)| *deadline <= now) {
+        while let Some(&(_, node)) = self
+            .by_time
+            .first()
+            .filter(|(deadline, _)| *deadline <= now)
+        {
             self.by_time.pop_first();
             self.by_node.remove(&node);
             overdue.push(node);
@@ -77,7 +91,10 @@ impl Monitor {
     pub(super) fn new(settings: Heartbeats, state: &State) -> Self {
         let mut deadlines = Deadlines::new(settings);
         let deadline = Instant::now() + settings.failover_ttl.min(MAX_WAIT);
-        for node in state.nodes(..).filter(|node| node.status == NodeStatus::Ready) {
+        for node in state
+            .nodes(..)
+            .filter(|node| node.status == NodeStatus::Ready)
+        {
             deadlines.expect(node.id(), deadline);
         }
         Self(Mutex::new(deadlines))
@@ -97,11 +114,15 @@ impl Monitor {
             if due.elapsed() > STALL {
                 deadlines.postpone(due.elapsed());
             }
-            for nodes in deadlines.take_overdue(Instant::now()).chunks(MAX_NODES_PER_ENTRY) {
-                tracing::warn!(?nodes, "nodes missed their heartbeats");
-                store.submit(Command::NodesSilent(nodes.to_vec()));
-            }
+            declare_silent(store, &deadlines.take_overdue(Instant::now()));
         }
+    }
+}
+
+fn declare_silent(store: &Store, nodes: &[NodeId]) {
+    for nodes in nodes.chunks(MAX_NODES_PER_ENTRY) {
+        tracing::warn!(?nodes, "nodes missed their heartbeats");
+        store.submit(Command::NodesSilent(nodes.to_vec()));
     }
 }
 

@@ -3,8 +3,10 @@
 //! A duty is a future that runs for one term and is dropped when the term ends. It keeps nothing
 //! from one term to the next: it rebuilds itself from the state.
 
+mod collection;
 mod heartbeats;
 mod orders;
+mod periodic;
 mod reports;
 mod sessions;
 
@@ -12,9 +14,11 @@ use std::sync::Arc;
 
 use axum::Router;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
+pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
 use crate::raft::Leadership;
@@ -35,6 +39,8 @@ fn start(tools: &Tools, term: u64) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
     duties.spawn(sessions::run(tools.clone()));
+    duties.spawn(periodic::run(tools.clone()));
+    duties.spawn(collection::run(tools.clone()));
     duties
 }
 
@@ -53,7 +59,7 @@ pub(crate) async fn perform(
         tokio::select! {
             () = stopping.cancelled() => {}
             () = leadership.lost(term) => {}
-            Some(Err(panic)) = first_panic(&mut duties) => {
+            Some(panic) = first_panic(&mut duties) => {
                 return Err(format!("a leader's duty failed: {panic}"));
             }
         }
@@ -67,11 +73,10 @@ fn log_failure(leadership: &Leadership) -> String {
 }
 
 /// A duty may simply end, when it notices before `perform` does that the term is over.
-async fn first_panic(duties: &mut JoinSet<()>) -> Option<Result<(), tokio::task::JoinError>> {
+async fn first_panic(duties: &mut JoinSet<()>) -> Option<JoinError> {
     loop {
-        match duties.join_next().await {
-            Some(Ok(())) => {}
-            other => return other,
+        if let Err(panic) = duties.join_next().await? {
+            return Some(panic);
         }
     }
 }

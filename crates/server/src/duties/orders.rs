@@ -21,7 +21,12 @@ pub(super) struct Orders {
 
 impl Orders {
     pub(super) fn new(node: NodeId) -> Self {
-        Self { node, sent_index: None, sent: Vec::new(), awaited: BTreeSet::new() }
+        Self {
+            node,
+            sent_index: None,
+            sent: Vec::new(),
+            awaited: BTreeSet::new(),
+        }
     }
 
     pub(super) fn awaited(&self) -> impl Iterator<Item = AllocId> {
@@ -44,12 +49,18 @@ impl Orders {
             }
         }
         message.removed = std::mem::replace(&mut self.sent, present);
-        message.removed.retain(|id| self.sent.binary_search(id).is_err());
-        message.ended = self.awaited.extract_if(.., |id| is_over(state, *id)).collect();
+        message
+            .removed
+            .retain(|id| self.sent.binary_search(id).is_err());
+        message.ended = self
+            .awaited
+            .extract_if(.., |id| is_over(state, *id))
+            .collect();
         self.sent_index = Some(state.index());
 
-        let no_news =
-            message.allocations.is_empty() && message.removed.is_empty() && message.ended.is_empty();
+        let no_news = message.allocations.is_empty()
+            && message.removed.is_empty()
+            && message.ended.is_empty();
         (message.complete || !no_news).then_some(message)
     }
 }

@@ -30,7 +30,13 @@ impl Mailbox {
     /// The receiver fails unless the reports become durable.
     pub(super) fn deliver(&self, node: NodeId, reports: Vec<Report>) -> oneshot::Receiver<()> {
         let (committed, receipt) = oneshot::channel();
-        self.0.send(Delivery { node, reports, committed }).ok();
+        self.0
+            .send(Delivery {
+                node,
+                reports,
+                committed,
+            })
+            .ok();
         receipt
     }
 }
@@ -39,13 +45,24 @@ async fn commit(store: Store, mut deliveries: mpsc::UnboundedReceiver<Delivery>)
     while let Some(first) = deliveries.recv().await {
         let (mut by_node, mut waiting, mut count) = (Vec::new(), Vec::new(), 0);
         let mut next = Some(first);
-        while let Some(Delivery { node, reports, committed }) = next {
+        while let Some(Delivery {
+            node,
+            reports,
+            committed,
+        }) = next
+        {
             count += reports.len();
             by_node.push((node, reports));
             waiting.push(committed);
-            next = (count < REPORTS_PER_ENTRY).then(|| deliveries.try_recv().ok()).flatten();
+            next = (count < REPORTS_PER_ENTRY)
+                .then(|| deliveries.try_recv().ok())
+                .flatten();
         }
-        if store.write(Command::ReportAllocations(by_node)).await.is_ok() {
+        if store
+            .write(Command::ReportAllocations(by_node))
+            .await
+            .is_ok()
+        {
             for committed in waiting {
                 committed.send(()).ok();
             }

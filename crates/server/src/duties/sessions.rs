@@ -10,7 +10,7 @@ use futures::stream::FuturesOrdered;
 use muster_api::link::{self, Registration, ServerEnd, ToNode, ToServer, Tunnel};
 use muster_model::id::NodeId;
 use muster_model::node::{Fingerprint, NodeStatus, SecretHash};
-use muster_model::pool::ALL_POOLS;
+
 use muster_state::Command;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
@@ -47,7 +47,11 @@ impl Tunnels {
         if let Some((_, earlier)) = tunnels.insert(node, (tunnel, replaced.clone())) {
             earlier.cancel();
         }
-        Presence { tunnels: self.clone(), node, replaced }
+        Presence {
+            tunnels: self.clone(),
+            node,
+            replaced,
+        }
     }
 }
 
@@ -77,8 +81,6 @@ enum End {
     Unregistered,
     #[error("the log is not taking writes")]
     NoLeader,
-    #[error("this server has not caught up with what the node has seen")]
-    Lagging,
 }
 
 struct Shared {
@@ -90,7 +92,11 @@ struct Shared {
 pub(super) async fn run(tools: Tools) {
     let (mailbox, committing) = Mailbox::new(tools.store.clone());
     let monitor = Monitor::new(tools.config.heartbeats, &tools.store.state());
-    let shared = Arc::new(Shared { tools, monitor, mailbox });
+    let shared = Arc::new(Shared {
+        tools,
+        monitor,
+        mailbox,
+    });
     let monitoring = shared.monitor.run(&shared.tools.store);
     tokio::join!(accept(&shared), committing, monitoring);
 }
@@ -134,9 +140,16 @@ async fn converse(shared: &Shared, link: &mut ServerEnd) -> Result<(), End> {
     };
     let mut session = Session::new(shared, link, &registration);
     let welcome = session.register(registration).await?;
-    let presence = shared.tools.tunnels.enter(session.node(), session.link.tunnel.clone());
+    let presence = shared
+        .tools
+        .tunnels
+        .enter(session.node(), session.link.tunnel.clone());
     session.link.sender.send(&welcome).await?;
-    presence.replaced.run_until_cancelled(session.run()).await.unwrap_or(Ok(()))
+    presence
+        .replaced
+        .run_until_cancelled(session.run())
+        .await
+        .unwrap_or(Ok(()))
 }
 
 struct Session<'a> {
@@ -186,7 +199,9 @@ impl<'a> Session<'a> {
     async fn handle(&mut self, message: ToServer) -> Result<(), End> {
         let answer = match message {
             ToServer::Register(registration) => self.register(registration).await?,
-            ToServer::Heartbeat => ToNode::Alive { heartbeat: self.keep_ready().await?.into() },
+            ToServer::Heartbeat => ToNode::Alive {
+                heartbeat: self.keep_ready().await?.into(),
+            },
             ToServer::Reports { sequence, reports } => {
                 let receipt = self.shared.mailbox.deliver(self.node(), reports);
                 let committed = async move { receipt.await.ok().map(|()| sequence) };
@@ -201,9 +216,7 @@ impl<'a> Session<'a> {
         if registration.fingerprint.id != self.node() {
             return Err(End::Refused("a node cannot change its id".into()));
         }
-        if registration.fingerprint.pool == ALL_POOLS {
-            return Err(End::Refused(format!("no node may join the pool {ALL_POOLS:?}")));
-        }
+
         self.fingerprint = registration.fingerprint;
         Ok(ToNode::Welcome {
             heartbeat: self.keep_ready().await?.into(),
@@ -215,18 +228,28 @@ impl<'a> Session<'a> {
     async fn keep_ready(&mut self) -> Result<Duration, End> {
         let store = &self.shared.tools.store;
         let known = store.state().node(self.node()).cloned();
-        if known.as_ref().is_some_and(|node| node.secret_hash != self.secret_hash) {
+        if known
+            .as_ref()
+            .is_some_and(|node| node.secret_hash != self.secret_hash)
+        {
             let reason = format!("node {} is registered with another secret", self.node());
             return Err(End::Refused(reason));
         }
         let ttl = self.shared.monitor.heard(self.node());
         match known {
-            Some(node) if node.status == NodeStatus::Ready && node.fingerprint == self.fingerprint => {
+            Some(node)
+                if node.status == NodeStatus::Ready && node.fingerprint == self.fingerprint =>
+            {
                 self.fingerprint = node.fingerprint.clone();
             }
             _ => {
                 let (fingerprint, secret_hash) = (self.fingerprint.clone(), self.secret_hash);
-                let written = store.write(Command::RegisterNode { fingerprint, secret_hash }).await;
+                let written = store
+                    .write(Command::RegisterNode {
+                        fingerprint,
+                        secret_hash,
+                    })
+                    .await;
                 written.map_err(|error| match error {
                     WriteError::Refused(refusal) => End::Refused(refusal.to_string()),
                     WriteError::NoLeader => End::NoLeader,
@@ -239,7 +262,10 @@ impl<'a> Session<'a> {
     async fn push(&mut self) -> Result<(), End> {
         // Once more after each message, for what ended before its watch was in place.
         while let Some(assignments) = self.next_orders() {
-            self.link.sender.send(&ToNode::Assignments(assignments)).await?;
+            self.link
+                .sender
+                .send(&ToNode::Assignments(assignments))
+                .await?;
             if self.orders.awaited().next().is_none() {
                 break;
             }

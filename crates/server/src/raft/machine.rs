@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::{Stream, TryStreamExt};
+use muster_state::{Command, State};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::StoredMembershipOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
-use muster_state::{Command, State};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
@@ -101,8 +101,16 @@ impl Machine {
         };
         let event_type = events::type_of(&entry.command);
         let mut changes = Vec::new();
-        let result = self.state.apply(id.index, id.leader_id.term, entry, &mut changes);
-        Ok(Some(Applied { index: id.index, plan, event_type, result, changes }))
+        let result = self
+            .state
+            .apply(id.index, id.leader_id.term, entry, &mut changes);
+        Ok(Some(Applied {
+            index: id.index,
+            plan,
+            event_type,
+            result,
+            changes,
+        }))
     }
 
     /// Writers are answered last, so that each can read what it wrote.
@@ -196,9 +204,14 @@ impl Frozen {
         snapshot::save(&path, &self.meta, &self.state)?;
         let file = File::open(path)?;
         let bytes = file.metadata()?.len();
-        self.compaction.snapshot_bytes.store(bytes, Ordering::Relaxed);
+        self.compaction
+            .snapshot_bytes
+            .store(bytes, Ordering::Relaxed);
         tracing::info!(index = self.state.index(), bytes, "saved a snapshot");
-        Ok(Snapshot { meta: self.meta, snapshot: file })
+        Ok(Snapshot {
+            meta: self.meta,
+            snapshot: file,
+        })
     }
 }
 

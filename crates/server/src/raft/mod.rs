@@ -111,7 +111,10 @@ impl Replica {
             return elected.map_err(StartError::raft);
         }
         let members = BTreeMap::from([(self.id(), BasicNode::new(config.rpc_address))]);
-        self.raft.initialize(members).await.map_err(StartError::raft)
+        self.raft
+            .initialize(members)
+            .await
+            .map_err(StartError::raft)
     }
 
     pub(crate) fn id(&self) -> ServerId {
@@ -143,7 +146,10 @@ impl Leadership {
     pub(crate) fn term(&self) -> Option<u64> {
         let metrics = self.0.server_metrics();
         let metrics = metrics.borrow_watched();
-        metrics.state.is_leader().then_some(metrics.vote.leader_id.term)
+        metrics
+            .state
+            .is_leader()
+            .then_some(metrics.vote.leader_id.term)
     }
 
     /// Waits until this server leads and has applied all that earlier leaders committed.
@@ -152,7 +158,11 @@ impl Leadership {
         let mut metrics = self.0.server_metrics();
         loop {
             if let Some(term) = self.term()
-                && self.0.ensure_linearizable(ReadPolicy::ReadIndex).await.is_ok()
+                && self
+                    .0
+                    .ensure_linearizable(ReadPolicy::ReadIndex)
+                    .await
+                    .is_ok()
             {
                 return Some(term);
             }
@@ -194,7 +204,9 @@ fn open_storage(
     let in_log = |error| StartError::storage(&directory.log(), error);
     let machine = Machine::load(directory.clone(), min_log_bytes).map_err(in_snapshot)?;
     if machine.last_applied().is_some() && !Log::exists(&directory.log()) {
-        return Err(in_log(frame::damaged("it is missing, but the snapshot is not")));
+        return Err(in_log(frame::damaged(
+            "it is missing, but the snapshot is not",
+        )));
     }
     let (log, syncing) = Log::open(&directory.log()).map_err(in_log)?;
     let held = directory.clone();

@@ -35,7 +35,10 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn new(proposer: Proposer, publisher: Arc<Publisher>) -> Self {
-        Self { proposer, publisher }
+        Self {
+            proposer,
+            publisher,
+        }
     }
 
     /// An immutable snapshot that includes every write that has been answered.
@@ -49,7 +52,11 @@ impl Store {
         &self,
         command: Command,
     ) -> impl Future<Output = Result<Outcome, WriteError>> + use<> {
-        let entry = Entry { time: now(), seed: rand::random(), command };
+        let entry = Entry {
+            time: now(),
+            seed: rand::random(),
+            command,
+        };
         self.proposer.propose(Proposal::new(entry))
     }
 

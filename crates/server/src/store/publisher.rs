@@ -61,7 +61,10 @@ impl Publisher {
     }
 
     pub(crate) fn publish(&self, state: State, entries: Vec<Applied>) {
-        let batch = Arc::new(Batch { state: Arc::new(state), entries });
+        let batch = Arc::new(Batch {
+            state: Arc::new(state),
+            entries,
+        });
         let mut followers = self.followers.locked();
         // Freeing the old snapshot takes a while, so it waits until everyone has been told.
         let _old = std::mem::replace(&mut *self.state.locked(), batch.state.clone());

@@ -116,7 +116,11 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub(super) fn new(watchers: Arc<Watchers>) -> Self {
-        Self { watchers, bell: Arc::default(), topics: HashSet::default() }
+        Self {
+            watchers,
+            bell: Arc::default(),
+            topics: HashSet::default(),
+        }
     }
 
     pub(crate) fn add(&mut self, topic: Topic) {

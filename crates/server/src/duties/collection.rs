@@ -1,0 +1,228 @@
+//! Forgets finished things once they are old enough, so that the state does not grow for ever.
+
+use std::time::Duration;
+
+use foldhash::HashSet;
+use muster_model::allocation::{Allocation, ClientStatus, StopReason};
+use muster_model::deployment::Deployment;
+use muster_model::evaluation::Evaluation;
+use muster_model::job::JobType;
+use muster_model::node::{Node, NodeStatus};
+use muster_model::time::{Span, Timestamp};
+use muster_state::{Collection, Command, JobRecord, JobStatus, State};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use super::Tools;
+use crate::config;
+use crate::store::{Store, WriteError, now};
+
+/// Keeps each entry quick to apply, so that other writes get their turn.
+pub(crate) const MAX_COLLECTED_PER_ENTRY: usize = 2048;
+/// A job takes all that it left behind along.
+const MAX_JOBS_PER_ENTRY: usize = 256;
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What last changed at or before these times may go.
+#[derive(Clone, Copy)]
+pub(crate) struct Cutoffs {
+    jobs: Timestamp,
+    evaluations: Timestamp,
+    batch_evaluations: Timestamp,
+    deployments: Timestamp,
+    nodes: Timestamp,
+}
+
+impl Cutoffs {
+    pub(crate) const ANY_AGE: Self = {
+        let any = Timestamp(i64::MAX);
+        Self {
+            jobs: any,
+            evaluations: any,
+            batch_evaluations: any,
+            deployments: any,
+            nodes: any,
+        }
+    };
+
+    fn at(now: Timestamp, thresholds: &config::Collection) -> Self {
+        let ago = |threshold: Duration| now + Span(-Span::from(threshold).0);
+        Self {
+            jobs: ago(thresholds.jobs),
+            evaluations: ago(thresholds.evaluations),
+            batch_evaluations: ago(thresholds.batch_evaluations),
+            deployments: ago(thresholds.deployments),
+            nodes: ago(thresholds.nodes),
+        }
+    }
+
+    /// For evaluations and allocations.
+    fn history(&self, job_type: JobType) -> Timestamp {
+        if job_type.is_batch() {
+            self.batch_evaluations
+        } else {
+            self.evaluations
+        }
+    }
+}
+
+pub(super) async fn run(Tools { store, config, .. }: Tools) {
+    loop {
+        sleep(config.collection.interval.max(MIN_INTERVAL)).await;
+        if collect(&store, Cutoffs::at(now(), &config.collection))
+            .await
+            .is_err()
+        {
+            return;
+        }
+    }
+}
+
+pub(crate) async fn collect(store: &Store, cutoffs: Cutoffs) -> Result<(), WriteError> {
+    let state = store.state();
+    let chosen = spawn_blocking(move || choose(&state, &cutoffs)).await;
+    for piece in in_pieces(&chosen.map_err(|_| WriteError::NoLeader)?) {
+        store.write(Command::Collect(Box::new(piece))).await?;
+    }
+    Ok(())
+}
+
+/// Jobs go first: a batch job that outlived its finished allocations would run again.
+fn in_pieces(all: &Collection) -> Vec<Collection> {
+    let (none, size) = (Collection::default, MAX_COLLECTED_PER_ENTRY);
+    let jobs = all.jobs.chunks(MAX_JOBS_PER_ENTRY).map(|it| Collection {
+        jobs: it.into(),
+        ..none()
+    });
+    jobs.chain(all.allocations.chunks(size).map(|it| Collection {
+        allocations: it.into(),
+        ..none()
+    }))
+    .chain(all.evaluations.chunks(size).map(|it| Collection {
+        evaluations: it.into(),
+        ..none()
+    }))
+    .chain(all.deployments.chunks(size).map(|it| Collection {
+        deployments: it.into(),
+        ..none()
+    }))
+    .chain(all.nodes.chunks(size).map(|it| Collection {
+        nodes: it.into(),
+        ..none()
+    }))
+    .collect()
+}
+
+fn choose(state: &State, cutoffs: &Cutoffs) -> Collection {
+    let mut chosen = Collection::default();
+    let (mut cited_evals, mut cited_deployments) = (HashSet::default(), HashSet::default());
+    for allocation in state.allocations().job_by_job() {
+        if allocation_may_go(state, cutoffs, allocation) {
+            chosen.allocations.push(allocation.id());
+        } else {
+            cited_evals.insert(allocation.template.eval);
+            cited_deployments.extend(allocation.template.deployment);
+        }
+    }
+    let jobs = state.jobs(..).filter(|it| job_may_go(state, cutoffs, it));
+    chosen.jobs.extend(jobs.map(|it| it.key.clone()));
+    let evals = state
+        .evaluations()
+        .by_age(..)
+        .filter(|it| evaluation_may_go(state, cutoffs, it));
+    chosen
+        .evaluations
+        .extend(evals.map(|it| it.id).filter(|id| !cited_evals.contains(id)));
+    let deployments = state
+        .deployments()
+        .range(..)
+        .filter(|it| deployment_may_go(state, cutoffs, it));
+    chosen.deployments.extend(
+        deployments
+            .map(|it| it.id)
+            .filter(|id| !cited_deployments.contains(id)),
+    );
+    let nodes = state.nodes(..).filter(|it| node_may_go(state, cutoffs, it));
+    chosen.nodes.extend(nodes.map(|it| it.id()));
+    chosen
+}
+
+/// A service that was scaled to nothing is dead, but nobody has said that it is finished.
+fn job_may_go(state: &State, cutoffs: &Cutoffs, record: &JobRecord) -> bool {
+    let (job, key) = (record.job(), &record.key);
+    record.status == JobStatus::Dead
+        && (job.is_stopped() || job.job_type().is_batch())
+        && job.submit_time() <= cutoffs.jobs
+        && record
+            .versions()
+            .iter()
+            .all(|version| version.tag.is_none())
+        && state
+            .evaluations()
+            .of_job(key)
+            .all(|it| !it.status.is_open() && it.modify_time <= cutoffs.jobs)
+        && state
+            .allocations()
+            .of_job(key)
+            .all(|it| it.has_ended() && it.modify_time <= cutoffs.jobs)
+}
+
+fn allocation_may_go(state: &State, cutoffs: &Cutoffs, allocation: &Allocation) -> bool {
+    if !allocation.has_ended()
+        || allocation.modify_time > cutoffs.history(allocation.job().job_type())
+    {
+        return false;
+    }
+    let deployment = allocation
+        .template
+        .deployment
+        .and_then(|id| state.deployments().get(id));
+    let owner = state
+        .job(allocation.key())
+        .filter(|it| it.owns(allocation) && !it.job().is_stopped());
+    !deployment.is_some_and(|it| it.status.is_active())
+        && !owner.is_some_and(|it| holds_slot(state, it, allocation))
+}
+
+/// Whether the scheduler would start something anew if this ended allocation were gone.
+fn holds_slot(state: &State, record: &JobRecord, allocation: &Allocation) -> bool {
+    let (job, progress) = (record.job(), allocation.progress());
+    if progress.next.is_some()
+        || (job.job_type().is_system() && state.node(allocation.node()).is_none())
+    {
+        return false;
+    }
+    let unreplaced = matches!(progress.stop, None | Some(StopReason::Rescheduled));
+    if job.job_type().is_batch() {
+        // A new version of a batch job runs again, whatever became of the earlier ones.
+        allocation.job().version() == job.version()
+            && (unreplaced || progress.status == ClientStatus::Complete)
+    } else {
+        unreplaced
+    }
+}
+
+/// One that left work waiting explains why for as long as it waits.
+fn evaluation_may_go(state: &State, cutoffs: &Cutoffs, eval: &Evaluation) -> bool {
+    let successor = eval.blocked.and_then(|id| state.evaluations().get(id));
+    !eval.status.is_open()
+        && eval.modify_time <= cutoffs.history(eval.job_type)
+        && !successor.is_some_and(|it| it.status.is_open())
+}
+
+/// That of a job's current version stays: if it failed, it is what holds the rollout back.
+fn deployment_may_go(state: &State, cutoffs: &Cutoffs, deployment: &Deployment) -> bool {
+    let record = state.job(&deployment.job);
+    !deployment.status.is_active()
+        && deployment.modify_time <= cutoffs.deployments
+        && record.is_none_or(|it| it.job().version() != deployment.job_version)
+}
+
+fn node_may_go(state: &State, cutoffs: &Cutoffs, node: &Node) -> bool {
+    node.status == NodeStatus::Down
+        && node.status_time <= cutoffs.nodes
+        && state
+            .allocations()
+            .on_node(node.id())
+            .all(|it| it.has_ended())
+}

@@ -1,0 +1,126 @@
+//! Launches periodic jobs when their time comes.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use muster_model::id::JobKey;
+use muster_model::time::Timestamp;
+use muster_state::{Change, Command, JobRecord, JobStatus, Registration, State};
+use tokio::time::sleep;
+
+use super::Tools;
+use crate::store::{Batch, Store, WriteError, now};
+
+/// Schedules follow the wall clock, which may be set while a timer runs.
+const MAX_SLEEP: Duration = Duration::from_secs(5);
+
+/// When the job is next due, which is in the past if a launch was missed.
+fn next_launch(record: &JobRecord) -> Option<Timestamp> {
+    let job = record.job();
+    let periodic = job
+        .periodic
+        .as_ref()
+        .filter(|periodic| periodic.enabled())?;
+    if job.is_stopped() || job.is_parameterized() {
+        return None;
+    }
+    periodic.next_after(record.last_launch?)
+}
+
+/// The command that starts a child of a periodic job.
+pub(crate) fn launch(record: &JobRecord, time: Timestamp) -> Command {
+    let child = Registration::new(record.job().launch(time));
+    Command::RegisterJob(Registration {
+        launch: Some(time),
+        ..child
+    })
+}
+
+/// What to do about a job now, if it is due. However many launches were missed, one is made up.
+fn decide(state: &State, record: &JobRecord, now: Timestamp) -> Option<Command> {
+    let due = next_launch(record).filter(|due| *due <= now)?;
+    let periodic = record.job().periodic.as_ref()?;
+    let missed_several = periodic.next_after(due).is_some_and(|next| next <= now);
+    let time = if missed_several { now } else { due };
+    let mut children = state.children_of(&record.key);
+    Some(
+        if periodic.prohibit_overlap() && children.any(|child| child.status != JobStatus::Dead) {
+            Command::SkipLaunch {
+                job: record.key.clone(),
+                launch: time,
+            }
+        } else {
+            launch(record, time)
+        },
+    )
+}
+
+fn periodic_jobs(batch: &Batch) -> impl Iterator<Item = &JobRecord> {
+    batch.changes().filter_map(|change| match change {
+        Change::Job(delta) => delta
+            .after()
+            .map(|it| &**it)
+            .filter(|it| it.job().is_periodic()),
+        _ => None,
+    })
+}
+
+/// When to look at which job. An entry may be out of date: `decide` has the last word.
+#[derive(Default)]
+struct Calendar(BTreeSet<(Timestamp, JobKey)>);
+
+impl Calendar {
+    fn note(&mut self, record: &JobRecord) {
+        self.0
+            .extend(next_launch(record).map(|due| (due, record.key.clone())));
+    }
+
+    fn take_due(&mut self, now: Timestamp) -> Vec<JobKey> {
+        let mut due = Vec::new();
+        while self.0.first().is_some_and(|(time, _)| *time <= now) {
+            due.extend(self.0.pop_first().map(|(_, job)| job));
+        }
+        due
+    }
+
+    fn pause(&self, now: Timestamp) -> Duration {
+        self.0.first().map_or(MAX_SLEEP, |(time, _)| {
+            (*time - now).to_duration().min(MAX_SLEEP)
+        })
+    }
+}
+
+pub(super) async fn run(Tools { store, .. }: Tools) {
+    let (state, mut batches) = store.feed(|batch| periodic_jobs(batch).next().is_some());
+    let mut calendar = Calendar::default();
+    state.jobs(..).for_each(|record| calendar.note(record));
+    drop(state);
+    loop {
+        let time = now();
+        for job in calendar.take_due(time) {
+            act(&store, job, time).await;
+        }
+        tokio::select! {
+            batch = batches.recv() => match batch {
+                Some(batch) => periodic_jobs(&batch).for_each(|record| calendar.note(record)),
+                None => return,
+            },
+            () = sleep(calendar.pause(now())) => {}
+        }
+    }
+}
+
+/// Either outcome changes the job's record, which puts its next launch on the calendar.
+async fn act(store: &Store, job: JobKey, launch: Timestamp) {
+    let state = store.state();
+    let Some(command) = state
+        .job(&job)
+        .and_then(|record| decide(&state, record, launch))
+    else {
+        return;
+    };
+    if let Err(WriteError::Refused(refusal)) = store.write(command).await {
+        tracing::warn!(?job, %refusal, "cannot launch a periodic job");
+        store.submit(Command::SkipLaunch { job, launch });
+    }
+}

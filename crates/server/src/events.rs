@@ -1,0 +1,147 @@
+//! The recent past and the live changes of the state, kept for the event stream.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use muster_model::Index;
+use muster_state::{Change, Command, Delta};
+use tokio::sync::mpsc;
+
+use crate::locking::Lock;
+use crate::store::{Applied, Batch, Store};
+
+/// A subscriber that falls this many entries behind is cut off.
+const MAX_BACKLOG: usize = 4096;
+
+/// Nomad names an event after the command that caused it, whatever object it is about.
+pub(crate) fn type_of(command: &Command) -> &'static str {
+    match command {
+        Command::RegisterJob(_)
+        | Command::ScaleJob(_)
+        | Command::RevertJob { .. }
+        | Command::MarkStable { .. }
+        | Command::TagVersion { .. }
+        | Command::UntagVersion { .. }
+        | Command::SkipLaunch { .. } => "JobRegistered",
+        Command::StopJob { .. } | Command::Collect(_) => "JobDeregistered",
+        Command::EvaluateJob { .. } | Command::EvaluateNode(_) => "EvaluationUpdated",
+        Command::RegisterNode { .. } | Command::NodesSilent(_) => "NodeRegistration",
+        Command::SetEligibility { .. } => "NodeEligibility",
+        Command::SetDrain(_) | Command::CompleteDrains(_) => "NodeDrain",
+        Command::PurgeNode(_) => "NodeDeregistration",
+        Command::ReportAllocations(_) => "AllocationUpdated",
+        Command::StopAllocation { .. } | Command::MigrateAllocations(_) => {
+            "AllocationUpdateDesiredStatus"
+        }
+        Command::PromoteDeployment { .. } => "DeploymentPromotion",
+        Command::PauseDeployment { .. } | Command::FailDeployment { .. } => {
+            "DeploymentStatusUpdate"
+        }
+        Command::SetHealth { .. } => "DeploymentAllocHealth",
+        Command::PutPool(_) => "NodePoolUpserted",
+        Command::DeletePool(_) => "NodePoolDeleted",
+        Command::Plan(_) => "PlanResult",
+        Command::PutNamespace(_)
+        | Command::DeleteNamespace(_)
+        | Command::SetSchedulerConfig { .. } => "",
+    }
+}
+
+/// The changes of one entry of the log that make events.
+pub(crate) struct Happening {
+    pub(crate) index: Index,
+    pub(crate) event_type: &'static str,
+    pub(crate) changes: Vec<Change>,
+}
+
+impl Happening {
+    fn of(entry: &Applied) -> Option<Arc<Self>> {
+        let changes: Vec<_> = entry
+            .changes
+            .iter()
+            .filter(|it| makes_event(it))
+            .cloned()
+            .collect();
+        let (index, event_type) = (entry.index, entry.event_type);
+        (!changes.is_empty()).then(|| {
+            Arc::new(Self {
+                index,
+                event_type,
+                changes,
+            })
+        })
+    }
+}
+
+fn makes_event(change: &Change) -> bool {
+    match change {
+        Change::Job(Delta::Updated { old, new }) => old.modify_index != new.modify_index,
+        Change::Job(_) | Change::Node(_) | Change::Pool(_) => true,
+        Change::Allocation(delta) => delta.after().is_some(),
+        Change::Evaluation(delta) => delta.after().is_some(),
+        Change::Deployment(delta) => delta.after().is_some(),
+        Change::Namespace(_) | Change::SchedulerConfig => false,
+    }
+}
+
+#[derive(Default)]
+struct Buffer {
+    recent: VecDeque<Arc<Happening>>,
+    subscribers: Vec<mpsc::Sender<Arc<Happening>>>,
+}
+
+pub(crate) struct Events {
+    capacity: usize,
+    buffer: Mutex<Buffer>,
+}
+
+impl Events {
+    /// Keeps the last `capacity` entries that made events.
+    pub(crate) fn record(store: &Store, capacity: usize) -> Arc<Self> {
+        let events = Arc::new(Self {
+            capacity,
+            buffer: Mutex::default(),
+        });
+        if capacity > 0 {
+            let events = Arc::downgrade(&events);
+            store.follow(move |batch| events.upgrade().map(|events| events.add(batch)).is_some());
+        }
+        events
+    }
+
+    fn add(&self, batch: &Batch) {
+        let Buffer {
+            recent,
+            subscribers,
+        } = &mut *self.buffer.locked();
+        for happening in batch.entries.iter().filter_map(Happening::of) {
+            subscribers.retain(|subscriber| subscriber.try_send(happening.clone()).is_ok());
+            if recent.len() == self.capacity {
+                recent.pop_front();
+            }
+            recent.push_back(happening);
+        }
+    }
+
+    /// What is kept from `index` on (nothing for 0), then the rest as it happens. The channel
+    /// closes if its reader falls behind. `None` if the stream is turned off.
+    pub(crate) fn subscribe(&self, index: Index) -> Option<mpsc::Receiver<Arc<Happening>>> {
+        if self.capacity == 0 {
+            return None;
+        }
+        let mut buffer = self.buffer.locked();
+        let (sender, happenings) = mpsc::channel(MAX_BACKLOG + buffer.recent.len());
+        for past in buffer
+            .recent
+            .iter()
+            .filter(|past| index > 0 && past.index >= index)
+        {
+            sender.try_send(past.clone()).ok()?;
+        }
+        buffer
+            .subscribers
+            .retain(|subscriber| !subscriber.is_closed());
+        buffer.subscribers.push(sender);
+        Some(happenings)
+    }
+}

@@ -1,0 +1,130 @@
+//! `/v1/allocations` and `/v1/allocation/:id`.
+
+use axum::response::Response;
+use muster_api::view::{self, AllocationStopResponse, AllocationStub};
+use muster_model::Index;
+use muster_model::allocation::Allocation;
+use muster_model::id::{AllocId, JobKey};
+use muster_state::{Command, State};
+use serde::Serialize;
+
+use super::call::{Call, Verb, first_eval, parse_id};
+use super::list::{self, Cursor, Row, Rows};
+use super::{Error, Result, proxy};
+use crate::store::Topic;
+
+impl Row for Allocation {
+    fn token(&self) -> String {
+        self.id().to_string()
+    }
+
+    fn filtered_as(&self, state: &State) -> impl Serialize {
+        whole(state, self)
+    }
+}
+
+fn node_name<'a>(state: &'a State, allocation: &Allocation) -> &'a str {
+    let node = state.node(allocation.node());
+    node.map_or("", |node| &node.fingerprint.name)
+}
+
+pub(super) fn stub(state: &State, allocation: &Allocation) -> AllocationStub {
+    AllocationStub::new(allocation, node_name(state, allocation))
+}
+
+pub(super) fn whole(state: &State, allocation: &Allocation) -> view::Allocation {
+    view::Allocation::new(allocation, node_name(state, allocation))
+}
+
+/// The index of some allocations: their last change, or the table's if there are none.
+pub(super) fn index_of(state: &State, allocations: Rows<'_, Allocation>) -> Index {
+    let newest = allocations.map(|allocation| allocation.modify_index).max();
+    newest.unwrap_or(state.indexes().allocations)
+}
+
+/// Answers with those of a job's allocations that are `wanted`.
+pub(super) async fn of_job(
+    call: &Call,
+    job: JobKey,
+    wanted: impl Fn(&State, &Allocation) -> bool + Send + Sync + 'static,
+) -> Result<Response> {
+    let index = |state: &State| {
+        let all = state.allocations().of_job(&job);
+        index_of(state, Box::new(all.filter(|it| wanted(state, it))))
+    };
+    let reading = call.read(Topic::JobAllocations(job.clone()), index).await?;
+    Ok(list::answer_whole(
+        call,
+        reading,
+        move |state| {
+            Box::new(
+                state
+                    .allocations()
+                    .of_job(&job)
+                    .filter(move |it| wanted(state, it)),
+            )
+        },
+        stub,
+    ))
+}
+
+pub(super) async fn list(call: Call) -> Result<Response> {
+    let ids = Cursor::of(&call)?.ids(AllocId::with_prefix(call.prefix()))?;
+    let (resources, task_states) = (call.flag("resources")?, call.flag_or("task_states", true)?);
+    let view = move |state: &State, allocation: &Allocation| {
+        let stub = match task_states {
+            true => stub(state, allocation),
+            false => AllocationStub::without_task_states(allocation, node_name(state, allocation)),
+        };
+        if resources {
+            stub.with_resources(allocation)
+        } else {
+            stub
+        }
+    };
+    let scope = call.scope();
+    let reading = call
+        .read(Topic::Allocations, |state| state.indexes().allocations)
+        .await?;
+    let listing = list::answer(
+        &call,
+        reading,
+        move |state| {
+            let all = ids.walk(|ids| state.allocations().range(ids));
+            Box::new(all.filter(move |allocation| scope.covers(allocation.key())))
+        },
+        view,
+    );
+    listing.await
+}
+
+pub(super) async fn route(call: Call, id: &str, rest: &[&str]) -> Result<Response> {
+    let id = parse_id(id)?;
+    match rest {
+        [] => read(call.only(Verb::Get)?, id).await,
+        ["stop"] => stop(call.only(Verb::Put)?, id).await,
+        ["services"] => Ok(call.only(Verb::Get)?.nothing()),
+        ["checks"] => proxy::checks(call.only(Verb::Get)?, id).await,
+        _ => Err(Error::no_route()),
+    }
+}
+
+async fn read(call: Call, id: AllocId) -> Result<Response> {
+    let index = |state: &State| index_of(state, Box::new(state.allocations().get(id).into_iter()));
+    let reading = call.read(Topic::Allocation(id), index).await?;
+    let allocation = reading.found("alloc", reading.state.allocations().get(id))?;
+    Ok(call.answer(reading.index, &whole(&reading.state, allocation)))
+}
+
+async fn stop(call: Call, id: AllocId) -> Result<Response> {
+    let no_shutdown_delay = call.flag("no_shutdown_delay")?;
+    let written = call
+        .write(Command::StopAllocation {
+            id,
+            no_shutdown_delay,
+        })
+        .await;
+    let outcome = written.map_err(Error::blaming_request)?;
+    let (index, (eval_id, _)) = (outcome.index, first_eval(&outcome));
+    Ok(call.answer(index, &AllocationStopResponse { eval_id, index }))
+}

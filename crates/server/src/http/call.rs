@@ -1,0 +1,333 @@
+//! One request: its parameters, its body, waiting for a change, and the answer.
+
+use std::borrow::Cow;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::response::Response;
+use futures::TryStreamExt;
+use muster_model::Index;
+use muster_model::id::JobKey;
+use muster_model::namespace::DEFAULT_NAMESPACE;
+use muster_model::time::Span;
+use muster_state::{Command, Outcome, State};
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Api, Error, Result};
+use crate::store::{Topic, WriteError};
+
+const DEFAULT_WAIT: Duration = Duration::from_mins(5);
+const MAX_WAIT: Duration = Duration::from_mins(10);
+const BODY_TIMEOUT: Duration = Duration::from_mins(1);
+const ALL_NAMESPACES: &str = "*";
+
+const INDEX: HeaderName = HeaderName::from_static("x-nomad-index");
+const KNOWN_LEADER: HeaderName = HeaderName::from_static("x-nomad-knownleader");
+const LAST_CONTACT: HeaderName = HeaderName::from_static("x-nomad-lastcontact");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verb {
+    Get,
+    /// `POST` too.
+    Put,
+    Delete,
+}
+
+/// A request. The body is apart from the rest, which can be shared while a handler waits.
+pub(super) struct Call {
+    pub(super) api: Arc<Api>,
+    pub(super) verb: Verb,
+    parameters: Vec<(String, String)>,
+    /// A mutex only because a body is not `Sync`; it is never locked.
+    request: std::sync::Mutex<Request>,
+}
+
+/// A snapshot to answer from, and the index of the last change to what was asked for.
+pub(super) struct Reading {
+    pub(super) state: Arc<State>,
+    pub(super) index: Index,
+}
+
+impl Reading {
+    pub(super) fn found<T>(&self, what: &str, object: Option<T>) -> Result<T> {
+        object.ok_or_else(|| Error::not_found(what).at(self.index))
+    }
+}
+
+/// Which namespaces a list covers.
+#[derive(Clone)]
+pub(super) struct Scope(pub(super) Option<String>);
+
+impl Scope {
+    pub(super) fn covers(&self, job: &JobKey) -> bool {
+        self.0.as_ref().is_none_or(|only| only == job.namespace())
+    }
+}
+
+impl Call {
+    pub(super) fn new(api: Arc<Api>, request: Request) -> Result<Self> {
+        let verb = match *request.method() {
+            Method::GET => Verb::Get,
+            Method::PUT | Method::POST => Verb::Put,
+            Method::DELETE => Verb::Delete,
+            _ => return Err(Error::wrong_method()),
+        };
+        let query = request.uri().query().unwrap_or_default();
+        let parameters = form_urlencoded::parse(query.as_bytes())
+            .into_owned()
+            .collect();
+        let call = Self {
+            api,
+            verb,
+            parameters,
+            request: request.into(),
+        };
+        match call.text("region") {
+            Some(region) => call.check_region(region).map(|()| call),
+            None => Ok(call),
+        }
+    }
+
+    /// `global` is what clients send when they have no particular region in mind.
+    pub(super) fn check_region(&self, region: &str) -> Result<()> {
+        let own = &self.api.config.region;
+        if ["", "global", own].contains(&region) {
+            return Ok(());
+        }
+        Err(Error::refused(format!(
+            "No path to region {region:?}: this is region {own:?}"
+        )))
+    }
+
+    pub(super) fn only(self, verb: Verb) -> Result<Self> {
+        if self.verb == verb {
+            Ok(self)
+        } else {
+            Err(Error::wrong_method())
+        }
+    }
+
+    pub(super) fn all(&self, name: &str) -> impl Iterator<Item = &str> {
+        let named = self.parameters.iter().filter(move |(key, _)| key == name);
+        named.map(|(_, value)| value.as_str())
+    }
+
+    /// An empty parameter counts as absent.
+    pub(super) fn text(&self, name: &str) -> Option<&str> {
+        self.all(name).next().filter(|value| !value.is_empty())
+    }
+
+    pub(super) fn prefix(&self) -> &str {
+        self.text("prefix").unwrap_or_default()
+    }
+
+    pub(super) fn parsed<T: FromStr>(&self, name: &str) -> Result<Option<T>> {
+        let invalid = |text| Error::bad_request(format!("Invalid {name}: {text:?}"));
+        let parse = |text| T::from_str(text).map_err(|_| invalid(text));
+        self.text(name).map(parse).transpose()
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Result<bool> {
+        self.flag_or(name, false)
+    }
+
+    /// Takes the spellings that Go does.
+    pub(super) fn flag_or(&self, name: &str, default: bool) -> Result<bool> {
+        match self.text(name) {
+            None => Ok(default),
+            Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
+            Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
+            Some(text) => Err(Error::bad_request(format!(
+                "Failed to parse value of {name:?} ({text}) as a bool"
+            ))),
+        }
+    }
+
+    pub(super) fn job_key(&self, id: &str) -> JobKey {
+        JobKey::new(self.text("namespace").unwrap_or(DEFAULT_NAMESPACE), id)
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        let namespace = self.text("namespace").unwrap_or(DEFAULT_NAMESPACE);
+        Scope((namespace != ALL_NAMESPACES).then(|| namespace.to_owned()))
+    }
+
+    pub(super) fn request(&mut self) -> &mut Request {
+        self.request
+            .get_mut()
+            .unwrap_or_else(|never| never.into_inner())
+    }
+
+    pub(super) async fn bytes(&mut self) -> Result<Vec<u8>> {
+        let limit = self.api.config.max_request_bytes;
+        let body = std::mem::take(self.request().body_mut());
+        let read = tokio::time::timeout(BODY_TIMEOUT, read_at_most(body, limit)).await;
+        read.map_err(|_| {
+            Error::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the body did not arrive in time",
+            )
+        })?
+    }
+
+    pub(super) async fn body<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let body = self.optional_body().await?;
+        body.ok_or_else(|| Error::bad_request("Request body is empty"))
+    }
+
+    pub(super) async fn optional_body<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        parse_json(&self.bytes().await?)
+    }
+
+    pub(super) fn state(&self) -> Arc<State> {
+        self.api.store.state()
+    }
+
+    pub(super) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
+        self.api.store.write(command).await
+    }
+
+    /// Reads the state. With `?index=`, first waits until `index_of` is past it, looking again
+    /// whenever `topic` is touched.
+    pub(super) async fn read(
+        &self,
+        topic: Topic,
+        index_of: impl Fn(&State) -> Index,
+    ) -> Result<Reading> {
+        let look = || {
+            let state = self.state();
+            // A client that was told 0 would ask again with 0, and never wait.
+            Reading {
+                index: index_of(&state).max(1),
+                state,
+            }
+        };
+        let wait = self
+            .parsed("wait")?
+            .map(Span::to_duration)
+            .filter(|wait| !wait.is_zero());
+        let Some(seen) = self.parsed::<Index>("index")? else {
+            return Ok(look());
+        };
+        let watch = self.api.store.watch([topic]);
+        let news = async {
+            loop {
+                if let Some(reading) = Some(look()).filter(|reading| reading.index > seen) {
+                    return reading;
+                }
+                watch.changed().await;
+            }
+        };
+        Ok(tokio::select! {
+            biased;
+            reading = news => reading,
+            () = tokio::time::sleep(wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT)) => look(),
+            () = self.api.stopping.cancelled() => look(),
+        })
+    }
+
+    pub(super) fn style(&self) -> Style {
+        match self.all("pretty").next() {
+            None | Some("0" | "false") => Style::Compact,
+            Some(_) => Style::Pretty,
+        }
+    }
+
+    pub(super) fn json(&self, value: &impl Serialize) -> Response {
+        let mut body = Vec::with_capacity(1024);
+        self.style().write(&mut body, value);
+        json_response(body.into())
+    }
+
+    pub(super) fn answer(&self, index: Index, value: &impl Serialize) -> Response {
+        with_index(self.json(value), index)
+    }
+
+    /// An empty list, for kinds of thing that muster has none of.
+    pub(super) fn nothing(&self) -> Response {
+        self.answer(1, &[(); 0])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Style {
+    Compact,
+    Pretty,
+}
+
+impl Style {
+    pub(super) fn write(self, out: &mut Vec<u8>, value: &impl Serialize) {
+        let written = match self {
+            Self::Compact => serde_json::to_writer(out, value),
+            Self::Pretty => {
+                serde_json::to_writer_pretty(&mut *out, value).map(|()| out.push(b'\n'))
+            }
+        };
+        written.expect("views have only text for keys");
+    }
+}
+
+pub(super) fn json_response(body: Body) -> Response {
+    let mut response = Response::new(body);
+    let json = HeaderValue::from_static("application/json");
+    response.headers_mut().insert(header::CONTENT_TYPE, json);
+    response
+}
+
+pub(super) fn with_index(mut response: Response, index: Index) -> Response {
+    let headers = response.headers_mut();
+    headers.insert(INDEX, index.into());
+    headers.insert(KNOWN_LEADER, HeaderValue::from_static("true"));
+    headers.insert(LAST_CONTACT, HeaderValue::from_static("0"));
+    response
+}
+
+/// The answer to a write that has nothing to say.
+pub(super) fn done(outcome: &Outcome) -> Response {
+    with_index(Response::default(), outcome.index)
+}
+
+/// The evaluation that a command created and its index; Nomad has empty text and 0 for none.
+pub(super) fn first_eval(outcome: &Outcome) -> (String, Index) {
+    let eval = outcome.evals.first();
+    eval.map(|id| (id.to_string(), outcome.index))
+        .unwrap_or_default()
+}
+
+/// Undoes the percent-encoding of a piece of a path.
+pub(super) fn decode(text: &str) -> Result<Cow<'_, str>> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    decoded.map_err(|_| Error::bad_request("the path is not valid UTF-8"))
+}
+
+pub(super) fn parse_id<T: FromStr>(text: &str) -> Result<T> {
+    let invalid = |_| Error::bad_request(format!("{text:?} is not a UUID of 36 characters"));
+    text.parse().map_err(invalid)
+}
+
+pub(super) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    if text.trim_ascii().is_empty() {
+        return Ok(None);
+    }
+    let invalid = |error| Error::bad_request(format!("cannot read the request's JSON: {error}"));
+    serde_json::from_slice(text).map_err(invalid)
+}
+
+async fn read_at_most(body: Body, limit: usize) -> Result<Vec<u8>> {
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.try_next().await.map_err(Error::bad_request)? {
+        if bytes.len() + chunk.len() > limit {
+            let message = format!("the request's body is over the limit of {limit} bytes");
+            return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        bytes.extend_from_slice(&chunk);
+    }
+    Ok(bytes)
+}

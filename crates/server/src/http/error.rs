@@ -1,0 +1,90 @@
+//! Failed requests: a status and a sentence of plain text.
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use muster_model::Index;
+
+use super::call::with_index;
+use crate::store::WriteError;
+
+pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug)]
+pub(super) struct Error {
+    status: StatusCode,
+    message: String,
+    /// Lets a client wait for a missing object to appear.
+    index: Option<Index>,
+}
+
+impl Error {
+    pub(super) fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self {
+            status,
+            message: message.to_string(),
+            index: None,
+        }
+    }
+
+    pub(super) fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// A well-formed request that cannot be carried out. Nomad answers those with 500.
+    pub(super) fn refused(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub(super) fn not_found(what: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, format!("{what} not found"))
+    }
+
+    pub(super) fn no_route() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "muster has no such route")
+    }
+
+    pub(super) fn wrong_method() -> Self {
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "Invalid method")
+    }
+
+    /// For the routes on which Nomad blames a refusal on the request.
+    pub(super) fn blaming_request(error: WriteError) -> Self {
+        match error {
+            WriteError::Refused(refusal @ muster_state::Refusal::NotFound(_)) => {
+                Self::new(StatusCode::NOT_FOUND, refusal)
+            }
+            WriteError::Refused(refusal) => Self::bad_request(refusal),
+            WriteError::NoLeader => error.into(),
+        }
+    }
+
+    pub(super) fn at(self, index: Index) -> Self {
+        Self {
+            index: Some(index),
+            ..self
+        }
+    }
+}
+
+impl From<WriteError> for Error {
+    fn from(error: WriteError) -> Self {
+        Self::refused(error)
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::refused(error)
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let headers = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+        let response = (self.status, headers, self.message).into_response();
+        match self.index {
+            Some(index) => with_index(response, index),
+            None => response,
+        }
+    }
+}

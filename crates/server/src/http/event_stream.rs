@@ -1,0 +1,232 @@
+//! `/v1/event/stream`: one line of JSON for each entry of the log that the subscriber cares about.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::response::Response;
+use futures::stream;
+use muster_api::view;
+use muster_model::Index;
+use muster_model::id::{DeploymentId, JobKey};
+use muster_state::{Change, State};
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout_at};
+
+use super::call::{Call, Scope, Style, json_response};
+use super::{Api, Error, Result, allocations, evaluations};
+use crate::events::Happening;
+
+/// An empty object is sent after this much silence, so that both sides notice a dead connection.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+const ANY: &str = "*";
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Event<'a> {
+    topic: &'static str,
+    #[serde(rename = "Type")]
+    kind: &'static str,
+    key: String,
+    /// Empty for what belongs to the whole cluster.
+    namespace: &'a str,
+    /// The job and the deployment, by which a subscriber may ask for it too.
+    filter_keys: Option<Vec<String>>,
+    index: Index,
+    payload: Value,
+}
+
+impl<'a> Event<'a> {
+    /// All but the payload, which is costly and often not wanted.
+    fn about(happening: &Happening, change: &'a Change) -> Option<Self> {
+        let event = |topic, key| Self {
+            topic,
+            kind: happening.event_type,
+            key,
+            namespace: "",
+            filter_keys: None,
+            index: happening.index,
+            payload: Value::Null,
+        };
+        let of_job = |topic, key, job: &'a JobKey, deployment: Option<DeploymentId>| {
+            let keys =
+                std::iter::once(job.id().to_owned()).chain(deployment.map(|id| id.to_string()));
+            Self {
+                namespace: job.namespace(),
+                filter_keys: Some(keys.collect()),
+                ..event(topic, key)
+            }
+        };
+        Some(match change {
+            Change::Job(delta) => {
+                let key = &delta.latest().key;
+                Self {
+                    namespace: key.namespace(),
+                    ..event("Job", key.id().to_owned())
+                }
+            }
+            Change::Allocation(delta) => {
+                let it = delta.latest();
+                of_job(
+                    "Allocation",
+                    it.id().to_string(),
+                    it.key(),
+                    it.template.deployment,
+                )
+            }
+            Change::Evaluation(delta) => {
+                let it = delta.latest();
+                // In Nomad an evaluation's result is an entry of its own, with its own name.
+                let kind = if delta.before().is_some() {
+                    "EvaluationUpdated"
+                } else {
+                    happening.event_type
+                };
+                Self {
+                    kind,
+                    ..of_job("Evaluation", it.id.to_string(), &it.job, it.deployment)
+                }
+            }
+            Change::Deployment(delta) => {
+                let it = delta.latest();
+                of_job("Deployment", it.id.to_string(), &it.job, None)
+            }
+            Change::Node(delta) => {
+                let kind = if delta.after().is_none() {
+                    "NodeDeregistration"
+                } else {
+                    happening.event_type
+                };
+                Self {
+                    kind,
+                    ..event("Node", delta.latest().id().to_string())
+                }
+            }
+            Change::Pool(delta) => event("NodePool", delta.latest().name.clone()),
+            Change::Namespace(_) | Change::SchedulerConfig => return None,
+        })
+    }
+}
+
+fn payload(state: &State, change: &Change) -> Value {
+    match change {
+        Change::Job(delta) => {
+            let job = delta.latest().view(delta.latest().current());
+            match delta.after() {
+                Some(_) => json!({"Job": job}),
+                None => json!({"Job": job, "Deleted": true}),
+            }
+        }
+        Change::Allocation(delta) => {
+            json!({"Allocation": view::Allocation { job: None, ..allocations::whole(state, delta.latest()) }})
+        }
+        Change::Evaluation(delta) => {
+            json!({"Evaluation": evaluations::shown(state, delta.latest())})
+        }
+        Change::Deployment(delta) => {
+            json!({"Deployment": view::Deployment::from(&**delta.latest())})
+        }
+        Change::Node(delta) => json!({"Node": view::Node::from(&**delta.latest())}),
+        Change::Pool(delta) => json!({"NodePool": delta.latest()}),
+        Change::Namespace(_) | Change::SchedulerConfig => Value::Null,
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Line<'a> {
+    index: Index,
+    events: Vec<Event<'a>>,
+}
+
+struct Subscription {
+    api: Arc<Api>,
+    scope: Scope,
+    /// Pairs of a topic and a key; none stands for everything.
+    topics: Vec<(String, String)>,
+    happenings: mpsc::Receiver<Arc<Happening>>,
+}
+
+impl Subscription {
+    fn wants(&self, event: &Event) -> bool {
+        let keys = || std::iter::once(&event.key).chain(event.filter_keys.iter().flatten());
+        let asked = |(topic, key): &(String, String)| {
+            [ANY, event.topic].contains(&topic.as_str())
+                && (key == ANY || keys().any(|it| it == key))
+        };
+        let in_scope = self
+            .scope
+            .0
+            .as_ref()
+            .is_none_or(|only| ["", only].contains(&event.namespace));
+        in_scope && (self.topics.is_empty() || self.topics.iter().any(asked))
+    }
+
+    fn line(&self, happening: &Happening) -> Option<Vec<u8>> {
+        let state = self.api.store.state();
+        let events = happening.changes.iter().filter_map(|change| {
+            let event = Event::about(happening, change).filter(|event| self.wants(event))?;
+            Some(Event {
+                payload: payload(&state, change),
+                ..event
+            })
+        });
+        let line = Line {
+            index: happening.index,
+            events: events.collect(),
+        };
+        (!line.events.is_empty()).then(|| {
+            let mut text = Vec::new();
+            Style::Compact.write(&mut text, &line);
+            text.push(b'\n');
+            text
+        })
+    }
+
+    async fn next_line(&mut self) -> io::Result<Vec<u8>> {
+        let heartbeat = Instant::now() + HEARTBEAT;
+        while let Ok(happening) = timeout_at(heartbeat, self.happenings.recv()).await {
+            let happening =
+                happening.ok_or_else(|| io::Error::other("the subscriber fell behind"))?;
+            if let Some(line) = self.line(&happening) {
+                return Ok(line);
+            }
+        }
+        Ok(b"{}\n".into())
+    }
+}
+
+fn parse_topic(text: &str) -> Result<(String, String)> {
+    match text.split_once(':').unwrap_or((text, ANY)) {
+        (_, key) if key.contains(':') => Err(Error::bad_request(format!(
+            "Invalid topic query: {text:?} is neither TOPIC nor TOPIC:KEY"
+        ))),
+        (topic, key) => Ok((topic.to_owned(), key.to_owned())),
+    }
+}
+
+pub(super) fn subscribe(call: &Call) -> Result<Response> {
+    let topics = call.all("topic").map(parse_topic).collect::<Result<_>>()?;
+    let happenings = call
+        .api
+        .events
+        .subscribe(call.parsed("index")?.unwrap_or(0));
+    let subscription = Subscription {
+        api: call.api.clone(),
+        scope: call.scope(),
+        topics,
+        happenings: happenings.ok_or_else(|| Error::refused("the event stream is turned off"))?,
+    };
+    let lines = stream::try_unfold(subscription, |mut subscription| async {
+        let stopping = subscription.api.stopping.clone();
+        let line = stopping
+            .run_until_cancelled(subscription.next_line())
+            .await
+            .transpose()?;
+        io::Result::Ok(line.map(|line| (line, subscription)))
+    });
+    Ok(json_response(Body::from_stream(lines)))
+}

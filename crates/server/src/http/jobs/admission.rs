@@ -1,0 +1,174 @@
+//! What a submitted job goes through before it is stored or planned.
+
+use axum::http::StatusCode;
+use axum::response::Response;
+use muster_api::view::{ValidateRequest, ValidateResponse};
+use muster_model::job::{Job, Limits, Problem, Report};
+use muster_model::namespace::Capabilities;
+use muster_state::State;
+
+use crate::http::call::Call;
+use crate::http::{Error, Result};
+
+/// A canonical job that may be stored.
+pub(super) struct Admitted {
+    pub(super) job: Job,
+    pub(super) warnings: String,
+}
+
+/// `named` is the id in the request's path, if it has one.
+pub(super) fn admit(call: &Call, job: Option<Job>, named: Option<&str>) -> Result<Admitted> {
+    let job = job.ok_or_else(|| Error::bad_request("Job must be specified"))?;
+    if job.id.is_none() {
+        return Err(Error::bad_request("Job ID hasn't been provided"));
+    }
+    if named.is_some_and(|id| id != job.id()) {
+        return Err(Error::bad_request("Job ID does not match name"));
+    }
+    let (job, report) = examine(call, job)?;
+    match report.error_text() {
+        Some(text) => Err(Error::refused(text)),
+        None => Ok(Admitted {
+            job,
+            warnings: report.warning_text(),
+        }),
+    }
+}
+
+pub(in crate::http) async fn validate(mut call: Call) -> Result<Response> {
+    let request: ValidateRequest = call.body().await?;
+    let job = request
+        .job
+        .ok_or_else(|| Error::bad_request("Job must be specified"))?;
+    let (_, report) = examine(&call, job)?;
+    Ok(call.json(&ValidateResponse {
+        driver_config_validated: true,
+        validation_errors: report.errors.iter().map(ToString::to_string).collect(),
+        error: report.error_text().unwrap_or_default(),
+        warnings: report.warning_text(),
+    }))
+}
+
+pub(super) fn limits(call: &Call) -> Limits {
+    let jobs = &call.api.config.jobs;
+    Limits {
+        max_count: jobs.max_count,
+        max_priority: jobs.max_priority,
+    }
+}
+
+/// An operator can close the cluster to new work.
+pub(super) fn check_open(call: &Call) -> Result<()> {
+    if call.state().scheduler_config().reject_job_registration {
+        let message =
+            "Job registration, dispatch, and scale are disabled by the scheduler configuration";
+        return Err(Error::new(StatusCode::FORBIDDEN, message));
+    }
+    Ok(())
+}
+
+/// A priority that a request gives apart from its job, where 0 stands for none.
+pub(super) fn priority(call: &Call, what: &str, priority: i32) -> Result<Option<i32>> {
+    let max = call.api.config.jobs.max_priority;
+    if !(0..=max).contains(&priority) {
+        return Err(Error::bad_request(format!(
+            "{what} priority must be between 1 and {max} inclusively"
+        )));
+    }
+    Ok((priority > 0).then_some(priority))
+}
+
+fn examine(call: &Call, mut job: Job) -> Result<(Job, Report)> {
+    let (config, state) = (&call.api.config, call.state());
+    if call.text("region").is_none() {
+        call.check_region(job.region())?;
+    }
+    job.region = Some(config.region.clone());
+    if let Some(namespace) = call.text("namespace") {
+        job.namespace = Some(namespace.to_owned());
+    }
+    if job.priority.is_none_or(|priority| priority == 0) {
+        job.priority = Some(config.jobs.default_priority);
+    }
+    job.canonicalize();
+    // Only the server makes children; one that is submitted again stays what it was.
+    if !job.parent_id().is_empty() || job.dispatched {
+        let known = state.job(&job.key()).map(|record| record.job());
+        job.parent_id = Some(known.map_or("", |known| known.parent_id()).to_owned());
+        job.dispatched = known.is_some_and(|known| known.dispatched);
+    }
+    let mut report = job.validate(&limits(call));
+    let problem = |message| Problem {
+        place: String::new(),
+        message,
+    };
+    report
+        .errors
+        .extend(objections(&state, &job).into_iter().map(problem));
+    Ok((job, report))
+}
+
+/// What this cluster, rather than any, has against a job.
+fn objections(state: &State, job: &Job) -> Vec<String> {
+    let homeless = |kind, name| format!("job {:?} is in nonexistent {kind} {name:?}", job.id());
+    let mut objections = match state.namespace(job.namespace()) {
+        Some(namespace) => namespace
+            .capabilities
+            .iter()
+            .flat_map(|it| forbidden(it, job))
+            .collect(),
+        None => vec![homeless("namespace", job.namespace())],
+    };
+    if state.pool(job.pool()).is_none() {
+        objections.push(homeless("node pool", job.pool()));
+    }
+    objections
+}
+
+fn forbidden(rules: &Capabilities, job: &Job) -> Vec<String> {
+    let allows = |enabled: &Option<Vec<String>>, disabled: &Option<Vec<String>>, name: &str| {
+        let (enabled, disabled) = (
+            enabled.as_deref().unwrap_or_default(),
+            disabled.iter().flatten(),
+        );
+        (enabled.is_empty() || enabled.iter().any(|it| it == name))
+            && disabled.into_iter().all(|it| it != name)
+    };
+    let drivers = job
+        .groups
+        .iter()
+        .flat_map(|group| &group.tasks)
+        .map(|task| task.driver.as_str());
+    let drivers = drivers.filter(|it| {
+        !allows(
+            &rules.enabled_task_drivers,
+            &rules.disabled_task_drivers,
+            it,
+        )
+    });
+    let networks = job.groups.iter().flat_map(|group| &group.networks);
+    let modes = networks.map(|it| {
+        if it.mode.is_empty() {
+            "host"
+        } else {
+            it.mode.as_str()
+        }
+    });
+    let modes = modes.filter(|it| {
+        !allows(
+            &rules.enabled_network_modes,
+            &rules.disabled_network_modes,
+            it,
+        )
+    });
+    let used = drivers
+        .map(|it| ("task driver", it))
+        .chain(modes.map(|it| ("group network mode", it)));
+    used.map(|(kind, name)| {
+        format!(
+            "used {kind} {name:?} is not allowed in namespace {:?}",
+            job.namespace()
+        )
+    })
+    .collect()
+}

@@ -1,0 +1,112 @@
+//! `/v1/jobs` and `/v1/job/:id`.
+
+mod admission;
+mod changes;
+mod children;
+mod reads;
+
+use axum::response::Response;
+use muster_model::id::JobKey;
+
+pub(super) use self::admission::validate;
+pub(super) use self::reads::{list, with_prefix};
+use super::call::{Call, Verb, decode};
+use super::{Error, Result, allocations, deployments, evaluations};
+
+/// What may follow a job's id in a path.
+const ACTIONS: [&str; 15] = [
+    "allocations",
+    "deployment",
+    "deployments",
+    "dispatch",
+    "evaluate",
+    "evaluations",
+    "periodic/force",
+    "plan",
+    "revert",
+    "scale",
+    "services",
+    "stable",
+    "submission",
+    "summary",
+    "versions",
+];
+
+pub(super) async fn route_all(call: Call, rest: &[&str]) -> Result<Response> {
+    match (call.verb, rest) {
+        (Verb::Get, []) => list(call, None).await,
+        (Verb::Put, []) => changes::register(call, None).await,
+        (_, [] | ["parse"]) => Err(Error::wrong_method()),
+        _ => Err(Error::no_route()),
+    }
+}
+
+/// Takes a path, still percent-encoded, apart into a job's id and what follows it.
+fn split(path: &str) -> (&str, &str) {
+    let ending = |action| Some((path.strip_suffix(action)?.strip_suffix('/')?, action));
+    ACTIONS.into_iter().find_map(ending).unwrap_or((path, ""))
+}
+
+pub(super) async fn route(call: Call, path: &str) -> Result<Response> {
+    if let Some((id, name)) = path
+        .strip_suffix("/tag")
+        .and_then(|path| path.rsplit_once("/versions/"))
+    {
+        let job = call.job_key(&decode(id)?);
+        return changes::tag(call, job, decode(name)?.into()).await;
+    }
+    let (id, action) = split(path);
+    let job = call.job_key(&decode(id)?);
+    match (call.verb, action) {
+        (Verb::Get, "") => reads::read(call, job).await,
+        (Verb::Get, "summary") => reads::summary(call, job).await,
+        (Verb::Get, "versions") => reads::versions(call, job).await,
+        (Verb::Get, "submission") => reads::submission(call, job).await,
+        (Verb::Get, "scale") => reads::scale_status(call, job).await,
+        (Verb::Get, "allocations") => allocations_of(call, job).await,
+        (Verb::Get, "evaluations") => evaluations::of_job(call, job).await,
+        (Verb::Get, "deployments") => deployments::of_job(call, job).await,
+        (Verb::Get, "deployment") => deployments::latest_of_job(call, job).await,
+        (Verb::Get, "services") => Ok(call.nothing()),
+        (Verb::Put, "") => changes::register(call, Some(job.id())).await,
+        (Verb::Put, "scale") => changes::scale(call, job).await,
+        (Verb::Put, "evaluate") => changes::evaluate(call, job).await,
+        (Verb::Put, "revert") => changes::revert(call, job).await,
+        (Verb::Put, "stable") => changes::mark_stable(call, job).await,
+        (Verb::Put, "dispatch") => children::dispatch(call, job).await,
+        (Verb::Put, "periodic/force") => children::force_launch(call, job).await,
+        (Verb::Delete, "") => changes::stop(call, job).await,
+        _ => Err(Error::wrong_method()),
+    }
+}
+
+/// Those of a purged job that had the same id are left out, unless `all` are asked for.
+async fn allocations_of(call: Call, job: JobKey) -> Result<Response> {
+    let all = call.flag("all")?;
+    let listing = allocations::of_job(&call, job, move |state, allocation| {
+        all || state
+            .job(allocation.key())
+            .is_none_or(|record| record.owns(allocation))
+    });
+    listing.await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split;
+
+    #[test]
+    fn an_id_may_hold_slashes_and_the_names_of_actions() {
+        for (path, id, action) in [
+            ("web", "web", ""),
+            ("summary", "summary", ""),
+            ("a/periodic-1/summary", "a/periodic-1", "summary"),
+            ("a%2Fsummary", "a%2Fsummary", ""),
+            ("a/periodic/force", "a", "periodic/force"),
+            ("a/deployments", "a", "deployments"),
+            ("a/myplan", "a/myplan", ""),
+        ] {
+            assert_eq!(split(path), (id, action));
+        }
+    }
+}

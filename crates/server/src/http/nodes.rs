@@ -1,0 +1,130 @@
+//! `/v1/nodes` and `/v1/node/:id`.
+
+use axum::response::Response;
+use muster_api::view::{self, EligibilityRequest, NodeStub, NodeUpdateResponse};
+use muster_model::id::NodeId;
+use muster_model::node::Node;
+use muster_model::pool::ALL_POOLS;
+use muster_state::{Command, DrainRequest, State};
+use serde::Serialize;
+
+use super::call::{Call, Verb, first_eval, parse_id};
+use super::list::{self, Cursor, Row};
+use super::{Error, Result, allocations};
+use crate::store::Topic;
+
+impl Row for Node {
+    fn token(&self) -> String {
+        self.id().to_string()
+    }
+
+    fn filtered_as(&self, _: &State) -> impl Serialize {
+        view::Node::from(self)
+    }
+}
+
+/// All nodes, or those of one pool.
+pub(super) async fn list(call: Call, pool: Option<&str>) -> Result<Response> {
+    let ids = Cursor::of(&call)?.ids(NodeId::with_prefix(call.prefix()))?;
+    let pool = pool.filter(|pool| *pool != ALL_POOLS).map(str::to_owned);
+    let rows = list::rows(move |state| {
+        let all = ids.walk(|ids| state.nodes(ids));
+        Box::new(all.filter(move |node| {
+            pool.as_ref()
+                .is_none_or(|pool| *pool == node.fingerprint.pool)
+        }))
+    });
+    let (resources, os) = (call.flag("resources")?, call.flag("os")?);
+    let view = move |_: &State, node: &Node| {
+        let stub = NodeStub::from(node);
+        let stub = if resources {
+            stub.with_resources(&node.fingerprint)
+        } else {
+            stub
+        };
+        if os {
+            stub.with_os(&node.fingerprint)
+        } else {
+            stub
+        }
+    };
+    let reading = call
+        .read(Topic::Nodes, |state| state.indexes().nodes)
+        .await?;
+    list::answer(&call, reading, rows, view).await
+}
+
+pub(super) async fn route(call: Call, id: &str, rest: &[&str]) -> Result<Response> {
+    let id = parse_id(id)?;
+    match rest {
+        [] => read(call.only(Verb::Get)?, id).await,
+        ["allocations"] => allocations(call.only(Verb::Get)?, id).await,
+        [action @ ("eligibility" | "drain" | "evaluate" | "purge")] => {
+            update(call.only(Verb::Put)?, id, action).await
+        }
+        _ => Err(Error::no_route()),
+    }
+}
+
+async fn read(call: Call, id: NodeId) -> Result<Response> {
+    let index = |state: &State| {
+        state
+            .node(id)
+            .map_or(state.indexes().nodes, |node| node.modify_index)
+    };
+    let reading = call.read(Topic::Node(id), index).await?;
+    let node = reading.found("node", reading.state.node(id))?;
+    Ok(call.answer(reading.index, &view::Node::from(&**node)))
+}
+
+async fn allocations(call: Call, id: NodeId) -> Result<Response> {
+    let index =
+        |state: &State| allocations::index_of(state, Box::new(state.allocations().on_node(id)));
+    let reading = call.read(Topic::NodeAllocations(id), index).await?;
+    let rows = list::rows(move |state| Box::new(state.allocations().on_node(id)));
+    Ok(list::answer_whole(&call, reading, rows, allocations::whole))
+}
+
+async fn update(mut call: Call, node: NodeId, action: &str) -> Result<Response> {
+    let command = match action {
+        "eligibility" => eligibility(node, &call.body().await?)?,
+        "drain" => drain(node, call.body().await?),
+        "evaluate" => Command::EvaluateNode(node),
+        _ => Command::PurgeNode(node),
+    };
+    let outcome = call.write(command).await?;
+    // The command line waits for the node to reach this index, so it must be one that the node has.
+    let index = call
+        .state()
+        .node(node)
+        .map_or(outcome.index, |node| node.modify_index.min(outcome.index));
+    let response = NodeUpdateResponse {
+        eval_ids: outcome.evals.iter().map(ToString::to_string).collect(),
+        eval_create_index: first_eval(&outcome).1,
+        node_modify_index: index,
+        index,
+    };
+    Ok(call.answer(index, &response))
+}
+
+fn eligibility(node: NodeId, request: &EligibilityRequest) -> Result<Command> {
+    let eligible = match request.eligibility.as_str() {
+        "eligible" => true,
+        "ineligible" => false,
+        other => {
+            return Err(Error::refused(format!(
+                "invalid scheduling eligibility {other:?}"
+            )));
+        }
+    };
+    Ok(Command::SetEligibility { node, eligible })
+}
+
+fn drain(node: NodeId, request: view::DrainRequest) -> Command {
+    Command::SetDrain(DrainRequest {
+        node,
+        spec: request.drain_spec.map(Into::into),
+        mark_eligible: request.mark_eligible,
+        meta: request.meta,
+    })
+}

@@ -1,0 +1,251 @@
+//! `/v1/search`, by the start of an id, and `/v1/search/fuzzy`, by any part of a name.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use axum::response::Response;
+use muster_api::view::{FuzzyMatch, FuzzySearchResponse, SearchRequest, SearchResponse};
+use muster_model::id::{AllocId, DeploymentId, EvalId, NodeId};
+use muster_model::job::Job;
+use muster_state::State;
+use tokio::task::spawn_blocking;
+
+use super::call::{Call, Scope};
+use super::{Error, Result, jobs, scaling};
+
+const MAX_PREFIX_MATCHES: usize = 20;
+const MAX_FUZZY_MATCHES: usize = 100;
+const MIN_FUZZY_LENGTH: usize = 2;
+
+/// Those after `scaling_policy` name things that muster has none of.
+const CONTEXTS: [&str; 12] = [
+    "allocs",
+    "jobs",
+    "nodes",
+    "node_pools",
+    "evals",
+    "deployment",
+    "namespaces",
+    "scaling_policy",
+    "plugins",
+    "volumes",
+    "host_volumes",
+    "vars",
+];
+
+fn contexts(asked: &str) -> Result<Vec<&'static str>> {
+    let chosen = CONTEXTS
+        .into_iter()
+        .filter(|context| ["all", *context].contains(&asked));
+    Some(chosen.collect::<Vec<_>>())
+        .filter(|chosen| !chosen.is_empty())
+        .ok_or_else(|| {
+            let known = CONTEXTS.join(" ");
+            Error::refused(format!(
+                "context must be one of [{known}] or 'all' for all contexts; got {asked:?}"
+            ))
+        })
+}
+
+fn in_range<K, I: Iterator>(
+    range: Option<RangeInclusive<K>>,
+    table: impl FnMut(RangeInclusive<K>) -> I,
+) -> impl Iterator<Item = I::Item> {
+    range.into_iter().flat_map(table)
+}
+
+/// The first few ids that start with `prefix`, and whether there are more.
+fn starting_with(state: &State, scope: &Scope, context: &str, prefix: &str) -> (Vec<String>, bool) {
+    let ids: Box<dyn Iterator<Item = String>> = match context {
+        "jobs" => {
+            Box::new(jobs::with_prefix(state, scope, prefix).map(|job| job.key.id().to_owned()))
+        }
+        "allocs" => Box::new(
+            in_range(AllocId::with_prefix(prefix), |ids| {
+                state.allocations().range(ids)
+            })
+            .filter(|it| scope.covers(it.key()))
+            .map(|it| it.id().to_string()),
+        ),
+        "evals" => Box::new(
+            in_range(EvalId::with_prefix(prefix), |ids| {
+                state.evaluations().range(ids)
+            })
+            .filter(|it| scope.covers(&it.job))
+            .map(|it| it.id.to_string()),
+        ),
+        "deployment" => Box::new(
+            in_range(DeploymentId::with_prefix(prefix), |ids| {
+                state.deployments().range(ids)
+            })
+            .filter(|it| scope.covers(&it.job))
+            .map(|it| it.id.to_string()),
+        ),
+        "nodes" => Box::new(
+            in_range(NodeId::with_prefix(prefix), |ids| state.nodes(ids))
+                .map(|it| it.id().to_string()),
+        ),
+        "namespaces" => Box::new(state.namespaces().map(|it| it.name.clone())),
+        "node_pools" => Box::new(state.pools().map(|it| it.name.clone())),
+        "scaling_policy" => Box::new(scaling::policies(state, scope).map(|it| it.id)),
+        _ => Box::new(std::iter::empty()),
+    };
+    let mut ids = ids.filter(|id| id.starts_with(prefix));
+    (
+        ids.by_ref().take(MAX_PREFIX_MATCHES).collect(),
+        ids.next().is_some(),
+    )
+}
+
+pub(super) async fn by_prefix(mut call: Call) -> Result<Response> {
+    let request: SearchRequest = call.body().await?;
+    let (state, scope) = (call.state(), call.scope());
+    let mut response = SearchResponse {
+        index: state.index(),
+        ..SearchResponse::default()
+    };
+    for context in contexts(&request.context)? {
+        let (ids, more) = starting_with(&state, &scope, context, &request.prefix);
+        response
+            .matches
+            .insert(context.into(), Some(ids).filter(|ids| !ids.is_empty()));
+        response.truncations.insert(context.into(), more);
+    }
+    Ok(call.answer(response.index, &response))
+}
+
+pub(super) async fn fuzzy(mut call: Call) -> Result<Response> {
+    let request: SearchRequest = call.body().await?;
+    let length = request.text.chars().count();
+    if length < MIN_FUZZY_LENGTH {
+        let message = format!(
+            "fuzzy search query must be at least {MIN_FUZZY_LENGTH} characters, got {length}"
+        );
+        return Err(Error::refused(message));
+    }
+    let (state, scope, contexts) = (call.state(), call.scope(), contexts(&request.context)?);
+    let search = move || {
+        let mut response = FuzzySearchResponse {
+            index: state.index(),
+            ..FuzzySearchResponse::default()
+        };
+        for context in contexts {
+            let mut finder = Finder::new(&request.text);
+            finder.search(&state, &scope, context);
+            response
+                .truncations
+                .insert(context.into(), finder.truncated);
+            response.matches.extend(finder.best_first());
+        }
+        response
+    };
+    let response = spawn_blocking(search).await?;
+    Ok(call.answer(response.index, &response))
+}
+
+/// Gathers the names of one context that contain a text, whatever its case.
+struct Finder {
+    text: String,
+    /// By kind, each with the position of the text in its name.
+    found: BTreeMap<&'static str, Vec<(usize, FuzzyMatch)>>,
+    truncated: bool,
+}
+
+impl Finder {
+    fn new(text: &str) -> Self {
+        Self {
+            text: text.to_lowercase(),
+            found: BTreeMap::new(),
+            truncated: false,
+        }
+    }
+
+    fn offer(&mut self, kind: &'static str, name: &str, scope: &[&dyn ToString]) {
+        let Some(position) = name.to_lowercase().find(&self.text) else {
+            return;
+        };
+        let found = self.found.entry(kind).or_default();
+        if found.len() == MAX_FUZZY_MATCHES {
+            self.truncated = true;
+        } else {
+            let scope = scope.iter().map(|part| part.to_string()).collect();
+            found.push((
+                position,
+                FuzzyMatch {
+                    id: name.to_owned(),
+                    scope,
+                },
+            ));
+        }
+    }
+
+    fn search(&mut self, state: &State, scope: &Scope, context: &'static str) {
+        match context {
+            "jobs" => {
+                jobs::with_prefix(state, scope, "").for_each(|record| self.search_job(record.job()))
+            }
+            "nodes" => state
+                .nodes(..)
+                .for_each(|it| self.offer(context, &it.fingerprint.name, &[&it.id()])),
+            "namespaces" => state
+                .namespaces()
+                .for_each(|it| self.offer(context, &it.name, &[])),
+            "node_pools" => state
+                .pools()
+                .for_each(|it| self.offer(context, &it.name, &[])),
+            "allocs" => {
+                for it in state
+                    .allocations()
+                    .range(..)
+                    .filter(|it| scope.covers(it.key()))
+                {
+                    self.offer(context, &it.name(), &[&it.key().namespace(), &it.id()]);
+                }
+            }
+            // The rest have no names, and are found by the start of their ids.
+            _ => {
+                let (ids, more) = starting_with(state, scope, context, &self.text);
+                ids.iter().for_each(|id| self.offer(context, id, &[]));
+                self.truncated = more;
+            }
+        }
+    }
+
+    fn search_job(&mut self, job: &Job) {
+        let (namespace, id) = (&job.namespace(), &job.id());
+        self.offer("jobs", job.name(), &[namespace, id]);
+        for group in &job.groups {
+            self.offer("groups", group.name(), &[namespace, id]);
+            let in_group: [&dyn ToString; 3] = [namespace, id, &group.name()];
+            for service in &group.services {
+                self.offer("services", &service.name, &in_group);
+            }
+            for task in &group.tasks {
+                self.offer("tasks", &task.name, &in_group);
+                let in_task: [&dyn ToString; 4] = [namespace, id, &group.name(), &task.name];
+                for service in &task.services {
+                    self.offer("services", &service.name, &in_task);
+                }
+                for (kind, key) in [
+                    ("images", "image"),
+                    ("commands", "command"),
+                    ("classes", "class"),
+                ] {
+                    if let Some(value) = task.config.get(key).and_then(|value| value.as_str()) {
+                        self.offer(kind, value, &in_task);
+                    }
+                }
+            }
+        }
+    }
+
+    fn best_first(self) -> impl Iterator<Item = (String, Vec<FuzzyMatch>)> {
+        self.found.into_iter().map(|(kind, mut found)| {
+            found.sort_by_key(|(position, found)| (*position, found.id.len(), found.id.clone()));
+            (
+                kind.to_owned(),
+                found.into_iter().map(|(_, found)| found).collect(),
+            )
+        })
+    }
+}

@@ -1,0 +1,185 @@
+//! Namespaces, node pools and the scheduler's configuration.
+
+use std::ops::RangeBounds;
+
+use axum::response::Response;
+use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
+use muster_model::namespace::Namespace;
+use muster_model::pool::Pool;
+use muster_state::{Command, Refusal, State};
+use serde::Serialize;
+
+use super::call::{Call, Verb, done};
+use super::list::{self, Cursor, Remaining, Row, names_from};
+use super::{Error, Result, jobs, nodes};
+use crate::store::{Topic, WriteError};
+
+const MAX_NAME_LENGTH: usize = 128;
+const MAX_DESCRIPTION_LENGTH: usize = 256;
+
+impl Row for Namespace {
+    fn token(&self) -> String {
+        self.name.clone()
+    }
+
+    fn filtered_as(&self, _: &State) -> impl Serialize {
+        self
+    }
+}
+
+impl Row for Pool {
+    fn token(&self) -> String {
+        self.name.clone()
+    }
+
+    fn filtered_as(&self, _: &State) -> impl Serialize {
+        self
+    }
+}
+
+fn names(call: &Call) -> Result<Remaining<String>> {
+    Cursor::of(call)?.within(Some(names_from(call.prefix())), |token| {
+        Some(token.to_owned())
+    })
+}
+
+/// What is wrong with a name, which may hold `punctuation` beside letters and digits, or its description.
+fn fault(name: &str, punctuation: &str, description: &str, in_path: &[&str]) -> Option<String> {
+    let allowed =
+        |character: char| character.is_ascii_alphanumeric() || punctuation.contains(character);
+    if in_path.first().is_some_and(|in_path| *in_path != name) {
+        Some("the name does not match the request's path".into())
+    } else if !(1..=MAX_NAME_LENGTH).contains(&name.len()) || !name.chars().all(allowed) {
+        Some(format!(
+            "invalid name: use 1 to {MAX_NAME_LENGTH} letters, digits and {punctuation:?}"
+        ))
+    } else if description.len() > MAX_DESCRIPTION_LENGTH {
+        Some(format!("description longer than {MAX_DESCRIPTION_LENGTH}"))
+    } else {
+        None
+    }
+}
+
+pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Response> {
+    let table = |state: &State| state.indexes().namespaces;
+    match (call.verb, rest) {
+        (Verb::Get, []) => {
+            let names = names(&call)?;
+            let rows = list::rows(move |state| {
+                names.walk(|names| {
+                    state
+                        .namespaces()
+                        .filter(move |it| names.contains(&it.name))
+                })
+            });
+            let reading = call.read(Topic::Settings, table).await?;
+            list::answer(&call, reading, rows, |_, it| it.clone()).await
+        }
+        (Verb::Get, [name]) => {
+            let reading = call.read(Topic::Settings, table).await?;
+            Ok(call.answer(
+                reading.index,
+                reading.found("Namespace", reading.state.namespace(name))?,
+            ))
+        }
+        (Verb::Put, [] | [_]) => {
+            let namespace: Box<Namespace> = call.body().await?;
+            let quota = (!namespace.quota.is_empty()).then(|| "muster has no quotas".to_owned());
+            if let Some(fault) = fault(&namespace.name, "-", &namespace.description, rest).or(quota)
+            {
+                return Err(Error::refused(format!(
+                    "Invalid namespace {:?}: {fault}",
+                    namespace.name
+                )));
+            }
+            Ok(done(&call.write(Command::PutNamespace(namespace)).await?))
+        }
+        (Verb::Delete, [name]) => Ok(done(
+            &call.write(Command::DeleteNamespace((*name).into())).await?,
+        )),
+        (Verb::Delete, []) => Err(Error::wrong_method()),
+        _ => Err(Error::no_route()),
+    }
+}
+
+pub(super) async fn route_pools(mut call: Call, rest: &[&str]) -> Result<Response> {
+    let table = |state: &State| state.indexes().pools;
+    match (call.verb, rest) {
+        (Verb::Get, []) => {
+            let names = names(&call)?;
+            let rows = list::rows(move |state| {
+                names.walk(|names| state.pools().filter(move |it| names.contains(&it.name)))
+            });
+            let reading = call.read(Topic::Settings, table).await?;
+            list::answer(&call, reading, rows, |_, it| it.clone()).await
+        }
+        (Verb::Get, [name]) => {
+            let reading = call.read(Topic::Settings, table).await?;
+            Ok(call.answer(
+                reading.index,
+                reading.found("node pool", reading.state.pool(name))?,
+            ))
+        }
+        (Verb::Get, [name, "nodes"]) => nodes::list(call, Some(name)).await,
+        (Verb::Get, [name, "jobs"]) => jobs::list(call, Some(name)).await,
+        (Verb::Put, [] | [_]) => {
+            let pool: Box<Pool> = call.body().await?;
+            if let Some(fault) = fault(&pool.name, "-_", &pool.description, rest) {
+                return Err(Error::bad_request(format!(
+                    "invalid node pool {:?}: {fault}",
+                    pool.name
+                )));
+            }
+            Ok(done(
+                &call
+                    .write(Command::PutPool(pool))
+                    .await
+                    .map_err(Error::blaming_request)?,
+            ))
+        }
+        (Verb::Delete, [name]) => Ok(done(
+            &call.write(Command::DeletePool((*name).into())).await?,
+        )),
+        (_, [] | [_, "nodes" | "jobs"]) => Err(Error::wrong_method()),
+        _ => Err(Error::no_route()),
+    }
+}
+
+pub(super) async fn route_scheduler(mut call: Call) -> Result<Response> {
+    if call.verb == Verb::Get {
+        let reading = call
+            .read(Topic::Settings, |state| {
+                state.scheduler_config().modify_index
+            })
+            .await?;
+        let (scheduler_config, index) = (*reading.state.scheduler_config(), reading.index);
+        return Ok(call.answer(
+            index,
+            &SchedulerConfigResponse {
+                scheduler_config,
+                index,
+                known_leader: true,
+            },
+        ));
+    }
+    call = call.only(Verb::Put)?;
+    let (check_index, config) = (call.parsed("cas")?, call.body().await?);
+    let update = match call
+        .write(Command::SetSchedulerConfig {
+            config,
+            check_index,
+        })
+        .await
+    {
+        Ok(outcome) => SchedulerConfigUpdate {
+            updated: true,
+            index: outcome.index,
+        },
+        Err(WriteError::Refused(Refusal::Conflict(_))) => SchedulerConfigUpdate {
+            updated: false,
+            index: call.state().index(),
+        },
+        Err(error) => return Err(error.into()),
+    };
+    Ok(call.answer(update.index, &update))
+}
