@@ -8,7 +8,7 @@ use std::sync::Arc;
 use axum::Router;
 use muster_state::Command;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -95,6 +95,7 @@ impl Server {
             tunnels: tunnels.clone(),
             server_id: replica.id(),
             stopping: stopping.clone(),
+            computing: Arc::new(Semaphore::new(http::MAX_COMPUTATIONS)),
         });
         let rpc_address = config.rpc_address;
         let tools = Tools {

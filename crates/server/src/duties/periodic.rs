@@ -124,3 +124,71 @@ async fn act(store: &Store, job: JobKey, launch: Timestamp) {
         store.submit(Command::SkipLaunch { job, launch });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use muster_model::job::Job;
+    use muster_model::time::Span;
+    use muster_state::Entry;
+    use serde_json::json;
+
+    use super::*;
+
+    fn minute(number: i64) -> Timestamp {
+        Timestamp(0) + Span::minutes(number)
+    }
+
+    fn apply(state: &mut State, time: Timestamp, command: Command) {
+        let (index, seed) = (state.index() + 1, [state.index(), 1]);
+        state
+            .apply(
+                index,
+                1,
+                Entry {
+                    time,
+                    seed,
+                    command,
+                },
+                &mut Vec::new(),
+            )
+            .unwrap();
+    }
+
+    /// The minutes at which a ten-minute schedule launches, if the leader looks only at `looks`.
+    fn launches(prohibit_overlap: bool, looks: &[i64]) -> Vec<Timestamp> {
+        let periodic = json!({"Spec": "*/10 * * * *", "ProhibitOverlap": prohibit_overlap});
+        let job = json!({"ID": "p", "Type": "batch", "Periodic": periodic});
+        let mut job: Job = serde_json::from_value(job).unwrap();
+        job.canonicalize();
+        let (key, mut state, mut launches) = (job.key(), State::new(), Vec::new());
+        apply(
+            &mut state,
+            minute(1),
+            Command::RegisterJob(Registration::new(job)),
+        );
+        for look in looks.iter().copied().map(minute) {
+            while let Some(command) = decide(&state, state.job(&key).unwrap(), look) {
+                if let Command::RegisterJob(registration) = &command {
+                    launches.extend(registration.launch);
+                }
+                apply(&mut state, look, command);
+            }
+        }
+        launches
+    }
+
+    #[test]
+    fn each_launch_happens_once_however_late_it_is_noticed() {
+        assert_eq!(launches(false, &[9, 10, 10, 29]), [10, 20].map(minute));
+    }
+
+    #[test]
+    fn launches_missed_while_down_are_made_up_once() {
+        assert_eq!(launches(false, &[55, 60]), [55, 60].map(minute));
+    }
+
+    #[test]
+    fn an_unfinished_child_can_prohibit_the_next() {
+        assert_eq!(launches(true, &[10, 20, 30]), [minute(10)]);
+    }
+}

@@ -18,6 +18,7 @@ use muster_state::{Command, Outcome, State};
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::task::spawn_blocking;
 
 use super::{Api, Error, Result};
 use crate::store::{Topic, WriteError};
@@ -191,6 +192,23 @@ impl Call {
 
     pub(super) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
         self.api.store.write(command).await
+    }
+
+    /// Runs work that may take long on a thread of its own, a few at a time, so that it holds up
+    /// neither other requests nor the planner.
+    pub(super) async fn compute<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = self
+            .api
+            .computing
+            .clone()
+            .acquire_owned()
+            .await
+            .map_err(Error::refused)?;
+        let finished = spawn_blocking(move || (work(), turn).0).await;
+        finished.map_err(Error::refused)
     }
 
     /// Reads the state. With `?index=`, first waits until `index_of` is past it, looking again

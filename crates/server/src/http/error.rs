@@ -72,12 +72,6 @@ impl From<WriteError> for Error {
     }
 }
 
-impl From<tokio::task::JoinError> for Error {
-    fn from(error: tokio::task::JoinError) -> Self {
-        Self::refused(error)
-    }
-}
-
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let headers = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")];

@@ -11,7 +11,6 @@ use muster_model::id::{EvalId, JobKey};
 use muster_state::{Collection, Command, State};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::task::spawn_blocking;
 
 use super::call::{Call, Verb, parse_id};
 use super::list::{self, Cursor, Row, Rows, age_token};
@@ -103,7 +102,8 @@ async fn matching(
     filter: Option<&str>,
 ) -> Result<Vec<Arc<Evaluation>>> {
     let (rows, filter) = (asked_for(call)?, list::filter_of(filter)?);
-    spawn_blocking(move || list::select(&state, rows(&state), filter.as_ref(), usize::MAX)).await?
+    call.compute(move || list::select(&state, rows(&state), filter.as_ref(), usize::MAX))
+        .await?
 }
 
 async fn count(call: Call) -> Result<Response> {

@@ -2,6 +2,7 @@
 
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderName, HeaderValue};
@@ -13,12 +14,13 @@ use muster_state::State;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 
 use super::call::{Call, Reading, Style, decode, json_response, with_index};
 use super::{Error, Result};
 
 const CHUNK_BYTES: usize = 64 << 10;
+/// A reader that stalls for longer would keep an old snapshot in memory; its list is cut short.
+const MAX_STALL: Duration = Duration::from_mins(5);
 const NEXT_TOKEN: HeaderName = HeaderName::from_static("x-nomad-nexttoken");
 /// A token travels in a header, which cannot hold every character that a job's id can.
 const ESCAPED_IN_TOKENS: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
@@ -188,7 +190,8 @@ pub(super) async fn answer<T: Row, V: Serialize>(
         // A filter may have to look at every row of a large table.
         Some(filter) => {
             let state = state.clone();
-            spawn_blocking(move || select(&state, rows(&state), Some(&filter), limit)).await??
+            call.compute(move || select(&state, rows(&state), Some(&filter), limit))
+                .await??
         }
     };
     let next = (page.len() == limit).then(|| page.pop()).flatten();
@@ -247,8 +250,13 @@ async fn write_rows<T: Send + Sync, V: Serialize>(
             chunk.push(b',');
         }
         style.write(&mut chunk, &view(state, row));
-        if chunk.len() >= CHUNK_BYTES && out.send(std::mem::take(&mut chunk)).await.is_err() {
-            return;
+        if chunk.len() >= CHUNK_BYTES {
+            let sent = out
+                .send_timeout(std::mem::take(&mut chunk), MAX_STALL)
+                .await;
+            if sent.is_err() {
+                return;
+            }
         }
     }
     chunk.push(b']');

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::Response;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 pub use self::browsers::refuse_browsers;
@@ -32,6 +33,9 @@ use crate::events::Events;
 use crate::raft::ServerId;
 use crate::store::Store;
 
+/// How many plans, parses, filters and searches are worked on at once; more wait their turn.
+pub(crate) const MAX_COMPUTATIONS: usize = 4;
+
 /// What every route may use.
 pub(crate) struct Api {
     pub(crate) store: Store,
@@ -41,6 +45,8 @@ pub(crate) struct Api {
     pub(crate) server_id: ServerId,
     /// Ends blocking queries and streams.
     pub(crate) stopping: CancellationToken,
+    /// Has [`MAX_COMPUTATIONS`] permits.
+    pub(crate) computing: Arc<Semaphore>,
 }
 
 /// Paths are matched here rather than by axum, because a job's id may contain slashes.

@@ -8,7 +8,6 @@ use muster_api::view::{FuzzyMatch, FuzzySearchResponse, SearchRequest, SearchRes
 use muster_model::id::{AllocId, DeploymentId, EvalId, NodeId};
 use muster_model::job::Job;
 use muster_state::State;
-use tokio::task::spawn_blocking;
 
 use super::call::{Call, Scope};
 use super::{Error, Result, jobs, scaling};
@@ -139,7 +138,7 @@ pub(super) async fn fuzzy(mut call: Call) -> Result<Response> {
         }
         response
     };
-    let response = spawn_blocking(search).await?;
+    let response = call.compute(search).await?;
     Ok(call.answer(response.index, &response))
 }
 

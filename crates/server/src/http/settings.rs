@@ -8,6 +8,7 @@ use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
 use muster_state::{Command, Refusal, State};
 use serde::Serialize;
+use serde_json::Value;
 
 use super::call::{Call, Verb, done};
 use super::list::{self, Cursor, Remaining, Row, names_from};
@@ -16,6 +17,13 @@ use crate::store::{Topic, WriteError};
 
 const MAX_NAME_LENGTH: usize = 128;
 const MAX_DESCRIPTION_LENGTH: usize = 256;
+/// They restrict a namespace's jobs, so they must not be accepted and ignored.
+const ENTERPRISE_SETTINGS: [&str; 4] = [
+    "Quota",
+    "NodePoolConfiguration",
+    "VaultConfiguration",
+    "ConsulConfiguration",
+];
 
 impl Row for Namespace {
     fn token(&self) -> String {
@@ -60,6 +68,22 @@ fn fault(name: &str, punctuation: &str, description: &str, in_path: &[&str]) -> 
     }
 }
 
+fn checked_namespace(body: Value, in_path: &[&str]) -> Result<Box<Namespace>> {
+    let is_set = |key: &&str| !body[key].is_null() && body[key] != "";
+    let unsupported = ENTERPRISE_SETTINGS
+        .into_iter()
+        .find(is_set)
+        .map(|key| format!("muster does not support {key}"));
+    let namespace: Box<Namespace> = serde_json::from_value(body).map_err(Error::bad_request)?;
+    match fault(&namespace.name, "-", &namespace.description, in_path).or(unsupported) {
+        Some(fault) => Err(Error::refused(format!(
+            "Invalid namespace {:?}: {fault}",
+            namespace.name
+        ))),
+        None => Ok(namespace),
+    }
+}
+
 pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Response> {
     let table = |state: &State| state.indexes().namespaces;
     match (call.verb, rest) {
@@ -83,15 +107,7 @@ pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Re
             ))
         }
         (Verb::Put, [] | [_]) => {
-            let namespace: Box<Namespace> = call.body().await?;
-            let quota = (!namespace.quota.is_empty()).then(|| "muster has no quotas".to_owned());
-            if let Some(fault) = fault(&namespace.name, "-", &namespace.description, rest).or(quota)
-            {
-                return Err(Error::refused(format!(
-                    "Invalid namespace {:?}: {fault}",
-                    namespace.name
-                )));
-            }
+            let namespace = checked_namespace(call.body().await?, rest)?;
             Ok(done(&call.write(Command::PutNamespace(namespace)).await?))
         }
         (Verb::Delete, [name]) => Ok(done(

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -136,7 +137,10 @@ impl RaftStateMachine<Types> for Machine {
     {
         let mut batch = Unpublished::default();
         while let Some((entry, responder)) = entries.try_next().await? {
-            let applied = self.apply_one(entry)?;
+            // Raft would not notice a panic here, and writers would wait for ever.
+            let index = entry.log_id.index;
+            let applied = catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
+                .map_err(|_| io::Error::other(format!("applying entry {index} panicked")))??;
             if let Some(responder) = responder {
                 let reply = applied.as_ref().map(|applied| applied.result.clone());
                 batch.replies.push((responder, reply));

@@ -105,7 +105,22 @@ fn examine(call: &Call, mut job: Job) -> Result<(Job, Report)> {
     report
         .errors
         .extend(objections(&state, &job).into_iter().map(problem));
+    report
+        .warnings
+        .extend(idle_memory_max(&state, &job).map(problem));
     Ok((job, report))
+}
+
+fn idle_memory_max(state: &State, job: &Job) -> Option<String> {
+    let pool = state.pool(job.pool())?.scheduler_configuration;
+    let enabled = pool.and_then(|pool| pool.memory_oversubscription_enabled);
+    let enabled = enabled.unwrap_or(state.scheduler_config().memory_oversubscription_enabled);
+    let mut tasks = job.groups.iter().flat_map(|group| &group.tasks);
+    let task = tasks.find(|task| !enabled && task.resources().memory_max_mb() != 0)?;
+    Some(format!(
+        "Memory oversubscription is not enabled; the memory_max of task {:?} will be ignored",
+        task.name
+    ))
 }
 
 /// What this cluster, rather than any, has against a job.
