@@ -1,1 +1,28 @@
-//! Decides what runs where.
+//! Decides what runs where. Changes, time and a seed go in; plans come out.
+//!
+//! A job's evaluation is *reconciled* into stops, updates and asks; asks are *placed* on the
+//! *ledger*; the [`Planner`] cuts that work into plans and runs ahead of the log.
+
+mod ask;
+pub mod check;
+mod dry_run;
+mod fleet;
+mod ledger;
+mod order;
+mod place;
+mod planner;
+mod reconcile;
+mod shape;
+#[cfg(test)]
+mod tests;
+pub mod upkeep;
+mod work;
+
+pub use dry_run::{DryRun, dry_run};
+pub use planner::Planner;
+pub use reconcile::UpdateCounts;
+
+/// Counts here are bounded by validation, or by the number of nodes, far below `u32::MAX`.
+fn count_of(length: usize) -> u32 {
+    length.try_into().unwrap_or(u32::MAX)
+}

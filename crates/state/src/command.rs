@@ -74,6 +74,8 @@ pub enum Command {
     },
     /// Marks nodes down, or disconnected while they hold allocations that may wait for them.
     NodesSilent(Vec<NodeId>),
+    /// Marks disconnected nodes down, once nothing waits for them.
+    GiveUpOnNodes(Vec<NodeId>),
     SetEligibility {
         node: NodeId,
         eligible: bool,

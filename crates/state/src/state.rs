@@ -11,6 +11,7 @@ use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 use muster_model::node::Node;
 use muster_model::pool::{ALL_POOLS, DEFAULT_POOL, Pool};
 use muster_model::scheduler_config::SchedulerConfig;
+use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
 use crate::{Allocations, Deployments, Epoch, Evaluations, JobRecord};
@@ -184,6 +185,13 @@ impl State {
         canaries
             .filter(|canary| canary.is_live() && canary.is_healthy() == Some(true))
             .count()
+    }
+
+    /// Whether a node holds allocations that outlast its being disconnected.
+    pub fn awaits_node(&self, id: NodeId) -> bool {
+        self.allocations.on_node(id).any(|allocation| {
+            allocation.is_live() && allocation.group().disconnect().lost_after() > Span::ZERO
+        })
     }
 
     pub fn allocations(&self) -> &Allocations {

@@ -181,16 +181,10 @@ impl Job {
     pub fn group(&self, name: &str) -> Option<&TaskGroup> {
         self.groups.iter().find(|group| group.name() == name)
     }
-
-    /// Whether the job may run in this datacenter.
-    pub fn allows_datacenter(&self, datacenter: &str) -> bool {
-        self.datacenters
-            .iter()
-            .any(|pattern| matches_glob(pattern, datacenter))
-    }
 }
 
-fn matches_glob(pattern: &str, text: &str) -> bool {
+/// Whether a datacenter's name fits a pattern in which `*` stands for any text.
+pub fn matches_glob(pattern: &str, text: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else {
         return pattern == text;
     };

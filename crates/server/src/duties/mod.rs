@@ -7,8 +7,10 @@ mod collection;
 mod heartbeats;
 mod orders;
 mod periodic;
+mod planner;
 mod reports;
 mod sessions;
+mod upkeep;
 
 use std::sync::Arc;
 
@@ -38,6 +40,8 @@ pub(crate) struct Tools {
 fn start(tools: &Tools, term: u64) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
+    duties.spawn(planner::run(tools.clone(), term));
+    duties.spawn(upkeep::run(tools.clone()));
     duties.spawn(sessions::run(tools.clone()));
     duties.spawn(periodic::run(tools.clone()));
     duties.spawn(collection::run(tools.clone()));

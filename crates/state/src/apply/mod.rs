@@ -10,6 +10,7 @@ mod settings;
 mod transaction;
 
 use muster_model::Index;
+use muster_model::node::NodeStatus;
 
 pub use nodes::RECONNECT_GRACE;
 use transaction::Transaction;
@@ -70,7 +71,8 @@ impl Transaction<'_> {
                 fingerprint,
                 secret_hash,
             } => self.register_node(fingerprint, secret_hash)?,
-            Command::NodesSilent(nodes) => self.nodes_silent(&nodes),
+            Command::NodesSilent(nodes) => self.nodes_silent(&nodes, NodeStatus::Ready),
+            Command::GiveUpOnNodes(nodes) => self.nodes_silent(&nodes, NodeStatus::Disconnected),
             Command::SetEligibility { node, eligible } => self.set_eligibility(node, eligible)?,
             Command::SetDrain(request) => self.set_drain(request)?,
             Command::CompleteDrains(nodes) => self.complete_drains(&nodes),

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use muster_model::allocation::Allocation;
 use muster_model::evaluation::{Evaluation, Trigger};
 use muster_model::id::NodeId;
 use muster_model::node::{
@@ -77,30 +76,26 @@ impl Transaction<'_> {
             },
         };
         let id = self.put_node(node);
-        match old.map(|old| old.status) {
-            Some(NodeStatus::Disconnected) => {
-                let due = self.time + RECONNECT_GRACE;
-                self.evaluate_residents(id, Trigger::Reconnect, |eval| eval.wait_until = Some(due));
-            }
-            Some(NodeStatus::Down) => self.evaluate_residents(id, Trigger::NodeUpdate, |_| ()),
-            Some(NodeStatus::Ready) | None => (),
-        }
         self.evaluate_followers(id);
+        if old.is_some_and(|old| old.status != NodeStatus::Ready) {
+            // A system job needs the later evaluation as well.
+            self.evaluated.clear();
+            let due = self.time + RECONNECT_GRACE;
+            self.evaluate_residents(id, Trigger::Reconnect, |eval| eval.wait_until = Some(due));
+        }
         Ok(())
     }
 
-    pub(super) fn nodes_silent(&mut self, ids: &[NodeId]) {
+    /// Acts only on nodes that are in the status `from`.
+    pub(super) fn nodes_silent(&mut self, ids: &[NodeId], from: NodeStatus) {
         for &id in ids {
-            let Ok(mut node) = self.node(id) else {
+            let Some(mut node) = self.node(id).ok().filter(|node| node.status == from) else {
                 continue;
             };
-            let awaited = |allocation: &Arc<Allocation>| {
-                allocation.is_live() && allocation.group().disconnect().lost_after() > Span::ZERO
-            };
-            let status = match node.status {
-                NodeStatus::Down => continue,
-                _ if self.state.allocations.on_node(id).any(awaited) => NodeStatus::Disconnected,
-                _ => NodeStatus::Down,
+            let status = if self.state.awaits_node(id) {
+                NodeStatus::Disconnected
+            } else {
+                NodeStatus::Down
             };
             if status != node.status {
                 self.set_status(&mut node, status, "Node heartbeat missed");

@@ -26,7 +26,7 @@ pub(super) struct Transaction<'a> {
     jobs_before: BTreeMap<JobKey, Option<Arc<JobRecord>>>,
     /// Likewise, so that a thousand placements make one change to their deployment.
     deployments_before: BTreeMap<DeploymentId, Option<Arc<Deployment>>>,
-    evaluated: BTreeSet<JobKey>,
+    pub(super) evaluated: BTreeSet<JobKey>,
 }
 
 impl<'a> Transaction<'a> {

@@ -1,0 +1,145 @@
+//! Looks for contradictions in a state. It shares no code with the ledger or the placer, so that
+//! it can catch them out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use muster_model::allocation::Allocation;
+use muster_model::node::{Node, NodeStatus};
+use muster_model::resources::Resource;
+use muster_state::State;
+
+/// Each broken rule, in words.
+pub fn violations(state: &State) -> Vec<String> {
+    let mut found = Vec::new();
+    let has_ended = |id| {
+        state
+            .allocations()
+            .get(id)
+            .is_none_or(|allocation| allocation.has_ended())
+    };
+    for node in state.nodes(..) {
+        let charged: Vec<&Allocation> = state
+            .allocations()
+            .on_node(node.id())
+            .filter(|allocation| !allocation.has_ended())
+            .map(|allocation| &**allocation)
+            .collect();
+        // Room that a new run shares with those that it waits for is counted once: now as theirs,
+        // and later as its own.
+        let now = charged.iter().filter(|allocation| {
+            allocation
+                .origin()
+                .waits_for
+                .iter()
+                .all(|id| has_ended(*id))
+        });
+        check_node(node, "now", now.copied(), &mut found);
+        check_node(
+            node,
+            "once its stops are done",
+            charged
+                .iter()
+                .copied()
+                .filter(|allocation| allocation.is_wanted()),
+            &mut found,
+        );
+        for allocation in &charged {
+            let awaited = allocation
+                .origin()
+                .waits_for
+                .iter()
+                .filter_map(|id| state.allocations().get(*id));
+            if awaited
+                .into_iter()
+                .any(|other| other.is_live() || other.node() != node.id())
+            {
+                found.push(format!(
+                    "{} waits for a run that is not stopping on its node",
+                    allocation.name()
+                ));
+            }
+        }
+    }
+    check_names(state, &mut found);
+    found
+}
+
+fn check_node<'a>(
+    node: &Node,
+    when: &str,
+    allocations: impl Iterator<Item = &'a Allocation>,
+    found: &mut Vec<String>,
+) {
+    let node = &node.fingerprint;
+    let (mut used, mut things) = (BTreeMap::<Resource, i64>::new(), BTreeSet::new());
+    for allocation in allocations {
+        let grant = allocation.grant();
+        for (resource, amount) in allocation
+            .template
+            .demand
+            .iter()
+            .chain([(&Resource::CPU, grant.core_mhz())])
+        {
+            *used.entry(resource.clone()).or_default() += amount;
+        }
+        let ports = grant
+            .ports
+            .iter()
+            .filter(|port| !port.shared)
+            .map(|port| format!("port {}:{}", port.address, port.port));
+        let cores = grant
+            .cores
+            .iter()
+            .flat_map(|grant| &grant.cores)
+            .map(|core| format!("core {core}"));
+        let devices = grant.devices.iter().flat_map(|grant| {
+            grant
+                .instances
+                .iter()
+                .map(|id| format!("device {} {id}", grant.model.name))
+        });
+        for thing in ports.chain(cores).chain(devices) {
+            if let Some(thing) = things.replace(thing) {
+                found.push(format!("{thing} of {} is held twice {when}", node.name));
+            }
+        }
+    }
+    for (resource, amount) in used {
+        let limit = node.total.get(&resource) - node.reserved.get(&resource);
+        if amount > limit.max(0) {
+            found.push(format!(
+                "{} holds {amount} of {limit} {} {when}",
+                node.name,
+                resource.name()
+            ));
+        }
+    }
+}
+
+/// Within one version of a job, live allocations have different names, or for a system job
+/// different nodes. One that is disconnected shares its name with its replacement.
+fn check_names(state: &State, found: &mut Vec<String>) {
+    let mut seen = BTreeSet::new();
+    for allocation in state
+        .allocations()
+        .job_by_job()
+        .filter(|allocation| allocation.is_live())
+    {
+        let present = state
+            .node(allocation.node())
+            .is_some_and(|node| node.status == NodeStatus::Ready);
+        let (job, node) = (allocation.job(), allocation.node());
+        let name = (
+            job.job_modify_index(),
+            allocation.name(),
+            allocation.canary,
+            job.job_type().is_system().then_some(node),
+        );
+        if present && allocation.progress().disconnected.is_none() && !seen.insert(name) {
+            found.push(format!(
+                "two live allocations are called {}",
+                allocation.name()
+            ));
+        }
+    }
+}

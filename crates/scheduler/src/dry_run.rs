@@ -1,0 +1,93 @@
+//! What submitting a job would do: the same scheduler, on a copy of the state and its own ledger.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, StopReason};
+use muster_model::evaluation::Evaluation;
+use muster_model::job::Job;
+use muster_model::metrics::Metrics;
+use muster_model::time::Timestamp;
+use muster_state::{Change, Command, Delta, Entry, Plan, Refusal, Registration, State};
+
+use crate::ledger::Ledger;
+use crate::place::Dice;
+use crate::work::Work;
+use crate::{UpdateCounts, count_of};
+
+#[derive(Debug, Default)]
+pub struct DryRun {
+    /// By group.
+    pub updates: BTreeMap<String, UpdateCounts>,
+    /// By group.
+    pub failures: BTreeMap<String, Metrics>,
+    /// As they would be afterwards.
+    pub preempted: Vec<Arc<Allocation>>,
+    /// The job's blocked and delayed evaluations.
+    pub created_evals: Vec<Arc<Evaluation>>,
+}
+
+/// `job` must be canonical and valid. Takes time in proportion to the cluster's live allocations.
+pub fn dry_run(state: &State, job: Job, now: Timestamp) -> Result<DryRun, Refusal> {
+    let (mut state, key, epoch) = (state.clone(), job.key(), state.epoch());
+    let apply = |state: &mut State, command| {
+        let (index, mut changes) = (state.index() + 1, Vec::new());
+        state
+            .apply(
+                index,
+                epoch.term,
+                Entry {
+                    time: now,
+                    seed: [index, 0],
+                    command,
+                },
+                &mut changes,
+            )
+            .map(|_| changes)
+    };
+    apply(&mut state, Command::RegisterJob(Registration::new(job)))?;
+
+    let (mut ledger, mut dice, mut unlimited) =
+        (Ledger::of(&state), Dice::new([0; 32]), usize::MAX);
+    let Some(mut work) = Work::begin(&state, &key, now, &mut ledger, &mut dice) else {
+        return Ok(DryRun::default());
+    };
+    let step = work.advance(&state, &mut ledger, &mut dice, &mut unlimited);
+    let mut result = DryRun {
+        updates: work.counts,
+        ..DryRun::default()
+    };
+    result.failures = step
+        .iter()
+        .flat_map(|step| &step.verdict)
+        .flat_map(|verdict| verdict.failures.clone())
+        .collect();
+
+    let plan = Plan {
+        epoch,
+        seen: state.index(),
+        steps: step.into_iter().collect(),
+    };
+    for change in apply(&mut state, Command::Plan(Arc::new(plan)))? {
+        match change {
+            Change::Evaluation(Delta::Created(eval)) if eval.job == key => {
+                result.created_evals.push(eval)
+            }
+            Change::Allocation(Delta::Created(new)) => {
+                let counts = result
+                    .updates
+                    .entry(new.group().name().to_owned())
+                    .or_default();
+                counts.preemptions += count_of(new.origin().preempted.len());
+            }
+            Change::Allocation(Delta::Updated { new, .. })
+                if *new.key() != key
+                    && matches!(new.progress().stop, Some(StopReason::Preempted(_))) =>
+            {
+                result.preempted.push(new);
+            }
+            _ => (),
+        }
+    }
+    Ok(result)
+}

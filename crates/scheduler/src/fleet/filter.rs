@@ -1,0 +1,161 @@
+//! Tests that depend only on what a node says about itself.
+
+use std::borrow::Cow;
+
+use muster_model::job::operator::{Matcher, Operator};
+use muster_model::node::Fingerprint;
+use muster_model::pool::ALL_POOLS;
+
+use super::DeviceRule;
+
+/// The two sides and the operator of a constraint or an affinity, as written.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Comparison {
+    pub(crate) left: String,
+    pub(crate) operator: String,
+    pub(crate) right: String,
+}
+
+impl Comparison {
+    pub(crate) fn new(left: &str, operator: &str, right: &str) -> Self {
+        Self {
+            left: left.to_owned(),
+            operator: operator.to_owned(),
+            right: right.to_owned(),
+        }
+    }
+
+    /// The test of the left side, given the right. `None` if it cannot be made: nothing matches.
+    pub(super) fn matcher(&self, right: Option<&str>) -> Option<Matcher> {
+        Matcher::new(Operator::parse(&self.operator)?, right).ok()
+    }
+}
+
+/// The `name` of a `${name}`; `None` for a literal.
+pub(crate) fn property_name(operand: &str) -> Option<&str> {
+    operand.strip_prefix("${")?.strip_suffix('}')
+}
+
+/// A literal as it is, or the node's value for a `${name}`.
+pub(crate) fn resolve<'a>(operand: &'a str, node: &Fingerprint) -> Option<Cow<'a, str>> {
+    match property_name(operand) {
+        Some(name) => node.property(name).map(Cow::Owned),
+        None => Some(Cow::Borrowed(operand)),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Filter {
+    /// A name in which `*` stands for any text.
+    Datacenters(Vec<String>),
+    Pool(String),
+    Constraint(Comparison),
+    Driver(String),
+    HostVolume {
+        name: String,
+        writable: bool,
+    },
+    HostNetwork {
+        name: String,
+        port: String,
+    },
+    Devices(DeviceRule),
+}
+
+impl Filter {
+    /// Nodes outside a job's datacenters and pool are not even counted as evaluated.
+    pub(super) fn is_scope(&self) -> bool {
+        matches!(self, Self::Datacenters(_) | Self::Pool(_))
+    }
+
+    /// Whether running work must leave a node that fails. A driver or a device that is unwell for a
+    /// while only keeps new work away.
+    pub(crate) fn binds_running_work(&self) -> bool {
+        self.is_scope() || matches!(self, Self::Constraint(_))
+    }
+
+    /// What the failure metrics call it.
+    pub(super) fn reason(&self) -> String {
+        match self {
+            Self::Datacenters(_) => "datacenter".to_owned(),
+            Self::Pool(_) => "node pool".to_owned(),
+            Self::Constraint(Comparison {
+                left,
+                operator,
+                right,
+            }) => format!("{left} {operator} {right}"),
+            Self::Driver(_) => "missing drivers".to_owned(),
+            Self::HostVolume { .. } => "missing compatible host volumes".to_owned(),
+            Self::HostNetwork { name, port } => {
+                format!("missing host network {name:?} for port {port:?}")
+            }
+            Self::Devices(_) => "missing devices".to_owned(),
+        }
+    }
+
+    /// Does once what need not be done for each node, such as compiling a regular expression.
+    pub(super) fn compile(&self) -> Test {
+        match self.clone() {
+            Self::Datacenters(patterns) => Box::new(move |node| {
+                patterns
+                    .iter()
+                    .any(|pattern| muster_model::job::matches_glob(pattern, &node.datacenter))
+            }),
+            Self::Pool(pool) => Box::new(move |node| pool == ALL_POOLS || pool == node.pool),
+            Self::Constraint(comparison) if property_name(&comparison.right).is_some() => {
+                Box::new(move |node| {
+                    let matcher = comparison.matcher(resolve(&comparison.right, node).as_deref());
+                    matcher.is_some_and(|matcher| {
+                        matcher.matches(resolve(&comparison.left, node).as_deref())
+                    })
+                })
+            }
+            Self::Constraint(comparison) => {
+                let matcher = comparison.matcher(Some(&comparison.right));
+                Box::new(move |node| {
+                    matcher.as_ref().is_some_and(|matcher| {
+                        matcher.matches(resolve(&comparison.left, node).as_deref())
+                    })
+                })
+            }
+            Self::Driver(name) => Box::new(move |node| {
+                node.drivers
+                    .get(&name)
+                    .is_some_and(|driver| driver.detected && driver.healthy)
+            }),
+            Self::HostVolume { name, writable } => Box::new(move |node| {
+                node.host_volumes
+                    .get(&name)
+                    .is_some_and(|volume| !(writable && volume.read_only))
+            }),
+            Self::HostNetwork { name, .. } => Box::new(move |node| {
+                resolve(&name, node).is_some_and(|name| {
+                    node.addresses
+                        .iter()
+                        .any(|address| address.host_network == name)
+                })
+            }),
+            Self::Devices(rule) => {
+                let selector = rule.compile();
+                Box::new(move |node| {
+                    node.devices
+                        .iter()
+                        .any(|group| selector.usable(group).count() >= rule.count as usize)
+                })
+            }
+        }
+    }
+
+    /// The one property that decides the test, if there is one.
+    pub(super) fn sole_property(&self) -> Option<&str> {
+        match self {
+            Self::Datacenters(_) => Some("${node.datacenter}"),
+            Self::Constraint(comparison) if property_name(&comparison.right).is_none() => {
+                Some(&comparison.left)
+            }
+            _ => None,
+        }
+    }
+}
+
+pub(super) type Test = Box<dyn Fn(&Fingerprint) -> bool + Send>;

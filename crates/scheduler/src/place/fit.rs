@@ -1,0 +1,334 @@
+//! Whether one copy of a shape fits on a node. This is the only notion of "fits".
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use muster_model::node::{DeviceGroup, Fingerprint, HostAddress};
+use muster_model::resources::{CoreGrant, DeviceGrant, Grant, PortGrant, Resource};
+use smallvec::SmallVec;
+
+use crate::count_of;
+use crate::fleet::{Slot, resolve};
+use crate::ledger::{CPU, Dimension, Ledger, MEMORY};
+use crate::shape::{DeviceAsk, PortAsk, Shape};
+
+/// A shape, with its quantities numbered as the ledger numbers them.
+pub(crate) struct Need {
+    pub(crate) shape: Arc<Shape>,
+    /// CPU first and memory second, even when zero.
+    amounts: SmallVec<[(Dimension, i64); 4]>,
+    cores: i64,
+    needs_grant: bool,
+}
+
+/// What a node lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lack {
+    Quantity(Dimension),
+    /// By its position among the shape's ports.
+    Port(usize),
+    Cores,
+    Devices,
+}
+
+/// How a copy would sit on a node.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit {
+    /// The fractions that would be left.
+    pub(crate) free_cpu: f32,
+    pub(crate) free_memory: f32,
+    /// `None` unless a device request has affinities.
+    pub(crate) device_affinity: Option<f32>,
+}
+
+impl Need {
+    pub(crate) fn new(shape: Arc<Shape>, ledger: &mut Ledger) -> Self {
+        let mut amounts = smallvec::smallvec![(CPU, 0), (MEMORY, 0)];
+        for (resource, amount) in shape.demand.iter() {
+            match ledger.dimension(resource) {
+                dimension @ (CPU | MEMORY) => amounts[dimension] = (dimension, amount),
+                dimension => SmallVec::push(&mut amounts, (dimension, amount)),
+            }
+        }
+        amounts.sort_unstable();
+        let cores = shape
+            .cores
+            .iter()
+            .map(|ask| i64::from(count_of(ask.count)))
+            .sum();
+        Self {
+            amounts,
+            cores,
+            needs_grant: shape.needs_grant(),
+            shape,
+        }
+    }
+
+    /// What a copy would be charged on a node, where a core is worth what that node's cores are.
+    #[inline]
+    pub(crate) fn amounts(
+        &self,
+        ledger: &Ledger,
+        slot: Slot,
+    ) -> impl Iterator<Item = (Dimension, i64)> {
+        let core_mhz = match self.cores {
+            0 => 0,
+            cores => cores.saturating_mul(ledger.fleet.node(slot).fingerprint.mhz_per_core()),
+        };
+        self.amounts.iter().map(move |&(dimension, amount)| {
+            (
+                dimension,
+                if dimension == CPU {
+                    amount.saturating_add(core_mhz)
+                } else {
+                    amount
+                },
+            )
+        })
+    }
+
+    #[inline]
+    pub(crate) fn fit(&self, ledger: &Ledger, slot: Slot) -> Result<Fit, Lack> {
+        let device_affinity = if self.needs_grant {
+            self.check_grant(ledger, slot)?
+        } else {
+            None
+        };
+        let mut left = [0.0; 2];
+        for (dimension, amount) in self.amounts(ledger, slot) {
+            let stock = ledger.stock(dimension);
+            let free = stock.free[slot];
+            if amount > free && amount > 0 {
+                return Err(Lack::Quantity(dimension));
+            }
+            if let Some(fraction) = left.get_mut(dimension) {
+                *fraction = (free - amount).max(0) as f32 / stock.usable[slot].max(1) as f32;
+            }
+        }
+        Ok(Fit {
+            free_cpu: left[CPU],
+            free_memory: left[MEMORY],
+            device_affinity,
+        })
+    }
+
+    fn check_grant(&self, ledger: &Ledger, slot: Slot) -> Result<Option<f32>, Lack> {
+        let node = &ledger.fleet.node(slot).fingerprint;
+        if !self.ports_are_plenty(node, ledger.ports_held(slot)) {
+            self.choose_ports(ledger, slot, || 0)?;
+        }
+        self.choose_cores(ledger, slot)?;
+        Ok(self.choose_devices(ledger, slot)?.1)
+    }
+
+    /// The particular things that a copy gets. `random` picks where to look for each dynamic port.
+    pub(crate) fn grant(
+        &self,
+        ledger: &Ledger,
+        slot: Slot,
+        random: impl FnMut() -> u32,
+    ) -> Result<Option<Grant>, Lack> {
+        if !self.needs_grant {
+            return Ok(None);
+        }
+        Ok(Some(Grant {
+            ports: self.choose_ports(ledger, slot, random)?,
+            cores: self.choose_cores(ledger, slot)?,
+            devices: self.choose_devices(ledger, slot)?.0,
+        }))
+    }
+
+    /// Spares looking at each port on nodes that are nowhere near running out.
+    fn ports_are_plenty(&self, node: &Fingerprint, held: usize) -> bool {
+        let reserved = node
+            .addresses
+            .iter()
+            .flat_map(|address| &address.reserved_ports)
+            .chain(&node.reserved_ports);
+        let taken = held + reserved.map(ExactSizeIterator::len).sum::<usize>();
+        self.shape.ports.first().is_none_or(|first| {
+            first.port.number() == 0 && taken + self.shape.ports.len() <= node.dynamic_ports.len()
+        })
+    }
+
+    fn choose_ports(
+        &self,
+        ledger: &Ledger,
+        slot: Slot,
+        mut random: impl FnMut() -> u32,
+    ) -> Result<Vec<PortGrant>, Lack> {
+        let node = &ledger.fleet.node(slot).fingerprint;
+        let held = ledger.grants(slot).flat_map(|grant| &grant.ports);
+        let mut taken: HashSet<(IpAddr, u16)> =
+            held.map(|port| (port.address, port.port)).collect();
+        let mut granted = Vec::with_capacity(self.shape.ports.len());
+        for (position, PortAsk { port, task }) in self.shape.ports.iter().enumerate() {
+            let network = resolve(&port.host_network, node);
+            let mut addresses = node
+                .addresses
+                .iter()
+                .filter(|address| Some(address.host_network.as_str()) == network.as_deref());
+            let found = addresses.find_map(|address| {
+                let is_free = |number: &u16| {
+                    !is_reserved(node, address, *number)
+                        && !taken.contains(&(address.address, *number))
+                };
+                let number = match port.number() {
+                    0 => starting_anywhere(&node.dynamic_ports, random()).find(is_free),
+                    number => {
+                        Some(number).filter(|number| port.ignore_collision || is_free(number))
+                    }
+                };
+                Some((address.address, number?))
+            });
+            let (address, number) = found.ok_or(Lack::Port(position))?;
+            taken.insert((address, number));
+            let (label, task, shared) = (port.label.clone(), task.clone(), port.ignore_collision);
+            granted.push(PortGrant {
+                label,
+                address,
+                port: number,
+                to: port.to,
+                task,
+                shared,
+            });
+        }
+        Ok(granted)
+    }
+
+    fn choose_cores(&self, ledger: &Ledger, slot: Slot) -> Result<Vec<CoreGrant>, Lack> {
+        if self.shape.cores.is_empty() {
+            return Ok(Vec::new());
+        }
+        let node = &ledger.fleet.node(slot).fingerprint;
+        let taken: HashSet<_> = ledger
+            .grants(slot)
+            .flat_map(|grant| &grant.cores)
+            .flat_map(|grant| &grant.cores)
+            .collect();
+        let mut free = node
+            .reservable_cores
+            .iter()
+            .filter(|core| !taken.contains(core))
+            .copied();
+        let grants = self.shape.cores.iter().map(|ask| {
+            let cores: Vec<_> = free.by_ref().take(ask.count).collect();
+            let mhz = i64::from(count_of(ask.count)).saturating_mul(node.mhz_per_core());
+            if cores.len() == ask.count {
+                Ok(CoreGrant {
+                    task: ask.task.clone(),
+                    cores,
+                    mhz,
+                })
+            } else {
+                Err(Lack::Cores)
+            }
+        });
+        grants.collect()
+    }
+
+    /// Each request takes instances of one model, and sees what the requests before it took.
+    fn choose_devices(
+        &self,
+        ledger: &Ledger,
+        slot: Slot,
+    ) -> Result<(Vec<DeviceGrant>, Option<f32>), Lack> {
+        let groups = &ledger.fleet.node(slot).fingerprint.devices;
+        let mut granted = Vec::new();
+        let (mut matched, mut declared) = (0.0, 0.0);
+        for ask in &self.shape.devices {
+            let held = ledger
+                .grants(slot)
+                .flat_map(|grant| &grant.devices)
+                .chain(&granted);
+            let taken: HashSet<_> = held
+                .flat_map(|grant| {
+                    grant
+                        .instances
+                        .iter()
+                        .map(|id| (&grant.model.vendor, &grant.model.name, id))
+                })
+                .collect();
+            let offers = groups.iter().filter_map(|group| {
+                let usable = ask.selector.usable(group).filter(|instance| {
+                    !taken.contains(&(&group.model.vendor, &group.model.name, &instance.id))
+                });
+                let mut free: Vec<_> = usable.collect();
+                free.sort_by_key(|instance| {
+                    ask.affinities
+                        .iter()
+                        .filter(|(test, weight)| test.allows(instance) != (*weight > 0.0))
+                        .count()
+                });
+                (free.len() >= ask.count).then(|| (liking(ask, group), group, free))
+            });
+            // Among equals the fullest model, which leaves the others whole for larger requests.
+            let best = offers.min_by(|a, b| b.0.total_cmp(&a.0).then(a.2.len().cmp(&b.2.len())));
+            let (liking, group, free) = best.ok_or(Lack::Devices)?;
+            let instances = free
+                .iter()
+                .take(ask.count)
+                .map(|instance| instance.id.clone())
+                .collect();
+            matched += liking;
+            declared += ask
+                .affinities
+                .iter()
+                .map(|(_, weight)| weight.abs())
+                .sum::<f32>();
+            granted.push(DeviceGrant {
+                task: ask.task.clone(),
+                model: group.model.clone(),
+                instances,
+            });
+        }
+        Ok((granted, (declared > 0.0).then(|| matched / declared)))
+    }
+
+    /// What the failure metrics call a lack.
+    pub(crate) fn describe(&self, lack: Lack, ledger: &Ledger) -> String {
+        match lack {
+            Lack::Quantity(dimension) => match &ledger.stock(dimension).resource {
+                resource if *resource == Resource::BANDWIDTH => {
+                    "network: bandwidth exceeded".to_owned()
+                }
+                resource => resource.name().to_owned(),
+            },
+            Lack::Port(position) => match &self.shape.ports[position].port {
+                port if port.number() == 0 => "network: dynamic port selection failed".to_owned(),
+                port => format!(
+                    "network: reserved port collision {}={}",
+                    port.label,
+                    port.number()
+                ),
+            },
+            Lack::Cores => "cores".to_owned(),
+            Lack::Devices => "devices: no devices match request".to_owned(),
+        }
+    }
+}
+
+fn liking(ask: &DeviceAsk, group: &DeviceGroup) -> f32 {
+    ask.affinities
+        .iter()
+        .filter(|(test, _)| test.passes(group))
+        .fold(0.0, |sum, (_, weight)| sum + weight)
+}
+
+fn is_reserved(node: &Fingerprint, address: &HostAddress, port: u16) -> bool {
+    node.reserved_ports
+        .iter()
+        .chain(&address.reserved_ports)
+        .any(|range| range.contains(&port))
+}
+
+/// The whole range, from some point in it and wrapping round.
+fn starting_anywhere(
+    range: &RangeInclusive<u16>,
+    random: u32,
+) -> impl Iterator<Item = u16> + use<> {
+    let offset = random as usize % range.len().max(1);
+    range.clone().skip(offset).chain(range.clone().take(offset))
+}

@@ -1,0 +1,482 @@
+//! Choosing the best of all nodes for each copy of an ask, and charging it there.
+
+mod evict;
+mod fit;
+mod judge;
+mod ranking;
+mod score;
+mod topology;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use muster_model::allocation::{Origin, Placement, StopReason, Template};
+use muster_model::id::{AllocId, JobKey, NodeId};
+use muster_model::job::Job;
+use muster_model::metrics::{Metrics, NodeScore, Term};
+use muster_model::scheduler_config::Algorithm;
+use muster_state::{State, Stop};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use evict::Price;
+use fit::Need;
+use judge::{Claimant, Judge, Verdict};
+use ranking::Ranking;
+use topology::{Residents, Topology};
+
+use crate::ask::Wish;
+use crate::fleet::{self, Feasible, Slot};
+use crate::ledger::{Ledger, Run};
+use crate::shape::Shape;
+
+/// How many nodes' scores an allocation keeps.
+const RECORDED_SCORES: usize = 3;
+
+/// The settings that apply to one job.
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    algorithm: Algorithm,
+    preempts: bool,
+    pub(crate) oversubscribes: bool,
+}
+
+impl Policy {
+    pub(crate) fn of(state: &State, job: &Job) -> Self {
+        let cluster = state.scheduler_config();
+        let pool = state
+            .pool(job.pool())
+            .and_then(|pool| pool.scheduler_configuration)
+            .unwrap_or_default();
+        Self {
+            algorithm: pool
+                .scheduler_algorithm
+                .unwrap_or(cluster.scheduler_algorithm),
+            preempts: cluster.preemption_config.allows(job.job_type()),
+            oversubscribes: pool
+                .memory_oversubscription_enabled
+                .unwrap_or(cluster.memory_oversubscription_enabled),
+        }
+    }
+}
+
+/// Separate streams, so that asking for a port does not change the ids that follow.
+pub(crate) struct Dice {
+    ids: StdRng,
+    ports: StdRng,
+}
+
+impl Dice {
+    pub(crate) fn new(seed: [u8; 32]) -> Self {
+        let mut ids = StdRng::from_seed(seed);
+        Self {
+            ports: StdRng::from_rng(&mut ids),
+            ids,
+        }
+    }
+
+    pub(crate) fn id(&mut self) -> u128 {
+        self.ids.random()
+    }
+}
+
+/// What placing one job's asks has to remember from one slice of work to the next.
+pub(crate) struct Tenant {
+    pub(crate) policy: Policy,
+    claimant: Claimant,
+    residents: Residents,
+    /// The job's stopping runs, whose room its new runs may take by waiting for them.
+    stopping: Vec<(NodeId, AllocId)>,
+}
+
+impl Tenant {
+    pub(crate) fn new(state: &State, key: &JobKey, job: &Job) -> Self {
+        let claimant = Claimant {
+            job: key.clone(),
+            priority: job.priority(),
+            evicted: Default::default(),
+        };
+        Self {
+            policy: Policy::of(state, job),
+            claimant,
+            residents: Residents::default(),
+            stopping: Vec::new(),
+        }
+    }
+
+    pub(crate) fn add_resident(&mut self, group: &str, node: NodeId) {
+        self.residents.add(group, node, 1);
+    }
+
+    pub(crate) fn add_stopping(&mut self, node: NodeId, id: AllocId) {
+        self.stopping.push((node, id));
+    }
+}
+
+/// A shape that found no room, kept to tell which freed room is worth waking its job for.
+pub(crate) struct Unmet {
+    need: Need,
+    /// `None` if it may not evict.
+    claimant: Option<Claimant>,
+}
+
+impl Unmet {
+    /// May say yes wrongly, for it leaves distinctness to the search; never no.
+    pub(crate) fn could_use(&self, ledger: &mut Ledger, nodes: &BTreeSet<NodeId>) -> bool {
+        let feasible = ledger.fleet.feasible(&self.need.shape.filters);
+        nodes.iter().any(|node| {
+            let Some(slot) = ledger
+                .fleet
+                .slot(*node)
+                .filter(|slot| feasible.slots.contains(*slot))
+            else {
+                return false;
+            };
+            self.need.fit(ledger, slot).is_ok()
+                || self.claimant.as_ref().is_some_and(|claimant| {
+                    evict::claim(
+                        ledger,
+                        &self.need,
+                        slot,
+                        |run| claimant.price(run, true),
+                        |_| (),
+                    )
+                    .is_some()
+                })
+        })
+    }
+}
+
+/// Places copies of one shape. The job's stopping runs are lifted off the ledger while it lives.
+pub(crate) struct Placer<'a> {
+    ledger: &'a mut Ledger,
+    tenant: &'a mut Tenant,
+    feasible: Arc<Feasible>,
+    judge: Judge,
+    /// Without and with eviction. Each is built when first needed.
+    rankings: [Option<Ranking>; 2],
+}
+
+impl<'a> Placer<'a> {
+    pub(crate) fn new(ledger: &'a mut Ledger, tenant: &'a mut Tenant, shape: Arc<Shape>) -> Self {
+        let feasible = ledger.fleet.feasible(&shape.filters);
+        let topology = Topology::new(&shape, &tenant.residents, &mut ledger.fleet);
+        let judge = Judge::new(Need::new(shape, ledger), topology, tenant.policy, ledger);
+        let mut placer = Self {
+            ledger,
+            tenant,
+            feasible,
+            judge,
+            rankings: [None, None],
+        };
+        placer.lift_stopping(true);
+        placer
+    }
+
+    fn lift_stopping(&mut self, lifted: bool) {
+        self.tenant.stopping.retain(|&(node, id)| {
+            let found = self.ledger.find(node, id);
+            found
+                .inspect(|&(slot, position)| self.ledger.set_lifted(slot, position, lifted))
+                .is_some()
+        });
+    }
+
+    /// Places and charges one copy, adding to `stops` what has to end for it. Changes nothing if it
+    /// finds no room.
+    pub(crate) fn place(
+        &mut self,
+        wish: &Wish,
+        template: &Arc<Template>,
+        dice: &mut Dice,
+        stops: &mut Vec<Stop>,
+    ) -> Option<Placement> {
+        let succession = wish.succeeds.as_deref();
+        let replaced = succession.filter(|_| wish.frees_room());
+        let replaced = replaced.and_then(|succession| {
+            self.ledger
+                .find(succession.previous.node(), succession.previous.id())
+        });
+        let was_stopping =
+            replaced.is_some_and(|(slot, position)| self.ledger.runs(slot)[position].stopping);
+        if let Some((slot, position)) = replaced {
+            self.vacate(slot, position, true);
+        }
+        let failures = succession
+            .iter()
+            .flat_map(|succession| &succession.reschedules);
+        self.avoid(
+            failures
+                .filter_map(|failure| self.ledger.fleet.slot(failure.node))
+                .collect(),
+        );
+
+        let placement = self.choose(wish).and_then(|(slots, evicting)| {
+            self.settle(wish, &slots, evicting, template, dice, stops)
+        });
+
+        self.avoid(Vec::new());
+        if let Some((slot, position)) = replaced.filter(|_| placement.is_none()) {
+            self.vacate(slot, position, false);
+            self.ledger.set_stopping(slot, position, was_stopping);
+        }
+        if let Some(succession) = succession.filter(|_| placement.is_some()) {
+            let previous = &succession.previous;
+            stops.extend(succession.stop.map(|reason| Stop {
+                id: previous.id(),
+                reason,
+            }));
+            self.tenant
+                .stopping
+                .extend(replaced.map(|_| (previous.node(), previous.id())));
+        }
+        placement
+    }
+
+    /// Treats one of the group's own runs as stopping, or again as not.
+    fn vacate(&mut self, slot: Slot, position: usize, vacated: bool) {
+        self.ledger.set_stopping(slot, position, vacated);
+        self.ledger.set_lifted(slot, position, vacated);
+        self.count(slot, if vacated { -1 } else { 1 });
+    }
+
+    fn count(&mut self, slot: Slot, change: i32) {
+        let node = self.ledger.fleet.node(slot).id();
+        self.tenant
+            .residents
+            .add(self.judge.need.shape.task_group().name(), node, change);
+        self.judge.topology.add(slot, change);
+        self.rescore(slot);
+    }
+
+    fn avoid(&mut self, slots: Vec<Slot>) {
+        let before = std::mem::replace(&mut self.judge.avoided, slots.clone());
+        before
+            .into_iter()
+            .chain(slots)
+            .for_each(|slot| self.rescore(slot));
+    }
+
+    fn rescore(&mut self, slot: Slot) {
+        for evicting in [false, true] {
+            if self.rankings[usize::from(evicting)].is_some() {
+                let merit = self.verdict(slot, evicting).map(|verdict| verdict.merit());
+                if let Some(ranking) = &mut self.rankings[usize::from(evicting)] {
+                    ranking.update(slot, merit, &self.judge.topology);
+                }
+            }
+        }
+    }
+
+    fn verdict(&mut self, slot: Slot, evicting: bool) -> Option<Verdict> {
+        match (self.feasible.slots.contains(slot), evicting) {
+            (false, _) => None,
+            (true, false) => self.judge.as_is(self.ledger, slot),
+            (true, true) => self
+                .judge
+                .evicting(self.ledger, slot, &self.tenant.claimant),
+        }
+    }
+
+    /// The best few nodes, and whether they need eviction, which is tried only when nothing fits.
+    fn choose(&mut self, wish: &Wish) -> Option<(Vec<Slot>, bool)> {
+        let sticky = self
+            .judge
+            .need
+            .shape
+            .task_group()
+            .ephemeral_disk()
+            .is_sticky();
+        let home = wish
+            .succeeds
+            .as_ref()
+            .filter(|_| sticky)
+            .map(|succession| succession.previous.node());
+        let first = wish
+            .node
+            .or(home)
+            .and_then(|node| self.ledger.fleet.slot(node));
+        for evicting in [false, true]
+            .into_iter()
+            .take(1 + usize::from(self.tenant.policy.preempts))
+        {
+            if let Some(slot) = first
+                && self.verdict(slot, evicting).is_some()
+                && self.judge.topology.zone_is_open(slot)
+            {
+                return Some((vec![slot], evicting));
+            }
+            if wish.node.is_none() {
+                let best = self.best(evicting);
+                if !best.is_empty() {
+                    return Some((best, evicting));
+                }
+            }
+        }
+        None
+    }
+
+    fn best(&mut self, evicting: bool) -> Vec<Slot> {
+        let Self {
+            ledger,
+            tenant,
+            feasible,
+            judge,
+            rankings,
+        } = self;
+        let ranking = rankings[usize::from(evicting)].get_or_insert_with(|| {
+            let (width, slots) = (ledger.fleet.width(), feasible.slots.ones());
+            if evicting {
+                let merits = slots.filter_map(|slot| {
+                    Some((
+                        slot,
+                        judge.evicting(ledger, slot, &tenant.claimant)?.merit(),
+                    ))
+                });
+                Ranking::new(width, &judge.topology, merits)
+            } else {
+                Ranking::new(
+                    width,
+                    &judge.topology,
+                    slots.filter_map(|slot| Some((slot, judge.as_is(ledger, slot)?.merit()))),
+                )
+            }
+        });
+        ranking.best(RECORDED_SCORES, &judge.topology)
+    }
+
+    /// Charges the copy to the first of `slots`.
+    fn settle(
+        &mut self,
+        wish: &Wish,
+        slots: &[Slot],
+        evicting: bool,
+        template: &Arc<Template>,
+        dice: &mut Dice,
+        stops: &mut Vec<Stop>,
+    ) -> Option<Placement> {
+        let (slot, scores) = (
+            slots[0],
+            slots
+                .iter()
+                .filter_map(|slot| self.node_score(*slot, evicting))
+                .collect(),
+        );
+        let (need, claimant) = (&self.judge.need, &self.tenant.claimant);
+        let grant = |ledger: &Ledger| need.grant(ledger, slot, || dice.ports.random());
+        let claim = if evicting || !self.tenant.stopping.is_empty() || wish.succeeds.is_some() {
+            evict::claim(
+                self.ledger,
+                need,
+                slot,
+                |run| claimant.price(run, evicting),
+                grant,
+            )
+            .map(|claim| (claim.runs, claim.seen))?
+        } else {
+            (Vec::new(), { grant }(self.ledger))
+        };
+        let (taken, grant) = (claim.0, claim.1.ok()?.map(Arc::new));
+
+        let id = AllocId::from_bits(dice.id());
+        let mut origin = wish
+            .succeeds
+            .as_ref()
+            .map_or_else(Origin::default, |succession| Origin {
+                previous: Some(succession.previous.id()),
+                reschedules: succession.reschedules.clone(),
+                ..Origin::default()
+            });
+        for (position, price) in taken {
+            let run = &self.ledger.runs(slot)[position];
+            origin.waits_for.push(run.id);
+            if price != Price::Wait {
+                origin.preempted.push(run.id);
+                stops.push(Stop {
+                    id: run.id,
+                    reason: StopReason::Preempted(id),
+                });
+                *self
+                    .tenant
+                    .claimant
+                    .evicted
+                    .entry((run.template.key.clone(), run.template.group))
+                    .or_default() += 1;
+                self.ledger.set_stopping(slot, position, true);
+            }
+        }
+        self.ledger
+            .charge(slot, Run::new(id, template.clone(), grant.clone()));
+        self.count(slot, 1);
+        let origin = (origin != Origin::default()).then(|| Arc::new(origin));
+        Some(Placement {
+            id,
+            index: wish.index,
+            node: self.ledger.fleet.node(slot).id(),
+            grant,
+            origin,
+            scores,
+        })
+    }
+
+    fn node_score(&mut self, slot: Slot, evicting: bool) -> Option<NodeScore> {
+        let mut terms = self.verdict(slot, evicting)?.terms;
+        if let Some(spread) = self.judge.topology.spread(slot) {
+            terms.set(Term::Spread, spread);
+        }
+        Some(NodeScore {
+            node: self.ledger.fleet.node(slot).id(),
+            terms,
+        })
+    }
+
+    /// Whether a filter or `distinct_property` rules a node out. A system job passes over such nodes in silence.
+    pub(crate) fn is_ruled_out(&self, node: NodeId) -> bool {
+        self.ledger.fleet.slot(node).is_none_or(|slot| {
+            !self.feasible.slots.contains(slot) || self.judge.topology.broken(slot).next().is_some()
+        })
+    }
+
+    /// Adds to `metrics` why there is no room on one node, or with `None` on any.
+    pub(crate) fn explain(&self, node: Option<NodeId>, metrics: &mut Metrics) {
+        let (fleet, need) = (&self.ledger.fleet, &self.judge.need);
+        let mut explain = |slot: Slot| {
+            let node = fleet.node(slot);
+            if let Some((rule, count)) = self.judge.topology.broken(slot).next() {
+                let reason = match (&rule.property, count) {
+                    (None, _) => "distinct_hosts".to_owned(),
+                    (Some(property), None) => format!("missing property {property:?}"),
+                    (Some(property), Some(count)) => {
+                        let value = fleet::resolve(property, &node.fingerprint).unwrap_or_default();
+                        format!("distinct_property: {property}={value} used by {count} allocs")
+                    }
+                };
+                fleet::count_filtered(metrics, node, &reason);
+            } else if let Err(lack) = need.fit(self.ledger, slot) {
+                fleet::count_exhausted(metrics, node, &need.describe(lack, self.ledger));
+            }
+        };
+        match node {
+            Some(node) => fleet.slot(node).into_iter().for_each(&mut explain),
+            None => self.feasible.slots.ones().for_each(&mut explain),
+        }
+    }
+
+    pub(crate) fn unmet(&mut self) -> Unmet {
+        let claimant = self
+            .tenant
+            .policy
+            .preempts
+            .then(|| self.tenant.claimant.clone());
+        Unmet {
+            need: Need::new(self.judge.need.shape.clone(), self.ledger),
+            claimant,
+        }
+    }
+}
+
+impl Drop for Placer<'_> {
+    fn drop(&mut self) {
+        self.lift_stopping(false);
+    }
+}

@@ -1,0 +1,249 @@
+//! Comparing what a job asks for with the allocations that it has.
+//!
+//! Each allocation is classified once ([`standing`]); then each group acts on the result, by index
+//! ([`indexed`]) or by node ([`system`]).
+
+mod indexed;
+mod reschedule;
+mod rollout;
+mod standing;
+mod system;
+mod update;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, StopReason};
+use muster_model::deployment::{Cause, Deployment, DeploymentStatus, GroupRollout};
+use muster_model::evaluation::Trigger;
+use muster_model::id::{AllocId, DeploymentId, JobKey};
+use muster_model::node::NodeStatus;
+use muster_model::time::{Span, Timestamp};
+use muster_state::{FollowUp, JobRecord, Rollout, State, Step, Stop};
+
+use crate::ask::{Ask, Cohesion, Gang, Wish};
+use crate::fleet::Fleet;
+use crate::shape::Shape;
+
+/// Follow-ups that fall due this close together share an evaluation.
+const FOLLOW_UP_WINDOW: Span = Span::seconds(5);
+
+/// What a reconcile decided for one group, as `job plan` shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UpdateCounts {
+    pub ignore: u32,
+    pub place: u32,
+    pub migrate: u32,
+    pub stop: u32,
+    pub in_place: u32,
+    pub destructive: u32,
+    pub canary: u32,
+    pub preemptions: u32,
+}
+
+/// Allocations that move to the current version where they are.
+pub(crate) struct InPlace {
+    pub(crate) shape: Arc<Shape>,
+    pub(crate) deployment: Option<DeploymentId>,
+    pub(crate) ids: Vec<AllocId>,
+}
+
+pub(crate) struct Reconciled {
+    /// All that needs no room, but for the updates.
+    pub(crate) step: Step,
+    pub(crate) in_place: Vec<InPlace>,
+    pub(crate) gang: Gang,
+    pub(crate) counts: BTreeMap<String, UpdateCounts>,
+}
+
+/// What a reconcile reads.
+pub(crate) struct Occasion<'a> {
+    pub(crate) state: &'a State,
+    pub(crate) key: &'a JobKey,
+    pub(crate) now: Timestamp,
+    /// Whether a system job's failed allocations get another try.
+    pub(crate) retry_failed: bool,
+    /// For the deployment, should one be needed.
+    pub(crate) new_deployment: DeploymentId,
+}
+
+pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconciled {
+    let Occasion { state, key, .. } = *occasion;
+    let record = state.job(key);
+    let mut out = Reconciled {
+        step: Step::new(key.clone(), record.map_or(0, |record| record.fence)),
+        in_place: Vec::new(),
+        gang: Gang::default(),
+        counts: BTreeMap::new(),
+    };
+    let running = record.filter(|record| !record.job().is_stopped() && !record.is_parent());
+    let deployment = out.settle_deployments(state, running);
+
+    let groups = running.map_or(&[][..], |record| &record.job().groups);
+    let mut members = vec![Vec::new(); groups.len()];
+    for allocation in state.allocations().of_job(key) {
+        let owned = running.is_some_and(|record| record.owns(allocation));
+        match groups
+            .iter()
+            .position(|group| owned && group.name() == allocation.group().name())
+        {
+            Some(position) => members[position].push(allocation),
+            None => out.discard(allocation, state),
+        }
+    }
+    if let Some(record) = running {
+        let mut reconciler = Reconciler {
+            occasion,
+            record,
+            fleet,
+            deployment,
+            opening: BTreeMap::new(),
+            settled: true,
+            distinct: update::DistinctCounts::default(),
+            follow_ups: Vec::new(),
+            out: &mut out,
+        };
+        reconciler.run(members);
+    }
+    out
+}
+
+impl Reconciled {
+    /// Cancels a deployment that has lost its purpose. Returns that of the current version.
+    fn settle_deployments<'a>(
+        &mut self,
+        state: &'a State,
+        running: Option<&Arc<JobRecord>>,
+    ) -> Option<&'a Deployment> {
+        let latest = state.deployments().of_job(&self.step.job).next()?;
+        if running.is_some_and(|record| record.job().job_modify_index() == latest.job_modify_index)
+        {
+            return Some(latest);
+        }
+        if latest.status.is_active() {
+            let cause = if running.is_some() {
+                Cause::NewerJob
+            } else {
+                Cause::JobStopped
+            };
+            self.step.rollouts.push(Rollout::Cancel(latest.id, cause));
+        }
+        None
+    }
+
+    /// For an allocation of a stopped job or of a removed group.
+    fn discard(&mut self, allocation: &Allocation, state: &State) {
+        let reachable = state
+            .node(allocation.node())
+            .is_some_and(|node| node.status == NodeStatus::Ready);
+        if !allocation.has_ended() && !reachable {
+            self.stop(allocation, StopReason::Lost);
+        } else if allocation.is_live() {
+            self.stop(allocation, StopReason::NotNeeded);
+        }
+    }
+
+    fn stop(&mut self, allocation: &Allocation, reason: StopReason) {
+        self.step.stops.push(Stop {
+            id: allocation.id(),
+            reason,
+        });
+        let counts = self.counts_of(allocation.group().name());
+        *(if reason == StopReason::Migrating {
+            &mut counts.migrate
+        } else {
+            &mut counts.stop
+        }) += 1;
+    }
+
+    fn counts_of(&mut self, group: &str) -> &mut UpdateCounts {
+        self.counts.entry(group.to_owned()).or_default()
+    }
+}
+
+/// The reconcile of a job that is meant to run.
+struct Reconciler<'a> {
+    occasion: &'a Occasion<'a>,
+    record: &'a JobRecord,
+    fleet: &'a mut Fleet,
+    /// That of the current version, in whatever status.
+    deployment: Option<&'a Deployment>,
+    /// The groups of the deployment that this reconcile opens.
+    opening: BTreeMap<String, GroupRollout>,
+    /// Whether every group is as the deployment wants it.
+    settled: bool,
+    distinct: update::DistinctCounts,
+    follow_ups: Vec<(Trigger, Timestamp, AllocId)>,
+    out: &'a mut Reconciled,
+}
+
+impl<'a> Reconciler<'a> {
+    fn run(&mut self, members: Vec<Vec<&'a Arc<Allocation>>>) {
+        let job = self.record.job();
+        for (position, allocations) in members.into_iter().enumerate() {
+            let shape = Arc::new(Shape::of(job, position));
+            if job.job_type().is_system() {
+                self.reconcile_by_node(&shape, &allocations);
+            } else {
+                self.reconcile_by_index(&shape, &allocations);
+            }
+        }
+        if job.all_at_once() {
+            self.out.gang.cohesion = Cohesion::OnePlan;
+        }
+        if !self.opening.is_empty() {
+            let groups = std::mem::take(&mut self.opening);
+            self.out.step.rollouts.push(Rollout::Open {
+                id: self.occasion.new_deployment,
+                groups,
+            });
+        } else if let Some(deployment) = self
+            .deployment
+            .filter(|deployment| self.settled && deployment.status == DeploymentStatus::Running)
+        {
+            self.out.step.rollouts.push(Rollout::Succeed(deployment.id));
+        }
+        self.batch_follow_ups();
+    }
+
+    fn batch_follow_ups(&mut self) {
+        self.follow_ups.sort_unstable();
+        let batches = &mut self.out.step.follow_ups;
+        for &(trigger, at, id) in &self.follow_ups {
+            match batches
+                .last_mut()
+                .filter(|batch| batch.trigger == trigger && at - batch.at < FOLLOW_UP_WINDOW)
+            {
+                Some(batch) => batch.allocations.push(id),
+                None => batches.push(FollowUp {
+                    trigger,
+                    at,
+                    allocations: vec![id],
+                }),
+            }
+        }
+    }
+
+    fn ask(
+        &mut self,
+        shape: &Arc<Shape>,
+        deployment: Option<DeploymentId>,
+        canary: bool,
+        copies: Vec<Wish>,
+    ) {
+        if !copies.is_empty() {
+            let (shape, queue) = (shape.clone(), self.record.job().queue());
+            self.out.gang.asks.push_back(Ask {
+                shape,
+                queue,
+                deployment,
+                canary,
+                copies: copies.into(),
+            });
+        }
+    }
+
+    fn is_current(&self, allocation: &Allocation) -> bool {
+        allocation.job().version() == self.record.job().version()
+    }
+}

@@ -1,0 +1,149 @@
+//! How far a deployment lets one group go.
+
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::deployment::{DeploymentStatus, GroupRollout};
+use muster_model::id::DeploymentId;
+
+use super::standing::Seat;
+use super::update::Outdated;
+use super::{InPlace, Reconciler};
+use crate::count_of;
+use crate::shape::Shape;
+
+/// What a reconcile found for a group, from which a new deployment would take its targets.
+pub(super) struct Scope {
+    /// Allocations that have to be started or updated.
+    pub(super) total: usize,
+    pub(super) canaries: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Pace {
+    /// The active deployment that the group's new allocations join.
+    pub(super) deployment: Option<DeploymentId>,
+    /// Paused or failed: what was running is kept running, and nothing more.
+    pub(super) halted: bool,
+    /// The number of canaries, until they are promoted.
+    pub(super) canaries: Option<u32>,
+    /// `None` for no limit.
+    max_parallel: Option<u32>,
+}
+
+impl Pace {
+    /// How many more allocations may be replaced, given the group's seats and how many others this
+    /// reconcile starts.
+    pub(super) fn allowance(&self, seats: &[Seat<'_>], starting: usize) -> usize {
+        if self.halted || self.canaries.is_some() {
+            return 0;
+        }
+        let Some(max_parallel) = self.max_parallel else {
+            return usize::MAX;
+        };
+        let mut unproven = 0;
+        for seat in seats
+            .iter()
+            .filter(|seat| seat.is_held() && self.has_member(seat.allocation))
+        {
+            match seat.allocation.is_healthy() {
+                Some(false) => return 0,
+                Some(true) => (),
+                None => unproven += 1,
+            }
+        }
+        (max_parallel as usize).saturating_sub(unproven + starting)
+    }
+
+    pub(super) fn has_member(&self, allocation: &Allocation) -> bool {
+        self.deployment.is_some() && allocation.template.deployment == self.deployment
+    }
+}
+
+impl Reconciler<'_> {
+    /// Adds the group to a new deployment if this is its first run or a change.
+    pub(super) fn pace(
+        &mut self,
+        shape: &Shape,
+        allocations: &[&Arc<Allocation>],
+        outdated: &Outdated<'_>,
+        scope: &Scope,
+    ) -> Pace {
+        let group = shape.task_group();
+        let Some(update) = group.update().filter(|_| !shape.job.job_type().is_batch()) else {
+            return Pace::default();
+        };
+        let mut pace = Pace {
+            max_parallel: Some(update.max_parallel()),
+            ..Pace::default()
+        };
+        if let Some(deployment) = self.deployment {
+            let rollout = deployment.groups.get(group.name());
+            pace.deployment = rollout
+                .filter(|_| deployment.status.is_active())
+                .map(|_| deployment.id);
+            pace.halted = matches!(
+                deployment.status,
+                DeploymentStatus::Paused | DeploymentStatus::Failed
+            );
+            pace.canaries = rollout
+                .filter(|rollout| rollout.awaits_promotion())
+                .map(|rollout| rollout.desired_canaries);
+            return pace;
+        }
+        let changes = !(outdated.in_place.is_empty() && outdated.destructive.is_empty());
+        if scope.total > 0
+            && (changes
+                || !allocations
+                    .iter()
+                    .any(|allocation| self.is_current(allocation)))
+        {
+            pace.deployment = Some(self.occasion.new_deployment);
+            pace.canaries = Some(scope.canaries)
+                .filter(|canaries| *canaries > 0 && !outdated.destructive.is_empty());
+            let rollout = GroupRollout {
+                auto_revert: update.auto_revert(),
+                auto_promote: update.auto_promote(),
+                progress_deadline: update.progress_deadline(),
+                desired_canaries: pace.canaries.unwrap_or(0),
+                desired_total: count_of(scope.total),
+                ..GroupRollout::default()
+            };
+            self.opening.insert(group.name().to_owned(), rollout);
+        }
+        pace
+    }
+
+    /// Holds the deployment open unless the group has nothing left to do and all its members are well.
+    pub(super) fn note_progress(&mut self, pace: &Pace, seats: &[Seat<'_>], work_left: usize) {
+        let well = |seat: &Seat<'_>| seat.is_live() && seat.allocation.is_healthy() == Some(true);
+        let mut members = seats
+            .iter()
+            .filter(|seat| seat.is_held() && pace.has_member(seat.allocation));
+        self.settled &= pace.deployment.is_none()
+            || (work_left == 0 && pace.canaries.is_none() && members.all(well));
+    }
+
+    pub(super) fn update_in_place(&mut self, shape: &Arc<Shape>, pace: &Pace, seats: &[Seat<'_>]) {
+        if !seats.is_empty() {
+            let ids = seats.iter().map(|seat| seat.allocation.id()).collect();
+            self.out.in_place.push(InPlace {
+                shape: shape.clone(),
+                deployment: pace.deployment,
+                ids,
+            });
+            self.out.counts_of(shape.task_group().name()).in_place = count_of(seats.len());
+        }
+    }
+
+    /// The group as it was before the unpromoted version, if the job still has that.
+    pub(super) fn last_promoted(&self, allocations: &[&Arc<Allocation>]) -> Option<Arc<Shape>> {
+        let earlier = allocations
+            .iter()
+            .filter(|allocation| !allocation.canary && !self.is_current(allocation));
+        let kept =
+            earlier.filter(|allocation| self.record.version(allocation.job().version()).is_some());
+        let newest = kept.max_by_key(|allocation| allocation.job().version())?;
+        Some(Arc::new(Shape::of(newest.job(), newest.template.group)))
+    }
+}

@@ -1,0 +1,228 @@
+//! What one allocation means for its group.
+
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, ClientStatus, StopReason};
+use muster_model::deployment::DeploymentStatus;
+use muster_model::evaluation::{EvalStatus, Trigger};
+use muster_model::node::NodeStatus;
+use muster_model::time::{Span, Timestamp};
+use muster_state::RECONNECT_GRACE;
+
+use super::{Reconciler, reschedule};
+
+/// A retry that falls due this soon is made now.
+const DUE_SOON: Span = Span::seconds(1);
+
+/// In the order in which allocations with the same name are preferred.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    Live,
+    /// Live, on a node that has come back from being disconnected.
+    Returned,
+    /// Keeps its place, and nothing is to be done for it: finished batch work, or one that is waited for.
+    Resting,
+    /// Keeps its place until it is replaced, at the given time if at all.
+    Failed {
+        retry: Option<Timestamp>,
+    },
+    /// Gone or going. A replacement takes its name.
+    Vacated,
+}
+
+/// An allocation that still matters.
+#[derive(Clone, Copy)]
+pub(super) struct Seat<'a> {
+    pub(super) allocation: &'a Arc<Allocation>,
+    pub(super) standing: Standing,
+}
+
+impl Seat<'_> {
+    pub(super) fn is_live(&self) -> bool {
+        matches!(self.standing, Standing::Live | Standing::Returned)
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.standing != Standing::Vacated
+    }
+}
+
+impl Reconciler<'_> {
+    /// `None` for one that is history. Decides what follows from the allocation and its node alone:
+    /// that it is lost, disconnected or migrating.
+    pub(super) fn seat<'a>(&mut self, allocation: &'a Arc<Allocation>) -> Option<Seat<'a>> {
+        let standing = if allocation.has_ended() {
+            self.standing_of_ended(allocation)
+        } else {
+            self.standing_of_unended(allocation)
+        };
+        let replaced = allocation.progress().next.is_some();
+        standing
+            .filter(|standing| !replaced || *standing == Standing::Returned)
+            .map(|standing| Seat {
+                allocation,
+                standing,
+            })
+    }
+
+    fn standing_of_unended(&mut self, allocation: &Allocation) -> Option<Standing> {
+        let (progress, now) = (allocation.progress(), self.occasion.now);
+        let Some(node) = self.occasion.state.node(allocation.node()) else {
+            return self.lose(allocation);
+        };
+        if node.status != NodeStatus::Ready {
+            return self.standing_while_away(allocation, node.status);
+        }
+        if !allocation.is_wanted() {
+            return self.standing_of_stopped(allocation);
+        }
+        if progress.transition.migrate {
+            let system = self.record.job().job_type().is_system();
+            self.out.stop(
+                allocation,
+                if system && node.drain.is_some() {
+                    StopReason::NodeTainted
+                } else {
+                    StopReason::Migrating
+                },
+            );
+            return Some(Standing::Vacated);
+        }
+        match progress.disconnected {
+            None => Some(Standing::Live),
+            Some(_) if now >= node.status_time + RECONNECT_GRACE => Some(Standing::Returned),
+            Some(_) => Some(Standing::Resting),
+        }
+    }
+
+    fn standing_while_away(
+        &mut self,
+        allocation: &Allocation,
+        node: NodeStatus,
+    ) -> Option<Standing> {
+        let (policy, now) = (allocation.group().disconnect(), self.occasion.now);
+        let since = allocation.progress().disconnected.unwrap_or(now);
+        let expiry = self
+            .follow_up_time(allocation, Trigger::DisconnectTimeout)
+            .unwrap_or(since + policy.lost_after());
+        let awaited = !policy.replace() || (node == NodeStatus::Disconnected && now < expiry);
+        if !awaited || !allocation.is_wanted() || allocation.progress().transition.migrate {
+            return self.lose(allocation);
+        }
+        if allocation.status() != ClientStatus::Unknown {
+            self.out.step.disconnects.push(allocation.id());
+            if policy.replace() {
+                self.follow_ups
+                    .push((Trigger::DisconnectTimeout, expiry, allocation.id()));
+            }
+        }
+        Some(if policy.replace() {
+            Standing::Vacated
+        } else {
+            Standing::Resting
+        })
+    }
+
+    fn lose(&mut self, allocation: &Allocation) -> Option<Standing> {
+        self.out.stop(allocation, StopReason::Lost);
+        if !allocation.is_wanted() {
+            return self.standing_of_stopped(allocation);
+        }
+        // Its replacement must not start before its own node has given up and stopped it.
+        match allocation
+            .group()
+            .disconnect()
+            .stop_on_client_after
+            .filter(|delay| *delay > Span::ZERO)
+        {
+            Some(delay) if allocation.progress().next.is_none() => {
+                self.follow_ups.push((
+                    Trigger::NodeUpdate,
+                    self.occasion.now + delay,
+                    allocation.id(),
+                ));
+                Some(Standing::Resting)
+            }
+            _ => Some(Standing::Vacated),
+        }
+    }
+
+    fn standing_of_stopped(&self, allocation: &Allocation) -> Option<Standing> {
+        match allocation.progress().stop? {
+            StopReason::Lost
+                if self.follow_up_time(allocation, Trigger::NodeUpdate)
+                    > Some(self.occasion.now) =>
+            {
+                Some(Standing::Resting)
+            }
+            StopReason::Lost | StopReason::Migrating | StopReason::Preempted(_) => {
+                Some(Standing::Vacated)
+            }
+            _ => None,
+        }
+    }
+
+    fn standing_of_ended(&self, allocation: &Allocation) -> Option<Standing> {
+        let job_type = self.record.job().job_type();
+        if !allocation.is_wanted() {
+            self.standing_of_stopped(allocation)
+        } else if job_type.is_batch() && !self.is_current(allocation) {
+            None
+        } else if allocation.status() != ClientStatus::Failed {
+            job_type.is_batch().then_some(Standing::Resting)
+        } else if job_type.is_system() {
+            let retry = !job_type.is_batch()
+                && (self.occasion.retry_failed || !self.is_current(allocation));
+            Some(if retry {
+                Standing::Vacated
+            } else {
+                Standing::Resting
+            })
+        } else {
+            Some(Standing::Failed {
+                retry: self.retry_time(allocation),
+            })
+        }
+    }
+
+    fn retry_time(&self, failed: &Allocation) -> Option<Timestamp> {
+        let now = self.occasion.now;
+        if failed.progress().transition.force_reschedule {
+            return Some(now);
+        }
+        if let Some(deployment) = self
+            .deployment
+            .filter(|deployment| Some(deployment.id) == failed.template.deployment)
+        {
+            let patient = deployment
+                .groups
+                .get(failed.group().name())
+                .is_some_and(|group| group.progress_deadline > Span::ZERO);
+            let permits = match deployment.status {
+                DeploymentStatus::Running => patient,
+                DeploymentStatus::Paused | DeploymentStatus::Failed => false,
+                DeploymentStatus::Successful | DeploymentStatus::Cancelled => true,
+            };
+            permits.then_some(())?;
+        }
+        let due = self
+            .follow_up_time(failed, Trigger::AllocFailure)
+            .or_else(|| reschedule::due_time(failed))?;
+        Some(if due <= now + DUE_SOON { now } else { due })
+    }
+
+    /// When the allocation's follow-up runs or ran, if it has one of this kind.
+    pub(super) fn follow_up_time(
+        &self,
+        allocation: &Allocation,
+        trigger: Trigger,
+    ) -> Option<Timestamp> {
+        let eval = self
+            .occasion
+            .state
+            .evaluations()
+            .get(allocation.progress().follow_up?)?;
+        let holds = eval.trigger == trigger && eval.status != EvalStatus::Canceled;
+        eval.wait_until.filter(|_| holds)
+    }
+}

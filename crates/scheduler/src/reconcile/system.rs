@@ -1,0 +1,156 @@
+//! System and sysbatch groups: one allocation on each node that qualifies.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, StopReason};
+
+use super::Reconciler;
+use super::rollout::Scope;
+use super::standing::{Seat, Standing};
+use crate::ask::Wish;
+use crate::count_of;
+use crate::shape::Shape;
+
+impl Reconciler<'_> {
+    pub(super) fn reconcile_by_node(
+        &mut self,
+        shape: &Arc<Shape>,
+        allocations: &[&Arc<Allocation>],
+    ) {
+        let group = shape.task_group();
+        let feasible = self.fleet.feasible(&shape.filters);
+        let seats = self.one_for_each_node(shape, allocations);
+        let (staying, vacated): (Vec<Seat<'_>>, Vec<_>) =
+            seats.into_iter().partition(Seat::is_held);
+
+        let mut open = feasible.slots.clone();
+        if group.count() == 0 {
+            open.clear();
+        }
+        for slot in staying
+            .iter()
+            .filter_map(|seat| self.fleet.slot(seat.allocation.node()))
+        {
+            open.set(slot, false);
+        }
+        let mut starts = Vec::with_capacity(open.count_ones(..));
+        for Seat { allocation, .. } in vacated {
+            if let Some(slot) = self
+                .fleet
+                .slot(allocation.node())
+                .filter(|slot| open.contains(*slot))
+            {
+                open.set(slot, false);
+                starts.push(Wish {
+                    node: Some(allocation.node()),
+                    ..Wish::after(allocation, None)
+                });
+            }
+        }
+        starts.extend(open.ones().map(|slot| Wish {
+            node: Some(self.fleet.node(slot).id()),
+            ..Wish::fresh(0)
+        }));
+
+        let mut outdated = self.outdated(shape, &staying);
+        // A node that takes no new work keeps the version that it has.
+        outdated.destructive.retain(|seat| {
+            self.fleet
+                .slot(seat.allocation.node())
+                .is_some_and(|slot| feasible.slots.contains(slot))
+        });
+        let total = outdated.in_place.len() + outdated.destructive.len() + starts.len();
+        let percent = group.update().map_or(0, |update| update.canary()) as usize;
+        let canaries = count_of(
+            (total * percent)
+                .div_ceil(100)
+                .min(outdated.destructive.len()),
+        );
+        let pace = self.pace(shape, allocations, &outdated, &Scope { total, canaries });
+
+        // A node has room for only one, so a canary replaces the allocation that is there.
+        let placed = staying
+            .iter()
+            .filter(|seat| seat.allocation.canary && pace.has_member(seat.allocation))
+            .count();
+        let allowance = match pace.canaries.filter(|_| !pace.halted) {
+            Some(wanted) => (wanted as usize).saturating_sub(placed),
+            None => pace.allowance(&staying, 0),
+        };
+        let replaced = &outdated.destructive[..allowance.min(outdated.destructive.len())];
+
+        self.update_in_place(shape, &pace, &outdated.in_place);
+        self.note_progress(&pace, &staying, total);
+        self.out.step.reconnects.extend(
+            staying
+                .iter()
+                .filter(|seat| seat.standing == Standing::Returned)
+                .map(|seat| seat.allocation.id()),
+        );
+
+        let counts = self.out.counts_of(group.name());
+        counts.ignore = count_of(staying.len() - outdated.in_place.len() - replaced.len());
+        counts.place = count_of(starts.len());
+        *(if pace.canaries.is_some() {
+            &mut counts.canary
+        } else {
+            &mut counts.destructive
+        }) = count_of(replaced.len());
+
+        let replacements = replaced.iter().map(|Seat { allocation, .. }| Wish {
+            node: Some(allocation.node()),
+            ..Wish::after(allocation, Some(StopReason::Updating))
+        });
+        self.ask(
+            shape,
+            pace.deployment,
+            pace.canaries.is_some(),
+            replacements.collect(),
+        );
+        match pace.canaries.and_then(|_| self.last_promoted(allocations)) {
+            Some(earlier) => self.ask(&earlier, None, false, starts),
+            None => self.ask(shape, pace.deployment, false, starts),
+        }
+    }
+
+    /// Sorts by node, and stops those that their node should not have.
+    fn one_for_each_node<'a>(
+        &mut self,
+        shape: &Shape,
+        allocations: &[&'a Arc<Allocation>],
+    ) -> Vec<Seat<'a>> {
+        let mut seats: Vec<_> = allocations
+            .iter()
+            .filter_map(|allocation| self.seat(allocation))
+            .collect();
+        seats.sort_by_key(
+            |Seat {
+                 allocation,
+                 standing,
+             }| {
+                (
+                    allocation.node(),
+                    *standing,
+                    Reverse(allocation.create_index),
+                )
+            },
+        );
+        let qualified = self.qualified_nodes(shape);
+        let mut last = None;
+        seats.retain(|seat| {
+            let node = seat.allocation.node();
+            let first = last.replace(node) != Some(node);
+            let belongs = shape.task_group().count() > 0
+                && self
+                    .fleet
+                    .slot(node)
+                    .is_some_and(|slot| qualified.contains(slot));
+            if seat.is_live() && !(first && belongs) {
+                self.out.stop(seat.allocation, StopReason::NotNeeded);
+            }
+            first && belongs
+        });
+        seats
+    }
+}

@@ -1,0 +1,79 @@
+//! Emptying nodes: services at the pace of their `migrate` blocks, batch work at the deadline, and
+//! system jobs last.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::id::{AllocId, JobKey};
+use muster_model::job::JobType;
+use muster_model::time::Timestamp;
+use muster_state::{Command, State};
+
+use super::Due;
+
+pub(super) fn pace(state: &State, now: Timestamp, due: &mut Due) {
+    let (mut moving, mut drained) = (Vec::new(), Vec::new());
+    // A group's limit holds across all the nodes that are draining.
+    let mut services = BTreeMap::<(&JobKey, &str), Vec<AllocId>>::new();
+    for (node, drain) in state
+        .nodes(..)
+        .filter_map(|node| Some((node.id(), node.drain?)))
+    {
+        let forced = due.has_passed(drain.force_at, now);
+        let charged = state
+            .allocations()
+            .on_node(node)
+            .filter(|allocation| !allocation.has_ended());
+        let (system, others): (Vec<_>, Vec<_>) =
+            charged.partition(|allocation| allocation.job().job_type() == JobType::System);
+        let system = if drain.spec.ignore_system_jobs {
+            Vec::new()
+        } else {
+            system
+        };
+        if others.is_empty() && system.is_empty() {
+            drained.push(node);
+        }
+        let last = others.is_empty();
+        for allocation in (if last { system } else { others })
+            .into_iter()
+            .filter(|allocation| stays(allocation))
+        {
+            if forced || last {
+                moving.push(allocation.id());
+            } else if allocation.job().job_type() == JobType::Service {
+                services
+                    .entry((allocation.key(), allocation.group().name()))
+                    .or_default()
+                    .push(allocation.id());
+            }
+        }
+    }
+    for ((job, group), ids) in services {
+        moving.extend(ids.into_iter().take(can_spare(state, job, group)));
+    }
+    due.commands
+        .extend((!moving.is_empty()).then_some(Command::MigrateAllocations(moving)));
+    due.commands
+        .extend((!drained.is_empty()).then_some(Command::CompleteDrains(drained)));
+}
+
+fn stays(allocation: &Allocation) -> bool {
+    allocation.is_live() && !allocation.progress().transition.migrate
+}
+
+/// `max_parallel`, less the allocations that are missing, on the move, or yet to get their verdict.
+fn can_spare(state: &State, job: &JobKey, group: &str) -> usize {
+    let Some(group) = state.job(job).and_then(|record| record.job().group(group)) else {
+        return 0;
+    };
+    let is_settled = |allocation: &&Arc<Allocation>| {
+        stays(allocation)
+            && allocation.is_healthy().is_some()
+            && allocation.group().name() == group.name()
+    };
+    let settled = state.allocations().of_job(job).filter(is_settled).count();
+    let unsettled = (group.count() as usize).saturating_sub(settled);
+    (group.migrate().max_parallel() as usize).saturating_sub(unsettled)
+}

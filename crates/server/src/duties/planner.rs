@@ -1,0 +1,69 @@
+//! Runs the planner on a thread of its own, feeding it the log and submitting its plans.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use muster_scheduler::Planner;
+use muster_state::Command;
+
+use super::Tools;
+use crate::store::{Batch, Store, now};
+
+/// Delayed evaluations follow the wall clock, which may be set while the thread sleeps.
+const MAX_SLEEP: Duration = Duration::from_secs(5);
+
+/// `None` ends the thread.
+type Message = Option<Arc<Batch>>;
+
+struct StopOnDrop(Sender<Message>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        // The thread may have ended already.
+        let _ = self.0.send(None);
+    }
+}
+
+pub(super) async fn run(Tools { store, .. }: Tools, term: u64) {
+    let (sender, messages) = mpsc::channel();
+    let _stop = StopOnDrop(sender.clone());
+    let state = store.follow(move |batch| sender.send(Some(batch.clone())).is_ok());
+    let thread = tokio::task::spawn_blocking(move || {
+        plan(Planner::new(state, term, rand::random()), &store, &messages)
+    });
+    if let Err(error) = thread.await
+        && let Ok(panic) = error.try_into_panic()
+    {
+        std::panic::resume_unwind(panic);
+    }
+}
+
+fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {
+    loop {
+        let sleep = match planner.next_plan(now()) {
+            Some(plan) => {
+                store.submit(Command::Plan(plan));
+                Duration::ZERO
+            }
+            None => planner.next_deadline().map_or(MAX_SLEEP, |deadline| {
+                (deadline - now()).to_duration().min(MAX_SLEEP)
+            }),
+        };
+        let first = match messages.recv_timeout(sleep) {
+            Ok(message) => Some(message),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+        for message in first.into_iter().chain(messages.try_iter()) {
+            let Some(batch) = message else { return };
+            for entry in &batch.entries {
+                let plan = entry
+                    .plan
+                    .as_deref()
+                    .map(|plan| (plan, entry.result.as_ref().err()));
+                planner.observe(&batch.state, &entry.changes, plan);
+            }
+        }
+    }
+}
