@@ -25,7 +25,9 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         | Command::SkipLaunch { .. } => "JobRegistered",
         Command::StopJob { .. } | Command::Collect(_) => "JobDeregistered",
         Command::EvaluateJob { .. } | Command::EvaluateNode(_) => "EvaluationUpdated",
-        Command::RegisterNode { .. } | Command::NodesSilent(_) => "NodeRegistration",
+        Command::RegisterNode { .. } | Command::NodesSilent(_) | Command::GiveUpOnNodes(_) => {
+            "NodeRegistration"
+        }
         Command::SetEligibility { .. } => "NodeEligibility",
         Command::SetDrain(_) | Command::CompleteDrains(_) => "NodeDrain",
         Command::PurgeNode(_) => "NodeDeregistration",
