@@ -1,4 +1,5 @@
 //! What crosses a wire: JSON views, the node link and a typed client.
 
+pub mod client;
 pub mod link;
 pub mod view;

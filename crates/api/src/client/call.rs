@@ -1,0 +1,198 @@
+//! One request, from its description to its answer.
+
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response, header};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use muster_model::Index;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Chunks, Client, Error, root_cause};
+
+/// How long the agent may take to start an answer, and again to finish it.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a blocking query is held. It has to be well short of [`ANSWER_TIMEOUT`].
+const BLOCKING_WAIT: &str = "60s";
+const MAX_ANSWER_BYTES: usize = 2 << 30;
+const MAX_REFUSAL_BYTES: usize = 1 << 20;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+pub struct Reply<T> {
+    pub value: T,
+    /// The last change that the answer takes in.
+    pub index: Index,
+    /// Where the next page starts, if there is one.
+    pub next_token: Option<String>,
+}
+
+/// A request whose answer is a `T`.
+#[must_use = "nothing is sent until the call is awaited"]
+pub struct Call<T> {
+    client: Client,
+    method: Method,
+    /// The path and the query.
+    target: String,
+    body: Result<Bytes, String>,
+    answer: PhantomData<fn() -> T>,
+}
+
+impl<T> Clone for Call<T> {
+    fn clone(&self) -> Self {
+        Self {
+            client: self.client.clone(),
+            method: self.method.clone(),
+            target: self.target.clone(),
+            body: self.body.clone(),
+            answer: PhantomData,
+        }
+    }
+}
+
+impl<T> Call<T> {
+    /// `path` is what follows `/v1/`; each element is escaped.
+    pub(super) fn new(client: &Client, method: Method, path: &[&str]) -> Self {
+        let mut target = String::from("/v1");
+        for element in path {
+            target.push('/');
+            target.extend(utf8_percent_encode(element, ESCAPED));
+        }
+        let call = Self {
+            client: client.clone(),
+            method,
+            target,
+            body: Ok(Bytes::new()),
+            answer: PhantomData,
+        };
+        call.optional("namespace", client.namespace.as_ref())
+            .optional("region", client.region.as_ref())
+    }
+
+    pub(super) fn body<B: Serialize>(mut self, body: &B) -> Self {
+        let json = serde_json::to_vec(body);
+        self.body = json.map(Bytes::from).map_err(|error| error.to_string());
+        self
+    }
+
+    /// Adds a query parameter.
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        let separator = if self.target.contains('?') { '&' } else { '?' };
+        let value = value.to_string();
+        let value = utf8_percent_encode(&value, ESCAPED);
+        self.target += &format!("{separator}{name}={value}");
+        self
+    }
+
+    pub fn optional(self, name: &str, value: Option<impl Display>) -> Self {
+        match value {
+            Some(value) => self.with(name, value),
+            None => self,
+        }
+    }
+
+    /// Holds the answer until something has changed since `index`, or for a minute. 0 does not wait.
+    pub(super) fn after(self, index: Index) -> Self {
+        self.with("index", index).with("wait", BLOCKING_WAIT)
+    }
+
+    /// Keeps the answer as JSON, with every field that the agent sent.
+    pub fn raw(self) -> Call<serde_json::Value> {
+        Call {
+            client: self.client,
+            method: self.method,
+            target: self.target,
+            body: self.body,
+            answer: PhantomData,
+        }
+    }
+
+    /// Gives the answer piece by piece, for as long as it lasts. Silence is not timed.
+    pub async fn stream(self) -> Result<Chunks, Error> {
+        Ok(Chunks::new(self.send().await?.into_body()))
+    }
+
+    async fn send(self) -> Result<Response<Incoming>, Error> {
+        let Client {
+            http,
+            address,
+            token,
+            ..
+        } = self.client;
+        let mut request = Request::builder()
+            .method(self.method)
+            .uri(format!("{address}{}", self.target))
+            .header(header::CONTENT_TYPE, "application/json");
+        if let Some(token) = token {
+            request = request.header("X-Nomad-Token", token);
+        }
+        let request = request
+            .body(Full::new(self.body.map_err(Error::Request)?))
+            .map_err(|error| Error::Request(error.to_string()))?;
+        let response = http.request(request).await.map_err(|error| {
+            let cause = root_cause(&error);
+            if error.is_connect() {
+                Error::Unreachable { address, cause }
+            } else {
+                Error::Broken(cause)
+            }
+        })?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = read_all(response.into_body(), MAX_REFUSAL_BYTES).await?;
+        let message = match String::from_utf8_lossy(&body).trim() {
+            "" => status.canonical_reason().unwrap_or("refused").to_owned(),
+            message => message.to_owned(),
+        };
+        Err(Error::Refused { status, message })
+    }
+}
+
+impl<T: DeserializeOwned> Call<T> {
+    /// The answer with what its headers say. Awaiting the call itself gives only the value.
+    pub async fn reply(self) -> Result<Reply<T>, Error> {
+        let (head, body) = in_time(self.send()).await??.into_parts();
+        let header = |name| Some(String::from_utf8_lossy(head.headers.get(name)?.as_bytes()));
+        let body = read_all(body, MAX_ANSWER_BYTES).await?;
+        let json: &[u8] = if body.is_empty() { b"null" } else { &body };
+        Ok(Reply {
+            value: serde_json::from_slice(json)
+                .map_err(|error| Error::Answer(error.to_string()))?,
+            index: header("X-Nomad-Index")
+                .and_then(|index| index.parse().ok())
+                .unwrap_or(0),
+            next_token: header("X-Nomad-NextToken")
+                .filter(|token| !token.is_empty())
+                .map(String::from),
+        })
+    }
+}
+
+impl<T: DeserializeOwned + 'static> IntoFuture for Call<T> {
+    type Output = Result<T, Error>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async { Ok(self.reply().await?.value) })
+    }
+}
+
+async fn in_time<F: Future>(future: F) -> Result<F::Output, Error> {
+    let outcome = tokio::time::timeout(ANSWER_TIMEOUT, future).await;
+    outcome.map_err(|_| Error::TimedOut(ANSWER_TIMEOUT))
+}
+
+async fn read_all(body: Incoming, limit: usize) -> Result<Bytes, Error> {
+    let body = in_time(Limited::new(body, limit).collect()).await?;
+    Ok(body
+        .map_err(|error| Error::Broken(root_cause(&*error)))?
+        .to_bytes())
+}

@@ -1,0 +1,109 @@
+//! The endpoints, each with its method, path, body and answer.
+
+use http::Method;
+use muster_model::job::Job;
+use muster_model::namespace::Namespace;
+use muster_model::pool::Pool;
+use muster_model::scheduler_config::SchedulerConfig;
+use serde::de::IgnoredAny;
+
+use super::{Call, Client};
+use crate::view::*;
+
+/// One line for each endpoint: `name(path parameters) METHOD [path] body -> answer`.
+macro_rules! endpoints {
+    ($($(#[$meta:meta])* $name:ident($($parameter:ident),*)
+        $method:ident [$($element:expr),+] $(($body:ty))? -> $answer:ty;)+) => {
+        impl Client {$(
+            $(#[$meta])*
+            pub fn $name(&self, $($parameter: &str,)* $(body: &$body)?) -> Call<$answer> {
+                Call::new(self, Method::$method, &[$($element),+]) $(.body::<$body>(body))?
+            }
+        )+}
+    };
+}
+
+endpoints! {
+    jobs() GET ["jobs"] -> Vec<JobStub>;
+    job(id) GET ["job", id] -> Job;
+    job_summary(id) GET ["job", id, "summary"] -> JobSummary;
+    job_versions(id) GET ["job", id, "versions"] -> JobVersions;
+    /// Takes `version`.
+    job_submission(id) GET ["job", id, "submission"] -> Submission;
+    job_allocations(id) GET ["job", id, "allocations"] -> Vec<AllocationStub>;
+    job_evaluations(id) GET ["job", id, "evaluations"] -> Vec<Evaluation>;
+    job_deployments(id) GET ["job", id, "deployments"] -> Vec<Deployment>;
+    latest_deployment(id) GET ["job", id, "deployment"] -> Option<Deployment>;
+    scale_status(id) GET ["job", id, "scale"] -> ScaleStatus;
+    register() PUT ["jobs"] (RegisterRequest) -> JobResponse;
+    validate() PUT ["validate", "job"] (ValidateRequest) -> ValidateResponse;
+    plan(id) PUT ["job", id, "plan"] (PlanRequest) -> PlanResponse;
+    stop_job(id) DELETE ["job", id] -> JobResponse;
+    scale(id) PUT ["job", id, "scale"] (ScaleRequest) -> JobResponse;
+    revert(id) PUT ["job", id, "revert"] (RevertRequest) -> JobResponse;
+    evaluate(id) PUT ["job", id, "evaluate"] (EvaluateRequest) -> JobResponse;
+    dispatch(id) PUT ["job", id, "dispatch"] (DispatchRequest) -> DispatchResponse;
+    force_periodic(id) PUT ["job", id, "periodic", "force"] -> JobResponse;
+    tag(id, name) PUT ["job", id, "versions", name, "tag"] (TagRequest) -> IgnoredAny;
+    untag(id, name) DELETE ["job", id, "versions", name, "tag"] -> IgnoredAny;
+
+    allocations() GET ["allocations"] -> Vec<AllocationStub>;
+    allocation(id) GET ["allocation", id] -> Allocation;
+    stop_allocation(id) PUT ["allocation", id, "stop"] -> AllocationStopResponse;
+    signal(id) PUT ["client", "allocation", id, "signal"] (SignalRequest) -> IgnoredAny;
+    restart(id) PUT ["client", "allocation", id, "restart"] (RestartRequest) -> IgnoredAny;
+    /// Takes `path`.
+    list_files(id) GET ["client", "fs", "ls", id] -> Vec<FileInfo>;
+    /// Takes `path`.
+    file_info(id) GET ["client", "fs", "stat", id] -> FileInfo;
+    /// A stream of bytes. Takes `path`, `offset` and `limit`.
+    read_file(id) GET ["client", "fs", "readat", id] -> ();
+    /// A stream of frames. Takes `path`, `origin` and `offset`.
+    follow_file(id) GET ["client", "fs", "stream", id] -> ();
+    /// A stream of frames, or with `plain` of bytes. Takes `task`, `type`, `origin`, `offset` and `follow`.
+    logs(id) GET ["client", "fs", "logs", id] -> ();
+
+    evaluations() GET ["evaluations"] -> Vec<Evaluation>;
+    evaluation(id) GET ["evaluation", id] -> Evaluation;
+    evaluation_allocations(id) GET ["evaluation", id, "allocations"] -> Vec<AllocationStub>;
+
+    deployments() GET ["deployments"] -> Vec<Deployment>;
+    deployment(id) GET ["deployment", id] -> Deployment;
+    /// `action` is `promote`, `pause` or `fail`.
+    change_deployment(action, id) PUT ["deployment", action, id] (DeploymentRequest) -> DeploymentResponse;
+
+    nodes() GET ["nodes"] -> Vec<NodeStub>;
+    node(id) GET ["node", id] -> Node;
+    node_allocations(id) GET ["node", id, "allocations"] -> Vec<Allocation>;
+    drain(id) PUT ["node", id, "drain"] (DrainRequest) -> NodeUpdateResponse;
+    set_eligibility(id) PUT ["node", id, "eligibility"] (EligibilityRequest) -> NodeUpdateResponse;
+    /// Takes `node_id`; without it, the agent's own node answers.
+    node_meta() GET ["client", "metadata"] -> NodeMeta;
+    /// Takes `node_id`; without it, the agent's own node answers.
+    set_node_meta() POST ["client", "metadata"] (NodeMetaRequest) -> NodeMeta;
+
+    pools() GET ["node", "pools"] -> Vec<Pool>;
+    pool(name) GET ["node", "pool", name] -> Pool;
+    pool_nodes(name) GET ["node", "pool", name, "nodes"] -> Vec<NodeStub>;
+    pool_jobs(name) GET ["node", "pool", name, "jobs"] -> Vec<JobStub>;
+    put_pool() PUT ["node", "pools"] (Pool) -> IgnoredAny;
+    delete_pool(name) DELETE ["node", "pool", name] -> IgnoredAny;
+
+    namespaces() GET ["namespaces"] -> Vec<Namespace>;
+    read_namespace(name) GET ["namespace", name] -> Namespace;
+    put_namespace() PUT ["namespace"] (Namespace) -> IgnoredAny;
+    delete_namespace(name) DELETE ["namespace", name] -> IgnoredAny;
+
+    search() PUT ["search"] (SearchRequest) -> SearchResponse;
+    members() GET ["agent", "members"] -> Members;
+    /// The leader's RPC address.
+    leader() GET ["status", "leader"] -> String;
+    /// What the agent says about itself.
+    agent() GET ["agent", "self"] -> serde_json::Value;
+    scheduler_config() GET ["operator", "scheduler", "configuration"] -> SchedulerConfigResponse;
+    /// Takes `cas`.
+    set_scheduler_config() PUT ["operator", "scheduler", "configuration"] (SchedulerConfig) -> SchedulerConfigUpdate;
+    collect_garbage() PUT ["system", "gc"] -> IgnoredAny;
+    /// A stream of documents. Takes `topic`, any number of times, and `index`.
+    events() GET ["event", "stream"] -> ();
+}

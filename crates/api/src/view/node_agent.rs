@@ -1,0 +1,48 @@
+//! What a node's own agent takes and gives under `/v1/client/`.
+
+use std::collections::BTreeMap;
+
+use super::shape::{Date, shapes};
+
+shapes! {
+    pub struct FileInfo {
+        name: String,
+        is_dir: bool,
+        size: u64,
+        file_mode: String,
+        mod_time: Date,
+        content_type: String,
+    }
+
+    /// A piece of a file that is being followed. One without data is a sign of life, or an event.
+    pub struct StreamFrame {
+        /// In base64.
+        data: String,
+    }
+
+    pub struct SignalRequest {
+        /// Empty for all tasks.
+        task: String,
+        signal: String,
+    }
+
+    pub struct RestartRequest {
+        /// Empty for all running tasks.
+        task_name: String,
+        /// Those that have ended too.
+        all_tasks: bool,
+    }
+
+    pub struct NodeMeta {
+        /// `configured` with `dynamic` applied.
+        meta: BTreeMap<String, String>,
+        /// `None` hides a configured key.
+        dynamic: BTreeMap<String, Option<String>>,
+        configured as "Static": BTreeMap<String, String>,
+    }
+
+    pub struct NodeMetaRequest {
+        /// `None` removes a key.
+        meta: BTreeMap<String, Option<String>>,
+    }
+}
