@@ -8,6 +8,7 @@ use muster_model::time::Timestamp;
 
 use super::allocation::AllocationStub;
 use super::diff::JobDiff;
+use super::evaluation::Evaluation;
 use super::job::Submission;
 use super::metrics::Metrics;
 use super::shape::{Date, or_null, shapes};
@@ -136,6 +137,8 @@ shapes! {
         annotations: PlanAnnotations,
         #[serde(serialize_with = "or_null")]
         failed_groups as "FailedTGAllocs": BTreeMap<String, Metrics>,
+        #[serde(serialize_with = "or_null")]
+        created_evals: Vec<Evaluation>,
         next_periodic_launch: Date,
         warnings: String,
         index: Index,

@@ -1,5 +1,7 @@
 //! Whole servers, seen through their routes, their RPC port and their files.
 
+mod nodes;
+mod routes;
 mod storage;
 
 use std::path::Path;

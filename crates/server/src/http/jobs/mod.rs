@@ -3,6 +3,7 @@
 mod admission;
 mod changes;
 mod children;
+mod previews;
 mod reads;
 
 use axum::response::Response;
@@ -69,6 +70,7 @@ pub(super) async fn route(call: Call, path: &str) -> Result<Response> {
         (Verb::Get, "deployment") => deployments::latest_of_job(call, job).await,
         (Verb::Get, "services") => Ok(call.nothing()),
         (Verb::Put, "") => changes::register(call, Some(job.id())).await,
+        (Verb::Put, "plan") => previews::plan(call, job).await,
         (Verb::Put, "scale") => changes::scale(call, job).await,
         (Verb::Put, "evaluate") => changes::evaluate(call, job).await,
         (Verb::Put, "revert") => changes::revert(call, job).await,

@@ -1,0 +1,64 @@
+//! Reading a job file and planning a job, neither of which changes anything.
+
+use axum::response::Response;
+use muster_api::view::{Date, DesiredUpdates, Metrics, PlanAnnotations, PlanRequest, PlanResponse};
+use muster_model::id::JobKey;
+use muster_scheduler::{UpdateCounts, dry_run};
+
+use super::admission::{self, Admitted};
+use crate::http::call::Call;
+use crate::http::{Error, Result, allocations};
+use crate::store::now;
+
+pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
+    let request: PlanRequest = call.body().await?;
+    let Admitted { job, warnings } = admission::admit(&call, request.job, Some(key.id()))?;
+    let (state, now) = (call.state(), now());
+    let work = move || {
+        let old = state.job(&job.key()).map(|record| &**record.job());
+        let trial = dry_run(&state, job.clone(), now).map_err(Error::refused)?;
+        let diff = None;
+        let schedule = job.periodic.as_ref().filter(|periodic| periodic.enabled());
+        Result::<_>::Ok(PlanResponse {
+            job_modify_index: old.map_or(0, |old| old.job_modify_index()),
+            diff,
+            annotations: PlanAnnotations {
+                updates: trial
+                    .updates
+                    .iter()
+                    .map(|(group, counts)| (group.clone(), desired(counts)))
+                    .collect(),
+                preempted_allocs: trial
+                    .preempted
+                    .iter()
+                    .map(|it| allocations::stub(&state, it))
+                    .collect(),
+            },
+            failed_groups: Metrics::by_group(&trial.failures),
+            created_evals: trial
+                .created_evals
+                .iter()
+                .map(|it| (&**it).into())
+                .collect(),
+            next_periodic_launch: Date(schedule.and_then(|periodic| periodic.next_after(now))),
+            warnings,
+            index: state.index(),
+        })
+    };
+    let response = call.compute(work).await??;
+    Ok(call.answer(response.index, &response))
+}
+
+fn desired(counts: &UpdateCounts) -> DesiredUpdates {
+    DesiredUpdates {
+        ignore: counts.ignore,
+        place: counts.place,
+        migrate: counts.migrate,
+        stop: counts.stop,
+        in_place_update: counts.in_place,
+        destructive_update: counts.destructive,
+        canary: counts.canary,
+        preemptions: counts.preemptions,
+        ..DesiredUpdates::default()
+    }
+}

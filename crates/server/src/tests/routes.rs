@@ -1,0 +1,410 @@
+//! The routes that need no node.
+
+use futures::{FutureExt, StreamExt};
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+use super::{config, ids, job, start, until};
+use crate::Server;
+
+async fn server() -> (Server, TempDir) {
+    let directory = tempdir().unwrap();
+    (start(directory.path()).await, directory)
+}
+
+fn with(mut job: Value, key: &str, value: Value) -> Value {
+    job[key] = value;
+    job
+}
+
+/// It has no evaluations, so it changes only when the test changes it.
+fn parent(id: &str) -> Value {
+    with(job(id), "ParameterizedJob", json!({}))
+}
+
+/// The ids on each page of a list.
+async fn pages(server: &Server, path: &str) -> Vec<Vec<String>> {
+    let (mut pages, mut token) = (Vec::new(), String::new());
+    loop {
+        let page = server
+            .send("GET", &format!("{path}&next_token={token}"), "")
+            .await;
+        pages.push(ids(&page.json()).into_iter().map(Into::into).collect());
+        let Some(next) = page.header("x-nomad-nexttoken") else {
+            return pages;
+        };
+        token = form_urlencoded::byte_serialize(next.as_bytes()).collect();
+    }
+}
+
+#[tokio::test]
+async fn bad_requests_are_told_why_and_change_nothing() {
+    let (server, _directory) = server().await;
+    let wrapped = |key, value| json!({"Job": with(job("j"), key, value)}).to_string();
+    let deep = format!(
+        r#"{{"Job":{{"TaskGroups":[{{"Tasks":[{{"Config":{{"a":{}"#,
+        "[".repeat(10_000)
+    );
+    for (method, path, body, status, words) in [
+        ("PUT", "/v1/jobs", String::new(), 400, "body is empty"),
+        ("PUT", "/v1/jobs", "{}".into(), 400, "Job must be specified"),
+        ("PUT", "/v1/jobs", "{\n\"Job\": x".into(), 400, "line 2"),
+        ("PUT", "/v1/jobs", deep, 400, "recursion limit"),
+        (
+            "PUT",
+            "/v1/jobs",
+            " ".repeat(17 << 20),
+            413,
+            "limit of 16777216",
+        ),
+        (
+            "PUT",
+            "/v1/jobs",
+            wrapped("Priorty", json!(1)),
+            400,
+            "Priorty",
+        ),
+        (
+            "POST",
+            "/v1/jobs",
+            wrapped("Priority", json!(101)),
+            500,
+            "100",
+        ),
+        (
+            "PUT",
+            "/v1/jobs",
+            wrapped("Namespace", json!("x")),
+            500,
+            "nonexistent namespace",
+        ),
+        (
+            "PUT",
+            "/v1/jobs",
+            wrapped("NodePool", json!("x")),
+            500,
+            "nonexistent node pool",
+        ),
+        (
+            "PUT",
+            "/v1/jobs",
+            wrapped("Region", json!("mars")),
+            500,
+            "No path to region",
+        ),
+        (
+            "PUT",
+            "/v1/job/k",
+            wrapped("Name", json!("j")),
+            400,
+            "does not match",
+        ),
+        (
+            "PUT",
+            "/v1/namespace",
+            r#"{"Name":"a b"}"#.into(),
+            500,
+            "invalid name",
+        ),
+        (
+            "PUT",
+            "/v1/namespace",
+            r#"{"Name":"a","Quota":"q"}"#.into(),
+            500,
+            "Quota",
+        ),
+        (
+            "PUT",
+            "/v1/node/pools",
+            r#"{"Name":"all"}"#.into(),
+            400,
+            "not allowed",
+        ),
+        ("DELETE", "/v1/jobs", String::new(), 405, "Invalid method"),
+        ("GET", "/v1/job/j", String::new(), 404, "job not found"),
+        ("GET", "/v1/job/%ff", String::new(), 400, "UTF-8"),
+        (
+            "GET",
+            "/v1/allocation/abc",
+            String::new(),
+            400,
+            "not a UUID",
+        ),
+        (
+            "GET",
+            "/v1/jobs?index=x",
+            String::new(),
+            400,
+            "Invalid index",
+        ),
+        (
+            "GET",
+            "/v1/jobs?index=1&wait=x",
+            String::new(),
+            400,
+            "Invalid wait",
+        ),
+        (
+            "GET",
+            "/v1/nodes?next_token=x",
+            String::new(),
+            400,
+            "Invalid next_token",
+        ),
+        (
+            "GET",
+            "/v1/client/stats",
+            String::new(),
+            400,
+            "node_id not provided",
+        ),
+        ("GET", "/v1/nothing", String::new(), 404, "no such route"),
+    ] {
+        let answer = server.send(method, path, body).await;
+        assert_eq!(answer.status, status, "{path}: {}", answer.text);
+        assert!(answer.text.contains(words), "{path}: {}", answer.text);
+    }
+    assert_eq!(server.get("/v1/jobs?namespace=*").await, json!([]));
+}
+
+#[tokio::test]
+async fn pages_cover_a_list_once_in_either_direction() {
+    let (server, _directory) = server().await;
+    let mut evals = Vec::new();
+    for id in ["a.b", "a/summary", "a%41", "añ", "b"] {
+        evals.push(
+            server.register(job(id)).await["EvalID"]
+                .as_str()
+                .unwrap()
+                .to_owned(),
+        );
+    }
+    let forward = pages(&server, "/v1/jobs?per_page=1&prefix=a").await;
+    assert_eq!(forward, [["a%41"], ["a.b"], ["a/summary"], ["añ"]]);
+    let backward = pages(&server, "/v1/jobs?per_page=3&reverse=true&namespace=*").await;
+    assert_eq!(backward, [&["b", "añ", "a/summary"][..], &["a.b", "a%41"]]);
+    assert_eq!(server.get("/v1/job/a%2Fsummary").await["ID"], "a/summary");
+    assert_eq!(
+        server.get("/v1/job/a/summary/summary").await["JobID"],
+        "a/summary"
+    );
+
+    until(async || server.get("/v1/evaluations?status=pending").await == json!([])).await;
+    evals.reverse();
+    let newest_first = pages(
+        &server,
+        "/v1/evaluations?per_page=2&reverse=true&status=complete",
+    )
+    .await;
+    assert_eq!(newest_first.concat(), evals);
+}
+
+#[tokio::test]
+async fn a_long_list_is_streamed_from_one_snapshot() {
+    let (server, _directory) = server().await;
+    for number in 0..8 {
+        let meta = json!({"padding": "x".repeat(50_000)});
+        server
+            .register(with(parent(&format!("job-{number}")), "Meta", meta))
+            .await;
+    }
+    let body = server
+        .open("GET", "/v1/jobs?meta=true", String::new())
+        .await
+        .into_body();
+    server
+        .send("DELETE", "/v1/job/job-7?purge=true", "")
+        .await
+        .json();
+    let chunks: Vec<_> = body.into_data_stream().map(Result::unwrap).collect().await;
+    assert!(chunks.len() > 2);
+    assert_eq!(
+        ids(&serde_json::from_slice(&chunks.concat()).unwrap()).len(),
+        8
+    );
+}
+
+#[tokio::test]
+async fn a_blocking_query_waits_for_its_own_object() {
+    let (server, _directory) = server().await;
+    let index = server.register(parent("watched")).await["Index"].clone();
+    let timed_out = server
+        .send(
+            "GET",
+            &format!("/v1/job/watched?index={index}&wait=1ms"),
+            "",
+        )
+        .await;
+    assert_eq!(
+        timed_out.header("x-nomad-index"),
+        Some(index.to_string().as_str())
+    );
+
+    let path = format!("/v1/job/watched?index={index}");
+    let mut waiting = Box::pin(server.get(&path));
+    assert!((&mut waiting).now_or_never().is_none());
+    server.register(parent("other")).await;
+    assert!((&mut waiting).now_or_never().is_none());
+    server
+        .register(with(parent("watched"), "Priority", json!(7)))
+        .await;
+    assert_eq!(waiting.await["Priority"], 7);
+}
+
+#[tokio::test]
+async fn writes_can_be_guarded_by_an_index() {
+    let (server, _directory) = server().await;
+    let create = json!({"Job": job("j"), "EnforceIndex": true, "JobModifyIndex": 0});
+    server.put("/v1/jobs", create.clone()).await;
+    assert!(
+        server
+            .send("PUT", "/v1/jobs", create)
+            .await
+            .text
+            .contains("Enforcing job modify index 0")
+    );
+
+    let path = "/v1/operator/scheduler/configuration";
+    let guarded = format!(
+        "{path}?cas={}",
+        server.get(path).await["SchedulerConfig"]["ModifyIndex"]
+    );
+    assert_eq!(
+        server
+            .put(&guarded, json!({"RejectJobRegistration": true}))
+            .await["Updated"],
+        true
+    );
+    assert_eq!(server.put(&guarded, json!({})).await["Updated"], false);
+    assert_eq!(
+        server
+            .send("PUT", "/v1/jobs", json!({"Job": job("k")}))
+            .await
+            .status,
+        403
+    );
+}
+
+#[tokio::test]
+async fn scaling_keeps_to_the_cluster_s_limit() {
+    let directory = tempdir().unwrap();
+    let mut config = config(directory.path());
+    config.jobs.max_count = 5;
+    let server = Server::start(config).await.unwrap();
+    server.register(job("j")).await;
+    for (count, status) in [(5, 200), (6, 400), (-1, 400)] {
+        let request = json!({"Count": count, "Target": {"Group": "g"}});
+        assert_eq!(
+            server.send("PUT", "/v1/job/j/scale", request).await.status,
+            status
+        );
+    }
+    assert_eq!(
+        server.get("/v1/job/j/scale").await["TaskGroups"]["g"]["Desired"],
+        5
+    );
+}
+
+#[tokio::test]
+async fn a_namespace_can_forbid_a_driver() {
+    let (server, _directory) = server().await;
+    let rules = json!({"DisabledTaskDrivers": ["raw_exec"]});
+    server
+        .put(
+            "/v1/namespace/safe",
+            json!({"Name": "safe", "Capabilities": rules}),
+        )
+        .await;
+    let answer = server
+        .send("PUT", "/v1/jobs?namespace=safe", json!({"Job": job("j")}))
+        .await;
+    assert!(
+        answer.text.contains(r#"driver "raw_exec" is not allowed"#),
+        "{}",
+        answer.text
+    );
+}
+
+#[tokio::test]
+async fn a_repeated_dispatch_finds_its_child() {
+    let (server, _directory) = server().await;
+    server.register(parent("p")).await;
+    let dispatch = async |token| {
+        let path = format!("/v1/job/p/dispatch?idempotency_token={token}");
+        server.put(&path, json!({"Payload": "aGk="})).await["DispatchedJobID"].clone()
+    };
+    let child = dispatch("a").await;
+    assert_eq!(dispatch("a").await, child);
+    assert_ne!(dispatch("b").await, child);
+    assert_eq!(
+        server
+            .get(&format!("/v1/job/{}", child.as_str().unwrap()))
+            .await["Payload"],
+        "aGk="
+    );
+}
+
+#[tokio::test]
+async fn a_periodic_job_launches_by_itself() {
+    let (server, _directory) = server().await;
+    server
+        .register(with(job("p"), "Periodic", json!({"Spec": "* * * * * * *"})))
+        .await;
+    until(async || !ids(&server.get("/v1/jobs?prefix=p/periodic-").await).is_empty()).await;
+}
+
+#[tokio::test]
+async fn search_finds_ids_by_their_start_and_names_by_any_part() {
+    let (server, _directory) = server().await;
+    for number in 10..31 {
+        server.register(parent(&format!("Shop-{number}"))).await;
+    }
+    let found = server
+        .put("/v1/search", json!({"Prefix": "Shop", "Context": "all"}))
+        .await;
+    assert_eq!(
+        (&found["Matches"]["jobs"][19], &found["Truncations"]["jobs"]),
+        (&json!("Shop-29"), &json!(true))
+    );
+    let found = server
+        .put(
+            "/v1/search/fuzzy",
+            json!({"Text": "OP-3", "Context": "jobs"}),
+        )
+        .await;
+    assert_eq!(
+        found["Matches"],
+        json!({"jobs": [{"ID": "Shop-30", "Scope": ["default", "Shop-30"]}]})
+    );
+}
+
+#[tokio::test]
+async fn the_event_stream_replays_and_then_follows_what_is_asked_for() {
+    let (server, _directory) = server().await;
+    server.register(parent("wanted")).await;
+    let stream = server
+        .open(
+            "GET",
+            "/v1/event/stream?topic=Job:wanted&index=1",
+            String::new(),
+        )
+        .await;
+    server.register(parent("other")).await;
+    server
+        .send("DELETE", "/v1/job/wanted?purge=true", "")
+        .await
+        .json();
+
+    let event =
+        |line: bytes::Bytes| serde_json::from_slice::<Value>(&line).unwrap()["Events"][0].take();
+    let lines = stream.into_body().into_data_stream().take(2);
+    let events: Vec<_> = lines.map(|line| event(line.unwrap())).collect().await;
+    assert_eq!(
+        (&events[0]["Type"], &events[0]["Key"]),
+        (&json!("JobRegistered"), &json!("wanted"))
+    );
+    assert_eq!(
+        (&events[1]["Type"], &events[1]["Payload"]["Deleted"]),
+        (&json!("JobDeregistered"), &json!(true))
+    );
+}
