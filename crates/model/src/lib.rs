@@ -5,6 +5,7 @@
 
 pub mod allocation;
 pub mod deployment;
+pub mod environment;
 pub mod evaluation;
 pub mod id;
 pub mod job;

@@ -1,0 +1,210 @@
+//! What a task is told about itself: its variables, and the `${…}` in its job that only a node can fill in.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use crate::allocation::Allocation;
+use crate::job::{Task, TextMap};
+use crate::node::Fingerprint;
+use crate::resources::PortGrant;
+use crate::suggest::did_you_mean;
+
+/// Where a task runs. Directories are as the task sees them.
+pub struct Site<'a> {
+    pub node: &'a Fingerprint,
+    pub region: &'a str,
+    pub alloc_dir: &'a str,
+    pub local_dir: &'a str,
+    pub secrets_dir: &'a str,
+    /// The host's variables that the task may have. Everything else overrides them.
+    pub inherited: TextMap,
+}
+
+pub struct Environment<'a> {
+    node: &'a Fingerprint,
+    region: &'a str,
+    variables: TextMap,
+}
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[error("${{{name}}} is neither a variable of the task nor a property of the node; {hint}")]
+pub struct UnknownReference {
+    name: String,
+    hint: String,
+}
+
+impl<'a> Environment<'a> {
+    pub fn new(allocation: &Allocation, task: &Task, site: Site<'a>) -> Self {
+        let mut this = Self {
+            node: site.node,
+            region: site.region,
+            variables: site.inherited,
+        };
+        this.set("NOMAD_ALLOC_DIR", site.alloc_dir);
+        this.set("NOMAD_TASK_DIR", site.local_dir);
+        this.set("NOMAD_SECRETS_DIR", site.secrets_dir);
+        this.set_names(allocation, task);
+        this.set_limits(allocation, task);
+        for port in &allocation.grant().ports {
+            this.set_port(port, task);
+        }
+        this.set_interpolated(meta_variables(allocation, task));
+        this.set_interpolated(task.env.clone());
+        this
+    }
+
+    /// Characters that have no place in a variable's name become `_`.
+    pub fn into_variables(self) -> TextMap {
+        let allowed = |each: char| each.is_ascii_alphanumeric() || matches!(each, '_' | '.');
+        let variables = self.variables.into_iter();
+        variables
+            .map(|(name, value)| (name.replace(|each| !allowed(each), "_"), value))
+            .collect()
+    }
+
+    /// For `env`, `meta` and the like, where a reference to nothing stays as it was written.
+    pub fn interpolate(&self, text: &str) -> String {
+        let mut filled = String::new();
+        let mut rest = text;
+        while let Some((before, name, after)) = split_reference(rest) {
+            let reference = &rest[before.len()..rest.len() - after.len()];
+            filled += before;
+            filled += self.lookup(name).as_deref().unwrap_or(reference);
+            rest = after;
+        }
+        filled + rest
+    }
+
+    /// For a driver's `config`, where a reference to nothing is an error and `$${` stands for `${`.
+    pub fn interpolate_strictly(&self, text: &str) -> Result<String, UnknownReference> {
+        let mut pieces = Vec::new();
+        for mut rest in text.split("$${") {
+            let mut filled = String::new();
+            while let Some((before, name, after)) = split_reference(rest) {
+                filled += &before.replace("%%{", "%{");
+                filled += &self.resolve(name.trim())?;
+                rest = after;
+            }
+            pieces.push(filled + &rest.replace("%%{", "%{"));
+        }
+        Ok(pieces.join("${"))
+    }
+
+    /// Also takes the forms `env["a-b"]` and `attr["a.b"]`.
+    fn resolve(&self, expression: &str) -> Result<String, UnknownReference> {
+        let dotted = expression.replace("[\"", ".").replace("\"]", "");
+        let name = dotted.strip_prefix("env.").unwrap_or(&dotted);
+        self.lookup(name).ok_or_else(|| UnknownReference {
+            name: expression.into(),
+            hint: did_you_mean(name, self.variables.keys().map(String::as_str))
+                .unwrap_or_else(|| "a shell's own variable is written $NAME".into()),
+        })
+    }
+
+    fn lookup(&self, name: &str) -> Option<String> {
+        let cleaned = || {
+            let mut variables = self.variables.iter();
+            variables.find_map(|(key, value)| (key.replace('-', "_") == name).then_some(value))
+        };
+        let variable = self.variables.get(name).or_else(cleaned).cloned();
+        variable.or_else(|| match name {
+            "node.region" => Some(self.region.into()),
+            _ => self.node.property(name),
+        })
+    }
+
+    fn set(&mut self, name: impl Into<String>, value: impl ToString) {
+        self.variables.insert(name.into(), value.to_string());
+    }
+
+    /// They may refer to what is already set, but not to each other.
+    fn set_interpolated(&mut self, variables: TextMap) {
+        let filled: Vec<_> = variables
+            .iter()
+            .map(|(name, value)| (self.interpolate(name), self.interpolate(value)))
+            .collect();
+        self.variables.extend(filled);
+    }
+
+    fn set_names(&mut self, allocation: &Allocation, task: &Task) {
+        let job = allocation.job();
+        self.set("NOMAD_ALLOC_ID", allocation.id());
+        self.set("NOMAD_SHORT_ALLOC_ID", allocation.id().short());
+        self.set("NOMAD_ALLOC_NAME", allocation.name());
+        self.set("NOMAD_ALLOC_INDEX", allocation.index());
+        self.set("NOMAD_TASK_NAME", &task.name);
+        self.set("NOMAD_GROUP_NAME", allocation.group().name());
+        self.set("NOMAD_JOB_ID", job.id());
+        self.set("NOMAD_JOB_NAME", job.name());
+        if !job.parent_id().is_empty() {
+            self.set("NOMAD_JOB_PARENT_ID", job.parent_id());
+        }
+        self.set("NOMAD_NAMESPACE", job.namespace());
+        self.set("NOMAD_DC", &self.node.datacenter);
+        self.set("NOMAD_REGION", self.region);
+    }
+
+    fn set_limits(&mut self, allocation: &Allocation, task: &Task) {
+        let resources = task.resources();
+        let mut grants = allocation.grant().cores.iter();
+        match grants.find(|grant| grant.task == task.name) {
+            Some(grant) => {
+                let cores: Vec<_> = grant.cores.iter().map(u16::to_string).collect();
+                self.set("NOMAD_CPU_CORES", cores.join(","));
+                self.set("NOMAD_CPU_LIMIT", grant.mhz);
+            }
+            None => self.set("NOMAD_CPU_LIMIT", resources.cpu()),
+        }
+        self.set("NOMAD_MEMORY_LIMIT", resources.memory_mb());
+        if allocation.template.oversubscribed && resources.memory_max_mb() > 0 {
+            self.set("NOMAD_MEMORY_MAX_LIMIT", resources.memory_max_mb());
+        }
+    }
+
+    fn set_port(&mut self, grant: &PortGrant, task: &Task) {
+        let sibling = grant.task.as_ref().filter(|owner| **owner != task.name);
+        let label = match sibling {
+            Some(owner) => format!("{owner}_{}", grant.label),
+            None => grant.label.clone(),
+        };
+        let mapped = u16::try_from(grant.to).ok().filter(|to| *to > 0);
+        let inner = mapped.unwrap_or(grant.port);
+        let address = SocketAddr::new(grant.address, grant.port);
+        self.set(format!("NOMAD_PORT_{label}"), inner);
+        self.set(format!("NOMAD_IP_{label}"), grant.address);
+        self.set(format!("NOMAD_ADDR_{label}"), address);
+        if sibling.is_none() {
+            let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
+            self.set(format!("NOMAD_{family}_{label}"), grant.address);
+            self.set(format!("NOMAD_ALLOC_PORT_{label}"), inner);
+            self.set(format!("NOMAD_HOST_PORT_{label}"), grant.port);
+            self.set(format!("NOMAD_HOST_IP_{label}"), grant.address);
+            self.set(format!("NOMAD_HOST_ADDR_{label}"), address);
+        }
+    }
+}
+
+/// The innermost block wins. Each key is also offered in capitals.
+fn meta_variables(allocation: &Allocation, task: &Task) -> TextMap {
+    let job = allocation.job();
+    let optional = job
+        .parameterized
+        .iter()
+        .flat_map(|each| &each.meta_optional);
+    let mut meta: BTreeMap<_, _> = optional.map(|key| (key.as_str(), "")).collect();
+    meta.extend(job.meta_for(allocation.group(), task));
+    let capitals = meta.iter().map(|(key, value)| (key.to_uppercase(), value));
+    capitals
+        .chain(meta.iter().map(|(key, value)| ((*key).to_owned(), value)))
+        .map(|(key, value)| (format!("NOMAD_META_{key}"), (*value).to_owned()))
+        .collect()
+}
+
+/// The text before the first `${name}`, the name, and the text after it.
+fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
+    let end = text
+        .find("${")
+        .and_then(|open| Some(open + text[open..].find('}')?))?;
+    let (before, name) = text[..end].rsplit_once("${")?;
+    Some((before, name, &text[end + 1..]))
+}

@@ -1,0 +1,210 @@
+//! An allocation's directory: its layout, and reading from it without leaving it.
+
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, lchown};
+use std::path::{Component, Path, PathBuf};
+
+use muster_model::id::AllocId;
+use nix::libc;
+
+use crate::files::{FileError, PRIVATE, create_dir, failed};
+use crate::supervisor::Account;
+
+const SHARED: &str = "alloc";
+const SECRETS: &str = "secrets";
+const READABLE: u32 = 0o755;
+const OPEN_TO_ALL: u32 = 0o777;
+
+#[derive(Clone, Debug)]
+pub(crate) struct AllocDir(PathBuf);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum AccessError {
+    #[error("Path escapes the alloc directory")]
+    Escapes,
+    #[error("Reading secret file prohibited: {}", .0.display())]
+    Secret(PathBuf),
+    #[error("{}: no such file or directory", .0.display())]
+    Missing(PathBuf),
+    #[error("{0:?} is not a regular file")]
+    NotRegular(PathBuf),
+    #[error("{}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+impl AllocDir {
+    /// `base` must be free of links, as paths are checked against it after they are resolved.
+    pub(crate) fn new(base: &Path, id: AllocId) -> Self {
+        Self(base.join(id.to_string()))
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn shared(&self) -> PathBuf {
+        self.0.join(SHARED)
+    }
+
+    pub(crate) fn logs(&self) -> PathBuf {
+        self.shared().join("logs")
+    }
+
+    pub(crate) fn task(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub(crate) fn local(&self, task: &str) -> PathBuf {
+        self.task(task).join("local")
+    }
+
+    pub(crate) fn secrets(&self, task: &str) -> PathBuf {
+        self.task(task).join(SECRETS)
+    }
+
+    /// Whether a task of this name can have a directory of its own.
+    pub(crate) fn admits(task: &str) -> bool {
+        !matches!(task, "" | "." | ".." | SHARED) && !task.contains(['/', '\0'])
+    }
+
+    /// Tasks of different users can only share what everyone may write to.
+    pub(crate) fn create(&self, several_users: bool) -> Result<(), FileError> {
+        let mode = if several_users { OPEN_TO_ALL } else { READABLE };
+        create_dir(&self.0, READABLE)?;
+        create_dir(&self.shared(), mode)?;
+        create_dir(&self.shared().join("data"), mode)?;
+        create_dir(&self.shared().join("tmp"), mode)?;
+        create_dir(&self.logs(), mode).map(drop)
+    }
+
+    pub(crate) fn create_task(&self, name: &str, owner: Option<&Account>) -> Result<(), FileError> {
+        for (path, mode) in [
+            (self.task(name), READABLE),
+            (self.local(name), READABLE),
+            (self.task(name).join("tmp"), READABLE),
+            (self.secrets(name), PRIVATE),
+        ] {
+            if let (true, Some(owner)) = (create_dir(&path, mode)?, owner) {
+                lchown(&path, Some(owner.user), Some(owner.group))
+                    .map_err(failed("change the owner of", &path))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Looks up a path that a user gave. It is judged by where it led, once that can no longer change.
+    pub(crate) fn find(&self, path: &Path) -> Result<Found, AccessError> {
+        let relative = normalize(path).ok_or(AccessError::Escapes)?;
+        self.check(&self.0.join(&relative))?;
+        let problem = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotFound => AccessError::Missing(relative.clone()),
+            _ => AccessError::Io(relative.clone(), error),
+        };
+        let mut options = OpenOptions::new();
+        options.read(true).custom_flags(libc::O_PATH);
+        let handle = options.open(self.0.join(&relative)).map_err(problem)?;
+        let found = Found {
+            metadata: handle.metadata().map_err(problem)?,
+            relative: relative.clone(),
+            handle,
+        };
+        self.check(&fs::read_link(found.pinned()).map_err(problem)?)?;
+        Ok(found)
+    }
+
+    fn check(&self, path: &Path) -> Result<(), AccessError> {
+        let inside = path.strip_prefix(&self.0);
+        let inside = inside.map_err(|_| AccessError::Escapes)?;
+        let mut names = inside.iter();
+        match (names.next(), names.next()) {
+            (Some(task), Some(name)) if task != SHARED && name == SECRETS => {
+                Err(AccessError::Secret(inside.to_owned()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A file or directory that is known to be inside an allocation's directory.
+pub(crate) struct Found {
+    pub(crate) relative: PathBuf,
+    pub(crate) metadata: Metadata,
+    handle: File,
+}
+
+impl Found {
+    /// A name for this very file, whatever has been renamed since.
+    fn pinned(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.handle.as_raw_fd()).into()
+    }
+
+    /// Opening a pipe or a device could block, or worse.
+    pub(crate) fn open(&self) -> Result<File, AccessError> {
+        if !self.metadata.is_file() {
+            return Err(AccessError::NotRegular(self.relative.clone()));
+        }
+        File::open(self.pinned()).map_err(|error| AccessError::Io(self.relative.clone(), error))
+    }
+
+    pub(crate) fn list(&self) -> Result<fs::ReadDir, AccessError> {
+        fs::read_dir(self.pinned()).map_err(|error| AccessError::Io(self.relative.clone(), error))
+    }
+}
+
+/// A path as seen from some root, without `.` and `..`. `None` if it climbs above that root.
+pub(crate) fn normalize(path: &Path) -> Option<PathBuf> {
+    let mut relative = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => relative.push(name),
+            Component::ParentDir => relative.pop().then_some(())?,
+            _ => {}
+        }
+    }
+    Some(relative)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn nothing_outside_and_no_secret_can_be_read() {
+        let base = tempfile::tempdir().unwrap();
+        let dir = AllocDir::new(&base.path().canonicalize().unwrap(), AllocId::MIN);
+        dir.create(false).unwrap();
+        dir.create_task("web", None).unwrap();
+        let (outside, local) = (base.path().join("outside"), dir.local("web"));
+        for file in [
+            &outside,
+            &dir.secrets("web").join("key"),
+            &local.join("file"),
+        ] {
+            fs::write(file, "text").unwrap();
+        }
+        symlink(&outside, local.join("out")).unwrap();
+        symlink("../secrets", local.join("hidden")).unwrap();
+        symlink("file", local.join("alias")).unwrap();
+        nix::unistd::mkfifo(&local.join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let read = |path: &str| match dir.find(path.as_ref()).and_then(|found| found.open()) {
+            Ok(file) => io::read_to_string(file).unwrap(),
+            Err(error) => error.to_string(),
+        };
+        for (path, expected) in [
+            ("/web/local/file", "text"),
+            ("alloc/../web/local/alias", "text"),
+            ("../outside", "escapes"),
+            ("web/local/out", "escapes"),
+            ("web//secrets/./key", "prohibited"),
+            ("web/local/hidden/key", "prohibited"),
+            ("web/local/pipe", "not a regular file"),
+            ("web/absent", "no such file"),
+        ] {
+            assert!(read(path).contains(expected), "{path}: {}", read(path));
+        }
+    }
+}

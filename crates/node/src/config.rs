@@ -1,0 +1,120 @@
+//! What an operator can set about a node. The defaults are Nomad's.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use muster_model::node::{DEFAULT_DYNAMIC_PORTS, HostVolume};
+use muster_model::pool::DEFAULT_POOL;
+
+/// Credentials of the agent's that its tasks must not inherit.
+const DENIED_VARIABLES: [&str; 13] = [
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "CONSUL_HTTP_TOKEN",
+    "CONSUL_HTTP_TOKEN_FILE",
+    "CONSUL_LICENSE",
+    "CONSUL_TOKEN",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "MUSTER_TOKEN",
+    "NOMAD_LICENSE",
+    "NOMAD_TOKEN",
+    "VAULT_LICENSE",
+    "VAULT_TOKEN",
+];
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    pub region: String,
+    pub datacenter: String,
+    pub class: String,
+    pub pool: String,
+    pub meta: BTreeMap<String, String>,
+    /// The node's identity, and what it needs to find its tasks again.
+    pub state_dir: PathBuf,
+    pub alloc_dir: PathBuf,
+    /// RPC addresses, as `host:port`.
+    pub servers: Vec<String>,
+    pub http_address: String,
+    /// By default the one with the default route, or else loopback.
+    pub network_interface: Option<String>,
+    pub prefer_ipv6: bool,
+    pub host_networks: BTreeMap<String, HostNetwork>,
+    pub host_volumes: BTreeMap<String, HostVolume>,
+    pub dynamic_ports: RangeInclusive<u16>,
+    pub overrides: Overrides,
+    pub reserved: Reserved,
+    pub raw_exec: bool,
+    /// Names, in which `*` stands for any text.
+    pub denied_variables: Vec<String>,
+    pub max_kill_timeout: Duration,
+    /// Beyond this many allocations, the directories of the oldest finished ones are removed.
+    pub gc_max_allocs: usize,
+    /// The soft limit on open files for tasks, if the agent has raised its own.
+    pub task_open_files: Option<u64>,
+    /// Tasks end with the agent, however it ends, because nothing will come back for them.
+    pub ephemeral: bool,
+}
+
+/// Figures to report in place of those that were measured.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub cpu_mhz: Option<i64>,
+    pub memory_mb: Option<i64>,
+    pub disk_mb: Option<i64>,
+    pub network_mbits: Option<i64>,
+    pub reservable_cores: Option<Vec<u16>>,
+}
+
+/// Kept from allocations, for the host's own use.
+#[derive(Clone, Debug, Default)]
+pub struct Reserved {
+    pub cpu_mhz: i64,
+    pub memory_mb: i64,
+    pub disk_mb: i64,
+    pub cores: Vec<u16>,
+    pub ports: Vec<RangeInclusive<u16>>,
+}
+
+/// The addresses that are on `interface` and within `cidr`, as far as each is given.
+#[derive(Clone, Debug, Default)]
+pub struct HostNetwork {
+    pub interface: Option<String>,
+    /// An address, and how many of its leading bits count.
+    pub cidr: Option<(IpAddr, u8)>,
+    pub reserved_ports: Vec<RangeInclusive<u16>>,
+}
+
+impl Config {
+    pub fn new(name: impl Into<String>, data_dir: &Path) -> Self {
+        Self {
+            name: name.into(),
+            region: "global".into(),
+            datacenter: "dc1".into(),
+            class: String::new(),
+            pool: DEFAULT_POOL.into(),
+            meta: BTreeMap::new(),
+            state_dir: data_dir.join("client"),
+            alloc_dir: data_dir.join("alloc"),
+            servers: Vec::new(),
+            http_address: String::new(),
+            network_interface: None,
+            prefer_ipv6: false,
+            host_networks: BTreeMap::new(),
+            host_volumes: BTreeMap::new(),
+            dynamic_ports: DEFAULT_DYNAMIC_PORTS,
+            overrides: Overrides::default(),
+            reserved: Reserved::default(),
+            raw_exec: false,
+            denied_variables: DENIED_VARIABLES.map(String::from).into(),
+            max_kill_timeout: Duration::from_secs(30),
+            gc_max_allocs: 50,
+            task_open_files: None,
+            ephemeral: false,
+        }
+    }
+}

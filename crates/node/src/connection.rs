@@ -1,0 +1,177 @@
+//! Staying in touch with a server: registering, heartbeats, reports, and finding another.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use muster_api::link::{self, NodeEnd, Registration, ToNode, ToServer};
+use muster_model::Index;
+use muster_model::time::{Span, Timestamp};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::node::Shared;
+use crate::now;
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
+/// How long a server may take over an answer before another is tried.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
+/// Even where servers ask for less, so that a dead connection is noticed.
+const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
+
+#[derive(Debug, thiserror::Error)]
+enum Break {
+    #[error(transparent)]
+    Link(#[from] link::Error),
+    #[error("it refused this node: {0}")]
+    Refused(String),
+    #[error("it is in region {0:?}, and this node is not")]
+    Region(String),
+    #[error("it did not answer within {ANSWER_TIMEOUT:?}")]
+    Silent,
+}
+
+/// What is remembered from one connection to the next.
+struct Contact {
+    node: Arc<Shared>,
+    since: Index,
+    last_heard: Timestamp,
+    retry: Duration,
+}
+
+pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
+    let mut contact = Contact {
+        node: node.clone(),
+        since: 0,
+        last_heard: now(),
+        retry: FIRST_RETRY,
+    };
+    let servers = &node.config.servers;
+    let mut complaints = vec![String::new(); servers.len()];
+    let first = rand::random_range(0..servers.len().max(1));
+    for turn in (0..servers.len()).cycle().skip(first) {
+        let Err(problem) = contact.converse(&servers[turn], router.clone()).await;
+        if node.tunnel.send_replace(None).is_some() {
+            node.allocations
+                .set_contact(&node, Some(contact.last_heard));
+            complaints.fill(String::new());
+        }
+        if complaints[turn] != problem.to_string() {
+            tracing::warn!("no contact with the server at {}: {problem}", servers[turn]);
+            complaints[turn] = problem.to_string();
+        }
+        sleep(contact.retry.mul_f64(rand::random_range(0.5..1.0))).await;
+        contact.retry = (contact.retry * 2).min(LONGEST_RETRY);
+    }
+}
+
+/// The timers and counters of one connection.
+struct Session {
+    link: NodeEnd,
+    /// When to send the next heartbeat or, while `awaiting`, to give up on the server.
+    deadline: Instant,
+    awaiting: bool,
+    sequence: u64,
+    /// Reports that arise while others are in flight go together in the next message.
+    in_flight: bool,
+}
+
+impl Contact {
+    async fn converse(
+        &mut self,
+        address: &str,
+        router: Router,
+    ) -> Result<std::convert::Infallible, Break> {
+        let node = self.node.clone();
+        let mut session = Session {
+            link: link::connect(address, router).await?,
+            deadline: Instant::now() + ANSWER_TIMEOUT,
+            awaiting: true,
+            sequence: 0,
+            in_flight: false,
+        };
+        let mut fingerprint = node.fingerprint.subscribe();
+        fingerprint.mark_changed();
+        loop {
+            tokio::select! {
+                biased;
+                Ok(()) = fingerprint.changed() => {
+                    let registration = Registration {
+                        fingerprint: fingerprint.borrow_and_update().clone(),
+                        secret: node.secret.clone(),
+                        since: self.since,
+                    };
+                    session.send(&ToServer::Register(registration)).await?;
+                }
+                () = sleep_until(session.deadline), if !session.awaiting => session.beat().await?,
+                message = session.link.receiver.receive() => self.hear(message?, &mut session)?,
+                () = sleep_until(session.deadline), if session.awaiting => return Err(Break::Silent),
+                () = node.allocations.reported.notified() => {}
+            }
+            if !session.in_flight && node.tunnel.borrow().is_some() {
+                session.report(&node).await?;
+            }
+        }
+    }
+
+    fn hear(&mut self, message: ToNode, session: &mut Session) -> Result<(), Break> {
+        let node = &self.node;
+        match message {
+            ToNode::Refused { reason } => return Err(Break::Refused(reason)),
+            ToNode::Welcome { region, .. } if region != node.config.region => {
+                return Err(Break::Region(region));
+            }
+            ToNode::Welcome { heartbeat, .. } => {
+                session.schedule(heartbeat);
+                if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
+                    tracing::info!("node is registered");
+                    node.allocations.set_contact(node, None);
+                }
+            }
+            ToNode::Alive { heartbeat } => session.schedule(heartbeat),
+            ToNode::Committed { sequence } if sequence == session.sequence => {
+                session.in_flight = false;
+                node.allocations.committed(node);
+            }
+            ToNode::Committed { .. } => {}
+            ToNode::Assignments(assignments) => {
+                self.since = assignments.index;
+                self.retry = FIRST_RETRY;
+                node.allocations.assign(node, assignments);
+            }
+        }
+        self.last_heard = now();
+        Ok(())
+    }
+}
+
+impl Session {
+    async fn send(&mut self, message: &ToServer) -> Result<(), Break> {
+        let sent = timeout(ANSWER_TIMEOUT, self.link.sender.send(message)).await;
+        Ok(sent.map_err(|_| Break::Silent)??)
+    }
+
+    fn schedule(&mut self, heartbeat: Span) {
+        let interval = heartbeat.to_duration();
+        self.deadline = Instant::now() + interval.clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
+        self.awaiting = false;
+    }
+
+    async fn beat(&mut self) -> Result<(), Break> {
+        self.deadline = Instant::now() + ANSWER_TIMEOUT;
+        self.awaiting = true;
+        self.send(&ToServer::Heartbeat).await
+    }
+
+    async fn report(&mut self, node: &Shared) -> Result<(), Break> {
+        let reports = node.allocations.take_reports();
+        if reports.is_empty() {
+            return Ok(());
+        }
+        self.sequence += 1;
+        self.in_flight = true;
+        let sequence = self.sequence;
+        self.send(&ToServer::Reports { sequence, reports }).await
+    }
+}

@@ -1,0 +1,129 @@
+//! The node's own files: written whole or not at all, and named in every error.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) const PRIVATE: u32 = 0o700;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error("cannot {action} {path}: {cause}")]
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error("{path} is corrupt: {cause}")]
+    Corrupt {
+        path: PathBuf,
+        cause: rmp_serde::decode::Error,
+    },
+}
+
+pub(crate) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> FileError {
+    move |cause| FileError::Io {
+        action,
+        path: path.to_owned(),
+        cause,
+    }
+}
+
+/// What a write has to outlast.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outlast {
+    Process,
+    PowerLoss,
+}
+
+/// `None` if there is no such file.
+pub(crate) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileError> {
+    match fs::read(path) {
+        Ok(bytes) => rmp_serde::from_slice(&bytes).map(Some).map_err(|cause| {
+            let path = path.to_owned();
+            FileError::Corrupt { path, cause }
+        }),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(failed("read", path)(error)),
+    }
+}
+
+pub(crate) fn save(path: &Path, value: &impl Serialize, outlast: Outlast) -> Result<(), FileError> {
+    let replace = || {
+        let draft = path.with_added_extension("new");
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        let mut file = options.open(&draft)?;
+        file.write_all(&rmp_serde::to_vec_named(value).map_err(io::Error::other)?)?;
+        if outlast == Outlast::PowerLoss {
+            file.sync_data()?;
+        }
+        fs::rename(draft, path)?;
+        match path.parent() {
+            Some(parent) if outlast == Outlast::PowerLoss => File::open(parent)?.sync_all(),
+            _ => Ok(()),
+        }
+    };
+    replace().map_err(failed("write", path))
+}
+
+/// Makes a directory with exactly this mode, unless it exists. Says whether it is new.
+pub(crate) fn create_dir(path: &Path, mode: u32) -> Result<bool, FileError> {
+    let create = || {
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
+        match DirBuilder::new().mode(PRIVATE).create(path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            made => made.and_then(|()| {
+                fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| true)
+            }),
+        }
+    };
+    create().map_err(failed("create", path))
+}
+
+/// Removes a tree, read-only directories included. One that is already gone is no error.
+pub(crate) fn remove_tree(path: &Path) -> Result<(), FileError> {
+    let removed = fs::remove_dir_all(path).or_else(|error| match error.kind() {
+        io::ErrorKind::NotFound => Ok(()),
+        io::ErrorKind::PermissionDenied => {
+            unlock(path);
+            fs::remove_dir_all(path)
+        }
+        _ => Err(error),
+    });
+    removed.map_err(failed("remove", path))
+}
+
+fn unlock(root: &Path) {
+    let mut pending = vec![root.to_owned()];
+    while let Some(directory) = pending.pop() {
+        // Whatever cannot be unlocked shows up as the error of the removal that follows.
+        let _ = fs::set_permissions(&directory, Permissions::from_mode(PRIVATE));
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        pending.extend(below.map(|entry| entry.path()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_corrupt_file_is_named() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("record");
+        assert_eq!(load::<Vec<u32>>(&path).unwrap(), None);
+        save(&path, &[1u32, 2], Outlast::PowerLoss).unwrap();
+        assert_eq!(load(&path).unwrap(), Some(vec![1u32, 2]));
+        fs::write(&path, "").unwrap();
+        let error = load::<Vec<u32>>(&path).unwrap_err().to_string();
+        assert!(error.contains("record is corrupt"), "{error}");
+    }
+}

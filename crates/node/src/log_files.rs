@@ -1,0 +1,148 @@
+//! One output stream of a task, kept as `<task>.<stream>.0`, `.1` and so on.
+
+use std::ffi::OsString;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Limits {
+    pub(crate) files: u64,
+    pub(crate) file_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Series {
+    directory: PathBuf,
+    prefix: String,
+}
+
+impl Series {
+    pub(crate) fn new(directory: &Path, task: &str, stream: &str) -> Self {
+        Self {
+            directory: directory.to_owned(),
+            prefix: format!("{task}.{stream}."),
+        }
+    }
+
+    pub(crate) fn path(&self, number: u64) -> PathBuf {
+        self.directory.join(format!("{}{number}", self.prefix))
+    }
+
+    /// The numbers of the files that exist, oldest first.
+    pub(crate) fn numbers(&self) -> Vec<u64> {
+        let number = |name: OsString| name.to_str()?.strip_prefix(&self.prefix)?.parse().ok();
+        let entries = fs::read_dir(&self.directory)
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut numbers: Vec<u64> = entries
+            .filter_map(|each| number(each.file_name()))
+            .collect();
+        numbers.sort_unstable();
+        numbers
+    }
+
+    /// The task can write to the directory, so a link or a pipe may lie in wait under this name.
+    fn append_to(&self, number: u64) -> io::Result<File> {
+        let mut options = OpenOptions::new();
+        options.append(true).create(true);
+        options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        options.open(self.path(number))
+    }
+}
+
+pub(crate) struct Rotator {
+    series: Series,
+    limits: Limits,
+    number: u64,
+    file: File,
+}
+
+impl Rotator {
+    /// Carries on in the newest file, as a restarted task does.
+    pub(crate) fn open(series: Series, limits: Limits) -> io::Result<Self> {
+        let number = series.numbers().pop().unwrap_or(0);
+        let file = series.append_to(number)?;
+        Ok(Self {
+            series,
+            limits,
+            number,
+            file,
+        })
+    }
+
+    /// A file is ended at a line break where `bytes` offers one.
+    pub(crate) fn write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        loop {
+            let used = self.file.metadata()?.len();
+            let room = self.limits.file_bytes.max(1).saturating_sub(used);
+            let room = usize::try_from(room).unwrap_or(usize::MAX);
+            if bytes.len() <= room {
+                return self.file.write_all(bytes);
+            }
+            let fitting = match bytes[..room].iter().rposition(|byte| *byte == b'\n') {
+                Some(line_break) => line_break + 1,
+                None if used == 0 => room,
+                None => 0,
+            };
+            self.file.write_all(&bytes[..fitting])?;
+            bytes = &bytes[fitting..];
+            self.rotate()?;
+        }
+    }
+
+    fn rotate(&mut self) -> io::Result<()> {
+        let next = self.number.checked_add(1);
+        let next = next.ok_or(io::ErrorKind::StorageFull)?;
+        self.file = self.series.append_to(next)?;
+        self.number = next;
+        for old in self.series.numbers() {
+            if next.saturating_sub(old) >= self.limits.files.max(1) {
+                // A file that will not go is no reason to lose new output.
+                let _ = fs::remove_file(self.series.path(old));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files_after(runs: &[&str]) -> Vec<(u64, String)> {
+        let directory = tempfile::tempdir().unwrap();
+        let series = Series::new(directory.path(), "web", "stdout");
+        let limits = Limits {
+            files: 2,
+            file_bytes: 8,
+        };
+        for output in runs {
+            let mut rotator = Rotator::open(series.clone(), limits).unwrap();
+            rotator.write(output.as_bytes()).unwrap();
+        }
+        let read = |number| (number, fs::read_to_string(series.path(number)).unwrap());
+        series.numbers().into_iter().map(read).collect()
+    }
+
+    #[test]
+    fn lines_stay_whole_and_old_files_go() {
+        assert_eq!(
+            files_after(&["one\ntwo\nthree\n", "four\n", "v\n"]),
+            [(1, "three\n".into()), (2, "four\nv\n".into())]
+        );
+    }
+
+    #[test]
+    fn a_line_longer_than_a_file_is_split() {
+        assert_eq!(
+            files_after(&["0123456789"]),
+            [(0, "01234567".into()), (1, "89".into())]
+        );
+    }
+}

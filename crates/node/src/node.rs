@@ -1,0 +1,193 @@
+//! Starting and stopping a node, and what its parts share.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use axum::Router;
+use axum::http::Uri;
+use muster_api::link::{Secret, Tunnel};
+use muster_model::id::NodeId;
+use muster_model::node::Fingerprint;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+use crate::allocations::Allocations;
+use crate::config::Config;
+use crate::driver::{self, Drivers};
+use crate::files::{self, FileError, Outlast, PRIVATE, failed};
+use crate::{connection, fingerprint, lock, routes};
+
+const IDENTITY_FILE: &str = "identity";
+const META_FILE: &str = "meta";
+/// A task of another user can reach its own directory, but cannot list the others.
+const ALLOC_DIR_MODE: u32 = 0o711;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error("network interface {interface:?} is down, has no address or does not exist")]
+    NoAddress { interface: String },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Identity {
+    id: NodeId,
+    secret: Secret,
+}
+
+/// Changes to the configured `meta`, made through the API. `None` hides a key.
+pub(crate) type DynamicMeta = BTreeMap<String, Option<String>>;
+
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) secret: Secret,
+    pub(crate) drivers: Drivers,
+    pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
+    pub(crate) dynamic_meta: Mutex<DynamicMeta>,
+    pub(crate) allocations: Allocations,
+    /// Set while the node is registered over a live connection.
+    pub(crate) tunnel: watch::Sender<Option<Tunnel>>,
+    /// Runners, and the removal of directories.
+    pub(crate) tasks: TaskTracker,
+    /// The agent is exiting, and leaves its tasks to the next one.
+    pub(crate) leaving: CancellationToken,
+}
+
+pub struct Node {
+    shared: Arc<Shared>,
+    connection: AbortOnDropHandle<()>,
+}
+
+impl Node {
+    /// Reattaches to the tasks of an earlier run, and starts looking for a server.
+    /// The caller sees to it that no other node uses the same directories.
+    pub fn start(mut config: Config) -> Result<Self, StartError> {
+        config.state_dir = establish(&config.state_dir, PRIVATE)?;
+        config.alloc_dir = establish(&config.alloc_dir, ALLOC_DIR_MODE)?;
+        let identity = identify(&config.state_dir.join(IDENTITY_FILE))?;
+        let dynamic_meta = files::load(&config.state_dir.join(META_FILE))?.unwrap_or_default();
+        let drivers = driver::enabled(&config);
+        let mut fingerprint = fingerprint::take(identity.id, &config, &drivers)?;
+        fingerprint.meta = merged_meta(&config, &dynamic_meta);
+        let shared = Arc::new(Shared {
+            config,
+            secret: identity.secret,
+            drivers,
+            fingerprint: watch::Sender::new(Arc::new(fingerprint)),
+            dynamic_meta: Mutex::new(dynamic_meta),
+            allocations: Allocations::default(),
+            tunnel: watch::Sender::new(None),
+            tasks: TaskTracker::new(),
+            leaving: CancellationToken::new(),
+        });
+        shared.allocations.restore(&shared);
+        let connection = connection::maintain(shared.clone(), routes::router(shared.clone()));
+        Ok(Self {
+            shared,
+            connection: AbortOnDropHandle::new(tokio::spawn(connection)),
+        })
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.shared.fingerprint.borrow().id
+    }
+
+    pub fn servers(&self) -> &[String] {
+        &self.shared.config.servers
+    }
+
+    pub fn allocation_count(&self) -> usize {
+        self.shared.allocations.count()
+    }
+
+    /// The routes under `/v1/client/`.
+    pub fn router(&self) -> Router {
+        routes::router(self.shared.clone())
+    }
+
+    /// Whether a request is for [`Self::router`], rather than for a server to pass to another node.
+    pub fn answers(&self, uri: &Uri) -> bool {
+        routes::is_local(&self.shared, uri)
+    }
+
+    /// The way to a server's API. Waits until the node is registered.
+    pub async fn tunnel(&self) -> Tunnel {
+        let mut tunnel = self.shared.tunnel.subscribe();
+        loop {
+            if let Some(tunnel) = tunnel.borrow_and_update().clone() {
+                return tunnel;
+            }
+            // The sender lives as long as `self`.
+            let _ = tunnel.changed().await;
+        }
+    }
+
+    /// An ephemeral node stops its tasks and waits for them. Any other leaves them running.
+    pub async fn shutdown(&self) {
+        let shared = &self.shared;
+        if shared.config.ephemeral {
+            shared.allocations.abandon_all(shared);
+        } else {
+            self.connection.abort();
+            shared.leaving.cancel();
+        }
+        shared.tasks.close();
+        shared.tasks.wait().await;
+        self.connection.abort();
+        if shared.config.ephemeral {
+            shared.allocations.collect(shared, None).await;
+        }
+    }
+}
+
+impl Shared {
+    /// Stores the changes, and has the node register again.
+    pub(crate) fn change_meta(&self, changes: DynamicMeta) -> Result<(), FileError> {
+        let mut current = lock(&self.dynamic_meta);
+        let mut changed = current.clone();
+        changed.extend(changes);
+        changed.retain(|key, value| value.is_some() || self.config.meta.contains_key(key));
+        let path = self.config.state_dir.join(META_FILE);
+        files::save(&path, &changed, Outlast::PowerLoss)?;
+        let meta = merged_meta(&self.config, &changed);
+        self.fingerprint
+            .send_modify(|fingerprint| Arc::make_mut(fingerprint).meta = meta);
+        *current = changed;
+        Ok(())
+    }
+}
+
+fn merged_meta(config: &Config, dynamic: &DynamicMeta) -> BTreeMap<String, String> {
+    let mut meta = config.meta.clone();
+    for (key, value) in dynamic {
+        match value {
+            Some(value) => meta.insert(key.clone(), value.clone()),
+            None => meta.remove(key),
+        };
+    }
+    meta
+}
+
+/// Creates a directory if need be, and returns its path without links.
+fn establish(path: &Path, mode: u32) -> Result<PathBuf, FileError> {
+    files::create_dir(path, mode)?;
+    fs::canonicalize(path).map_err(failed("resolve", path))
+}
+
+fn identify(path: &Path) -> Result<Identity, FileError> {
+    if let Some(identity) = files::load(path)? {
+        return Ok(identity);
+    }
+    let halves: [u128; 2] = rand::random();
+    let identity = Identity {
+        id: NodeId::from_bits(rand::random()),
+        secret: Secret::new(format!("{:032x}{:032x}", halves[0], halves[1])),
+    };
+    files::save(path, &identity, Outlast::PowerLoss)?;
+    Ok(identity)
+}

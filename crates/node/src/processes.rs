@@ -1,0 +1,81 @@
+//! The host's process table, as `/proc` shows it.
+
+use std::collections::HashMap;
+use std::fs;
+
+use nix::unistd::Pid;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Entry {
+    pub(crate) pid: Pid,
+    pub(crate) parent: Pid,
+    pub(crate) session: Pid,
+    /// In clock ticks, and with the children that it has waited for.
+    pub(crate) user_time: u64,
+    pub(crate) system_time: u64,
+    pub(crate) resident_pages: u64,
+}
+
+pub(crate) fn all() -> impl Iterator<Item = Entry> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+        parse(pid, &fs::read(entry.path().join("stat")).ok()?)
+    })
+}
+
+pub(crate) fn below(root: Pid) -> Vec<Entry> {
+    let mut children = HashMap::<Pid, Vec<Entry>>::new();
+    for entry in all() {
+        children.entry(entry.parent).or_default().push(entry);
+    }
+    let mut found = children.remove(&root).unwrap_or_default();
+    let mut next = 0;
+    while let Some(entry) = found.get(next) {
+        found.extend(children.remove(&entry.pid).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+/// Whether a process was started with `NAME=value` in its environment.
+pub(crate) fn has_variable(pid: Pid, variable: &str) -> bool {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut variables = environment.split(|byte| *byte == 0);
+    variables.any(|each| each == variable.as_bytes())
+}
+
+fn parse(pid: Pid, stat: &[u8]) -> Option<Entry> {
+    // The second field is the command's name in brackets, and may hold any bytes.
+    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+    let fields: Vec<_> = str::from_utf8(after_name)
+        .ok()?
+        .split_whitespace()
+        .collect();
+    let field = |number: usize| fields.get(number - 3);
+    let count = |number| field(number)?.parse::<u64>().ok();
+    Some(Entry {
+        pid,
+        parent: Pid::from_raw(field(4)?.parse().ok()?),
+        session: Pid::from_raw(field(6)?.parse().ok()?),
+        user_time: count(14)? + count(16)?,
+        system_time: count(15)? + count(17)?,
+        resident_pages: count(24)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_name_cannot_shift_the_fields() {
+        let stat = b"7 (a) b \xff) S 3 7 5 0 -1 0 0 0 0 0 10 20 1 2 20 0 1 0 99 4096 42 0";
+        let entry = parse(Pid::from_raw(7), stat).unwrap();
+        assert_eq!((entry.parent.as_raw(), entry.session.as_raw()), (3, 5));
+        assert_eq!(
+            (entry.user_time, entry.system_time, entry.resident_pages),
+            (11, 22, 42)
+        );
+    }
+}

@@ -1,0 +1,260 @@
+//! The HTTP routes under `/v1/client/`, which servers reach through the node's link.
+
+mod follow;
+mod fs;
+mod stats;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequestParts, Path, Query, State};
+use axum::http::request::Parts;
+use axum::http::{StatusCode, Uri};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{any, get, post};
+use axum::{Json, Router};
+use muster_model::id::AllocId;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use crate::alloc_dir::{AccessError, AllocDir};
+use crate::lock;
+use crate::node::{DynamicMeta, Shared};
+use crate::runner::{Request, RestartScope, TaskError};
+
+type NodeState = State<Arc<Shared>>;
+type Answer<T = Json<Value>> = Result<T, Refusal>;
+
+pub(crate) fn router(node: Arc<Shared>) -> Router {
+    let routes = Router::new()
+        .route("/fs/ls/{id}", get(fs::list))
+        .route("/fs/stat/{id}", get(fs::stat))
+        .route("/fs/cat/{id}", get(fs::read))
+        .route("/fs/readat/{id}", get(fs::read))
+        .route("/fs/stream/{id}", get(fs::stream))
+        .route("/fs/logs/{id}", get(fs::logs))
+        .route("/allocation/{id}/stats", get(stats::allocation))
+        .route("/allocation/{id}/checks", get(checks))
+        .route("/allocation/{id}/signal", post(signal).put(signal))
+        .route("/allocation/{id}/restart", post(restart).put(restart))
+        .route("/allocation/{id}/gc", any(collect_one))
+        .route("/allocation/{id}/exec", any(exec))
+        .route("/stats", get(stats::host))
+        .route("/gc", any(collect_all))
+        .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
+    Router::new().nest("/v1/client", routes).with_state(node)
+}
+
+pub(crate) fn is_local(node: &Shared, uri: &Uri) -> bool {
+    let Some(route) = uri.path().strip_prefix("/v1/client/") else {
+        return false;
+    };
+    if let Some(id) = route.split('/').find_map(|part| part.parse().ok()) {
+        return node.allocations.contains(id);
+    }
+    let Query(query) = Query::<HashMap<String, String>>::try_from_uri(uri).unwrap_or_default();
+    let named = query.get("node_id").filter(|id| !id.is_empty());
+    named.is_none_or(|id| id.parse() == Ok(node.fingerprint.borrow().id))
+}
+
+struct Refusal(StatusCode, String);
+
+impl Refusal {
+    fn bad_request(message: impl ToString) -> Self {
+        Self(StatusCode::BAD_REQUEST, message.to_string())
+    }
+
+    fn internal(message: impl ToString) -> Self {
+        Self(StatusCode::INTERNAL_SERVER_ERROR, message.to_string())
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, self.1).into_response()
+    }
+}
+
+impl From<TaskError> for Refusal {
+    fn from(error: TaskError) -> Self {
+        Self::bad_request(error)
+    }
+}
+
+impl From<AccessError> for Refusal {
+    fn from(error: AccessError) -> Self {
+        let status = match error {
+            AccessError::Escapes | AccessError::Secret(_) => StatusCode::FORBIDDEN,
+            AccessError::Missing(_) => StatusCode::NOT_FOUND,
+            AccessError::NotRegular(_) | AccessError::Io(..) => StatusCode::BAD_REQUEST,
+        };
+        Self(status, error.to_string())
+    }
+}
+
+/// The allocation that a request's path names, which is known to be on this node.
+struct Target {
+    node: Arc<Shared>,
+    id: AllocId,
+}
+
+impl FromRequestParts<Arc<Shared>> for Target {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, node: &Arc<Shared>) -> Answer<Self> {
+        let path = Path::<String>::from_request_parts(parts, node).await;
+        let Path(text) = path.map_err(Refusal::bad_request)?;
+        let id = text.parse().ok();
+        let unknown = || {
+            Refusal(
+                StatusCode::NOT_FOUND,
+                format!("Unknown allocation {text:?}"),
+            )
+        };
+        Ok(Self {
+            id: (id.filter(|id| node.allocations.contains(*id))).ok_or_else(unknown)?,
+            node: node.clone(),
+        })
+    }
+}
+
+impl Target {
+    fn dir(&self) -> AllocDir {
+        AllocDir::new(&self.node.config.alloc_dir, self.id)
+    }
+
+    /// `None` if the allocation has ended.
+    async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        let requests = self.node.allocations.requests(self.id)?;
+        requests.send(request(reply)).await.ok()?;
+        answer.await.ok()
+    }
+
+    async fn order(
+        &self,
+        request: impl FnOnce(oneshot::Sender<Result<(), TaskError>>) -> Request,
+    ) -> Answer {
+        self.ask(request).await.ok_or(TaskError::NotRunning)??;
+        Ok(Json(json!({"Index": 0})))
+    }
+}
+
+/// Whatever its content type says, a body is JSON; an empty one means the defaults.
+fn parse<T: DeserializeOwned + Default>(body: &[u8]) -> Answer<T> {
+    if body.is_empty() {
+        return Ok(T::default());
+    }
+    serde_json::from_slice::<Option<T>>(body)
+        .map(Option::unwrap_or_default)
+        .map_err(|error| Refusal::bad_request(format!("cannot read the request: {error}")))
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Answer<T> + Send + 'static,
+) -> Answer<T> {
+    let finished = tokio::task::spawn_blocking(work).await;
+    finished.map_err(Refusal::internal)?
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct SignalBody {
+    task: String,
+    signal: String,
+}
+
+async fn signal(target: Target, body: Bytes) -> Answer {
+    let SignalBody { task, mut signal } = parse(&body)?;
+    if signal.is_empty() {
+        signal = "SIGKILL".into();
+    }
+    let task = Some(task).filter(|name| !name.is_empty());
+    let request = |reply| Request::Signal {
+        task,
+        signal,
+        reply,
+    };
+    target.order(request).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct RestartBody {
+    task_name: String,
+    all_tasks: bool,
+}
+
+async fn restart(target: Target, body: Bytes) -> Answer {
+    let body: RestartBody = parse(&body)?;
+    let scope = match (body.task_name.is_empty(), body.all_tasks) {
+        (true, true) => RestartScope::All,
+        (true, false) => RestartScope::Running,
+        (false, false) => RestartScope::Task(body.task_name),
+        (false, true) => return Err(Refusal::bad_request("give TaskName or AllTasks, not both")),
+    };
+    target
+        .order(|reply| Request::Restart { scope, reply })
+        .await
+}
+
+/// Nodes run no service checks, so there are no results.
+async fn checks(_: Target) -> Json<Value> {
+    Json(json!({}))
+}
+
+async fn exec(_: Target) -> Refusal {
+    let message = "muster's nodes do not run commands inside tasks";
+    Refusal(StatusCode::NOT_IMPLEMENTED, message.into())
+}
+
+async fn collect_one(Target { node, id }: Target) -> Answer<()> {
+    let collected = node.allocations.collect(&node, Some(id)).await;
+    let refusal =
+        || Refusal::bad_request("the allocation has not ended, so it is not eligible for GC");
+    collected.then_some(()).ok_or_else(refusal)
+}
+
+async fn collect_all(State(node): NodeState) {
+    node.allocations.collect(&node, None).await;
+}
+
+async fn meta(State(node): NodeState) -> Json<Value> {
+    let dynamic = lock(&node.dynamic_meta).clone();
+    let merged = node.fingerprint.borrow().meta.clone();
+    Json(json!({"Meta": merged, "Dynamic": dynamic, "Static": node.config.meta}))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct MetaBody {
+    meta: DynamicMeta,
+}
+
+async fn apply_meta(State(node): NodeState, body: Bytes) -> Answer {
+    let MetaBody { meta: changes } = parse(&body)?;
+    if changes.is_empty() {
+        return Err(Refusal::bad_request("missing required Meta object"));
+    }
+    if let Some(key) = changes.keys().find(|key| !is_meta_key(key)) {
+        return Err(Refusal::bad_request(format!(
+            "{key:?} is invalid; metadata keys must be valid dotted hcl identifiers"
+        )));
+    }
+    let changing = node.clone();
+    blocking(move || changing.change_meta(changes).map_err(Refusal::internal)).await?;
+    Ok(meta(State(node)).await)
+}
+
+/// A key that `${meta.…}` can name.
+fn is_meta_key(key: &str) -> bool {
+    key.split('.').all(|part| {
+        part.starts_with(|first: char| first.is_alphabetic() || first == '_')
+            && part
+                .chars()
+                .all(|c| c.is_alphanumeric() || "_-".contains(c))
+    })
+}

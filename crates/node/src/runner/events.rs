@@ -1,0 +1,146 @@
+//! Task events, with the kinds, sentences and detail keys that Nomad's tools show.
+
+use muster_model::task_state::TaskEvent;
+use muster_model::time::Span;
+
+use crate::driver::{Exit, Failure};
+use crate::now;
+
+fn event(kind: &str, message: impl Into<String>, details: &[(&str, &dyn ToString)]) -> TaskEvent {
+    let details = details.iter();
+    TaskEvent {
+        kind: kind.into(),
+        time: now(),
+        message: message.into(),
+        fails_task: false,
+        details: (details.map(|(key, value)| ((*key).into(), value.to_string()))).collect(),
+    }
+}
+
+/// An event whose one detail repeats its message.
+fn telling(kind: &str, key: &str, message: &str) -> TaskEvent {
+    event(kind, message, &[(key, &message)])
+}
+
+fn failing(mut event: TaskEvent) -> TaskEvent {
+    event.fails_task = true;
+    event.details.insert("fails_task".into(), "true".into());
+    event
+}
+
+pub(super) fn received() -> TaskEvent {
+    event("Received", "Task received by client", &[])
+}
+
+pub(super) fn setup() -> TaskEvent {
+    telling("Task Setup", "message", "Building Task Directory")
+}
+
+pub(super) fn not_started(failure: &Failure) -> TaskEvent {
+    match failure {
+        Failure::Setup(why) => telling("Setup Failure", "setup_error", why),
+        Failure::Config(why) => telling("Failed Validation", "validation_error", why),
+        Failure::Driver(why) => telling("Driver Failure", "driver_error", why),
+    }
+}
+
+pub(super) fn started() -> TaskEvent {
+    event("Started", "Task started by client", &[])
+}
+
+pub(super) fn terminated(exit: Option<Exit>) -> TaskEvent {
+    let (code, signal) = exit.map_or((-1, 0), |exit| (exit.code, exit.signal));
+    let message = match (exit, signal) {
+        (None, _) => "Exit Code: -1, Exit Message: \"its supervisor was killed\"".into(),
+        (_, 0) => format!("Exit Code: {code}"),
+        _ => format!("Exit Code: {code}, Signal: {signal}"),
+    };
+    let mut event = event(
+        "Terminated",
+        message,
+        &[
+            ("exit_code", &code),
+            ("signal", &signal),
+            ("oom_killed", &false),
+        ],
+    );
+    event.time = exit.map_or(event.time, |exit| exit.time);
+    event
+}
+
+/// `notice` goes in front of the sentence when the delay needs explaining.
+pub(super) fn restarting(delay: Span, reason: &str, notice: bool) -> TaskEvent {
+    let mut message = format!("Task restarting in {delay}");
+    if notice {
+        message = format!("{reason} - {message}");
+    }
+    let details: [(_, &dyn ToString); 2] = [("restart_reason", &reason), ("start_delay", &delay.0)];
+    event("Restarting", message, &details)
+}
+
+pub(super) fn not_restarting(reason: &str) -> TaskEvent {
+    failing(telling("Not Restarting", "restart_reason", reason))
+}
+
+pub(super) fn restart_requested(reason: &str) -> TaskEvent {
+    telling("Restart Signaled", "restart_reason", reason)
+}
+
+pub(super) fn signaling(signal: &str) -> TaskEvent {
+    event(
+        "Signaling",
+        "Task being sent a signal",
+        &[("task_signal", &signal)],
+    )
+}
+
+pub(super) fn killing(timeout: Span) -> TaskEvent {
+    let message = format!("Sent interrupt. Waiting {timeout} before force killing");
+    event("Killing", message, &[("kill_timeout", &timeout)])
+}
+
+pub(super) fn shutdown_delay(delay: Span) -> TaskEvent {
+    let message = format!("Waiting for shutdown_delay of {delay} before killing the task.");
+    event("Waiting for shutdown delay", message, &[])
+}
+
+pub(super) fn killed() -> TaskEvent {
+    event("Killed", "Task successfully killed", &[])
+}
+
+pub(super) fn sibling_failed(sibling: &str) -> TaskEvent {
+    let message = format!("Task's sibling {sibling:?} failed");
+    event(
+        "Sibling Task Failed",
+        message,
+        &[("failed_sibling", &sibling)],
+    )
+}
+
+pub(super) fn leader_dead() -> TaskEvent {
+    event("Leader Task Dead", "Leader Task in Group dead", &[])
+}
+
+pub(super) fn main_tasks_dead() -> TaskEvent {
+    event("Main Tasks Dead", "Main tasks in the group died", &[])
+}
+
+/// It fails the task, so that unfinished work never passes for complete.
+pub(super) fn cut_off(limit: Span) -> TaskEvent {
+    let reason = format!("No server was reached for stop_on_client_after of {limit}");
+    failing(telling("Killing", "kill_reason", &reason))
+}
+
+pub(super) fn not_restored() -> TaskEvent {
+    let message =
+        "The task was gone when the client restarted; it starts again once a server confirms it";
+    event("Failed Restoring Task", message, &[])
+}
+
+pub(super) fn reconnected() -> TaskEvent {
+    event("Reconnected", "Client reconnected", &[])
+}
+
+pub(super) fn unhealthy(reason: &str) -> TaskEvent {
+    telling("Alloc Unhealthy", "message", reason)
+}

@@ -1,0 +1,225 @@
+//! Sees one allocation through, from its directory to its last task's end.
+//!
+//! A runner sleeps until something happens, then moves each task as far as it can go, saves what
+//! changed and reports it. After a restart of the agent it carries on from what was saved.
+
+mod events;
+mod health;
+mod lifecycle;
+mod requests;
+mod restart;
+mod setup;
+mod steps;
+mod store;
+mod task;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use muster_model::allocation::{Allocation, ClientStatus, Report};
+use muster_model::time::Timestamp;
+use tokio::sync::{mpsc, watch};
+
+pub(crate) use requests::{Request, RestartScope, TaskError};
+pub(crate) use store::Store;
+
+use self::store::Progress;
+use self::task::TaskRecord;
+use crate::alloc_dir::AllocDir;
+use crate::driver::{Exit, Process};
+use crate::node::Shared;
+use crate::now;
+
+/// Deadlines are by the wall clock, to outlast the agent; this bounds the harm when that clock jumps.
+const LONGEST_SLEEP: Duration = Duration::from_mins(1);
+
+/// What the node wants of an allocation.
+#[derive(Clone)]
+pub(crate) struct Orders {
+    pub(crate) allocation: Allocation,
+    pub(crate) standing: Standing,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Standing {
+    /// A server has vouched for the allocation since the agent started.
+    pub(crate) confirmed: bool,
+    /// Everything whose room it takes has ended.
+    pub(crate) cleared: bool,
+    /// The servers have forgotten it, or the node is going away for good.
+    pub(crate) abandoned: bool,
+    /// When a server was last heard from, while there is no connection.
+    pub(crate) cut_off_since: Option<Timestamp>,
+}
+
+pub(crate) struct Runner {
+    node: Arc<Shared>,
+    orders: Orders,
+    dir: AllocDir,
+    store: Store,
+    progress: Progress,
+    saved: Option<Progress>,
+    processes: BTreeMap<String, Arc<dyn Process>>,
+    exits: FuturesUnordered<BoxFuture<'static, (String, Option<Exit>)>>,
+    /// Tasks were found as an earlier agent left them, so restarts need no server's word.
+    reattached: bool,
+    /// The earliest time at which something is due.
+    alarm: Option<Timestamp>,
+}
+
+impl Runner {
+    /// Returns when every task is dead, or when the agent leaves.
+    pub(crate) async fn run(
+        node: Arc<Shared>,
+        mut orders: watch::Receiver<Orders>,
+        mut requests: mpsc::Receiver<Request>,
+    ) {
+        let first = orders.borrow_and_update().clone();
+        let mut runner = Self::open(node.clone(), first);
+        loop {
+            while let Some(Some((task, exit))) = runner.exits.next().now_or_never() {
+                runner.exited(&task, exit);
+            }
+            runner.advance().await;
+            if runner.publish().has_ended() {
+                return;
+            }
+            let sleep = runner.alarm.take().map(|at| (at - now()).to_duration());
+            tokio::select! {
+                biased;
+                () = node.leaving.cancelled() => return,
+                Some((task, exit)) = runner.exits.next() => runner.exited(&task, exit),
+                Ok(()) = orders.changed() => runner.obey(orders.borrow_and_update().clone()),
+                Some(request) = requests.recv() => runner.answer(request),
+                () = tokio::time::sleep(sleep.unwrap_or_default().min(LONGEST_SLEEP)),
+                    if sleep.is_some() => {}
+            }
+        }
+    }
+
+    fn open(node: Arc<Shared>, orders: Orders) -> Self {
+        let id = orders.allocation.id();
+        let store = Store::new(&node.config.state_dir, id);
+        let progress = store.progress().unwrap_or_else(|error| {
+            tracing::warn!("{error}; going by what the tasks' supervisors recorded");
+            None
+        });
+        let mut runner = Self {
+            dir: AllocDir::new(&node.config.alloc_dir, id),
+            node,
+            orders,
+            store,
+            progress: progress.unwrap_or_default(),
+            saved: None,
+            processes: BTreeMap::new(),
+            exits: FuturesUnordered::new(),
+            reattached: false,
+            alarm: None,
+        };
+        runner.reattach();
+        runner
+    }
+
+    fn reattach(&mut self) {
+        let allocation = self.orders.allocation.clone();
+        for task in &allocation.group().tasks {
+            let record = self.progress.tasks.entry(task.name.clone());
+            let record = record.or_insert_with(|| TaskRecord::new(now()));
+            if record.is_dead() || !AllocDir::admits(&task.name) {
+                continue;
+            }
+            let driver = self.node.drivers.get(task.driver.as_str());
+            let run_dir = self.store.run_dir(&task.name);
+            match driver.and_then(|driver| driver.recover(allocation.id(), &run_dir)) {
+                Some(process) => {
+                    self.reattached = true;
+                    self.adopt(&task.name, process);
+                }
+                None if record.is_running() => record.vanished(),
+                None => {}
+            }
+        }
+    }
+
+    fn adopt(&mut self, name: &str, process: Arc<dyn Process>) {
+        let record = self.record(name);
+        if !record.is_running() {
+            record.started(process.start_time());
+        }
+        let name = name.to_owned();
+        self.processes.insert(name.clone(), process.clone());
+        let exit = async move { (name, process.wait().await) };
+        self.exits.push(exit.boxed());
+    }
+
+    fn record(&mut self, task: &str) -> &mut TaskRecord {
+        let record = self.progress.tasks.entry(task.into());
+        record.or_insert_with(|| TaskRecord::new(now()))
+    }
+
+    fn obey(&mut self, orders: Orders) {
+        let (old, new) = (&self.orders.allocation, &orders.allocation);
+        if new.modify_index != old.modify_index {
+            if let Err(error) = self.store.save_allocation(new) {
+                tracing::error!("{error}");
+            }
+            if new.status() == ClientStatus::Unknown && old.status() != ClientStatus::Unknown {
+                self.tell_living(&events::reconnected());
+            }
+        }
+        self.orders = orders;
+    }
+
+    /// Whether `time` has come. If not, the runner wakes when it does.
+    fn is_due(&mut self, time: Timestamp) -> bool {
+        let due = time <= now();
+        if !due {
+            self.wake_at(time);
+        }
+        due
+    }
+
+    fn wake_at(&mut self, time: Timestamp) {
+        self.alarm = Some(self.alarm.map_or(time, |alarm| alarm.min(time)));
+    }
+
+    fn publish(&mut self) -> ClientStatus {
+        let status = self.status();
+        if self.saved.as_ref() != Some(&self.progress) {
+            if let Err(error) = self.store.save_progress(&self.progress) {
+                tracing::error!("{error}");
+            }
+            self.saved = Some(self.progress.clone());
+            let tasks = self.progress.tasks.iter();
+            self.node.allocations.report(
+                &self.node,
+                Report {
+                    id: self.orders.allocation.id(),
+                    status,
+                    prepared: self.progress.prepared,
+                    tasks: (tasks.map(|(name, task)| (name.clone(), task.state.clone()))).collect(),
+                    health: self.progress.trial.verdict,
+                },
+            );
+        }
+        status
+    }
+
+    /// An allocation has not ended, even if a task has failed, while another still uses its room.
+    fn status(&self) -> ClientStatus {
+        let tasks = || self.progress.tasks.values();
+        if tasks().any(TaskRecord::is_running) {
+            ClientStatus::Running
+        } else if !tasks().all(TaskRecord::is_dead) {
+            ClientStatus::Pending
+        } else if tasks().any(|task| task.state.failed) {
+            ClientStatus::Failed
+        } else {
+            ClientStatus::Complete
+        }
+    }
+}

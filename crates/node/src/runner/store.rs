@@ -1,0 +1,97 @@
+//! What the node keeps on disk about one allocation.
+//!
+//! These files need only outlast the agent. A power cut ends the tasks as well, and the one fact
+//! that must survive it, that a task has finished, is synced by the task's supervisor.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use muster_model::allocation::Allocation;
+use muster_model::id::AllocId;
+use muster_model::time::Timestamp;
+use nix::libc;
+use serde::{Deserialize, Serialize};
+
+use super::health::Trial;
+use super::lifecycle::Records;
+use crate::driver::Drivers;
+use crate::files::{self, FileError, Outlast, PRIVATE};
+
+const ALLOCATION: &str = "allocation";
+const PROGRESS: &str = "progress";
+const RUNS: &str = "runs";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Progress {
+    pub(super) tasks: Records,
+    pub(super) prepared: bool,
+    /// Set once the allocation is ending: when its tasks may be stopped.
+    pub(super) teardown: Option<Timestamp>,
+    pub(super) trial: Trial,
+}
+
+#[derive(Clone)]
+pub(crate) struct Store {
+    id: AllocId,
+    path: PathBuf,
+}
+
+impl Store {
+    fn base(state_dir: &Path) -> PathBuf {
+        state_dir.join("allocations")
+    }
+
+    pub(crate) fn new(state_dir: &Path, id: AllocId) -> Self {
+        let path = Self::base(state_dir).join(id.to_string());
+        Self { id, path }
+    }
+
+    pub(crate) fn ids(state_dir: &Path) -> Vec<AllocId> {
+        let entries = fs::read_dir(Self::base(state_dir)).into_iter().flatten();
+        entries
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .collect()
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn run_dir(&self, task: &str) -> PathBuf {
+        self.path.join(RUNS).join(task)
+    }
+
+    pub(crate) fn allocation(&self) -> Result<Option<Allocation>, FileError> {
+        files::load(&self.path.join(ALLOCATION))
+    }
+
+    pub(super) fn save_allocation(&self, allocation: &Allocation) -> Result<(), FileError> {
+        files::create_dir(&self.path, PRIVATE)?;
+        files::save(&self.path.join(ALLOCATION), allocation, Outlast::Process)
+    }
+
+    pub(super) fn progress(&self) -> Result<Option<Progress>, FileError> {
+        files::load(&self.path.join(PROGRESS))
+    }
+
+    pub(super) fn save_progress(&self, progress: &Progress) -> Result<(), FileError> {
+        files::save(&self.path.join(PROGRESS), progress, Outlast::Process)
+    }
+
+    /// Kills whatever still runs, for when nothing else is known about the allocation.
+    pub(crate) async fn kill_runs(&self, drivers: &Drivers) {
+        let runs = fs::read_dir(self.path.join(RUNS)).into_iter().flatten();
+        let runs: Vec<_> = runs.flatten().map(|run| run.path()).collect();
+        for run in runs {
+            if let Some(process) = drivers
+                .values()
+                .find_map(|each| each.recover(self.id, &run))
+            {
+                process.stop(libc::SIGKILL, Duration::ZERO);
+                process.wait().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! One task's passage from pending to dead, over as many runs as it takes.
+
+use muster_model::job::{JobType, Task};
+use muster_model::task_state::{TaskPhase, TaskState};
+use muster_model::time::{Span, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::events;
+use super::restart::{Attempts, Decision, with_jitter};
+use crate::driver::{Exit, Failure};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct TaskRecord {
+    pub(super) state: TaskState,
+    /// It has had its turn in the group's start order, so restarts need not wait for others.
+    pub(super) had_turn: bool,
+    pub(super) start_after: Option<Timestamp>,
+    pub(super) ending: Option<Ending>,
+    attempts: Attempts,
+}
+
+/// The agent is ending the current run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Ending {
+    pub(super) restart: bool,
+    pub(super) signal_at: Timestamp,
+    /// Not stored: a restarted agent cannot know whether its order arrived.
+    #[serde(skip)]
+    pub(super) signalled: bool,
+}
+
+impl TaskRecord {
+    pub(super) fn new(now: Timestamp) -> Self {
+        let mut task = Self {
+            attempts: Attempts::new(now),
+            ..Self::default()
+        };
+        task.state.record(events::received());
+        task
+    }
+
+    pub(super) fn is_dead(&self) -> bool {
+        self.state.phase == TaskPhase::Dead
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.state.phase == TaskPhase::Running
+    }
+
+    pub(super) fn started(&mut self, time: Timestamp) {
+        self.state.record(events::started());
+        self.state.phase = TaskPhase::Running;
+        self.state.started = Some(time);
+        self.had_turn = true;
+        self.start_after = None;
+    }
+
+    pub(super) fn not_started(&mut self, failure: &Failure, now: Timestamp) {
+        self.state.record(events::not_started(failure));
+        self.give_up("Error was unrecoverable", now);
+    }
+
+    /// Its process went with the machine, or with its supervisor, while no agent was watching.
+    pub(super) fn vanished(&mut self) {
+        self.state.record(events::not_restored());
+        self.state.phase = TaskPhase::Pending;
+        self.ending = None;
+    }
+
+    pub(super) fn stop(&mut self, timeout: Span, delay: Span, now: Timestamp) {
+        self.state.record(events::killing(timeout));
+        if !self.is_running() {
+            return self.finish(now);
+        }
+        if delay > Span::ZERO {
+            self.state.record(events::shutdown_delay(delay));
+        }
+        self.end_run(false, now + delay);
+    }
+
+    pub(super) fn restart(&mut self, reason: &str, now: Timestamp) {
+        self.state.record(events::restart_requested(reason));
+        if self.is_running() {
+            self.end_run(true, now);
+        } else {
+            self.run_again(Span::ZERO, "", false, now);
+        }
+    }
+
+    /// `wanted` is false while the allocation is being torn down.
+    pub(super) fn exited(
+        &mut self,
+        exit: Option<Exit>,
+        (task, job_type): (&Task, JobType),
+        wanted: bool,
+        now: Timestamp,
+    ) {
+        self.state.record(events::terminated(exit));
+        let time = exit.map_or(now, |exit| exit.time);
+        let meant_to_end = !task.is_sidecar() && (job_type.is_batch() || task.hook().is_some());
+        let done = meant_to_end && exit.is_some_and(|exit| exit.code == 0);
+        match self.ending.take() {
+            Some(ending) if ending.restart && wanted => self.run_again(Span::ZERO, "", false, now),
+            Some(_) => {
+                self.state.record(events::killed());
+                self.finish(time);
+            }
+            None if done || !wanted => self.finish(time),
+            None => match self.attempts.decide(task.restart(), now) {
+                Decision::Retry => {
+                    let delay = with_jitter(task.restart().delay());
+                    self.run_again(delay, "Restart within policy", false, now);
+                }
+                Decision::Pause(delay) => {
+                    let reason = "Exceeded allowed attempts, applying a delay";
+                    self.run_again(delay, reason, true, now);
+                }
+                Decision::GiveUp(reason) => self.give_up(&reason, time),
+            },
+        }
+    }
+
+    pub(super) fn finish(&mut self, time: Timestamp) {
+        self.state.phase = TaskPhase::Dead;
+        self.state.finished = Some(time);
+        self.start_after = None;
+    }
+
+    fn end_run(&mut self, restart: bool, signal_at: Timestamp) {
+        self.ending = Some(Ending {
+            restart,
+            signal_at,
+            signalled: false,
+        });
+    }
+
+    fn give_up(&mut self, reason: &str, time: Timestamp) {
+        self.state.record(events::not_restarting(reason));
+        self.finish(time);
+    }
+
+    fn run_again(&mut self, delay: Span, reason: &str, notice: bool, now: Timestamp) {
+        self.state.record(events::restarting(delay, reason, notice));
+        self.state.phase = TaskPhase::Pending;
+        self.state.restarts += 1;
+        self.state.last_restart = Some(now);
+        self.state.finished = None;
+        self.start_after = Some(now + delay);
+    }
+}

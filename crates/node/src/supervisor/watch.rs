@@ -1,0 +1,215 @@
+//! Inside the supervisor: one thread that moves output, obeys orders and waits for the end.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{self, Pid};
+
+use super::launch::{Flow, Output, launch};
+use super::{OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
+use crate::driver::Exit;
+use crate::files::{self, FileError, Outlast};
+use crate::{now, processes};
+
+/// How long to go on killing leftovers. Only one that is stuck in the kernel, or has become
+/// another user, lasts that long.
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
+const SWEEP_PAUSE: Duration = Duration::from_millis(100);
+/// More than the largest pipe holds, in case something outside the task keeps writing to it.
+const MAX_FINAL_READS: usize = 128;
+/// Signals that would end the supervisor go to the task instead.
+const RELAYED: [Signal; 6] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
+
+pub(super) fn supervise(directory: &Path) -> Result<(), FileError> {
+    let outcome = match Watch::begin(directory) {
+        Ok(watch) => Outcome::Exited(watch.run()),
+        Err(reason) => Outcome::NotStarted(reason),
+    };
+    // Finished work must not run again, even after a power cut.
+    files::save(&directory.join(OUTCOME), &outcome, Outlast::PowerLoss)
+}
+
+struct Watch {
+    task: Pid,
+    signals: SignalFd,
+    outputs: Vec<Output>,
+    /// The start of an order whose end has not been read yet. `None` once the pipe has closed.
+    orders: Option<Vec<u8>>,
+    stopping: bool,
+    kill_at: Option<Instant>,
+    exit: Option<Exit>,
+}
+
+impl Watch {
+    fn begin(directory: &Path) -> Result<Self, String> {
+        let signals = detach().map_err(|error| format!("cannot set up a supervisor: {error}"))?;
+        let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
+        let (task, outputs) = launch(&spec.ok_or("the supervisor was given no task")?)?;
+        let started = Started {
+            supervisor: Pid::this().as_raw(),
+            task: task.as_raw(),
+            time: now(),
+        };
+        files::save(&directory.join(STARTED), &started, Outlast::Process)
+            .map_err(|error| error.to_string())?;
+        // This wakes the agent, which may have died meanwhile.
+        let _ = io::stdout().write_all(b"\n");
+        Ok(Self {
+            task,
+            signals,
+            outputs,
+            orders: Some(Vec::new()),
+            stopping: false,
+            kill_at: None,
+            exit: None,
+        })
+    }
+
+    fn run(mut self) -> Exit {
+        let exit = loop {
+            self.step(self.kill_at);
+            if self.kill_at.take_if(|at| *at <= Instant::now()).is_some() {
+                self.send(libc::SIGKILL);
+            }
+            self.reap();
+            if let Some(exit) = self.exit {
+                break exit;
+            }
+        };
+        self.sweep();
+        for output in &mut self.outputs {
+            let _ = (0..MAX_FINAL_READS).find(|_| output.pump() != Flow::Moved);
+        }
+        exit
+    }
+
+    /// Sleeps until something happens, and deals with it.
+    fn step(&mut self, deadline: Option<Instant>) {
+        let control = io::stdin();
+        let sources = self.outputs.iter().map(Output::fd);
+        let sources = sources.chain([self.signals.as_fd()]);
+        let sources = sources.chain(self.orders.is_some().then(|| control.as_fd()));
+        let mut sources: Vec<_> = sources
+            .map(|source| PollFd::new(source, PollFlags::POLLIN))
+            .collect();
+        let timeout = deadline.map_or(PollTimeout::NONE, |deadline| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            PollTimeout::try_from(left.as_millis() + 1).unwrap_or(PollTimeout::MAX)
+        });
+        // An interruption is only an early wake-up; no source blocks.
+        let _ = poll(&mut sources, timeout);
+        self.outputs.retain_mut(|each| each.pump() != Flow::Closed);
+        while let Ok(Some(received)) = self.signals.read_signal() {
+            let signal = received.ssi_signo.cast_signed();
+            if signal != libc::SIGCHLD {
+                self.send(signal);
+            }
+        }
+        self.read_orders();
+    }
+
+    fn read_orders(&mut self) {
+        let Some(mut pending) = self.orders.take() else {
+            return;
+        };
+        let mut buffer = [0; 256];
+        match unistd::read(io::stdin(), &mut buffer) {
+            // Only a tethered supervisor's pipe can close: its agent is gone for good.
+            Ok(0) => return self.send(libc::SIGKILL),
+            Ok(length) => pending.extend(&buffer[..length]),
+            Err(_) => {}
+        }
+        while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
+            if let Ok(order) = serde_json::from_slice(&pending[..end]) {
+                self.obey(order);
+            }
+            pending.drain(..=end);
+        }
+        self.orders = Some(pending);
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Signal(signal) => self.send(signal),
+            // A restarted agent repeats its order.
+            Order::Stop { .. } if self.stopping => {}
+            Order::Stop { signal, timeout } => {
+                self.send(signal);
+                self.stopping = true;
+                self.kill_at = Instant::now().checked_add(timeout);
+            }
+        }
+    }
+
+    /// Until the task is reaped, its id cannot belong to anything else.
+    fn send(&self, signal: i32) {
+        if let (None, Ok(signal)) = (self.exit, Signal::try_from(signal)) {
+            let _ = kill(self.task, signal);
+        }
+    }
+
+    /// Collects the children that have ended, and says whether any are left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let mut status = 0;
+            // SAFETY: `status` is a valid place to write. The `nix` wrapper would lose the
+            // status of a process that a real-time signal ended.
+            match unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) } {
+                0 => return true,
+                -1 => return Errno::last() != Errno::ECHILD,
+                pid if pid == self.task.as_raw() => self.exit = Some(decode(status)),
+                _ => {}
+            }
+        }
+    }
+
+    /// Kills what the task left behind. Each death hands its orphans to this process.
+    fn sweep(&mut self) {
+        let deadline = Instant::now() + SWEEP_TIMEOUT;
+        while self.reap() && Instant::now() < deadline {
+            for child in processes::all().filter(|each| each.parent == Pid::this()) {
+                let _ = kill(child.pid, Signal::SIGKILL);
+            }
+            self.step(Some(Instant::now() + SWEEP_PAUSE));
+        }
+    }
+}
+
+/// Leaves the agent's session, so that a terminal's Ctrl-C does not reach the task.
+fn detach() -> nix::Result<SignalFd> {
+    unistd::setsid()?;
+    unistd::chdir("/")?;
+    prctl::set_name(c"muster-task")?;
+    prctl::set_child_subreaper(true)?;
+    let awaited: SigSet = RELAYED.into_iter().chain([Signal::SIGCHLD]).collect();
+    awaited.thread_block()?;
+    SignalFd::with_flags(&awaited, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)
+}
+
+fn decode(status: i32) -> Exit {
+    let (code, signal) = if libc::WIFSIGNALED(status) {
+        (128 + libc::WTERMSIG(status), libc::WTERMSIG(status))
+    } else {
+        (libc::WEXITSTATUS(status), 0)
+    };
+    Exit {
+        code,
+        signal,
+        time: now(),
+    }
+}
