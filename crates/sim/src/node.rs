@@ -1,0 +1,162 @@
+//! One simulated node, on which everything succeeds at once.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use axum::Router;
+use axum::http::StatusCode;
+use muster_api::link::{self, NodeEnd, Registration, Secret, ToNode, ToServer};
+use muster_model::allocation::{Allocation, ClientStatus, Health, Report};
+use muster_model::id::AllocId;
+use muster_model::job::HealthCheck;
+use muster_model::node::Fingerprint;
+use muster_model::task_state::{TaskPhase, TaskState};
+use muster_model::time::Timestamp;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::Break;
+
+const RETRY: Duration = Duration::from_secs(1);
+const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
+
+pub(crate) struct FakeNode {
+    address: Arc<str>,
+    registration: Registration,
+}
+
+/// It keeps nothing across connections: each new one brings all of the node's allocations again.
+pub(crate) struct Connection {
+    link: NodeEnd,
+    heartbeat: Duration,
+    sequence: u64,
+    /// Batch allocations that are running, and the order in which they finish.
+    working: BTreeMap<AllocId, Allocation>,
+    finishes: VecDeque<(Instant, AllocId)>,
+}
+
+impl FakeNode {
+    pub(crate) fn new(address: Arc<str>, fingerprint: Fingerprint) -> Self {
+        let registration = Registration {
+            // The same in every run, so that a fleet can be brought back.
+            secret: Secret::new(format!("simulated {}", fingerprint.id)),
+            fingerprint: Arc::new(fingerprint),
+            since: 0,
+        };
+        Self {
+            address,
+            registration,
+        }
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Connection, Break> {
+        let nothing = || async { (StatusCode::NOT_FOUND, "this node is simulated") };
+        let mut link = link::connect(&self.address, Router::new().fallback(nothing)).await?;
+        let register = ToServer::Register(self.registration.clone());
+        link.sender.send(&register).await?;
+        match link.receiver.receive().await? {
+            ToNode::Welcome { heartbeat, .. } => Ok(Connection {
+                link,
+                heartbeat: heartbeat.to_duration(),
+                sequence: 0,
+                working: BTreeMap::new(),
+                finishes: VecDeque::new(),
+            }),
+            ToNode::Refused { reason } => Err(Break::Refused(reason)),
+            _ => Err(link::Error::Foreign.into()),
+        }
+    }
+
+    pub(crate) async fn live(self, first: Connection, batch_time: Duration) {
+        let mut connection = Ok(first);
+        loop {
+            if let Ok(connection) = connection {
+                let _broken = connection.serve(batch_time).await;
+            }
+            sleep(RETRY).await;
+            connection = self.connect().await;
+        }
+    }
+}
+
+impl Connection {
+    async fn serve(mut self, batch_time: Duration) -> Result<(), link::Error> {
+        let mut last_beat = Instant::now();
+        loop {
+            let next_beat = last_beat + self.heartbeat.min(LONGEST_HEARTBEAT);
+            let next_finish = self.finishes.front().map(|(time, _)| *time);
+            let mut reports = Vec::new();
+            tokio::select! {
+                message = self.link.receiver.receive() => match message? {
+                    ToNode::Alive { heartbeat } => self.heartbeat = heartbeat.to_duration(),
+                    ToNode::Assignments(assignments) => {
+                        let changed = assignments.allocations.into_iter();
+                        reports.extend(changed.filter_map(|each| self.take_up(each, batch_time)));
+                    }
+                    _ => {}
+                },
+                () = sleep_until(next_beat) => {
+                    last_beat = Instant::now();
+                    self.link.sender.send(&ToServer::Heartbeat).await?;
+                }
+                () = sleep_until(next_finish.unwrap_or(next_beat)), if next_finish.is_some() => {}
+            }
+            while let Some((_, id)) = self.finishes.pop_front_if(|due| due.0 <= Instant::now()) {
+                let finished = self.working.remove(&id);
+                reports.extend(finished.map(|each| report(&each, ClientStatus::Complete)));
+            }
+            if !reports.is_empty() {
+                self.sequence += 1;
+                let sequence = self.sequence;
+                let message = ToServer::Reports { sequence, reports };
+                self.link.sender.send(&message).await?;
+            }
+        }
+    }
+
+    fn take_up(&mut self, allocation: Allocation, batch_time: Duration) -> Option<Report> {
+        let id = allocation.id();
+        if !allocation.is_live() {
+            self.working.remove(&id);
+            return (!allocation.has_ended()).then(|| report(&allocation, ClientStatus::Complete));
+        }
+        let running = report(&allocation, ClientStatus::Running);
+        if allocation.job().job_type().is_batch() && self.working.insert(id, allocation).is_none() {
+            self.finishes.push_back((Instant::now() + batch_time, id));
+        }
+        Some(running)
+    }
+}
+
+fn report(allocation: &Allocation, status: ClientStatus) -> Report {
+    let now = Timestamp::from(SystemTime::now());
+    let ended = status.has_ended();
+    let state = TaskState {
+        phase: if ended {
+            TaskPhase::Dead
+        } else {
+            TaskPhase::Running
+        },
+        started: Some(allocation.create_time),
+        finished: ended.then_some(now),
+        ..TaskState::default()
+    };
+    let group = allocation.group();
+    let manual = (group.update()).is_some_and(|each| each.health_check() == HealthCheck::Manual);
+    let judged = !ended && !manual && !allocation.job().job_type().is_batch();
+    Report {
+        id: allocation.id(),
+        status,
+        prepared: true,
+        tasks: (group
+            .tasks
+            .iter()
+            .map(|task| (task.name.clone(), state.clone())))
+        .collect(),
+        health: judged.then_some(Health {
+            healthy: true,
+            time: now,
+            deployment: allocation.template.deployment,
+        }),
+    }
+}
