@@ -1,1 +1,20 @@
-//! Job files and agent configuration in HCL and JSON.
+//! Job files and agent configuration, in HCL and JSON.
+//!
+//! A job file goes from [`Source`] through `syntax` to a tree, which `job` decodes along the job's
+//! schema, asking `eval` for each value.
+
+pub mod config;
+mod error;
+mod eval;
+mod functions;
+mod job;
+mod source;
+mod syntax;
+mod value;
+
+pub use error::Error;
+pub use job::{Options, parse_job};
+pub use source::{MAX_SOURCE_BYTES, Source};
+
+#[cfg(test)]
+mod tests;

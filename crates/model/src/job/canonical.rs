@@ -2,8 +2,8 @@
 
 use super::schema::{Block, Plain};
 use super::{
-    Artifact, DelayFunction, Job, JobType, Network, ReschedulePolicy, RestartPolicy, Scaling,
-    Service, Task, TaskGroup, TaskResources, Template, TextMap, UpdateStrategy,
+    Artifact, DelayFunction, Identity, Job, JobType, Network, ReschedulePolicy, RestartPolicy,
+    Scaling, Service, Task, TaskGroup, TaskResources, Template, TextMap, UpdateStrategy,
 };
 use crate::time::Span;
 
@@ -187,11 +187,11 @@ impl Task {
 
     /// Moves the identity without a name of its own to where the JSON has it.
     pub fn separate_default_identity(&mut self) {
-        let unnamed = self
-            .identities
-            .extract_if(.., |identity| matches!(&*identity.name, "" | "default"));
-        if let Some(identity) = unnamed.last() {
-            self.default_identity = Some(Box::new(identity));
+        let is_default = |identity: &Identity| matches!(&*identity.name, "" | "default");
+        if self.default_identity.is_none()
+            && let Some(position) = self.identities.iter().position(is_default)
+        {
+            self.default_identity = Some(Box::new(self.identities.remove(position)));
         }
     }
 }

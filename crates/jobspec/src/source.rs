@@ -1,0 +1,128 @@
+//! A file's name and text.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::Path;
+
+use crate::Error;
+use crate::error::Fault;
+
+/// The most that a job file, a variable file, a configuration file or `file()` may hold.
+pub const MAX_SOURCE_BYTES: usize = 8 << 20;
+
+/// Debug shows only the name, as the text may hold secrets.
+#[derive(Clone)]
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Source").field(&self.name).finish()
+    }
+}
+
+impl Source {
+    /// Drops a byte order mark.
+    pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
+        let mut text = text.into();
+        if text.starts_with('\u{feff}') {
+            text.remove(0);
+        }
+        Self {
+            name: name.into(),
+            text,
+        }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let name = path.display().to_string();
+        let file =
+            File::open(path).map_err(|error| Error::new(format!("cannot read {name}: {error}")))?;
+        Self::from_reader(name, file)
+    }
+
+    /// Takes UTF-8, or UTF-16 with a byte order mark, which Windows' tools write.
+    pub fn from_reader(name: impl Into<String>, reader: impl Read) -> Result<Self, Error> {
+        let name = name.into();
+        let bytes = read_bounded(reader)
+            .map_err(|error| Error::new(format!("cannot read {name}: {error}")))?;
+        let from_utf16: fn([u8; 2]) -> u16 = match bytes[..] {
+            [0xff, 0xfe, ..] => u16::from_le_bytes,
+            [0xfe, 0xff, ..] => u16::from_be_bytes,
+            _ => return Self::from_utf8(name, bytes),
+        };
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(from_utf16).collect();
+        match String::from_utf16(&units) {
+            Ok(text) if rest.is_empty() => Ok(Self::new(name, text)),
+            _ => Err(Error::new(format!(
+                "{name} starts as UTF-16 text but is not valid"
+            ))),
+        }
+    }
+
+    fn from_utf8(name: String, bytes: Vec<u8>) -> Result<Self, Error> {
+        match String::from_utf8(bytes) {
+            Ok(text) => Ok(Self::new(name, text)),
+            Err(error) => {
+                let at = error.utf8_error().valid_up_to();
+                let text = String::from_utf8_lossy(error.as_bytes()).into_owned();
+                let error = Self { name, text }.error(at..at, "this is not UTF-8 text");
+                Err(error.with_help("save the file as UTF-8"))
+            }
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// An error that points at these bytes of the text.
+    pub fn error(&self, span: Range<usize>, message: impl Into<String>) -> Error {
+        Error::at(self, span, message.into())
+    }
+
+    /// Runs `read` on the text, and ties what goes wrong to this file.
+    pub(crate) fn parse<'a, T>(
+        &'a self,
+        read: impl FnOnce(&'a str) -> Result<T, Fault>,
+    ) -> Result<T, Error> {
+        if self.text.len() > MAX_SOURCE_BYTES {
+            return Err(Error::new(format!(
+                "cannot read {}: {}",
+                self.name,
+                too_large()
+            )));
+        }
+        read(&self.text).map_err(|fault| fault.in_source(self))
+    }
+
+    pub(crate) fn is_json(&self) -> bool {
+        self.text.trim_start().starts_with('{')
+    }
+}
+
+pub(crate) fn read_bounded(reader: impl Read) -> std::io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    reader
+        .take(MAX_SOURCE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_SOURCE_BYTES {
+        return Err(too_large());
+    }
+    Ok(bytes)
+}
+
+fn too_large() -> std::io::Error {
+    std::io::Error::other(format!(
+        "it is larger than the limit of {} MiB",
+        MAX_SOURCE_BYTES >> 20
+    ))
+}
