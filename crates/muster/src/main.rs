@@ -1,6 +1,8 @@
 //! The `muster` binary: the command line, and the wiring of an agent.
 
+mod agent;
 mod flags;
+mod sim;
 
 use std::process::ExitCode;
 
@@ -19,11 +21,17 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a server, a node or both
+    Agent(Box<agent::Args>),
+    /// Simulate parts of a cluster
+    #[command(subcommand)]
+    Sim(sim::Command),
     /// Print muster's version
     Version,
 }
 
 fn main() -> ExitCode {
+    muster_node::supervisor::run_if_requested();
     let mut definition = Cli::command();
     let arguments = flags::normalize(&mut definition, std::env::args_os());
     let matches = definition.try_get_matches_from(arguments);
@@ -42,6 +50,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> miette::Result<ExitCode> {
     match command {
+        Command::Agent(args) => agent::on_all_cores(agent::run(*args))?,
+        Command::Sim(command) => agent::on_all_cores(sim::run(command))?,
         Command::Version => println!("muster v{}", env!("CARGO_PKG_VERSION")),
     }
     Ok(ExitCode::SUCCESS)

@@ -56,7 +56,7 @@ pub(crate) fn take(
         devices: Vec::new(),
         host_volumes: config.host_volumes.clone(),
     };
-    let derived = derived_attributes(&fingerprint);
+    let derived = derived_attributes(&fingerprint, config);
     fingerprint.attributes.extend(derived);
     Ok(fingerprint)
 }
@@ -192,7 +192,7 @@ fn system_attributes() -> Attributes {
         .collect()
 }
 
-fn derived_attributes(node: &Fingerprint) -> Attributes {
+fn derived_attributes(node: &Fingerprint, config: &Config) -> Attributes {
     let bytes = |resource| node.total.get(&resource).saturating_mul(MIB.cast_signed());
     let address = node.addresses.first().map(|each| each.address.to_string());
     let attributes = [
@@ -208,6 +208,7 @@ fn derived_attributes(node: &Fingerprint) -> Attributes {
         ("cpu.usablecompute", node.usable(&Resource::CPU).to_string()),
         ("memory.totalbytes", bytes(Resource::MEMORY).to_string()),
         ("unique.advertise.address", node.http_address.clone()),
+        ("unique.storage.volume", host::mount_of(&config.alloc_dir).0),
         ("unique.network.ip-address", address.unwrap_or_default()),
         (
             "unique.storage.bytestotal",

@@ -114,3 +114,15 @@ pub(crate) fn disk(path: &Path) -> Disk {
         },
     )
 }
+
+/// The device and the mount point of the file system that holds `path`.
+pub(crate) fn mount_of(path: &Path) -> (String, String) {
+    let mounts = read("/proc/self/mounts");
+    let mounts = mounts.lines().filter_map(|line| {
+        let mut columns = line.split(' ');
+        Some((columns.next()?, columns.next()?))
+    });
+    let holders = mounts.filter(|(_, mount_point)| path.starts_with(mount_point));
+    let (device, mount_point) = holders.max_by_key(|each| each.1.len()).unwrap_or_default();
+    (device.into(), mount_point.into())
+}

@@ -10,9 +10,9 @@ use axum::Json;
 use axum::extract::Query;
 use axum::http::StatusCode;
 use axum::response::Response;
+use muster_api::view::{Date, FileInfo};
 use muster_model::task_state::TaskPhase;
 use serde::Deserialize;
-use serde_json::{Value, json};
 
 use super::follow::{Cursor, Delivery, Start};
 use super::{Answer, Refusal, Target, blocking};
@@ -73,7 +73,10 @@ fn flag(name: &str, text: &str) -> Answer<Option<bool>> {
     }
 }
 
-pub(super) async fn list(target: Target, Query(query): Query<Parameters>) -> Answer {
+pub(super) async fn list(
+    target: Target,
+    Query(query): Query<Parameters>,
+) -> Answer<Json<Vec<FileInfo>>> {
     blocking(move || {
         let entries = target.dir().find(&query.path)?.list()?.flatten();
         let mut entries: Vec<_> = entries.take(MAX_LISTED + 1).collect();
@@ -89,13 +92,16 @@ pub(super) async fn list(target: Target, Query(query): Query<Parameters>) -> Ans
     .await
 }
 
-pub(super) async fn stat(target: Target, Query(query): Query<Parameters>) -> Answer {
+pub(super) async fn stat(
+    target: Target,
+    Query(query): Query<Parameters>,
+) -> Answer<Json<FileInfo>> {
     blocking(move || {
         let found = target.dir().find(query.file()?)?;
         let root = target.id.to_string();
         let name = found.relative.file_name().unwrap_or(root.as_ref());
         let mut description = describe(name, &found.metadata);
-        description["ContentType"] = content_type(&found).into();
+        description.content_type = content_type(&found).into();
         Ok(Json(description))
     })
     .await
@@ -146,23 +152,23 @@ pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> Ans
     let series = Series::new(&target.dir().logs(), task, &query.r#type);
     let dir = target.dir();
     let cursor = blocking(move || Ok(Cursor::in_logs(dir, series, start))).await?;
-    let is_dead = move || {
+    // Nomad's CLI reads frames, and spins if the streams that it follows come to an end.
+    let is_complete = move || {
         let state = target.node.allocations.task_state(target.id, &query.task);
-        state.is_none_or(|state| state.phase == TaskPhase::Dead)
+        state.is_none_or(|state| state.phase == TaskPhase::Dead && !delivery.framed)
     };
-    Ok(cursor.until(is_dead).respond(delivery))
+    Ok(cursor.until(is_complete).respond(delivery))
 }
 
-fn describe(name: &OsStr, metadata: &Metadata) -> Value {
-    let modified = metadata.modified().ok();
-    let modified = modified.and_then(|time| jiff::Timestamp::try_from(time).ok());
-    json!({
-        "Name": name.to_string_lossy(),
-        "IsDir": metadata.is_dir(),
-        "Size": metadata.len(),
-        "FileMode": mode_text(metadata),
-        "ModTime": modified.unwrap_or_default().to_string(),
-    })
+fn describe(name: &OsStr, metadata: &Metadata) -> FileInfo {
+    FileInfo {
+        name: name.to_string_lossy().into(),
+        is_dir: metadata.is_dir(),
+        size: metadata.len(),
+        file_mode: mode_text(metadata),
+        mod_time: Date(metadata.modified().ok().map(Into::into)),
+        content_type: String::new(),
+    }
 }
 
 /// As Go prints a file mode.

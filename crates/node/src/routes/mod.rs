@@ -14,15 +14,15 @@ use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
+use muster_api::view::{NodeMeta, NodeMetaRequest, RestartRequest, SignalRequest};
 use muster_model::id::AllocId;
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::alloc_dir::{AccessError, AllocDir};
 use crate::lock;
-use crate::node::{DynamicMeta, Shared};
+use crate::node::Shared;
 use crate::runner::{Request, RestartScope, TaskError};
 
 type NodeState = State<Arc<Shared>>;
@@ -160,15 +160,8 @@ async fn blocking<T: Send + 'static>(
     finished.map_err(Refusal::internal)?
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct SignalBody {
-    task: String,
-    signal: String,
-}
-
 async fn signal(target: Target, body: Bytes) -> Answer {
-    let SignalBody { task, mut signal } = parse(&body)?;
+    let SignalRequest { task, mut signal } = parse(&body)?;
     if signal.is_empty() {
         signal = "SIGKILL".into();
     }
@@ -181,15 +174,8 @@ async fn signal(target: Target, body: Bytes) -> Answer {
     target.order(request).await
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct RestartBody {
-    task_name: String,
-    all_tasks: bool,
-}
-
 async fn restart(target: Target, body: Bytes) -> Answer {
-    let body: RestartBody = parse(&body)?;
+    let body: RestartRequest = parse(&body)?;
     let scope = match (body.task_name.is_empty(), body.all_tasks) {
         (true, true) => RestartScope::All,
         (true, false) => RestartScope::Running,
@@ -222,20 +208,17 @@ async fn collect_all(State(node): NodeState) {
     node.allocations.collect(&node, None).await;
 }
 
-async fn meta(State(node): NodeState) -> Json<Value> {
+async fn meta(State(node): NodeState) -> Json<NodeMeta> {
     let dynamic = lock(&node.dynamic_meta).clone();
-    let merged = node.fingerprint.borrow().meta.clone();
-    Json(json!({"Meta": merged, "Dynamic": dynamic, "Static": node.config.meta}))
+    Json(NodeMeta {
+        dynamic,
+        meta: node.fingerprint.borrow().meta.clone(),
+        configured: node.config.meta.clone(),
+    })
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct MetaBody {
-    meta: DynamicMeta,
-}
-
-async fn apply_meta(State(node): NodeState, body: Bytes) -> Answer {
-    let MetaBody { meta: changes } = parse(&body)?;
+async fn apply_meta(State(node): NodeState, body: Bytes) -> Answer<Json<NodeMeta>> {
+    let NodeMetaRequest { meta: changes } = parse(&body)?;
     if changes.is_empty() {
         return Err(Refusal::bad_request("missing required Meta object"));
     }

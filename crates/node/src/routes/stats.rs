@@ -153,13 +153,7 @@ fn describe_core(name: &str, before: &[u64], after: &[u64], core_mhz: f64) -> Op
 }
 
 fn describe_disk(path: &Path) -> Value {
-    let mounts = host::read("/proc/self/mounts");
-    let mounts = mounts.lines().filter_map(|line| {
-        let mut columns = line.split(' ');
-        Some((columns.next()?, columns.next()?))
-    });
-    let holders = mounts.filter(|(_, mount_point)| path.starts_with(mount_point));
-    let (device, mount_point) = holders.max_by_key(|each| each.1.len()).unwrap_or_default();
+    let (device, mount_point) = host::mount_of(path);
     let disk = host::disk(path);
     json!({
         "Device": device, "Mountpoint": mount_point,

@@ -51,6 +51,8 @@ impl Supervised {
             .arg0("muster")
             .arg(HIDDEN_MODE)
             .arg(directory)
+            // Or else the allocator's first page alone takes 2 MiB.
+            .env("MIMALLOC_ALLOW_THP", "0")
             .stdin(reader)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())

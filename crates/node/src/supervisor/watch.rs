@@ -192,6 +192,9 @@ impl Watch {
 
 /// Leaves the agent's session, so that a terminal's Ctrl-C does not reach the task.
 fn detach() -> nix::Result<SignalFd> {
+    // SAFETY: nothing in this process owns a descriptor yet. Those that the agent's own parent
+    // leaked must not reach the task; on a kernel without this call, they do.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     unistd::setsid()?;
     unistd::chdir("/")?;
     prctl::set_name(c"muster-task")?;

@@ -1,0 +1,120 @@
+//! The agent's flags, which override its configuration files.
+
+use std::path::PathBuf;
+
+use miette::{Result, miette};
+
+use super::config::{self, Settings};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run a server and a node with raw_exec, keeping nothing when it ends
+    #[arg(long)]
+    dev: bool,
+    /// A configuration file, or a directory of .hcl and .json files; later ones override earlier ones
+    #[arg(long, value_name = "PATH")]
+    config: Vec<PathBuf>,
+    /// Run a server
+    #[arg(long)]
+    server: bool,
+    /// Run a node
+    #[arg(long)]
+    client: bool,
+    /// The loopback address to listen on [default: 127.0.0.1]
+    #[arg(long, value_name = "IP")]
+    bind: Option<String>,
+    /// Where to keep state and allocations
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Where a node keeps its state [default: DATA_DIR/client]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Where a node keeps its allocations [default: DATA_DIR/alloc]
+    #[arg(long, value_name = "DIR")]
+    alloc_dir: Option<PathBuf>,
+    /// The agent's datacenter [default: dc1]
+    #[arg(long, value_name = "NAME")]
+    dc: Option<String>,
+    /// The agent's region [default: global]
+    #[arg(long, value_name = "NAME")]
+    region: Option<String>,
+    /// The agent's name [default: the host's]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The node's class
+    #[arg(long, value_name = "NAME")]
+    node_class: Option<String>,
+    /// The node's pool [default: default]
+    #[arg(long, value_name = "NAME")]
+    node_pool: Option<String>,
+    /// Metadata for the node; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    meta: Vec<String>,
+    /// The servers that a node connects to, separated by commas
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    servers: Vec<String>,
+    /// The interface whose address tasks' ports are on
+    #[arg(long, value_name = "NAME")]
+    network_interface: Option<String>,
+    /// trace, debug, info, warn, error or off [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    log_level: Option<String>,
+    /// The number of servers in the cluster, which must be 1
+    #[arg(long, value_name = "N")]
+    bootstrap_expect: Option<u32>,
+}
+
+impl Args {
+    pub(super) fn into_settings(self) -> Result<Settings> {
+        let mut settings = if self.dev {
+            Settings::dev()
+        } else {
+            Settings::default()
+        };
+        for path in &self.config {
+            config::read(path, &mut settings)?;
+        }
+        self.override_in(&mut settings)?;
+        settings.check()
+    }
+
+    fn override_in(self, settings: &mut Settings) -> Result<()> {
+        let keyed = [
+            ("-bind", "bind_addr", self.bind),
+            ("-dc", "datacenter", self.dc),
+            ("-region", "region", self.region),
+            ("-node", "name", self.node),
+            ("-log-level", "log_level", self.log_level),
+            ("-node-class", "client.node_class", self.node_class),
+            ("-node-pool", "client.node_pool", self.node_pool),
+            (
+                "-network-interface",
+                "client.network_interface",
+                self.network_interface,
+            ),
+            (
+                "-bootstrap-expect",
+                "server.bootstrap_expect",
+                self.bootstrap_expect.map(|count| count.to_string()),
+            ),
+        ];
+        let servers = self.servers.into_iter();
+        let servers = servers.map(|address| ("-servers", "client.servers", Some(address)));
+        for (flag, key, value) in keyed.into_iter().chain(servers) {
+            if let Some(value) = value {
+                config::set(key, value, settings).map_err(|why| miette!("{flag}: {why}"))?;
+            }
+        }
+        for pair in self.meta {
+            let parts = pair.split_once('=');
+            let (key, value) = parts.ok_or_else(|| miette!("-meta: {pair:?} is not KEY=VALUE"))?;
+            settings.node.meta.insert(key.into(), value.into());
+        }
+        settings.runs_server |= self.server;
+        settings.runs_node |= self.client;
+        settings.data_dir = self.data_dir.or(settings.data_dir.take());
+        settings.state_dir = self.state_dir.or(settings.state_dir.take());
+        settings.alloc_dir = self.alloc_dir.or(settings.alloc_dir.take());
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
+
+mod rules;
+mod settings;
+mod unused;
+mod value;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use miette::{Result, miette};
+use muster_jobspec::Source;
+use muster_jobspec::config::{self, Entry, Node, Value};
+use muster_model::suggest::did_you_mean;
+
+pub(super) use settings::Settings;
+
+use self::value::{Field, Problem};
+
+/// Merges a file, or a directory's `.hcl` and `.json` files in order of name, into `settings`.
+pub(super) fn read(path: &Path, settings: &mut Settings) -> Result<()> {
+    for file in files_of(path)? {
+        merge(&Source::read(&file)?, &file, settings)?;
+    }
+    Ok(())
+}
+
+/// Sets one key from a flag, by the same rule as from a file.
+pub(super) fn set(key: &str, text: String, settings: &mut Settings) -> Result<(), String> {
+    let node = Node {
+        span: 0..0,
+        value: Value::Text(text),
+    };
+    settings.refusals.remove(key);
+    let rule = rules::find(key).ok_or("no such setting")?;
+    rule(settings, Field::new(&node, "")).map_err(Problem::into_message)
+}
+
+fn files_of(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let unreadable = |error| miette!("cannot read {}: {error}", path.display());
+    let mut files = Vec::new();
+    for entry in fs::read_dir(path).map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        // Editors keep their drafts and locks under such names.
+        let hidden = name.starts_with(['.', '#']);
+        if !hidden && (name.ends_with(".hcl") || name.ends_with(".json")) && !entry.path().is_dir()
+        {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn merge(source: &Source, file: &Path, settings: &mut Settings) -> Result<()> {
+    let mut walk = Walk {
+        source,
+        file,
+        settings,
+    };
+    walk.block(&config::parse(source)?, "", "")
+}
+
+struct Walk<'a> {
+    source: &'a Source,
+    file: &'a Path,
+    settings: &'a mut Settings,
+}
+
+impl Walk<'_> {
+    /// `prefix` is the block's path with a dot after it. A label stands in it as `*`.
+    fn block(&mut self, node: &Node, prefix: &str, label: &str) -> Result<()> {
+        let entries = Field::new(node, label).entries().map_err(|problem| {
+            let message = format!(
+                "{}: {}",
+                prefix.trim_end_matches('.'),
+                problem.into_message()
+            );
+            self.source.error(node.span.clone(), message)
+        })?;
+        for entry in entries {
+            let known = |key| keys_in(prefix).any(|each| each == key);
+            if known(entry.key.as_str()) && entry.key != "*" {
+                self.entry(entry, &format!("{prefix}{}", entry.key), label)?;
+            } else if known("*") {
+                self.entry(entry, &format!("{prefix}*"), &entry.key)?;
+            } else {
+                return Err(self.unknown(entry, prefix));
+            }
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, entry: &Entry, path: &str, label: &str) -> Result<()> {
+        let field = Field::new(&entry.node, label);
+        let outcome = match rules::find(path) {
+            _ if matches!(entry.node.value, Value::Null) => Ok(()),
+            Some(rule) => {
+                self.settings.refusals.remove(path);
+                rule(self.settings, field)
+            }
+            None => match unused::judge(path, field) {
+                Some(outcome) => outcome,
+                None => return self.block(&entry.node, &format!("{path}."), label),
+            },
+        };
+        let name = path.replace('*', label);
+        let located = |why| {
+            self.source
+                .error(entry.key_span.clone(), format!("{name}: {why}"))
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Problem::Invalid(why)) => return Err(located(why).into()),
+            Err(Problem::Refused(why)) => {
+                // A later file, or a flag, may still override it.
+                self.settings
+                    .refusals
+                    .insert(path.into(), located(why).into());
+            }
+            Err(Problem::Ignored(why)) => {
+                let warning = format!("{}: {name}: {why}", self.file.display());
+                self.settings.warnings.push(warning);
+            }
+        }
+        Ok(())
+    }
+
+    fn unknown(&self, entry: &Entry, prefix: &str) -> miette::Report {
+        let place = match prefix.trim_end_matches(['.', '*']) {
+            "" => "the agent's configuration".into(),
+            block => format!("`{block}`"),
+        };
+        let message = format!("{:?} is not a setting of {place}", entry.key);
+        let error = self.source.error(entry.key_span.clone(), message);
+        let elsewhere = || {
+            let path = paths().find(|path| path.rsplit('.').next() == Some(&entry.key))?;
+            Some(format!("there is a setting `{path}`"))
+        };
+        match did_you_mean(&entry.key, keys_in(prefix)).or_else(elsewhere) {
+            Some(hint) => error.with_help(hint).into(),
+            None => error.into(),
+        }
+    }
+}
+
+fn paths() -> impl Iterator<Item = &'static str> {
+    rules::paths().chain(unused::paths())
+}
+
+fn keys_in(prefix: &str) -> impl Iterator<Item = &'static str> {
+    paths().filter_map(move |path| path.strip_prefix(prefix)?.split('.').next())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const SERVER: &str = "data_dir = \"/data\"\nserver { enabled = true }\n";
+
+    fn load(files: &[&str]) -> Result<Settings> {
+        let mut settings = Settings::default();
+        for text in [SERVER].iter().chain(files) {
+            let source = Source::new("agent.hcl", *text);
+            merge(&source, "agent.hcl".as_ref(), &mut settings)?;
+        }
+        settings.check()
+    }
+
+    fn complaint(text: &str) -> String {
+        let error = load(&[text]).err().expect(text);
+        let help = error.help().map(|help| help.to_string());
+        format!("{error} {}", help.unwrap_or_default())
+    }
+
+    #[test]
+    fn later_files_override_values_and_add_to_collections() {
+        let first = r#"
+            bind_addr = "0.0.0.0"
+            server { heartbeat_grace = "1m" }
+            client {
+              servers = ["a"]
+              meta { rack = "r1" }
+              host_volume "certs" { path = "/" }
+            }"#;
+        let second = r#"{"bind_addr": "127.0.0.2", "plugin": [{"raw_exec": {"config": {"enabled": true}}}],
+            "client": {"servers": ["::1"], "meta": {"row": 4}}}"#;
+        let settings = load(&[first, second]).unwrap();
+        assert_eq!(settings.http_address().to_string(), "127.0.0.2:4646");
+        assert_eq!(settings.server.heartbeats.grace, Duration::from_mins(1));
+        assert_eq!(settings.node.servers, ["a:4647", "[::1]:4647"]);
+        assert_eq!(settings.node.meta.values().collect::<Vec<_>>(), ["r1", "4"]);
+        assert_eq!(settings.node.host_volumes["certs"].path, "/");
+        assert!(settings.node.raw_exec && settings.warnings.is_empty());
+    }
+
+    #[test]
+    fn what_is_wrong_or_unsafe_is_named() {
+        for (text, expected) in [
+            ("client { enabeld = true }", "did you mean \"enabled\"?"),
+            (
+                "bootstrap_expect = 1",
+                "there is a setting `server.bootstrap_expect`",
+            ),
+            (
+                "ports { http = 70000 }",
+                "ports.http: must be a whole number from 0 to 65535",
+            ),
+            (
+                "server { heartbeat_grace = \"soon\" }",
+                "server.heartbeat_grace: ",
+            ),
+            (
+                "acl { enabled = true }",
+                "acl.enabled: muster has no access control",
+            ),
+            ("tls { rpc = true }", "tls.rpc: "),
+            ("bind_addr = \"0.0.0.0\"", "loopback"),
+            (
+                "server { bootstrap_expect = 3 }",
+                "server.bootstrap_expect: ",
+            ),
+            ("server { server_join { retry_join = [\"a\"] } }", "join"),
+            ("client { min_dynamic_port = 40000 }", "min_dynamic_port"),
+        ] {
+            assert!(complaint(text).contains(expected), "{}", complaint(text));
+        }
+    }
+
+    #[test]
+    fn a_setting_without_effect_warns_unless_it_is_off() {
+        let text = "consul { auto_advertise = false }\nvault { token = \"hush\" }";
+        let warnings = load(&[text]).unwrap().warnings;
+        assert_eq!(
+            warnings,
+            ["agent.hcl: vault: muster does not act on this setting"]
+        );
+    }
+}

@@ -1,0 +1,327 @@
+//! The settings that muster acts on, or has to look into. A block's label stands as `*`.
+
+use muster_model::node::HostVolume;
+use muster_model::pool::ALL_POOLS;
+use muster_model::scheduler_config::Algorithm;
+use muster_node::HostNetwork;
+
+use super::settings::{RPC_PORT, Settings};
+use super::unused::ignored;
+use super::value::{Field, Outcome, Problem, invalid, refuse_if, with_port};
+
+pub(super) type Rule = fn(&mut Settings, Field<'_>) -> Outcome;
+
+const MAX_POOL_NAME: usize = 128;
+
+/// `(place = reading)` stores the value as that method of `Field` reads it; `(function)` does more.
+macro_rules! rules {
+    (@rule $($place:ident).+ = $read:ident $(($($argument:expr),*))?) => {
+        |settings, field| {
+            settings.$($place).+ = field.$read($($($argument),*)?)?.into();
+            Ok(())
+        }
+    };
+    (@rule $rule:ident) => { $rule };
+    ($($key:literal => ($($rule:tt)+),)+) => { &[$(($key, rules!(@rule $($rule)+))),+] };
+}
+
+const RULES: &[(&str, Rule)] = rules! {
+    "name" => (server.name = name),
+    "region" => (server.region = name),
+    "datacenter" => (server.datacenter = name),
+    "data_dir" => (data_dir = absolute_path),
+    "bind_addr" => (bind = loopback),
+    "log_level" => (log_level),
+    "addresses.http" => (http.ip = loopback),
+    "addresses.rpc" => (rpc.ip = loopback),
+    "addresses.serf" => (serf.ip = loopback),
+    "advertise.http" => (advertise_http),
+    "advertise.rpc" => (rpc.advertised = text),
+    "advertise.serf" => (serf.advertised = text),
+    "ports.http" => (http.port = port),
+    "ports.rpc" => (rpc.port = port),
+    "ports.serf" => (serf.port = port),
+    "limits.http_max_conns_per_client" => (http_connections_per_client = count),
+    "limits.rpc_max_conns_per_client" => (rpc_limit),
+    "acl.enabled" => (access_control),
+    "tls.http" => (encryption),
+    "tls.rpc" => (encryption),
+
+    "server.enabled" => (runs_server = flag),
+    "server.bootstrap_expect" => (bootstrap_expect),
+    "server.retry_join" => (join_servers),
+    "server.start_join" => (join_servers),
+    "server.server_join.retry_join" => (join_servers),
+    "server.server_join.start_join" => (join_servers),
+    "server.client_introduction.enforcement" => (introduction),
+    "server.min_heartbeat_ttl" => (server.heartbeats.min_ttl = period),
+    "server.heartbeat_grace" => (server.heartbeats.grace = duration),
+    "server.failover_heartbeat_ttl" => (server.heartbeats.failover_ttl = period),
+    "server.max_heartbeats_per_second" => (heartbeat_rate),
+    "server.job_max_count" => (server.jobs.max_count = number(0..=u64::MAX)),
+    "server.job_default_priority" => (server.jobs.default_priority = number(1..=32_766)),
+    "server.job_max_priority" => (server.jobs.max_priority = number(100..=32_766)),
+    "server.job_max_source_size" => (server.jobs.max_source_bytes = bytes),
+    "server.job_gc_interval" => (server.collection.interval = period),
+    "server.job_gc_threshold" => (server.collection.jobs = duration),
+    "server.eval_gc_threshold" => (server.collection.evaluations = duration),
+    "server.batch_eval_gc_threshold" => (server.collection.batch_evaluations = duration),
+    "server.deployment_gc_threshold" => (server.collection.deployments = duration),
+    "server.node_gc_threshold" => (server.collection.nodes = duration),
+    "server.event_buffer_size" => (server.event_buffer_size = count),
+    "server.enable_event_broker" => (streams_events = flag),
+    "server.default_scheduler_config.scheduler_algorithm" => (algorithm),
+    "server.default_scheduler_config.memory_oversubscription_enabled" =>
+        (server.default_scheduler_config.memory_oversubscription_enabled = flag),
+    "server.default_scheduler_config.reject_job_registration" =>
+        (server.default_scheduler_config.reject_job_registration = flag),
+    "server.default_scheduler_config.pause_eval_broker" =>
+        (server.default_scheduler_config.pause_eval_broker = flag),
+    "server.default_scheduler_config.preemption_config.batch_scheduler_enabled" =>
+        (server.default_scheduler_config.preemption_config.batch_scheduler_enabled = flag),
+    "server.default_scheduler_config.preemption_config.service_scheduler_enabled" =>
+        (server.default_scheduler_config.preemption_config.service_scheduler_enabled = flag),
+    "server.default_scheduler_config.preemption_config.sysbatch_scheduler_enabled" =>
+        (server.default_scheduler_config.preemption_config.sys_batch_scheduler_enabled = flag),
+    "server.default_scheduler_config.preemption_config.system_scheduler_enabled" =>
+        (server.default_scheduler_config.preemption_config.system_scheduler_enabled = flag),
+
+    "client.enabled" => (runs_node = flag),
+    "client.servers" => (servers),
+    "client.server_join.retry_join" => (servers),
+    "client.state_dir" => (state_dir = absolute_path),
+    "client.alloc_dir" => (alloc_dir = absolute_path),
+    "client.node_class" => (node.class = text),
+    "client.node_pool" => (pool),
+    "client.meta" => (meta),
+    "client.options" => (options),
+    "client.network_interface" => (node.network_interface = optional),
+    "client.preferred_address_family" => (address_family),
+    "client.network_speed" => (node.overrides.network_mbits = measure),
+    "client.cpu_total_compute" => (node.overrides.cpu_mhz = measure),
+    "client.memory_total_mb" => (node.overrides.memory_mb = measure),
+    "client.disk_total_mb" => (node.overrides.disk_mb = measure),
+    "client.reservable_cores" => (node.overrides.reservable_cores = cores),
+    "client.min_dynamic_port" => (min_dynamic_port),
+    "client.max_dynamic_port" => (max_dynamic_port),
+    "client.max_kill_timeout" => (node.max_kill_timeout = duration),
+    "client.gc_max_allocs" => (node.gc_max_allocs = count),
+    "client.reserved.cpu" => (node.reserved.cpu_mhz = amount),
+    "client.reserved.memory" => (node.reserved.memory_mb = amount),
+    "client.reserved.disk" => (node.reserved.disk_mb = amount),
+    "client.reserved.cores" => (node.reserved.cores = cores),
+    "client.reserved.reserved_ports" => (node.reserved.ports = ranges),
+    "client.host_volume.*.path" => (volume_path),
+    "client.host_volume.*.read_only" => (volume_read_only),
+    "client.host_network.*.cidr" => (network_cidr),
+    "client.host_network.*.interface" => (network_interface),
+    "client.host_network.*.reserved_ports" => (network_ports),
+    "plugin.raw_exec.config.enabled" => (node.raw_exec = flag),
+    "plugin.raw_exec.config.denied_envvars" => (also_denied_variables = texts),
+    "plugin.raw_exec.config.denied_host_uids" => (user_restriction),
+    "plugin.raw_exec.config.denied_host_gids" => (user_restriction),
+};
+
+pub(super) fn paths() -> impl Iterator<Item = &'static str> {
+    RULES.iter().map(|(path, _)| *path)
+}
+
+pub(super) fn find(path: &str) -> Option<Rule> {
+    RULES.iter().find(|rule| rule.0 == path).map(|rule| rule.1)
+}
+
+fn log_level(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let level = field.name()?.parse();
+    settings.log_level = level.or(invalid("must be trace, debug, info, warn, error or off"))?;
+    Ok(())
+}
+
+fn advertise_http(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let address = field.text()?;
+    with_port(&address, 0)?;
+    settings.http.advertised = Some(address);
+    Ok(())
+}
+
+fn rpc_limit(_: &mut Settings, field: Field<'_>) -> Outcome {
+    if field.count()? == 0 {
+        Ok(())
+    } else {
+        ignored()
+    }
+}
+
+fn access_control(_: &mut Settings, field: Field<'_>) -> Outcome {
+    refuse_if(
+        field.flag()?,
+        "muster has no access control, and will not run as if it had",
+    )
+}
+
+fn encryption(_: &mut Settings, field: Field<'_>) -> Outcome {
+    refuse_if(
+        field.flag()?,
+        "muster does not speak TLS, and will not fall back to plain text",
+    )
+}
+
+fn user_restriction(_: &mut Settings, field: Field<'_>) -> Outcome {
+    refuse_if(
+        !field.is_off(),
+        "muster does not restrict which users tasks run as",
+    )
+}
+
+fn bootstrap_expect(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let expected = field.count()?;
+    settings.bootstraps = expected == 1;
+    refuse_if(
+        expected > 1,
+        "a muster cluster has one server, so this must be 1",
+    )
+}
+
+fn join_servers(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    if field.texts()?.is_empty() {
+        return Ok(());
+    }
+    settings.joins_servers = true;
+    ignored()
+}
+
+fn introduction(_: &mut Settings, field: Field<'_>) -> Outcome {
+    match field.text()?.as_str() {
+        "none" => Ok(()),
+        "warn" => ignored(),
+        "strict" => refuse_if(true, "muster cannot check introduction tokens"),
+        _ => invalid("must be none, warn or strict"),
+    }
+}
+
+fn heartbeat_rate(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    match field.text()?.parse::<f64>() {
+        Ok(rate) if rate.is_finite() && rate >= 0.01 => {
+            settings.server.heartbeats.max_per_second = rate;
+            Ok(())
+        }
+        _ => invalid("must be a number of at least 0.01"),
+    }
+}
+
+fn algorithm(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let Some(algorithm) = Algorithm::from_word(&field.text()?) else {
+        return invalid("must be binpack or spread");
+    };
+    settings.server.default_scheduler_config.scheduler_algorithm = algorithm;
+    Ok(())
+}
+
+fn servers(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    for address in field.texts()? {
+        settings.node.servers.push(with_port(&address, RPC_PORT)?);
+    }
+    Ok(())
+}
+
+fn pool(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let Some(name) = field.optional::<String>()? else {
+        return Ok(());
+    };
+    let allowed = |each: char| each.is_ascii_alphanumeric() || "-_".contains(each);
+    if name == ALL_POOLS || name.len() > MAX_POOL_NAME || !name.chars().all(allowed) {
+        return invalid(format!(
+            "must be up to {MAX_POOL_NAME} letters, digits, `-` and `_`, and not {ALL_POOLS:?}"
+        ));
+    }
+    settings.node.pool = name;
+    Ok(())
+}
+
+fn meta(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    settings.node.meta.extend(field.map()?);
+    Ok(())
+}
+
+fn options(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let mut unused = Vec::new();
+    for (key, value) in field.map()? {
+        let items = || value.split(',').map(str::trim).filter(|i| !i.is_empty());
+        let names_raw_exec = items().any(|item| item == "raw_exec");
+        let modern = key.replace("whitelist", "allowlist");
+        match modern.replace("blacklist", "denylist").as_str() {
+            "driver.allowlist" => {
+                settings.raw_exec_allowed = names_raw_exec || items().count() == 0
+            }
+            "driver.denylist" => settings.raw_exec_denied = names_raw_exec,
+            "driver.raw_exec.enable" => settings.node.raw_exec = ["1", "true"].contains(&&*value),
+            "env.denylist" => settings.node.denied_variables = items().map(Into::into).collect(),
+            "user.checked_drivers" if names_raw_exec => user_restriction(settings, field)?,
+            // muster probes no cloud and no other service, so there is nothing to turn off.
+            "fingerprint.denylist" => {}
+            _ => unused.push(key),
+        }
+    }
+    if unused.is_empty() {
+        return Ok(());
+    }
+    let names = unused.join(", ");
+    Err(Problem::Ignored(format!("muster does not act on {names}")))
+}
+
+fn address_family(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    settings.node.prefer_ipv6 = match field.text()?.as_str() {
+        "" | "ipv4" => false,
+        "ipv6" => true,
+        _ => return invalid("must be ipv4 or ipv6"),
+    };
+    Ok(())
+}
+
+fn min_dynamic_port(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let ports = &mut settings.node.dynamic_ports;
+    *ports = field.number(1..=u16::MAX)?..=*ports.end();
+    Ok(())
+}
+
+fn max_dynamic_port(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let ports = &mut settings.node.dynamic_ports;
+    *ports = *ports.start()..=field.number(1..=u16::MAX)?;
+    Ok(())
+}
+
+fn volume<'a>(settings: &'a mut Settings, name: &str) -> &'a mut HostVolume {
+    let volumes = &mut settings.node.host_volumes;
+    volumes.entry(name.into()).or_insert(HostVolume {
+        path: String::new(),
+        read_only: false,
+    })
+}
+
+fn volume_path(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    volume(settings, field.label).path = field.text()?;
+    Ok(())
+}
+
+fn volume_read_only(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    volume(settings, field.label).read_only = field.flag()?;
+    Ok(())
+}
+
+fn network<'a>(settings: &'a mut Settings, name: &str) -> &'a mut HostNetwork {
+    settings.node.host_networks.entry(name.into()).or_default()
+}
+
+fn network_cidr(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    network(settings, field.label).cidr = Some(field.cidr()?);
+    Ok(())
+}
+
+fn network_interface(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    network(settings, field.label).interface = field.optional()?;
+    Ok(())
+}
+
+fn network_ports(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    network(settings, field.label).reserved_ports = field.ranges()?;
+    Ok(())
+}

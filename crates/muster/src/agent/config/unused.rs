@@ -1,0 +1,67 @@
+//! Nomad's settings that muster knows but does not act on. Nothing inside such a block is checked.
+
+use super::value::{Field, Outcome, Problem};
+
+/// These only turn off something that muster never does, or tune something that is refused.
+const MOOT: &str = "
+    disable_anonymous_signature disable_update_check
+    acl.policy_ttl acl.replication_token acl.role_ttl acl.token_max_expiration_ttl
+    acl.token_min_expiration_ttl acl.token_ttl
+    tls.ca_file tls.cert_file tls.key_file tls.rpc_upgrade_mode tls.tls_cipher_suites
+    tls.tls_min_version tls.tls_prefer_server_cipher_suites tls.verify_https_client
+    tls.verify_server_hostname
+    client.disable_remote_exec plugin.raw_exec.config.no_cgroups";
+
+const IGNORED: &str = "
+    audit autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
+    leave_on_interrupt leave_on_terminate log_file log_include_location log_json log_rotate_bytes
+    log_rotate_duration log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility
+    telemetry ui vault
+    limits.https_handshake_timeout limits.rpc_handshake_timeout
+    plugin.* plugin.raw_exec.args
+
+    server.acl_token_gc_threshold server.authoritative_region server.csi_plugin_gc_threshold
+    server.csi_volume_claim_gc_interval server.csi_volume_claim_gc_threshold server.data_dir
+    server.deploy_query_rate_limit server.enabled_schedulers server.encrypt
+    server.job_tracked_versions server.license_path server.non_voting_server server.num_schedulers
+    server.oidc_issuer server.plan_rejection_tracker server.protocol_version server.raft_boltdb
+    server.raft_logstore server.raft_multiplier server.raft_protocol server.raft_snapshot_interval
+    server.raft_snapshot_threshold server.raft_trailing_logs server.redundancy_zone
+    server.rejoin_after_leave server.retry_interval server.retry_max server.root_key_gc_interval
+    server.root_key_gc_threshold server.root_key_rotation_threshold server.search
+    server.start_timeout server.upgrade_version
+    server.server_join.retry_interval server.server_join.retry_max
+    server.client_introduction.default_identity_ttl server.client_introduction.max_identity_ttl
+
+    client.alloc_mounts_dir client.artifact client.bind_wildcard_default_host_network
+    client.bridge_network_hairpin_mode client.bridge_network_name client.bridge_network_subnet
+    client.bridge_network_subnet_ipv6 client.cgroup_parent client.chroot_env client.client_max_port
+    client.client_min_port client.cni_config_dir client.cni_path client.common_plugin_dir
+    client.cpu_disable_dmidecode client.default_ineligible client.disk_free_mb
+    client.drain_on_shutdown client.fingerprint client.gc_disk_usage_threshold
+    client.gc_inode_usage_threshold client.gc_interval client.gc_parallel_destroys
+    client.gc_volumes_on_node_gc client.host_volume_plugin_dir client.host_volumes_dir
+    client.log_file client.no_host_uuid client.node_max_allocs client.nomad_service_discovery
+    client.template client.users
+    client.server_join.retry_interval client.server_join.retry_max";
+
+pub(super) fn paths() -> impl Iterator<Item = &'static str> {
+    MOOT.split_whitespace().chain(IGNORED.split_whitespace())
+}
+
+/// `None` if the path is not one of these.
+pub(super) fn judge(path: &str, field: Field<'_>) -> Option<Outcome> {
+    let listed = |list: &str| list.split_whitespace().any(|each| each == path);
+    let disabled_block = field.entries().is_ok() && field.is_off();
+    if listed(IGNORED) && !disabled_block {
+        Some(ignored())
+    } else {
+        (listed(IGNORED) || listed(MOOT)).then_some(Ok(()))
+    }
+}
+
+pub(super) fn ignored() -> Outcome {
+    Err(Problem::Ignored(
+        "muster does not act on this setting".into(),
+    ))
+}

@@ -1,0 +1,38 @@
+//! A one-node cluster inside this process, which leaves nothing behind.
+
+use std::time::Duration;
+
+use miette::{Result, miette};
+use tracing::level_filters::LevelFilter;
+
+use super::config::Settings;
+use super::roles::Agent;
+
+const READY_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct DevCluster(Agent);
+
+impl DevCluster {
+    /// Listens on free ports, and returns once the node is ready.
+    pub(crate) async fn start() -> Result<Self> {
+        super::start_logging(LevelFilter::WARN);
+        let mut settings = Settings::dev();
+        (settings.http.port, settings.rpc.port) = (0, 0);
+        // Following the output of many tasks takes two connections for each.
+        settings.http_connections_per_client = 0;
+        let agent = Agent::start(settings.check()?).await?;
+        tokio::time::timeout(READY_TIMEOUT, agent.registered())
+            .await
+            .map_err(|_| miette!("the embedded node did not register"))?;
+        Ok(Self(agent))
+    }
+
+    pub(crate) fn address(&self) -> String {
+        self.0.url()
+    }
+
+    /// Stops the tasks and waits for them. Merely dropping the cluster kills them instead.
+    pub(crate) async fn shutdown(self) {
+        self.0.shutdown().await;
+    }
+}

@@ -1,0 +1,103 @@
+//! `muster agent`: a server, a node or both, behind one HTTP port.
+
+mod args;
+mod config;
+mod data_dir;
+mod dev;
+mod http;
+mod roles;
+mod routes;
+
+use std::io::{self, IsTerminal, Write};
+
+use miette::{IntoDiagnostic, Result, miette};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+pub(crate) use args::Args;
+pub(crate) use dev::DevCluster;
+
+use self::roles::Agent;
+
+/// Runs until a signal, or until the server fails.
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let settings = args.into_settings()?;
+    start_logging(settings.log_level);
+    for warning in &settings.warnings {
+        tracing::warn!("{warning}");
+    }
+    let mut signals = Signals::listen().into_diagnostic()?;
+    let agent = Agent::start(settings).await?;
+    // The agent runs whether or not anyone reads this.
+    let _ = writeln!(io::stdout(), "{}", agent.banner());
+    let outcome = tokio::select! {
+        () = signals.stop_request() => Ok(()),
+        reason = agent.failed() => Err(miette!("the server stopped: {reason}")),
+    };
+    tracing::info!("shutting down");
+    tokio::select! {
+        () = agent.shutdown() => outcome,
+        () = signals.stop_request() => Err(miette!("interrupted while shutting down")),
+    }
+}
+
+pub(crate) fn on_all_cores<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Runtime::new()
+        .into_diagnostic()?
+        .block_on(work)
+}
+
+/// A server holds a socket for each node. Returns the soft limit as it was.
+pub(crate) fn raise_open_files() -> Option<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).ok()?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok()?;
+    Some(soft)
+}
+
+/// Libraries speak only of errors, unless everything is asked for.
+fn start_logging(level: LevelFilter) {
+    let libraries = match level {
+        LevelFilter::TRACE => LevelFilter::DEBUG,
+        _ => level.min(LevelFilter::ERROR),
+    };
+    let targets = Targets::new().with_default(libraries);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_target(!io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .with_filter(targets.with_target("muster", level));
+    // This fails only if logging has been started before.
+    let _ = tracing_subscriber::registry().with(lines).try_init();
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn listen() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+
+    /// Service managers send SIGHUP to have Nomad reload, which must not end muster.
+    async fn stop_request(&mut self) {
+        loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => return,
+                _ = self.terminate.recv() => return,
+                _ = self.hangup.recv() => {
+                    tracing::warn!("SIGHUP does not reload the configuration; restart the agent");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Starting and stopping the parts of an agent.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use miette::{IntoDiagnostic, Result, miette};
+use muster_node::Node;
+use muster_server::Server;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::config::Settings;
+use super::data_dir::DataDir;
+use super::{http, raise_open_files, routes};
+
+/// What the agent's own routes may look at.
+pub(super) struct Roles {
+    pub(super) settings: Settings,
+    pub(super) http_address: SocketAddr,
+    pub(super) server: Option<Server>,
+    pub(super) node: Option<Node>,
+}
+
+pub(super) struct Agent {
+    roles: Arc<Roles>,
+    serving: AbortOnDropHandle<()>,
+    stop_serving: CancellationToken,
+    data_dir: DataDir,
+    _state_dir: Option<DataDir>,
+}
+
+impl Agent {
+    pub(super) async fn start(mut settings: Settings) -> Result<Self> {
+        let data_dir = match &settings.data_dir {
+            Some(path) => DataDir::claim(path)?,
+            None => DataDir::temporary()?,
+        };
+        let own_state = settings.state_dir.as_deref();
+        let own_state =
+            own_state.filter(|path| settings.runs_node && !path.starts_with(&data_dir.path));
+        let state_dir = own_state.map(DataDir::claim).transpose()?;
+        settings.node.task_open_files = raise_open_files();
+        let address = settings.http_address();
+        let unbound = |error| miette!("cannot listen for HTTP on {address}: {error}");
+        let listener = http::listen(address).map_err(unbound)?;
+        let http_address = listener.local_addr().map_err(unbound)?;
+
+        let mut server = None;
+        if settings.runs_server {
+            settings.server.data_dir = data_dir.path.join("server");
+            let started = Server::start(settings.server.clone()).await;
+            server = Some(started.into_diagnostic()?);
+        }
+        let mut node = None;
+        if settings.runs_node {
+            let config = node_config(&settings, &data_dir, http_address, server.as_ref());
+            node = Some(Node::start(config).into_diagnostic()?);
+        }
+
+        let limit = settings.http_connections_per_client;
+        let roles = Arc::new(Roles {
+            settings,
+            http_address,
+            server,
+            node,
+        });
+        let (router, stop_serving) = (routes::router(roles.clone()), CancellationToken::new());
+        let serving = tokio::spawn(http::serve(listener, router, limit, stop_serving.clone()));
+        Ok(Self {
+            roles,
+            serving: AbortOnDropHandle::new(serving),
+            stop_serving,
+            data_dir,
+            _state_dir: state_dir,
+        })
+    }
+
+    pub(super) fn url(&self) -> String {
+        format!("http://{}", self.roles.http_address)
+    }
+
+    pub(super) fn banner(&self) -> String {
+        let config = &self.roles.settings.server;
+        let (server, node) = (self.roles.server.as_ref(), self.roles.node.as_ref());
+        let rows = [
+            Some(("API", self.url())),
+            server.map(|server| ("Server", server.rpc_address().to_string())),
+            node.map(|node| ("Node", node.id().to_string())),
+            Some(("Place", format!("{}, {}", config.datacenter, config.region))),
+            Some(("Data", self.data_dir.path.display().to_string())),
+        ];
+        let rows = rows.into_iter().flatten();
+        let rows: String = (rows.map(|(name, value)| format!("\n{name:>10}: {value}"))).collect();
+        format!("==> muster agent {:?} has started{rows}", config.name)
+    }
+
+    pub(super) async fn registered(&self) {
+        if let Some(node) = &self.roles.node {
+            node.tunnel().await;
+        }
+    }
+
+    /// Ends, with the reason, only if the server cannot go on.
+    pub(super) async fn failed(&self) -> String {
+        match &self.roles.server {
+            Some(server) => server.failed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The node goes first, so that the API shows its tasks' last output.
+    pub(super) async fn shutdown(self) {
+        if let Some(node) = &self.roles.node {
+            node.shutdown().await;
+        }
+        self.stop_serving.cancel();
+        let _ = self.serving.await;
+        if let Some(server) = Arc::into_inner(self.roles).and_then(|roles| roles.server) {
+            server.shutdown().await;
+        }
+    }
+}
+
+fn node_config(
+    settings: &Settings,
+    data_dir: &DataDir,
+    http_address: SocketAddr,
+    server: Option<&Server>,
+) -> muster_node::Config {
+    let mut config = settings.node.clone();
+    let place = |given: &Option<_>, default| given.clone().unwrap_or(data_dir.path.join(default));
+    config.state_dir = place(&settings.state_dir, config.state_dir);
+    config.alloc_dir = place(&settings.alloc_dir, config.alloc_dir);
+    config.http_address = settings.advertised_http(http_address);
+    if let Some(server) = server {
+        // A cluster has one server, and this is it.
+        config.servers = vec![server.rpc_address().to_string()];
+    }
+    config
+}

@@ -1,0 +1,141 @@
+//! Who answers a request: the agent itself, its node, or a server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use hyper::service::Service;
+use hyper_util::service::TowerToHyperService;
+use muster_node::Node;
+use serde_json::{Map, Value, json};
+
+use super::roles::Roles;
+
+/// How long a request waits for a client to find a server.
+const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) fn router(roles: Arc<Roles>) -> Router {
+    let own = Router::new()
+        .route("/v1/agent/health", get(health))
+        .route("/v1/agent/self", get(describe))
+        .route("/v1/agent/servers", get(servers));
+    let mut router = match &roles.server {
+        Some(server) => own.fallback_service(server.router()),
+        None => own.fallback(forward),
+    };
+    if let Some(node) = &roles.node {
+        let state = (roles.clone(), node.router());
+        router = router.layer(middleware::from_fn_with_state(state, divert_to_node));
+    }
+    router
+        .layer(middleware::from_fn(muster_server::refuse_browsers))
+        .with_state(roles)
+}
+
+/// A node answers for itself and its allocations, even when no server can be reached.
+async fn divert_to_node(
+    State((roles, node_router)): State<(Arc<Roles>, Router)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if roles
+        .node
+        .as_ref()
+        .is_some_and(|n| n.answers(request.uri()))
+    {
+        let answered = TowerToHyperService::new(node_router).call(request);
+        answered.await.into_response()
+    } else {
+        next.run(request).await
+    }
+}
+
+async fn forward(State(roles): State<Arc<Roles>>, request: Request) -> Response {
+    let forwarded = async {
+        let node = roles.node.as_ref().ok_or("no servers")?;
+        let tunnel = tokio::time::timeout(SERVER_TIMEOUT, node.tunnel()).await;
+        let tunnel = tunnel.map_err(|_| "no server can be reached")?;
+        let response = tunnel.forward(request).await;
+        response.map_err(|error| format!("cannot pass the request to a server: {error}"))
+    };
+    let unavailable = |problem| (StatusCode::SERVICE_UNAVAILABLE, problem);
+    forwarded.await.map_err(unavailable).into_response()
+}
+
+/// A node that is cut off still keeps its tasks going, so that does not make it unhealthy.
+async fn health(State(roles): State<Arc<Roles>>, uri: Uri) -> Response {
+    let pairs = uri.query().unwrap_or("").split('&');
+    let asked: Vec<_> = pairs
+        .filter_map(|pair| pair.strip_prefix("type="))
+        .collect();
+    let server = roles.server.as_ref().map(muster_server::Server::is_healthy);
+    let (mut report, mut status) = (Map::new(), StatusCode::OK);
+    for (role, healthy) in [
+        ("client", roles.node.as_ref().map(|_| true)),
+        ("server", server),
+    ] {
+        let message = match healthy {
+            _ if !asked.is_empty() && !asked.contains(&role) => continue,
+            None if asked.is_empty() => continue,
+            None => format!("{role} not enabled"),
+            Some(false) => "no leader".into(),
+            Some(true) => "ok".into(),
+        };
+        let ok = healthy == Some(true);
+        report.insert(role.into(), json!({"ok": ok, "message": message}));
+        if !ok {
+            status = StatusCode::INTERNAL_SERVER_ERROR;
+        }
+    }
+    (status, Json(report)).into_response()
+}
+
+async fn servers(State(roles): State<Arc<Roles>>) -> Response {
+    let servers = roles.node.as_ref().map(Node::servers).map(Json);
+    let refusal = (StatusCode::NOT_IMPLEMENTED, "this agent is not a client");
+    servers.ok_or(refusal).into_response()
+}
+
+/// The parts of Nomad's answer that tools read.
+async fn describe(State(roles): State<Arc<Roles>>) -> Json<Value> {
+    let (settings, config) = (&roles.settings, &roles.settings.server);
+    let mut stats = json!({});
+    let mut member = json!({"Name": config.name, "Status": "none", "Tags": {}});
+    if let Some(server) = &roles.server {
+        stats["nomad"] = json!({
+            "server": "true", "bootstrap": "true", "known_regions": "1",
+            "leader": server.is_healthy().to_string(),
+            "leader_addr": server.rpc_address().to_string(),
+        });
+        member = json!({
+            "Name": format!("{}.{}", config.name, config.region), "Status": "alive",
+            "Addr": config.serf_address.ip(), "Port": config.serf_address.port(),
+            "Tags": {"region": config.region, "dc": config.datacenter, "role": "nomad"},
+        });
+    }
+    if let Some(node) = &roles.node {
+        stats["client"] = json!({
+            "node_id": node.id(), "known_servers": node.servers().join(","),
+            "num_allocations": node.allocation_count().to_string(),
+        });
+    }
+    let config = json!({
+        "NodeName": config.name, "Region": config.region, "Datacenter": config.datacenter,
+        "DataDir": settings.data_dir.as_ref().map(|path| path.to_string_lossy()),
+        "DevMode": settings.dev, "BindAddr": roles.http_address.ip(),
+        "LogLevel": settings.log_level.to_string().to_uppercase(),
+        "Ports": {
+            "HTTP": roles.http_address.port(), "RPC": config.rpc_address.port(),
+            "Serf": config.serf_address.port(),
+        },
+        "Server": {"Enabled": settings.runs_server}, "Client": {"Enabled": settings.runs_node},
+        "ACL": {"Enabled": false}, "UI": {"Enabled": false},
+        "Version": {"Version": env!("CARGO_PKG_VERSION")},
+    });
+    Json(json!({"config": config, "member": member, "stats": stats}))
+}
