@@ -95,7 +95,7 @@ fn settling(spec: &Spec) -> impl FnMut() -> io::Result<()> + use<> {
     move || {
         setsid()?;
         // The supervisor turns these off for itself, and the setting is inherited.
-        prctl::set_thp_disable(false)?;
+        let _ = prctl::set_thp_disable(false);
         for each in Signal::iterator() {
             // SAFETY: this installs no handler. It fails only for signals that cannot be changed.
             let _ = unsafe { signal(each, SigHandler::SigDfl) };
