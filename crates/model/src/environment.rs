@@ -208,3 +208,19 @@ fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
     let (before, name) = text[..end].rsplit_once("${")?;
     Some((before, name, &text[end + 1..]))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_complete_reference_is_found() {
+        for (text, expected) in [
+            ("é${a.b}c${d}", Some(("é", "a.b", "c${d}"))),
+            ("} ${open ${inner}", Some(("} ${open ", "inner", ""))),
+            ("$a {b} ${unclosed", None),
+        ] {
+            assert_eq!(split_reference(text), expected);
+        }
+    }
+}

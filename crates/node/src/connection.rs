@@ -36,7 +36,8 @@ enum Break {
 struct Contact {
     node: Arc<Shared>,
     since: Index,
-    last_heard: Timestamp,
+    /// If the connection turns out to be dead after this, it counts as dead since then.
+    heartbeat_due: Timestamp,
     retry: Duration,
 }
 
@@ -44,7 +45,7 @@ pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
     let mut contact = Contact {
         node: node.clone(),
         since: 0,
-        last_heard: now(),
+        heartbeat_due: now(),
         retry: FIRST_RETRY,
     };
     let servers = &node.config.servers;
@@ -54,7 +55,7 @@ pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
         let Err(problem) = contact.converse(&servers[turn], router.clone()).await;
         if node.tunnel.send_replace(None).is_some() {
             node.allocations
-                .set_contact(&node, Some(contact.last_heard));
+                .set_contact(&node, Some(contact.heartbeat_due.min(now())));
             complaints.fill(String::new());
         }
         if complaints[turn] != problem.to_string() {
@@ -123,13 +124,13 @@ impl Contact {
                 return Err(Break::Region(region));
             }
             ToNode::Welcome { heartbeat, .. } => {
-                session.schedule(heartbeat);
+                self.heartbeat_due = session.schedule(heartbeat);
                 if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
                     tracing::info!("node is registered");
                     node.allocations.set_contact(node, None);
                 }
             }
-            ToNode::Alive { heartbeat } => session.schedule(heartbeat),
+            ToNode::Alive { heartbeat } => self.heartbeat_due = session.schedule(heartbeat),
             ToNode::Committed { sequence } if sequence == session.sequence => {
                 session.in_flight = false;
                 node.allocations.committed(node);
@@ -141,7 +142,6 @@ impl Contact {
                 node.allocations.assign(node, assignments);
             }
         }
-        self.last_heard = now();
         Ok(())
     }
 }
@@ -152,10 +152,14 @@ impl Session {
         Ok(sent.map_err(|_| Break::Silent)??)
     }
 
-    fn schedule(&mut self, heartbeat: Span) {
-        let interval = heartbeat.to_duration();
-        self.deadline = Instant::now() + interval.clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
+    /// Returns when the next heartbeat is due.
+    fn schedule(&mut self, heartbeat: Span) -> Timestamp {
+        let interval = heartbeat
+            .to_duration()
+            .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
+        self.deadline = Instant::now() + interval;
         self.awaiting = false;
+        now() + interval.into()
     }
 
     async fn beat(&mut self) -> Result<(), Break> {

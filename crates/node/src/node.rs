@@ -23,6 +23,7 @@ use crate::{connection, fingerprint, lock, routes};
 
 const IDENTITY_FILE: &str = "identity";
 const META_FILE: &str = "meta";
+const MAX_DYNAMIC_META_BYTES: usize = 1 << 20;
 /// A task of another user can reach its own directory, but cannot list the others.
 const ALLOC_DIR_MODE: u32 = 0o711;
 
@@ -32,6 +33,14 @@ pub enum StartError {
     File(#[from] FileError),
     #[error("network interface {interface:?} is down, has no address or does not exist")]
     NoAddress { interface: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum MetaError {
+    #[error("a node's dynamic metadata may take up to {MAX_DYNAMIC_META_BYTES} bytes")]
+    TooLarge,
+    #[error(transparent)]
+    File(#[from] FileError),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,11 +156,17 @@ impl Node {
 
 impl Shared {
     /// Stores the changes, and has the node register again.
-    pub(crate) fn change_meta(&self, changes: DynamicMeta) -> Result<(), FileError> {
+    pub(crate) fn change_meta(&self, changes: DynamicMeta) -> Result<(), MetaError> {
         let mut current = lock(&self.dynamic_meta);
         let mut changed = current.clone();
         changed.extend(changes);
         changed.retain(|key, value| value.is_some() || self.config.meta.contains_key(key));
+        let sizes = changed
+            .iter()
+            .map(|(key, value)| key.len() + value.as_ref().map_or(0, String::len));
+        if sizes.sum::<usize>() > MAX_DYNAMIC_META_BYTES {
+            return Err(MetaError::TooLarge);
+        }
         let path = self.config.state_dir.join(META_FILE);
         files::save(&path, &changed, Outlast::PowerLoss)?;
         let meta = merged_meta(&self.config, &changed);

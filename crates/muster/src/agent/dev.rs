@@ -20,6 +20,8 @@ impl DevCluster {
         (settings.http.port, settings.rpc.port) = (0, 0);
         // Following the output of many tasks takes two connections for each.
         settings.http_connections_per_client = 0;
+        // No task's output may go before it has been shown.
+        settings.node.gc_max_allocs = usize::MAX;
         let agent = Agent::start(settings.check()?).await?;
         tokio::time::timeout(READY_TIMEOUT, agent.registered())
             .await

@@ -199,3 +199,66 @@ fn each_deployment_gets_its_own_verdict() {
         "Started"
     );
 }
+
+#[test]
+fn a_task_that_never_comes_up_is_unhealthy_at_its_deadline() {
+    let cluster = Cluster::start();
+    let stuck = task("init", FOREVER, json!({"Lifecycle": {"Hook": "prestart"}}));
+    let group = json!({
+        "Tasks": [stuck, task("main", FOREVER, json!({}))],
+        "Update": {"MinHealthyTime": MILLISECOND, "HealthyDeadline": 50 * MILLISECOND},
+    });
+    let id = cluster.place(&job("stuck", "service", group));
+    until(
+        || cluster.allocation(&id)["DeploymentStatus"]["Healthy"].clone(),
+        false,
+    );
+    let messages = cluster.events(&id, "main", "DisplayMessage");
+    assert_eq!(messages[2], "Task not running by healthy_deadline of 50ms");
+}
+
+#[test]
+fn a_signal_that_ends_the_leader_stops_the_others() {
+    let cluster = Cluster::start();
+    let script = "trap 'exit 0' USR1; echo up > $SCRATCH/log; while :; do sleep 0.05; done";
+    let tasks = [
+        task("main", script, json!({"Leader": true})),
+        task("shipper", FOREVER, json!({"ShutdownDelay": MILLISECOND})),
+    ];
+    let id = cluster.place(&job("led", "batch", json!({"Tasks": tasks})));
+    until(|| cluster.words("log"), ["up"]);
+    let path = format!("/v1/client/allocation/{id}/signal");
+    let refusal = cluster
+        .server
+        .request("PUT", &path, r#"{"Signal": "SIGNOPE"}"#);
+    assert_eq!(refusal, (400, "unknown signal \"SIGNOPE\"".into()));
+    cluster
+        .server
+        .change("PUT", &path, &json!({"Task": "main", "Signal": "SIGUSR1"}));
+    cluster.await_status(&id, "complete");
+    let kinds = cluster.events(&id, "shipper", "Type");
+    assert_eq!(
+        kinds[3..6],
+        ["Leader Task Dead", "Killing", "Waiting for shutdown delay"]
+    );
+}
+
+#[test]
+fn a_dispatched_task_finds_its_payload() {
+    let cluster = Cluster::start();
+    let script = "echo $(cat local/in/data) $NOMAD_JOB_PARENT_ID > $SCRATCH/seen";
+    let mut parent = single(
+        "param",
+        "batch",
+        script,
+        json!({"DispatchPayload": {"File": "in/data"}}),
+    );
+    parent["ParameterizedJob"] = json!({"Payload": "required"});
+    cluster.submit(&parent);
+    cluster.server.change(
+        "PUT",
+        "/v1/job/param/dispatch",
+        &json!({"Payload": "aGVsbG8="}),
+    );
+    until(|| cluster.words("seen"), ["hello", "param"]);
+}

@@ -22,7 +22,7 @@ use tokio::sync::oneshot;
 
 use crate::alloc_dir::{AccessError, AllocDir};
 use crate::lock;
-use crate::node::Shared;
+use crate::node::{MetaError, Shared};
 use crate::runner::{Request, RestartScope, TaskError};
 
 type NodeState = State<Arc<Shared>>;
@@ -81,6 +81,15 @@ impl IntoResponse for Refusal {
 impl From<TaskError> for Refusal {
     fn from(error: TaskError) -> Self {
         Self::bad_request(error)
+    }
+}
+
+impl From<MetaError> for Refusal {
+    fn from(error: MetaError) -> Self {
+        match error {
+            MetaError::TooLarge => Self::bad_request(error),
+            MetaError::File(_) => Self::internal(error),
+        }
     }
 }
 
@@ -228,7 +237,7 @@ async fn apply_meta(State(node): NodeState, body: Bytes) -> Answer<Json<NodeMeta
         )));
     }
     let changing = node.clone();
-    blocking(move || changing.change_meta(changes).map_err(Refusal::internal)).await?;
+    blocking(move || Ok(changing.change_meta(changes)?)).await?;
     Ok(meta(State(node)).await)
 }
 

@@ -52,7 +52,7 @@ pub(crate) struct Standing {
     pub(crate) cleared: bool,
     /// The servers have forgotten it, or the node is going away for good.
     pub(crate) abandoned: bool,
-    /// When a server was last heard from, while there is no connection.
+    /// When contact was lost, while there is no connection.
     pub(crate) cut_off_since: Option<Timestamp>,
 }
 
@@ -167,7 +167,8 @@ impl Runner {
             if let Err(error) = self.store.save_allocation(new) {
                 tracing::error!("{error}");
             }
-            if new.status() == ClientStatus::Unknown && old.status() != ClientStatus::Unknown {
+            let given_up = new.progress().disconnected;
+            if given_up.is_some() && given_up != old.progress().disconnected {
                 self.tell_living(&events::reconnected());
             }
         }
