@@ -160,7 +160,8 @@ async fn no_damaged_byte_passes_for_a_torn_tail() {
 #[tokio::test]
 async fn a_damaged_or_incomplete_directory_is_refused() {
     let original = compacted_directory().await;
-    let damages: [(fn(&Path), &str); 5] = [
+    type Damage = fn(&Path);
+    let damages: [(Damage, &str); 5] = [
         (
             |it| edit(&it.join("snapshot"), |file| file[5000] ^= 1),
             "checksum",

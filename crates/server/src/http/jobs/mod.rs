@@ -37,6 +37,7 @@ pub(super) async fn route_all(call: Call, rest: &[&str]) -> Result<Response> {
     match (call.verb, rest) {
         (Verb::Get, []) => list(call, None).await,
         (Verb::Put, []) => changes::register(call, None).await,
+        (Verb::Put, ["parse"]) => previews::parse(call).await,
         (_, [] | ["parse"]) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }

@@ -1,7 +1,10 @@
 //! Reading a job file and planning a job, neither of which changes anything.
 
 use axum::response::Response;
-use muster_api::view::{Date, DesiredUpdates, Metrics, PlanAnnotations, PlanRequest, PlanResponse};
+use muster_api::view::{
+    Date, DesiredUpdates, Metrics, ParseRequest, PlanAnnotations, PlanRequest, PlanResponse,
+};
+use muster_jobspec::{Options, Source, parse_job};
 use muster_model::id::JobKey;
 use muster_scheduler::{UpdateCounts, dry_run};
 
@@ -9,6 +12,29 @@ use super::admission::{self, Admitted};
 use crate::http::call::Call;
 use crate::http::{Error, Result, allocations};
 use crate::store::now;
+
+pub(super) async fn parse(mut call: Call) -> Result<Response> {
+    let request: ParseRequest = call.body().await?;
+    if request.source.is_empty() {
+        return Err(Error::bad_request("Job spec is empty"));
+    }
+    // The defaults give the file no way to the server's own files or environment.
+    let options = Options {
+        variable_files: vec![Source::new("variables.hcl", request.variables)],
+        ..Options::default()
+    };
+    let parsed = call
+        .compute(move || parse_job(&Source::new("input.hcl", request.source), &options))
+        .await?;
+    let invalid = |error: muster_jobspec::Error| {
+        Error::bad_request(format!("Failed to parse job: {}", error.to_plain_text()))
+    };
+    let mut job = parsed.map_err(invalid)?;
+    if request.canonicalize {
+        job.canonicalize();
+    }
+    Ok(call.json(&job))
+}
 
 pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
     let request: PlanRequest = call.body().await?;
