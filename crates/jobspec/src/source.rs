@@ -52,7 +52,7 @@ impl Source {
         let from_utf16: fn([u8; 2]) -> u16 = match bytes[..] {
             [0xff, 0xfe, ..] => u16::from_le_bytes,
             [0xfe, 0xff, ..] => u16::from_be_bytes,
-            _ => return Self::from_utf8(name, bytes),
+            _ => return Self::from_utf8(name, &bytes),
         };
         let (pairs, rest) = bytes.as_chunks();
         let units: Vec<_> = pairs.iter().copied().map(from_utf16).collect();
@@ -64,16 +64,24 @@ impl Source {
         }
     }
 
-    fn from_utf8(name: String, bytes: Vec<u8>) -> Result<Self, Error> {
-        match String::from_utf8(bytes) {
-            Ok(text) => Ok(Self::new(name, text)),
-            Err(error) => {
-                let at = error.utf8_error().valid_up_to();
-                let text = String::from_utf8_lossy(error.as_bytes()).into_owned();
-                let error = Self { name, text }.error(at..at, "this is not UTF-8 text");
-                Err(error.with_help("save the file as UTF-8"))
+    /// Other encodings pass in comment lines, where they do no harm.
+    fn from_utf8(name: String, bytes: &[u8]) -> Result<Self, Error> {
+        let source = Self::new(name, String::from_utf8_lossy(bytes));
+        let lines = bytes.split(|byte| *byte == b'\n');
+        let mut start = 0;
+        for (raw, line) in lines.zip(source.text.split('\n')) {
+            let is_comment = ["#", "//"]
+                .iter()
+                .any(|mark| line.trim_start().starts_with(mark));
+            if !is_comment && str::from_utf8(raw).is_err() {
+                let at = start + line.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+                return Err(source
+                    .error(at..at, "this is not UTF-8 text")
+                    .with_help("save the file as UTF-8"));
             }
+            start += line.len() + 1;
         }
+        Ok(source)
     }
 
     pub fn name(&self) -> &str {

@@ -100,7 +100,7 @@ impl Evaluator<'_> {
     fn left_for_run_time(&self, span: Span) -> String {
         let (before, after) = (
             self.text[..span.start].trim_end(),
-            self.text[span.end..].trim_start(),
+            self.text[span.end..].trim_start().trim_start_matches('~'),
         );
         if before.ends_with("${") && after.starts_with('}') {
             self.text[before.len() - 2..=self.text.len() - after.len()].to_owned()

@@ -11,7 +11,7 @@ use super::dynamic::{self, Instance};
 use super::{labels, refuse_blocks, shorthand};
 use crate::error::{Fault, Outcome};
 use crate::eval::{Evaluator, Scope};
-use crate::syntax::{Attribute, Block, Body, Name};
+use crate::syntax::{Attribute, Block, Body, Kind, Name};
 use crate::value::Value;
 
 pub(super) type Object = serde_json::Map<String, Json>;
@@ -182,21 +182,7 @@ fn decode_map(evaluator: &Evaluator<'_>, field: &Field, block: &Instance<'_>) ->
     labels::<0>(block.kind, block.labels)?;
     let element = match field.shape {
         Shape::Map(element) if !matches!(element, Shape::Any) => element,
-        _ => {
-            // Drivers expect `a = { ... }` to look like `a { ... }`, at the top level only.
-            let entries = free_form(evaluator, block.body, block.scope)?.into_iter();
-            let as_block = |json: Json| {
-                if json.is_object() {
-                    Json::Array(vec![json])
-                } else {
-                    json
-                }
-            };
-            return Ok(entries
-                .filter(|(_, json)| !json.is_null())
-                .map(|(key, json)| (key, as_block(json)))
-                .collect());
-        }
+        _ => return free_form(evaluator, block.body, block.scope),
     };
     refuse_blocks(block.body)?;
     let entry = |Attribute { name, value }: &Attribute| {
@@ -215,10 +201,13 @@ fn free_form(evaluator: &Evaluator<'_>, body: &Body, scope: &Scope<'_>) -> Outco
     let mut object = Object::new();
     for Attribute { name, value } in &body.attributes {
         evaluator.charge(name.span, name.text.len())?;
-        object.insert(
-            name.text.clone(),
-            evaluator.consume(value, scope)?.to_json(),
-        );
+        let json = match (&value.kind, evaluator.consume(value, scope)?.to_json()) {
+            (_, Json::Null) => continue,
+            // Drivers expect `a = { ... }`, written out, to look like `a { ... }`.
+            (Kind::Object(_), json) => Json::Array(vec![json]),
+            (_, json) => json,
+        };
+        object.insert(name.text.clone(), json);
     }
     let mut lists = BTreeMap::<_, Json>::new();
     for Block { kind, labels, body } in &body.blocks {

@@ -21,7 +21,17 @@ pub(super) fn parse(text: &str) -> Outcome<Job> {
             .map(|wrapper| wrapper.job.unwrap_or_default()),
         None => serde_json::from_str(text),
     };
-    job.map_err(locate)
+    job.map_err(|error| {
+        let fault = locate(error);
+        if text
+            .trim_start_matches(|c: char| c == '{' || c.is_whitespace())
+            .starts_with("\"job\"")
+        {
+            fault.help("JSON job files take the API's shape, not that of HCL")
+        } else {
+            fault
+        }
+    })
 }
 
 fn locate(text: &str, error: &serde_json::Error) -> Fault {

@@ -36,8 +36,8 @@ const OF_CONSTRAINT: &[Field] = &[
     extra("version", Shape::Text),
     extra("semver", Shape::Text),
     extra("regexp", Shape::Text),
-    extra("set_contains_all", Shape::Text),
     extra("set_contains_any", Shape::Text),
+    extra("set_contains_all", Shape::Text),
     extra("set_contains", Shape::Text),
 ];
 
@@ -107,7 +107,7 @@ pub(super) fn resolve(
         ),
         ("ChangeScript", _) => defaults(
             block,
-            json!({ "Command": "", "Timeout": five_seconds, "FailOnError": false }),
+            json!({ "Timeout": five_seconds, "FailOnError": false }),
         ),
         _ => {}
     }

@@ -142,7 +142,7 @@ fn rule<'a>(constants: &Evaluator<'_>, block: &'a Block) -> Outcome<Rule<'a>> {
         .evaluate_as(written, &Scope::EMPTY, Value::to_text)?
         .to_string();
     // Nomad insists on this, and a file should mean the same to both.
-    if message.starts_with(char::is_lowercase) || !message.trim_end().ends_with(['.', '?', '!']) {
+    if message.starts_with(char::is_lowercase) || !message.ends_with(['.', '?', '!']) {
         return Err(written
             .span
             .fault("error_message must start with a capital letter and end like a sentence"));

@@ -59,11 +59,9 @@ impl Value {
                 format!("[{}]", items.join(","))
             }
             Self::Object(entries) | Self::Map(entries) => {
-                let entry =
-                    |(key, value): (&_, &Self)| format!("{}:{}", quote(key), value.to_json_text());
                 let entries: Vec<_> = entries
                     .iter()
-                    .map(|(key, value)| entry((&**key, value)))
+                    .map(|(key, value)| format!("{}:{}", quote(key), value.to_json_text()))
                     .collect();
                 format!("{{{}}}", entries.join(","))
             }
