@@ -16,6 +16,10 @@ const SHORTCUTS: [(&str, &str); 8] = [
     ("fs", "alloc"),
 ];
 
+/// Nomad's flags that ask for more detail, or about features that cannot be present here.
+/// Scripts pass them freely, so a command that has no use for one lets it by.
+const MOOT_FLAGS: [&str; 4] = ["verbose", "stats", "policy-override", "global"];
+
 /// Only words in a flag's place are touched: a flag's value, and all after `--`, stay as they are.
 pub(crate) fn normalize(
     root: &mut Command,
@@ -37,6 +41,9 @@ pub(crate) fn normalize(
             continue;
         };
         let Some((flag, spelling)) = find_flag(command, name) else {
+            if MOOT_FLAGS.contains(&name) && find_flag(command, "address").is_some() {
+                continue;
+            }
             // With two dashes clap names the whole word, and suggests a near one.
             rewritten.push(format!("--{name}").into());
             continue;
@@ -54,8 +61,25 @@ pub(crate) fn normalize(
     rewritten
 }
 
+/// Makes an `Option<bool>` take `-flag`, `-flag=true` and `-flag=false`.
+pub(crate) fn optional_bool(flag: Arg) -> Arg {
+    flag.num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .value_name("BOOL")
+        .value_parser(parse_bool)
+}
+
+/// For flags that take `NAME=VALUE`.
+pub(crate) fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("write it as NAME=VALUE"),
+    }
+}
+
 /// The spellings of true and false that Go's flags take.
-pub(crate) fn parse_bool(text: &str) -> Result<bool, String> {
+fn parse_bool(text: &str) -> Result<bool, String> {
     match text {
         "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
         "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),

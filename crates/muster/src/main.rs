@@ -1,19 +1,47 @@
 //! The `muster` binary: the command line, and the wiring of an agent.
 
 mod agent;
+mod alloc;
+mod connection;
+mod deployment;
+mod dev;
+mod eval;
+mod failures;
 mod flags;
+mod input;
+mod job;
+mod listing;
+mod lookup;
+mod monitor;
+mod namespace;
+mod node;
+mod operator;
+mod output;
 mod sim;
+mod spec;
+mod status;
 
-use std::process::ExitCode;
+use std::process::{ExitCode, Termination};
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::connection::Remote;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+const HELP: &str = "\
+Shortcuts:
+  run, plan, validate, inspect, stop and init stand for `job run` and so on;
+  logs and fs stand for `alloc logs` and `alloc fs`.
+
+Flags take one dash or two. To begin:
+  muster job init
+  muster job run -dev example.nomad.hcl";
+
 /// A cluster scheduler and orchestrator that takes Nomad's job files, API and commands.
 #[derive(Parser)]
-#[command(name = "muster", version, args_override_self = true)]
+#[command(name = "muster", args_override_self = true, after_help = HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,6 +49,28 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run, inspect, change and stop jobs
+    Job(Remote<job::Command>),
+    /// Look into allocations: the placed copies of a job's groups
+    Alloc(Remote<alloc::Command>),
+    /// Inspect and maintain the machines that run tasks
+    Node(Remote<node::Command>),
+    /// Follow and steer the rollout of a job's version
+    Deployment(Remote<deployment::Command>),
+    /// Inspect evaluations: the scheduler's decisions about a job
+    Eval(Remote<eval::Command>),
+    /// Show the job, allocation, node, evaluation or deployment that an id names
+    Status(status::Status),
+    /// Manage namespaces, which keep teams' jobs apart
+    Namespace(Remote<namespace::Command>),
+    /// Watch the cluster's events
+    Event(Remote<operator::Event>),
+    /// Change cluster-wide settings
+    Operator(Remote<operator::Operator>),
+    /// Inspect the servers
+    Server(Remote<operator::Server>),
+    /// Clear away what has finished
+    System(Remote<operator::System>),
     /// Run a server, a node or both
     Agent(Box<agent::Args>),
     /// Simulate parts of a cluster
@@ -34,25 +84,50 @@ fn main() -> ExitCode {
     muster_node::supervisor::run_if_requested();
     let mut definition = Cli::command();
     let arguments = flags::normalize(&mut definition, std::env::args_os());
+    // Neither clap's 2 nor, from a plan, 1 may stand for an error: both are answers about placement.
+    let is_plan = arguments
+        .get(1..3)
+        .is_some_and(|words| words == ["job", "plan"]);
+    let failed = ExitCode::from(if is_plan { job::PLAN_FAILED } else { 1 });
     let matches = definition.try_get_matches_from(arguments);
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(usage) => {
             let _ = usage.print();
-            return ExitCode::from(u8::from(usage.use_stderr()));
+            return if usage.use_stderr() {
+                failed
+            } else {
+                ExitCode::SUCCESS
+            };
         }
     };
-    run(cli.command).unwrap_or_else(|error| {
-        eprintln!("{error:?}");
-        ExitCode::FAILURE
-    })
+    let exit = run(cli.command).unwrap_or_else(|error| {
+        output::report(&error);
+        failed
+    });
+    output::failure(failed).unwrap_or(exit)
 }
 
 fn run(command: Command) -> miette::Result<ExitCode> {
     match command {
-        Command::Agent(args) => agent::on_all_cores(agent::run(*args))?,
-        Command::Sim(command) => agent::on_all_cores(sim::run(command))?,
-        Command::Version => println!("muster v{}", env!("CARGO_PKG_VERSION")),
+        Command::Job(remote) => remote.command.run(&remote.connection),
+        Command::Alloc(remote) => remote.run(alloc::Command::run),
+        Command::Node(remote) => remote.run(node::Command::run),
+        Command::Deployment(remote) => remote.run(deployment::Command::run),
+        Command::Eval(remote) => remote.run(eval::Command::run),
+        Command::Status(status) => status
+            .connection
+            .session(async |client| status.run(client).await),
+        Command::Namespace(remote) => remote.run(namespace::Command::run),
+        Command::Event(remote) => remote.run(operator::Event::run),
+        Command::Operator(remote) => remote.run(operator::Operator::run),
+        Command::Server(remote) => remote.run(operator::Server::run),
+        Command::System(remote) => remote.run(operator::System::run),
+        Command::Agent(args) => agent::on_all_cores(agent::run(*args)).map(Termination::report),
+        Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),
+        Command::Version => {
+            output::say!("muster v{}", env!("CARGO_PKG_VERSION"));
+            Ok(ExitCode::SUCCESS)
+        }
     }
-    Ok(ExitCode::SUCCESS)
 }

@@ -52,6 +52,7 @@ endpoints! {
     stop_allocation(id) PUT ["allocation", id, "stop"] -> AllocationStopResponse;
     signal(id) PUT ["client", "allocation", id, "signal"] (SignalRequest) -> IgnoredAny;
     restart(id) PUT ["client", "allocation", id, "restart"] (RestartRequest) -> IgnoredAny;
+    allocation_usage(id) GET ["client", "allocation", id, "stats"] -> AllocationUsage;
     /// Takes `path`.
     list_files(id) GET ["client", "fs", "ls", id] -> Vec<FileInfo>;
     /// Takes `path`.
@@ -77,6 +78,8 @@ endpoints! {
     node_allocations(id) GET ["node", id, "allocations"] -> Vec<Allocation>;
     drain(id) PUT ["node", id, "drain"] (DrainRequest) -> NodeUpdateResponse;
     set_eligibility(id) PUT ["node", id, "eligibility"] (EligibilityRequest) -> NodeUpdateResponse;
+    /// Takes `node_id`; without it, the agent's own node answers.
+    host_usage() GET ["client", "stats"] -> HostUsage;
     /// Takes `node_id`; without it, the agent's own node answers.
     node_meta() GET ["client", "metadata"] -> NodeMeta;
     /// Takes `node_id`; without it, the agent's own node answers.

@@ -20,6 +20,44 @@ shapes! {
         data: String,
     }
 
+    /// Of the measurements, only those that the command line shows.
+    pub struct HostUsage {
+        cpu_mhz as "CPUTicksConsumed": f64,
+        memory: HostMemory,
+        alloc_dir_stats: DiskUsage,
+    }
+
+    pub struct HostMemory {
+        used: u64,
+        total: u64,
+    }
+
+    pub struct DiskUsage {
+        used: u64,
+        size: u64,
+    }
+
+    pub struct AllocationUsage {
+        tasks: BTreeMap<String, TaskUsage>,
+    }
+
+    pub struct TaskUsage {
+        resource_usage: ResourceUsage,
+    }
+
+    pub struct ResourceUsage {
+        cpu_stats: CpuUsage,
+        memory_stats: MemoryUsage,
+    }
+
+    pub struct CpuUsage {
+        mhz as "TotalTicks": f64,
+    }
+
+    pub struct MemoryUsage {
+        resident as "RSS": u64,
+    }
+
     pub struct SignalRequest {
         /// Empty for all tasks.
         task: String,

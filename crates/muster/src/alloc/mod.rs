@@ -1,0 +1,156 @@
+//! `muster alloc`.
+
+mod files;
+mod status;
+
+use std::cmp::Reverse;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use miette::Result;
+use muster_api::client::{Call, Client};
+use muster_api::view::{AllocationStub, RestartRequest, SignalRequest};
+use serde::de::DeserializeOwned;
+
+use crate::lookup;
+use crate::monitor::Monitor;
+use crate::output::units::Detail;
+use crate::output::{Table, row, say};
+
+pub(crate) use status::Status;
+
+const USAGE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Show an allocation, its resources and its tasks' events
+    Status(Status),
+    /// Print a task's output
+    Logs(files::Logs),
+    /// List or print the files in an allocation's directory
+    Fs(files::Fs),
+    /// Stop an allocation, which is then replaced
+    Stop {
+        /// The allocation's id, or a prefix of it
+        id: String,
+        /// Signal the tasks at once, whatever their shutdown_delay
+        #[arg(long)]
+        no_shutdown_delay: bool,
+        #[command(flatten)]
+        monitor: Monitor,
+    },
+    /// Send a signal to one task, or to all
+    Signal {
+        #[command(flatten)]
+        target: Tasks,
+        /// The signal
+        #[arg(short, long, default_value = "SIGKILL")]
+        signal: String,
+    },
+    /// Restart one task in place, or all that are running
+    Restart {
+        #[command(flatten)]
+        target: Tasks,
+        /// Include the tasks that have already ended, such as prestart tasks
+        #[arg(long, conflicts_with_all = ["task", "task_flag"])]
+        all_tasks: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Tasks {
+    /// The allocation's id, or a prefix of it
+    id: String,
+    /// The task
+    task: Option<String>,
+    /// Another way to name the task
+    #[arg(long = "task", value_name = "TASK")]
+    task_flag: Option<String>,
+}
+
+impl Tasks {
+    /// The allocation's id, and the task's name or, for all tasks, nothing.
+    async fn resolve(self, client: &Client) -> Result<(Client, String, String)> {
+        let (client, found) = lookup::allocation(client, &self.id).await?;
+        Ok((
+            client,
+            found.id,
+            self.task_flag.or(self.task).unwrap_or_default(),
+        ))
+    }
+}
+
+impl Command {
+    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
+        match self {
+            Self::Status(status) => status.run(client).await?,
+            Self::Logs(logs) => logs.run(client).await?,
+            Self::Fs(fs) => fs.run(client).await?,
+            Self::Stop {
+                id,
+                no_shutdown_delay,
+                monitor,
+            } => {
+                let (client, found) = lookup::allocation(client, &id).await?;
+                let call = client.stop_allocation(&found.id);
+                let eval = call
+                    .with("no_shutdown_delay", no_shutdown_delay)
+                    .await?
+                    .eval_id;
+                if !monitor.detach {
+                    return monitor.follow(&client, &eval).await;
+                }
+                say!("{eval}");
+            }
+            Self::Signal { target, signal } => {
+                let (client, id, task) = target.resolve(client).await?;
+                client.signal(&id, &SignalRequest { task, signal }).await?;
+            }
+            Self::Restart { target, all_tasks } => {
+                let (client, id, task_name) = target.resolve(client).await?;
+                client
+                    .restart(
+                        &id,
+                        &RestartRequest {
+                            task_name,
+                            all_tasks,
+                        },
+                    )
+                    .await?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// What a node measures, if it says so soon. A status has to be shown most of all when it does not.
+pub(crate) async fn usage<T: DeserializeOwned + 'static>(call: Call<T>) -> Option<T> {
+    tokio::time::timeout(USAGE_TIMEOUT, call).await.ok()?.ok()
+}
+
+pub(crate) fn newest_first(allocations: &mut [AllocationStub]) {
+    allocations.sort_by_key(|allocation| Reverse(allocation.create_index));
+}
+
+pub(crate) fn table(allocations: &[AllocationStub], detail: Detail) -> Table {
+    let rows = allocations.iter().map(|allocation| {
+        row![
+            detail.id(&allocation.id),
+            allocation.eval_id,
+            detail.id(&allocation.node_id),
+            allocation.node_name,
+            allocation.task_group,
+            allocation.job_version,
+            allocation.desired_status,
+            allocation.client_status,
+            detail.time(allocation.create_time),
+            detail.time(allocation.modify_time),
+        ]
+    });
+    Table::new(
+        "ID|Eval ID|Node ID|Node Name|Task Group|Version|Desired|Status|Created|Modified",
+        rows,
+    )
+    .only_if(detail.verbose, "Eval ID|Node Name")
+}

@@ -1,0 +1,107 @@
+//! The flags and variables that say which cluster to talk to.
+
+use std::process::{ExitCode, Termination};
+
+use clap::{Args, Subcommand};
+use miette::{IntoDiagnostic, Result};
+use muster_api::client::{Client, DEFAULT_ADDRESS};
+use tokio::runtime::Builder;
+
+use crate::output;
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub(crate) struct Connection {
+    /// The agent's HTTP address [env: MUSTER_ADDR, NOMAD_ADDR] [default: http://127.0.0.1:4646]
+    #[arg(long, global = true, value_name = "URL")]
+    address: Option<String>,
+    /// The namespace to act in; * for all [env: MUSTER_NAMESPACE, NOMAD_NAMESPACE]
+    #[arg(long, global = true)]
+    namespace: Option<String>,
+    /// The region to act in [env: MUSTER_REGION, NOMAD_REGION]
+    #[arg(long, global = true)]
+    region: Option<String>,
+    /// The secret of an access token [env: MUSTER_TOKEN, NOMAD_TOKEN]
+    #[arg(long, global = true)]
+    token: Option<String>,
+    /// Never use colour [env: NO_COLOR, MUSTER_CLI_NO_COLOR, NOMAD_CLI_NO_COLOR]
+    #[arg(long, global = true)]
+    no_color: bool,
+    /// Use colour even without a terminal [env: MUSTER_CLI_FORCE_COLOR, NOMAD_CLI_FORCE_COLOR]
+    #[arg(long, global = true)]
+    force_color: bool,
+}
+
+/// A family of subcommands that all talk to a cluster.
+#[derive(Args)]
+pub(crate) struct Remote<C: Subcommand> {
+    #[command(subcommand)]
+    pub command: C,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+impl<C: Subcommand> Remote<C> {
+    pub(crate) fn run<T: Termination>(
+        self,
+        run: impl AsyncFnOnce(C, &Client) -> Result<T>,
+    ) -> Result<ExitCode> {
+        self.connection
+            .session(async |client| run(self.command, client).await)
+    }
+}
+
+impl Connection {
+    /// Runs a command against the cluster, until it ends or nobody reads its output.
+    pub(crate) fn session<T: Termination>(
+        &self,
+        command: impl AsyncFnOnce(&Client) -> Result<T>,
+    ) -> Result<ExitCode> {
+        self.choose_colour();
+        let client = self.client()?;
+        let runtime = Builder::new_current_thread().enable_all().build();
+        runtime.into_diagnostic()?.block_on(async {
+            tokio::select! {
+                outcome = command(&client) => outcome.map(T::report),
+                () = output::closed() => Ok(ExitCode::FAILURE),
+            }
+        })
+    }
+
+    fn client(&self) -> Result<Client> {
+        let setting = |flag: &Option<String>, name| {
+            flag.clone()
+                .filter(|value| !value.is_empty())
+                .or_else(|| variable(name))
+        };
+        let address = setting(&self.address, "ADDR");
+        let mut client = Client::new(address.as_deref().unwrap_or(DEFAULT_ADDRESS))?;
+        if let Some(namespace) = setting(&self.namespace, "NAMESPACE") {
+            client = client.in_namespace(&namespace);
+        }
+        if let Some(region) = setting(&self.region, "REGION") {
+            client = client.with_region(&region);
+        }
+        if let Some(token) = setting(&self.token, "TOKEN") {
+            client = client.with_token(&token)?;
+        }
+        Ok(client)
+    }
+
+    /// Left alone, colour is used on terminals only.
+    pub(crate) fn choose_colour(&self) {
+        let off = self.no_color || variable("CLI_NO_COLOR").is_some();
+        if off || self.force_color || variable("CLI_FORCE_COLOR").is_some() {
+            console::set_colors_enabled(!off);
+            console::set_colors_enabled_stderr(!off);
+        }
+    }
+}
+
+/// `MUSTER_NAME`, or failing that `NOMAD_NAME`. An empty one counts as unset.
+fn variable(name: &str) -> Option<String> {
+    ["MUSTER", "NOMAD"].into_iter().find_map(|prefix| {
+        let value = std::env::var(format!("{prefix}_{name}"));
+        value.ok().filter(|value| !value.is_empty())
+    })
+}

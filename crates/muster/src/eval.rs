@@ -1,0 +1,149 @@
+//! `muster eval`.
+
+use std::process::ExitCode;
+
+use clap::{Args, Subcommand};
+use miette::Result;
+use muster_api::client::Client;
+use muster_api::view::Evaluation;
+use muster_model::evaluation::EvalStatus;
+
+use crate::listing::{Format, Listing};
+use crate::output::units::{Detail, date};
+use crate::output::{Pairs, Table, heading, row};
+use crate::{alloc, failures, lookup, monitor};
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List evaluations, newest first
+    List(List),
+    /// Show what an evaluation placed, and why it could not place the rest
+    Status(Status),
+}
+
+impl Command {
+    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
+        match self {
+            Self::List(list) => list.run(client).await?,
+            Self::Status(status) => return status.run(client).await,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct List {
+    /// Only this job's
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
+    /// Only those that are pending, blocked, complete or canceled
+    #[arg(long)]
+    status: Option<String>,
+    #[command(flatten)]
+    listing: Listing,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl List {
+    async fn run(self, client: &Client) -> Result<()> {
+        let call = client.evaluations().with("reverse", true);
+        let call = call
+            .optional("job", self.job)
+            .optional("status", self.status);
+        let print = |evals: Vec<_>| table(&evals, self.detail).print_or("No evals found");
+        self.listing.show(call, print).await
+    }
+}
+
+#[derive(Args, Default)]
+pub(crate) struct Status {
+    /// The evaluation's id, or a prefix of it
+    pub id: String,
+    /// Wait for it to finish, and exit as `job run` would
+    #[arg(long, conflicts_with = "json")]
+    pub monitor: bool,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub detail: Detail,
+}
+
+impl Status {
+    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
+        let (client, found) = lookup::evaluation(client, &self.id).await?;
+        let call = client.evaluation(&found.id).with("related", true);
+        if self.monitor {
+            return monitor::follow_evaluation(&client, &found.id, self.detail).await;
+        } else if self.format.is_data() {
+            self.format.print(&call.raw().await?)?;
+        } else {
+            print(&call.await?, self.detail);
+            let placed = client.evaluation_allocations(&found.id).await?;
+            if !placed.is_empty() {
+                heading("Placed Allocations");
+                alloc::table(&placed, self.detail).print();
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+pub(crate) fn table(evals: &[Evaluation], detail: Detail) -> Table {
+    let rows = evals.iter().map(|eval| {
+        row![
+            detail.id(&eval.id),
+            eval.priority,
+            eval.triggered_by,
+            eval.job_id,
+            eval.namespace,
+            detail.id(&eval.node_id),
+            eval.status,
+            had_failures(eval),
+        ]
+    });
+    Table::new(
+        "ID|Priority|Triggered By|Job ID|Namespace|Node ID|Status|Placement Failures",
+        rows,
+    )
+}
+
+fn had_failures(eval: &Evaluation) -> String {
+    if eval.status == EvalStatus::Blocked.as_str() {
+        return "N/A - In Progress".into();
+    }
+    (!eval.failed_groups.is_empty()).to_string()
+}
+
+fn print(eval: &Evaluation, detail: Detail) {
+    let description = Some(&eval.status_description).filter(|text| !text.is_empty());
+    Pairs::default()
+        .with("ID", detail.id(&eval.id))
+        .with("Create Time", detail.time(eval.create_time))
+        .with("Modify Time", detail.time(eval.modify_time))
+        .with("Status", &eval.status)
+        .with("Status Description", description.unwrap_or(&eval.status))
+        .with("Type", &eval.kind)
+        .with("TriggeredBy", &eval.triggered_by)
+        .with("Job ID", &eval.job_id)
+        .with("Namespace", &eval.namespace)
+        .optional("Node ID", Some(detail.id(&eval.node_id)))
+        .with("Priority", eval.priority)
+        .with("Placement Failures", had_failures(eval))
+        .optional("Wait Until", eval.wait_until.0.map(date))
+        .with("Previous Eval", detail.id(&eval.previous_eval))
+        .with("Next Eval", detail.id(&eval.next_eval))
+        .with("Blocked Eval", detail.id(&eval.blocked_eval))
+        .print();
+    if !eval.related_evals.is_empty() {
+        heading("Related Evaluations");
+        let related = table(&eval.related_evals, detail);
+        related
+            .only_if(false, "Job ID|Namespace|Placement Failures")
+            .print();
+    }
+    if !eval.failed_groups.is_empty() {
+        heading("Failed Placements");
+        failures::print(&eval.failed_groups, "");
+    }
+}

@@ -1,0 +1,31 @@
+//! What the user hands over besides flags: files, standard input and answers to questions.
+
+use std::io;
+use std::path::Path;
+
+use miette::{IntoDiagnostic, Result, bail};
+use muster_jobspec::Source;
+
+use crate::output;
+
+/// `-` stands for standard input.
+pub(crate) fn source(path: &Path) -> Result<Source> {
+    if path == "-" {
+        return Ok(Source::from_reader("<stdin>", io::stdin())?);
+    }
+    Ok(Source::read(path)?)
+}
+
+/// Asks before acting on something that the user named only by a prefix.
+pub(crate) fn confirm(question: &str) -> Result<()> {
+    output::write_to_stderr(output::printable(&format!("{question} [y/N] ")).as_bytes());
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).into_diagnostic()?;
+    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+        bail!(
+            help = "give the whole ID, or -yes",
+            "not confirmed; nothing was changed"
+        );
+    }
+    Ok(())
+}

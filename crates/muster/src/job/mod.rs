@@ -1,0 +1,129 @@
+//! `muster job`.
+
+mod change;
+mod diff;
+mod file;
+mod history;
+mod init;
+mod launch;
+mod plan;
+mod run;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::Subcommand;
+use miette::Result;
+use muster_api::view::JobStub;
+
+use crate::connection::Connection;
+use crate::output::units::date;
+use crate::output::{Table, row};
+
+pub(crate) use file::JobFile;
+pub(crate) use launch::next_launch;
+pub(crate) use plan::PLAN_FAILED;
+pub(crate) use status::Status;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Start or update a job, and wait for the result
+    Run(run::Run),
+    /// Show what running a job file would change, and change nothing
+    Plan(plan::Plan),
+    /// Check a job file
+    Validate(run::Validate),
+    /// Write an example job file
+    Init(init::Init),
+    /// List the jobs, or show one
+    Status(Status),
+    /// Print a job as the cluster stores it
+    Inspect(history::Inspect),
+    /// List a job's allocations
+    Allocs(status::Allocs),
+    /// List a job's deployments
+    Deployments(status::Deployments),
+    /// List a job's versions
+    History(history::History),
+    /// List the changes made to a job's counts
+    ScalingEvents(history::ScalingEvents),
+    /// Name a version, which also keeps it from being forgotten
+    #[command(subcommand)]
+    Tag(history::Tag),
+    /// Stop jobs
+    Stop(change::Stop),
+    /// Start a stopped job again
+    Start(change::Start),
+    /// Set a group's count
+    Scale(change::Scale),
+    /// Go back to an earlier version
+    Revert(change::Revert),
+    /// Accept the canaries of the latest deployment
+    Promote(change::Promote),
+    /// Have the scheduler look at a job again
+    Eval(change::Eval),
+    /// Start one instance of a parameterized job
+    Dispatch(launch::Dispatch),
+    /// Act on a periodic job
+    #[command(subcommand)]
+    Periodic(launch::Periodic),
+}
+
+impl Command {
+    pub(crate) fn run(self, connection: &Connection) -> Result<ExitCode> {
+        match self {
+            Self::Run(run) => run.run(connection),
+            Self::Plan(plan) => connection.session(async |client| plan.run(client).await),
+            Self::Validate(validate) => {
+                connection.session(async |client| validate.run(client).await)
+            }
+            Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
+            Self::Status(status) => connection.session(async |client| status.run(client).await),
+            Self::Inspect(inspect) => connection.session(async |client| inspect.run(client).await),
+            Self::Allocs(allocs) => connection.session(async |client| allocs.run(client).await),
+            Self::Deployments(list) => connection.session(async |client| list.run(client).await),
+            Self::History(history) => connection.session(async |client| history.run(client).await),
+            Self::ScalingEvents(events) => {
+                connection.session(async |client| events.run(client).await)
+            }
+            Self::Tag(tag) => connection.session(async |client| tag.run(client).await),
+            Self::Stop(stop) => connection.session(async |client| stop.run(client).await),
+            Self::Start(start) => connection.session(async |client| start.run(client).await),
+            Self::Scale(scale) => connection.session(async |client| scale.run(client).await),
+            Self::Revert(revert) => connection.session(async |client| revert.run(client).await),
+            Self::Promote(promote) => connection.session(async |client| promote.run(client).await),
+            Self::Eval(eval) => connection.session(async |client| eval.run(client).await),
+            Self::Dispatch(dispatch) => {
+                connection.session(async |client| dispatch.run(client).await)
+            }
+            Self::Periodic(periodic) => {
+                connection.session(async |client| periodic.run(client).await)
+            }
+        }
+    }
+}
+
+pub(crate) fn table(jobs: &[JobStub], with_namespaces: bool) -> Table {
+    let rows = jobs.iter().map(|job| {
+        let launch = match (job.periodic, job.parameterized_job) {
+            (true, _) => "/periodic",
+            (_, true) => "/parameterized",
+            _ => "",
+        };
+        let status = status_text(&job.status, job.stop);
+        row![
+            job.id,
+            job.namespace,
+            format!("{}{launch}", job.kind),
+            job.priority,
+            status,
+            date(job.submit_time)
+        ]
+    });
+    Table::new("ID|Namespace|Type|Priority|Status|Submit Date", rows)
+        .only_if(with_namespaces, "Namespace")
+}
+
+fn status_text(status: &str, stopped: bool) -> String {
+    format!("{status}{}", if stopped { " (stopped)" } else { "" })
+}

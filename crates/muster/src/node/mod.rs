@@ -1,0 +1,128 @@
+//! `muster node`.
+
+mod drain;
+mod meta;
+pub(crate) mod pool;
+mod status;
+
+use clap::{ArgGroup, Args, Subcommand};
+use miette::{Result, bail};
+use muster_api::client::Client;
+use muster_api::view::{EligibilityRequest, NodeStub};
+
+use crate::lookup;
+use crate::output::units::Detail;
+use crate::output::{Table, row, say};
+
+pub(crate) use status::Status;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// List the nodes, or show one
+    Status(Status),
+    /// Move a node's allocations elsewhere, or stop doing so
+    Drain(drain::Drain),
+    /// Allow or forbid new allocations on a node
+    Eligibility(Eligibility),
+    /// Read or change a node's meta keys
+    #[command(subcommand)]
+    Meta(meta::Command),
+    /// List, show or change node pools
+    #[command(subcommand)]
+    Pool(pool::Command),
+}
+
+impl Command {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Status(status) => status.run(client).await,
+            Self::Drain(drain) => drain.run(client).await,
+            Self::Eligibility(eligibility) => eligibility.run(client).await,
+            Self::Meta(meta) => meta.run(client).await,
+            Self::Pool(pool) => pool.run(client).await,
+        }
+    }
+}
+
+#[derive(Args, Default)]
+struct Target {
+    /// The node's id, or a prefix of it
+    node: Option<String>,
+    /// The node of the agent that is being talked to
+    #[arg(long = "self", conflicts_with = "node")]
+    own: bool,
+}
+
+impl Target {
+    fn is_given(&self) -> bool {
+        self.own || self.node.is_some()
+    }
+
+    async fn id(&self, client: &Client) -> Result<String> {
+        match &self.node {
+            Some(prefix) => Ok(lookup::node(client, prefix).await?.id),
+            None if self.own => {
+                match client.agent().await?["stats"]["client"]["node_id"].as_str() {
+                    Some(id) => Ok(id.into()),
+                    None => bail!("-self needs an agent that runs a node, and this one does not"),
+                }
+            }
+            None => bail!("name a node, or give -self"),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("choice").required(true))]
+pub(crate) struct Eligibility {
+    #[command(flatten)]
+    target: Target,
+    /// Allow new allocations
+    #[arg(long, group = "choice")]
+    enable: bool,
+    /// Forbid new allocations; those that run there stay
+    #[arg(long, group = "choice")]
+    disable: bool,
+}
+
+impl Eligibility {
+    async fn run(self, client: &Client) -> Result<()> {
+        let id = self.target.id(client).await?;
+        let word = if self.enable {
+            "eligible"
+        } else {
+            "ineligible"
+        };
+        let request = EligibilityRequest {
+            node_id: id.clone(),
+            eligibility: word.into(),
+        };
+        client.set_eligibility(&id, &request).await?;
+        say!("Node {id:?} scheduling eligibility set: {word} for scheduling");
+        Ok(())
+    }
+}
+
+pub(crate) fn table(nodes: &[NodeStub], detail: Detail) -> Table {
+    let rows = nodes.iter().map(|node| {
+        row![
+            detail.id(&node.id),
+            node.node_pool,
+            node.datacenter,
+            node.name,
+            node.node_class,
+            node.attributes.get("os.name").map_or("", String::as_str),
+            node.address,
+            node.version,
+            node.drain,
+            node.scheduling_eligibility,
+            node.status,
+        ]
+    });
+    Table::new(
+        "ID|Node Pool|DC|Name|Class|OS|Address|Version|Drain|Eligibility|Status",
+        rows,
+    )
+    .only_if(nodes.iter().any(|node| !node.attributes.is_empty()), "OS")
+    .only_if(detail.verbose, "Address|Version")
+}

@@ -1,0 +1,140 @@
+//! `muster node pool`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use miette::Result;
+use muster_api::client::Client;
+use muster_model::pool::Pool;
+
+use crate::listing::{Format, Listing};
+use crate::output::units::Detail;
+use crate::output::{Pairs, Table, heading, row, say};
+use crate::{input, job, lookup, spec};
+
+const APPLY_HELP: &str = r#"Example file:
+  node_pool "gpu" {
+    description = "Machines with accelerators"
+    meta { owner = "ml" }
+    scheduler_config { scheduler_algorithm = "spread" }
+  }"#;
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Create or replace a pool from a file
+    #[command(after_help = APPLY_HELP)]
+    Apply {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// The file holds the API's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the pools
+    List(Listing),
+    /// Show a pool
+    Info {
+        /// The pool's name, or a prefix of it
+        pool: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List a pool's nodes
+    Nodes(Members),
+    /// List a pool's jobs
+    Jobs(Members),
+    /// Delete a pool that has no nodes and no unfinished jobs
+    Delete {
+        /// The pool's whole name
+        pool: String,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Members {
+    /// The pool's name, or a prefix of it
+    pool: String,
+    #[command(flatten)]
+    listing: Listing,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Apply { file, json } => {
+                let source = input::source(&file)?;
+                let pool = if json {
+                    spec::from_json(&source)?
+                } else {
+                    spec::pool(&source)?
+                };
+                client.put_pool(&pool).await?;
+                say!("Successfully applied node pool {:?}!", pool.name);
+                Ok(())
+            }
+            Self::List(listing) => {
+                listing
+                    .show(client.pools(), |pools| table(&pools).print())
+                    .await
+            }
+            Self::Info { pool, format } => {
+                format
+                    .show(client.pool(&lookup::pool(client, &pool).await?.name), print)
+                    .await
+            }
+            Self::Nodes(Members {
+                pool,
+                listing,
+                detail,
+            }) => {
+                let call = client.pool_nodes(&lookup::pool(client, &pool).await?.name);
+                listing
+                    .show(call, |nodes| {
+                        super::table(&nodes, detail).print_or("No nodes")
+                    })
+                    .await
+            }
+            Self::Jobs(Members { pool, listing, .. }) => {
+                let call = client.pool_jobs(&lookup::pool(client, &pool).await?.name);
+                let everywhere = client.namespace() == Some("*");
+                listing
+                    .show(call, |jobs| {
+                        job::table(&jobs, everywhere).print_or("No jobs")
+                    })
+                    .await
+            }
+            Self::Delete { pool } => {
+                client.delete_pool(&pool).await?;
+                say!("Successfully deleted node pool {pool:?}!");
+                Ok(())
+            }
+        }
+    }
+}
+
+pub(crate) fn table(pools: &[Pool]) -> Table {
+    Table::new(
+        "Name|Description",
+        pools.iter().map(|pool| row![pool.name, pool.description]),
+    )
+}
+
+fn print(pool: Pool) {
+    Pairs::default()
+        .with("Name", pool.name)
+        .with("Description", pool.description)
+        .print();
+    heading("Metadata");
+    Pairs::from_iter(pool.meta.unwrap_or_default()).print();
+    heading("Scheduler Configuration");
+    let scheduling = pool.scheduler_configuration.unwrap_or_default();
+    Pairs::default()
+        .optional("Scheduler Algorithm", scheduling.scheduler_algorithm)
+        .optional(
+            "Memory Oversubscription Enabled",
+            scheduling.memory_oversubscription_enabled,
+        )
+        .print();
+}

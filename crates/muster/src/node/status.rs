@@ -1,0 +1,196 @@
+//! `muster node status`.
+
+use clap::Args;
+use miette::Result;
+use muster_api::client::Client;
+use muster_api::view::{Allocation, AllocationStub, DeviceGroup, Node, NodeStub};
+use muster_model::time::Span;
+
+use super::Target;
+use crate::alloc::{self, usage};
+use crate::listing::{Format, Listing};
+use crate::output::units::{Detail, bytes, date, mebibytes};
+use crate::output::{Pairs, Table, heading, row, say};
+
+#[derive(Args, Default)]
+pub(crate) struct Status {
+    #[command(flatten)]
+    target: Target,
+    /// Leave out the events and resources
+    #[arg(long)]
+    short: bool,
+    /// In the list, show each node's operating system
+    #[arg(long)]
+    os: bool,
+    /// List only the ids
+    #[arg(long, conflicts_with_all = ["json", "verbose"])]
+    quiet: bool,
+    #[command(flatten)]
+    listing: Listing,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Status {
+    pub(crate) fn of(id: String, format: Format, detail: Detail) -> Self {
+        let target = Target {
+            node: Some(id),
+            own: false,
+        };
+        Self {
+            target,
+            listing: format.into(),
+            detail,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        if !self.target.is_given() {
+            let call = client.nodes().with("os", self.os);
+            return self
+                .listing
+                .show(call, |nodes| self.print_list(&nodes))
+                .await;
+        }
+        let id = self.target.id(client).await?;
+        if self.listing.format.is_data() {
+            return self.listing.format.print(&client.node(&id).raw().await?);
+        }
+        let node = client.node(&id).await?;
+        let allocations = client.node_allocations(&id).await?;
+        print_basics(&node);
+        if !self.short {
+            heading("Node Events");
+            let events = node.events.iter().rev();
+            let rows =
+                events.map(|event| row![date(event.timestamp), event.subsystem, event.message]);
+            Table::new("Time|Subsystem|Message", rows).print();
+            print_resources(&node.stub, &allocations);
+            print_host_usage(client, &id).await;
+        }
+        let mut stubs: Vec<_> = allocations.into_iter().map(stub).collect();
+        alloc::newest_first(&mut stubs);
+        heading("Allocations");
+        alloc::table(&stubs, self.detail).print_or("No allocations placed");
+        if self.detail.verbose {
+            for (title, entries) in [("Attributes", &node.stub.attributes), ("Meta", &node.meta)] {
+                heading(title);
+                Pairs::from_iter(entries).print();
+            }
+        }
+        Ok(())
+    }
+
+    fn print_list(&self, nodes: &[NodeStub]) {
+        if self.quiet {
+            nodes.iter().for_each(|node| say!("{}", node.id));
+        } else {
+            super::table(nodes, self.detail).print_or("No nodes registered");
+        }
+    }
+}
+
+fn stub(allocation: Allocation) -> AllocationStub {
+    let job_version = allocation
+        .job
+        .map_or(allocation.stub.job_version, |job| job.version());
+    AllocationStub {
+        job_version,
+        ..allocation.stub
+    }
+}
+
+fn print_basics(node: &Node) {
+    let stub = &node.stub;
+    let detected = stub.drivers.iter().filter(|(_, driver)| driver.detected);
+    let drivers: Vec<_> = detected
+        .map(|(name, driver)| format!("{name}{}", if driver.healthy { "" } else { " (unhealthy)" }))
+        .collect();
+    let drain = match &node.drain_strategy {
+        None => "false".into(),
+        Some(drain) if drain.spec.deadline < Span::ZERO => "true; force drain".into(),
+        Some(drain) if drain.spec.deadline == Span::ZERO => "true; no deadline".into(),
+        Some(drain) => format!("true; {} deadline", date(drain.force_deadline)),
+    };
+    Pairs::default()
+        .with("ID", &stub.id)
+        .with("Name", &stub.name)
+        .with("Node Pool", &stub.node_pool)
+        .with("Class", &stub.node_class)
+        .with("DC", &stub.datacenter)
+        .with("Drain", drain)
+        .with("Eligibility", &stub.scheduling_eligibility)
+        .with("Status", &stub.status)
+        .with(
+            "Host Volumes",
+            Vec::from_iter(stub.host_volumes.keys().cloned()).join(","),
+        )
+        .with(
+            "Host Networks",
+            Vec::from_iter(node.host_networks.keys().cloned()).join(","),
+        )
+        .with("Driver Status", drivers.join(","))
+        .print();
+}
+
+fn print_resources(node: &NodeStub, allocations: &[Allocation]) {
+    let has = node.node_resources.clone().unwrap_or_default();
+    let kept = node.reserved_resources.clone().unwrap_or_default();
+    let live: Vec<_> = allocations
+        .iter()
+        .filter(|found| !found.stub.has_ended())
+        .collect();
+    let sum = |amount: fn(&Allocation) -> i64| live.iter().map(|found| amount(found)).sum::<i64>();
+    let share = |used, total| format!("{}/{}", mebibytes(used), mebibytes(total));
+    let row = row![
+        format!(
+            "{}/{} MHz",
+            sum(|found| found.resources.cpu),
+            has.cpu.cpu_shares - kept.cpu.cpu_shares
+        ),
+        share(
+            sum(|found| found.resources.memory_mb),
+            has.memory.mb - kept.memory.mb
+        ),
+        share(
+            sum(|found| found.resources.disk_mb),
+            has.disk.mb - kept.disk.mb
+        ),
+        live.len(),
+    ];
+    heading("Allocated Resources");
+    Table::new("CPU|Memory|Disk|Alloc Count", [row]).print();
+    if !has.devices.is_empty() {
+        heading("Devices");
+        Table::new(
+            "Model|Instances|Healthy",
+            has.devices.iter().map(device_row),
+        )
+        .print();
+    }
+}
+
+/// Left out if the node does not answer.
+async fn print_host_usage(client: &Client, id: &str) {
+    let Some(host) = usage(client.host_usage().with("node_id", id)).await else {
+        return;
+    };
+    let (memory, disk) = (host.memory, host.alloc_dir_stats);
+    let row = row![
+        format!("{:.0} MHz", host.cpu_mhz),
+        format!("{}/{}", bytes(memory.used), bytes(memory.total)),
+        format!("{}/{}", bytes(disk.used), bytes(disk.size)),
+    ];
+    heading("Host Resource Utilization");
+    Table::new("CPU|Memory|Disk", [row]).print();
+}
+
+fn device_row(group: &DeviceGroup) -> Vec<String> {
+    let healthy = group.instances.iter().filter(|instance| instance.healthy);
+    row![
+        format!("{}/{}/{}", group.vendor, group.kind, group.name),
+        group.instances.len(),
+        healthy.count()
+    ]
+}

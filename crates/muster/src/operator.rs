@@ -1,0 +1,272 @@
+//! Commands about the cluster as a whole: `operator`, `server`, `system` and `event`.
+
+use clap::{Args, Subcommand};
+use miette::{Result, bail};
+use muster_api::client::Client;
+use muster_api::view::{Member, SchedulerConfigResponse};
+use muster_model::Index;
+use muster_model::scheduler_config::Algorithm;
+
+use crate::listing::Format;
+use crate::output::units::Detail;
+use crate::output::{self, Pairs, Table, row, say};
+
+#[derive(Subcommand)]
+pub(crate) enum Operator {
+    /// Read or change the scheduler's settings
+    #[command(subcommand)]
+    Scheduler(Scheduler),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Scheduler {
+    /// Show the scheduler's settings
+    GetConfig(Format),
+    /// Change the named settings, and keep the rest
+    #[command(
+        after_help = "Example:\n  muster operator scheduler set-config -preempt-service-scheduler=true"
+    )]
+    SetConfig(Settings),
+}
+
+#[derive(Args)]
+#[command(mut_args = |flag| if flag.get_value_names().is_some_and(|names| names == ["BOOL"]) {
+    crate::flags::optional_bool(flag)
+} else {
+    flag
+})]
+pub(crate) struct Settings {
+    /// Change them only if this is still their modify index
+    #[arg(long, value_name = "INDEX")]
+    check_index: Option<Index>,
+    /// binpack fills nodes; spread prefers the emptiest
+    #[arg(long, value_name = "NAME", value_parser = |word: &str| Algorithm::from_word(word).ok_or("write binpack or spread"))]
+    scheduler_algorithm: Option<Algorithm>,
+    /// Let tasks use memory up to their memory_max
+    #[arg(long, value_name = "BOOL")]
+    memory_oversubscription: Option<bool>,
+    /// Refuse new and changed jobs
+    #[arg(long, value_name = "BOOL")]
+    reject_job_registration: Option<bool>,
+    /// Leave evaluations pending
+    #[arg(long, value_name = "BOOL")]
+    pause_eval_broker: Option<bool>,
+    /// Let service jobs evict work of lower priority
+    #[arg(long, value_name = "BOOL")]
+    preempt_service_scheduler: Option<bool>,
+    /// Let batch jobs evict work of lower priority
+    #[arg(long, value_name = "BOOL")]
+    preempt_batch_scheduler: Option<bool>,
+    /// Let system jobs evict work of lower priority
+    #[arg(long, value_name = "BOOL")]
+    preempt_system_scheduler: Option<bool>,
+    /// Let sysbatch jobs evict work of lower priority
+    #[arg(long, value_name = "BOOL")]
+    preempt_sysbatch_scheduler: Option<bool>,
+}
+
+impl Operator {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        match self {
+            Self::Scheduler(Scheduler::GetConfig(format)) => {
+                format.show(client.scheduler_config(), print_config).await
+            }
+            Self::Scheduler(Scheduler::SetConfig(settings)) => settings.apply(client).await,
+        }
+    }
+}
+
+fn print_config(response: SchedulerConfigResponse) {
+    let config = response.scheduler_config;
+    let preemption = config.preemption_config;
+    Pairs::default()
+        .with("Scheduler Algorithm", config.scheduler_algorithm)
+        .with(
+            "Memory Oversubscription",
+            config.memory_oversubscription_enabled,
+        )
+        .with("Reject Job Registration", config.reject_job_registration)
+        .with("Pause Eval Broker", config.pause_eval_broker)
+        .with(
+            "Preemption System Scheduler",
+            preemption.system_scheduler_enabled,
+        )
+        .with(
+            "Preemption Service Scheduler",
+            preemption.service_scheduler_enabled,
+        )
+        .with(
+            "Preemption Batch Scheduler",
+            preemption.batch_scheduler_enabled,
+        )
+        .with(
+            "Preemption SysBatch Scheduler",
+            preemption.sys_batch_scheduler_enabled,
+        )
+        .with("Modify Index", config.modify_index)
+        .print();
+}
+
+impl Settings {
+    async fn apply(self, client: &Client) -> Result<()> {
+        let mut config = client.scheduler_config().await?.scheduler_config;
+        config.scheduler_algorithm = self
+            .scheduler_algorithm
+            .unwrap_or(config.scheduler_algorithm);
+        let preemption = &mut config.preemption_config;
+        for (given, setting) in [
+            (
+                self.memory_oversubscription,
+                &mut config.memory_oversubscription_enabled,
+            ),
+            (
+                self.reject_job_registration,
+                &mut config.reject_job_registration,
+            ),
+            (self.pause_eval_broker, &mut config.pause_eval_broker),
+            (
+                self.preempt_service_scheduler,
+                &mut preemption.service_scheduler_enabled,
+            ),
+            (
+                self.preempt_batch_scheduler,
+                &mut preemption.batch_scheduler_enabled,
+            ),
+            (
+                self.preempt_system_scheduler,
+                &mut preemption.system_scheduler_enabled,
+            ),
+            (
+                self.preempt_sysbatch_scheduler,
+                &mut preemption.sys_batch_scheduler_enabled,
+            ),
+        ] {
+            *setting = given.unwrap_or(*setting);
+        }
+        let index = self.check_index.unwrap_or(config.modify_index);
+        if !client
+            .set_scheduler_config(&config)
+            .with("cas", index)
+            .await?
+            .updated
+        {
+            bail!("the scheduler configuration was not updated: its modify index is not {index}");
+        }
+        say!("Scheduler configuration updated!");
+        Ok(())
+    }
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Server {
+    /// List the servers, and show which leads
+    Members {
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        detail: Detail,
+    },
+}
+
+impl Server {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let Self::Members { format, detail } = self;
+        let members = client.members().await?.members;
+        if format.is_data() {
+            return format.print(&members);
+        }
+        // The list matters most when there is no leader to name.
+        let leader = client.leader().await.unwrap_or_default();
+        let rows = members.iter().map(|member| member_row(member, &leader));
+        Table::new(
+            "Name|Address|Port|Status|Leader|Raft Version|Build|Datacenter|Region|Tags",
+            rows,
+        )
+        .only_if(detail.verbose, "Tags")
+        .print();
+        Ok(())
+    }
+}
+
+fn member_row(member: &Member, leader: &str) -> Vec<String> {
+    let tag = |name| member.tags.get(name).map_or("", String::as_str);
+    let leads = leader.replace(['[', ']'], "") == format!("{}:{}", member.addr, tag("port"));
+    let tags: Vec<_> = member
+        .tags
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect();
+    row![
+        member.name,
+        member.addr,
+        member.port,
+        member.status,
+        leads,
+        tag("raft_vsn"),
+        tag("build"),
+        tag("dc"),
+        tag("region"),
+        tags.join(",")
+    ]
+}
+
+#[derive(Subcommand)]
+pub(crate) enum System {
+    /// Forget finished jobs, allocations, evaluations and deployments, and nodes that are down
+    Gc,
+}
+
+impl System {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        client.collect_garbage().await?;
+        Ok(())
+    }
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Event {
+    /// Print the cluster's events as they happen
+    #[command(after_help = "Example:\n  muster event stream -topic Job:web -topic Allocation:web")]
+    Stream {
+        /// Only this TOPIC or TOPIC:KEY (Job, Allocation, Evaluation, Deployment, Node, NodePool); may be repeated
+        #[arg(long = "topic", value_name = "TOPIC")]
+        topics: Vec<String>,
+        /// Start from this index, if the server still has it
+        #[arg(long)]
+        index: Option<Index>,
+        /// Print each event whole, as one line of JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+impl Event {
+    pub(crate) async fn run(self, client: &Client) -> Result<()> {
+        let Self::Stream {
+            topics,
+            index,
+            json,
+        } = self;
+        let call = client.events().optional("index", index);
+        let call = topics
+            .iter()
+            .fold(call, |call, topic| call.with("topic", topic));
+        let mut batches = call.stream().await?.documents();
+        while let Some(batch) = batches.next::<serde_json::Value>().await? {
+            for event in batch["Events"].as_array().into_iter().flatten() {
+                let text = |key: &str| event[key].as_str().unwrap_or_default();
+                if json {
+                    output::write(format!("{event}\n").as_bytes());
+                } else {
+                    let (index, key) = (event["Index"].to_string(), text("Key").escape_debug());
+                    say!(
+                        "{index:<8}  {:<10}  {:<28}  {key}",
+                        text("Topic"),
+                        text("Type")
+                    );
+                }
+            }
+        }
+        bail!("the agent ended the event stream")
+    }
+}

@@ -1,0 +1,105 @@
+//! Times, sizes and ids as people read them.
+
+use std::time::SystemTime;
+
+use muster_api::view::Date;
+use muster_model::time::{Span, Timestamp};
+
+pub(crate) fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+/// In the local time zone, to the second.
+pub(crate) fn date(time: impl Into<Date>) -> String {
+    let instant = |time: Timestamp| jiff::Timestamp::from_nanosecond(time.0.into()).ok();
+    let Some(instant) = time.into().0.filter(|time| time.0 != 0).and_then(instant) else {
+        return "N/A".into();
+    };
+    let local = instant.to_zoned_datetime(jiff::tz::TimeZone::system());
+    let text = local.strftime("%Y-%m-%dT%H:%M:%S%:z").to_string();
+    text.replace("+00:00", "Z")
+}
+
+/// As in `3m5s ago` or `2h from now`.
+pub(crate) fn relative(time: Timestamp) -> String {
+    match now() - time {
+        past if past >= Span::ZERO => format!("{} ago", roughly(past)),
+        _ => format!("{} from now", roughly(time - now())),
+    }
+}
+
+/// The two largest units.
+fn roughly(span: Span) -> String {
+    let seconds = span.to_duration().as_secs();
+    let parts = [
+        (seconds / 86_400, 'd'),
+        (seconds / 3600 % 24, 'h'),
+        (seconds / 60 % 60, 'm'),
+        (seconds % 60, 's'),
+    ];
+    let largest = parts.iter().skip_while(|(count, _)| *count == 0).take(2);
+    let text: String = largest
+        .filter(|(count, _)| *count != 0)
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect();
+    if text.is_empty() { "0s".into() } else { text }
+}
+
+pub(crate) fn bytes(count: u64) -> String {
+    let mut size = count as f64;
+    let mut units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"].as_slice();
+    while size >= 1024.0 {
+        size /= 1024.0;
+        units = &units[1..];
+    }
+    let decimals = usize::from(count >= 1024 && size < 10.0);
+    format!("{size:.decimals$} {}", units[0])
+}
+
+pub(crate) fn mebibytes(count: i64) -> String {
+    bytes(u64::try_from(count).unwrap_or(0).saturating_mul(1 << 20))
+}
+
+/// As in `1 allocation` or `2 allocations`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// How much to show.
+#[derive(clap::Args, Clone, Copy, Default)]
+pub(crate) struct Detail {
+    /// Show whole ids, exact times and further details
+    #[arg(long)]
+    pub verbose: bool,
+}
+
+impl Detail {
+    pub(crate) fn id(self, id: &str) -> &str {
+        id.get(..8).filter(|_| !self.verbose).unwrap_or(id)
+    }
+
+    pub(crate) fn time(self, time: Timestamp) -> String {
+        if self.verbose {
+            date(time)
+        } else {
+            relative(time)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_keep_their_two_largest_units() {
+        let texts = [0, 59, 3600, 3725, 90_000].map(|seconds| roughly(Span::seconds(seconds)));
+        assert_eq!(texts, ["0s", "59s", "1h", "1h2m", "1d1h"]);
+    }
+
+    #[test]
+    fn sizes_have_a_decimal_only_when_small() {
+        let texts = [5, 4096, 300 << 20, u64::MAX].map(bytes);
+        assert_eq!(texts, ["5 B", "4.0 KiB", "300 MiB", "16 EiB"]);
+    }
+}

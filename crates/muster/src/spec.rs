@@ -1,0 +1,162 @@
+//! The small files that describe a namespace or a node pool.
+
+use miette::{IntoDiagnostic, Result, WrapErr};
+use muster_jobspec::Source;
+use muster_jobspec::config::{self, Entry, Node, Value};
+use muster_model::namespace::Namespace;
+use muster_model::pool::Pool;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value as Json};
+
+enum Shape {
+    Text,
+    Texts,
+    Flag,
+    /// Any keys, with text values.
+    Map,
+    /// Each setting's name in the file, its key in the API, and its shape.
+    Block(&'static [(&'static str, &'static str, Shape)]),
+}
+
+const NAMESPACE: Shape = Shape::Block(&[
+    ("name", "Name", Shape::Text),
+    ("description", "Description", Shape::Text),
+    ("quota", "Quota", Shape::Text),
+    ("meta", "Meta", Shape::Map),
+    ("capabilities", "Capabilities", CAPABILITIES),
+]);
+
+const CAPABILITIES: Shape = Shape::Block(&[
+    ("enabled_task_drivers", "EnabledTaskDrivers", Shape::Texts),
+    ("disabled_task_drivers", "DisabledTaskDrivers", Shape::Texts),
+    ("enabled_network_modes", "EnabledNetworkModes", Shape::Texts),
+    (
+        "disabled_network_modes",
+        "DisabledNetworkModes",
+        Shape::Texts,
+    ),
+]);
+
+const POOL: Shape = Shape::Block(&[
+    ("description", "Description", Shape::Text),
+    ("meta", "Meta", Shape::Map),
+    ("scheduler_config", "SchedulerConfiguration", SCHEDULING),
+]);
+
+const SCHEDULING: Shape = Shape::Block(&[
+    ("scheduler_algorithm", "SchedulerAlgorithm", Shape::Text),
+    (
+        "memory_oversubscription_enabled",
+        "MemoryOversubscriptionEnabled",
+        Shape::Flag,
+    ),
+]);
+
+pub(crate) fn from_json<T: DeserializeOwned>(source: &Source) -> Result<T> {
+    in_file(source, serde_json::from_str(source.text()))
+}
+
+pub(crate) fn namespace(source: &Source) -> Result<Namespace> {
+    let json = convert(source, &config::parse(source)?, &NAMESPACE)?;
+    in_file(source, serde_json::from_value(json))
+}
+
+pub(crate) fn pool(source: &Source) -> Result<Pool> {
+    let root = config::parse(source)?;
+    let block = only_entry(&root).filter(|entry| entry.key == "node_pool");
+    let Some(labelled) = block.and_then(|block| only_entry(&block.node)) else {
+        return Err(source
+            .error(root.span, "expected one block, node_pool \"NAME\" { ... }")
+            .into());
+    };
+    let pool = in_file(
+        source,
+        serde_json::from_value(convert(source, &labelled.node, &POOL)?),
+    )?;
+    Ok(Pool {
+        name: labelled.key.clone(),
+        ..pool
+    })
+}
+
+fn in_file<T>(source: &Source, read: serde_json::Result<T>) -> Result<T> {
+    read.into_diagnostic()
+        .wrap_err_with(|| format!("cannot read {}", source.name()))
+}
+
+fn only_entry(node: &Node) -> Option<&Entry> {
+    match &node.value {
+        Value::Object(entries) if entries.len() == 1 => entries.first(),
+        _ => None,
+    }
+}
+
+fn convert(source: &Source, node: &Node, shape: &Shape) -> Result<Json> {
+    let expected = match (shape, &node.value) {
+        (Shape::Text, Value::Text(text)) => return Ok(text.as_str().into()),
+        (Shape::Text, Value::Number(number)) => return Ok(number.to_string().into()),
+        (Shape::Text, Value::Bool(flag)) => return Ok(flag.to_string().into()),
+        (Shape::Flag, Value::Bool(flag)) => return Ok((*flag).into()),
+        (Shape::Texts, Value::List(items)) => {
+            return items
+                .iter()
+                .map(|item| convert(source, item, &Shape::Text))
+                .collect();
+        }
+        (Shape::Map | Shape::Block(_), Value::Object(entries)) => {
+            let members = entries.iter().map(|entry| member(source, entry, shape));
+            return members.collect::<Result<Map<_, _>>>().map(Json::Object);
+        }
+        (Shape::Text, _) => "text",
+        (Shape::Texts, _) => "a list",
+        (Shape::Flag, _) => "true or false",
+        (Shape::Map | Shape::Block(_), _) => "a block",
+    };
+    Err(source
+        .error(node.span.clone(), format!("expected {expected}"))
+        .into())
+}
+
+fn member(source: &Source, entry: &Entry, within: &Shape) -> Result<(String, Json)> {
+    let Shape::Block(settings) = within else {
+        return Ok((
+            entry.key.clone(),
+            convert(source, &entry.node, &Shape::Text)?,
+        ));
+    };
+    let Some((_, key, shape)) = settings.iter().find(|(name, ..)| *name == entry.key) else {
+        let names: Vec<_> = settings.iter().map(|(name, ..)| *name).collect();
+        let error = source.error(
+            entry.key_span.clone(),
+            format!("unknown setting {:?}", entry.key),
+        );
+        return Err(error
+            .with_help(format!("the settings here are: {}", names.join(", ")))
+            .into());
+    };
+    Ok(((*key).into(), convert(source, &entry.node, shape)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_model::scheduler_config::Algorithm;
+
+    use super::*;
+
+    #[test]
+    fn a_pool_is_named_by_its_label() {
+        let text = "node_pool \"gpu\" {\n meta { tier = 1 }\n scheduler_config { scheduler_algorithm = \"spread\" }\n}";
+        let pool = pool(&Source::new("pool.hcl", text)).unwrap();
+        assert_eq!(pool.name, "gpu");
+        assert_eq!(pool.meta.unwrap()["tier"], "1");
+        let algorithm = pool.scheduler_configuration.unwrap().scheduler_algorithm;
+        assert_eq!(algorithm, Some(Algorithm::Spread));
+    }
+
+    #[test]
+    fn a_setting_that_would_be_dropped_is_refused_by_name() {
+        let text = "name = \"web\"\nnode_pool_config { denied = [\"gpu\"] }";
+        let error = namespace(&Source::new("web.hcl", text)).unwrap_err();
+        assert!(error.to_string().contains("node_pool_config"), "{error}");
+    }
+}
