@@ -36,9 +36,10 @@ pub(crate) enum Lack {
 /// How a copy would sit on a node.
 #[derive(Clone, Copy)]
 pub(crate) struct Fit {
-    /// The fractions that would be left.
-    pub(crate) free_cpu: f32,
-    pub(crate) free_memory: f32,
+    /// CPU and memory, as fractions of the node's: what the copy asks for, and what is free without it.
+    pub(crate) asked: [f32; 2],
+    pub(crate) free: [f32; 2],
+    pub(crate) node_is_idle: bool,
     /// `None` unless a device request has affinities.
     pub(crate) device_affinity: Option<f32>,
 }
@@ -96,22 +97,27 @@ impl Need {
         } else {
             None
         };
-        let mut left = [0.0; 2];
+        let mut fit = Fit {
+            asked: [0.0; 2],
+            free: [0.0; 2],
+            node_is_idle: true,
+            device_affinity,
+        };
         for (dimension, amount) in self.amounts(ledger, slot) {
             let stock = ledger.stock(dimension);
             let free = stock.free[slot];
             if amount > free && amount > 0 {
                 return Err(Lack::Quantity(dimension));
             }
-            if let Some(fraction) = left.get_mut(dimension) {
-                *fraction = (free - amount).max(0) as f32 / stock.usable[slot].max(1) as f32;
+            if matches!(dimension, CPU | MEMORY) {
+                let usable = stock.usable[slot];
+                let scale = 1.0 / usable.max(1) as f32;
+                (fit.asked[dimension], fit.free[dimension]) =
+                    (amount as f32 * scale, free.max(0) as f32 * scale);
+                fit.node_is_idle &= free == usable;
             }
         }
-        Ok(Fit {
-            free_cpu: left[CPU],
-            free_memory: left[MEMORY],
-            device_affinity,
-        })
+        Ok(fit)
     }
 
     fn check_grant(&self, ledger: &Ledger, slot: Slot) -> Result<Option<f32>, Lack> {

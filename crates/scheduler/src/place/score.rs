@@ -6,15 +6,35 @@ use super::fit::Fit;
 
 pub(crate) const RESCHEDULE_PENALTY: f32 = -1.0;
 
+/// What is left of a node's fullness when the copy suits it least. Above zero, so that any node in
+/// use comes before an idle one.
+const MISMATCH_FLOOR: f32 = 0.03;
+
 /// From 0 to 1.
 #[inline]
 pub(crate) fn fit(algorithm: Algorithm, fit: Fit) -> f32 {
-    let emptiness = (ten_to(fit.free_cpu) + ten_to(fit.free_memory) - 2.0) / 18.0;
+    let Fit { asked, free, .. } = fit;
+    let emptiness =
+        || ((ten_to(free[0] - asked[0]) + ten_to(free[1] - asked[1]) - 2.0) / 18.0).clamp(0.0, 1.0);
     match algorithm {
-        Algorithm::Binpack => 1.0 - emptiness,
-        Algorithm::Spread => emptiness,
+        Algorithm::Spread => emptiness(),
+        // Ranking idle nodes by fullness would open the small ones first, and so the most.
+        Algorithm::Binpack if fit.node_is_idle => 0.0,
+        Algorithm::Binpack => {
+            (1.0 - emptiness()) * (MISMATCH_FLOOR + (1.0 - MISMATCH_FLOOR) * alignment(asked, free))
+        }
     }
-    .clamp(0.0, 1.0)
+}
+
+/// 1 when the copy asks for CPU and memory in the proportion in which they are free, and falling
+/// steeply from there: the 16th power of the cosine between the two. Fullness alone uses up one
+/// resource and strands the other.
+#[inline]
+fn alignment(asked: [f32; 2], free: [f32; 2]) -> f32 {
+    let dot = |a: [f32; 2], b: [f32; 2]| a[0] * b[0] + a[1] * b[1];
+    let square =
+        dot(asked, free).powi(2) / (dot(asked, asked) * dot(free, free)).max(f32::MIN_POSITIVE);
+    square.min(1.0).powi(8)
 }
 
 /// For a node that already runs `present` of a group that wants `count`.

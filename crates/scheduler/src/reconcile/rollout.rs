@@ -38,7 +38,8 @@ impl Pace {
         if self.halted || self.canaries.is_some() {
             return 0;
         }
-        let Some(max_parallel) = self.max_parallel else {
+        // Without a deployment no verdict on health would come to start the next batch.
+        let Some(max_parallel) = self.max_parallel.filter(|_| self.deployment.is_some()) else {
             return usize::MAX;
         };
         let mut unproven = 0;

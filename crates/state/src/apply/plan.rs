@@ -261,6 +261,14 @@ impl Transaction<'_> {
             .as_ref()
             .is_none_or(|record| record.job().is_stopped());
         let open: Vec<_> = self.state.evaluations.open_of_job(key).cloned().collect();
+        // The command line follows an evaluation on to the deployment of the version that it was for.
+        let current = record
+            .as_ref()
+            .map(|record| record.job().job_modify_index());
+        let latest = self.state.deployments.of_job(key).next();
+        let deployment = latest
+            .filter(|latest| Some(latest.job_modify_index) == current)
+            .map(|latest| latest.id);
         let mut successor = None;
         for old in open {
             let answered = old.id == verdict.eval || verdict.merged.binary_search(&old.id).is_ok();
@@ -284,6 +292,7 @@ impl Transaction<'_> {
             };
             if answered {
                 eval.failures = verdict.failures.clone();
+                eval.deployment = eval.deployment.or(deployment);
             }
             if let Some(record) = waiting.filter(|_| status == EvalStatus::Complete) {
                 let blocked = successor.get_or_insert_with(|| Evaluation {

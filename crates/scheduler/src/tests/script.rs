@@ -1,0 +1,443 @@
+//! The commands that scenarios and properties are written in. `scenarios/README.md` lists them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_jobspec::{Options, Source, parse_job};
+use muster_model::allocation::{Allocation, ClientStatus};
+use muster_model::deployment::Cause;
+use muster_model::id::{JobKey, NodeId};
+use muster_model::job::{Job, Limits};
+use muster_model::node::{
+    DeviceGroup, DeviceInstance, DrainSpec, Driver, Fingerprint, HostAddress, HostVolume,
+    SecretHash,
+};
+use muster_model::resources::{DeviceModel, Resource};
+use muster_model::scheduler_config::Algorithm;
+use muster_model::time::Span;
+use muster_state::{Command, DrainRequest, Registration};
+
+use super::cluster::Cluster;
+
+/// The `key=value` words of a command. A word without a value has an empty one.
+#[derive(Clone, Default)]
+pub(super) struct Words(BTreeMap<String, String>);
+
+impl Words {
+    /// Splits at spaces, except between single quotes.
+    fn parse(text: &str) -> Self {
+        let joined: String = text
+            .split('\'')
+            .enumerate()
+            .map(|(at, part)| {
+                if at % 2 == 1 {
+                    part.replace(' ', "\0")
+                } else {
+                    part.to_owned()
+                }
+            })
+            .collect();
+        let pairs = joined
+            .split_whitespace()
+            .map(|word| word.split_once('=').unwrap_or((word, "")));
+        Self(
+            pairs
+                .map(|(key, value)| (key.to_owned(), value.replace('\0', " ")))
+                .collect(),
+        )
+    }
+
+    /// `key=-` drops the settings that start with `key`.
+    fn merge(&mut self, newer: Self) -> Self {
+        for (key, value) in newer.0 {
+            match value.as_str() {
+                "-" => self.0.retain(|old, _| !old.starts_with(&key)),
+                _ => drop(self.0.insert(key, value)),
+            }
+        }
+        self.clone()
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
+    fn text<'a>(&'a self, key: &str, default: &'a str) -> &'a str {
+        self.0.get(key).map_or(default, String::as_str)
+    }
+
+    fn under<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = (String, String)> + 'a {
+        self.0.iter().filter_map(move |(key, value)| {
+            Some((key.strip_prefix(prefix)?.to_owned(), value.clone()))
+        })
+    }
+}
+
+pub(super) fn node_id(name: &str) -> NodeId {
+    NodeId::from_bits(
+        name.bytes()
+            .fold(0, |bits, byte| bits << 8 | u128::from(byte)),
+    )
+}
+
+fn fingerprint(name: &str, words: &Words) -> Fingerprint {
+    let number = |key, default| words.text(key, default).parse::<i64>().unwrap();
+    let cores: u16 = words.text("cores", "4").parse().unwrap();
+    let address = |(host_network, address): (String, String)| HostAddress {
+        host_network,
+        device: "eth0".into(),
+        address: address.parse().unwrap(),
+        reserved_ports: Vec::new(),
+    };
+    let ports = |text: &str| {
+        text.split_once('-')
+            .map(|(low, high)| low.parse().unwrap()..=high.parse().unwrap())
+    };
+    let gpus = words.under("gpu:").map(|(model, spec)| {
+        let (count, memory) = spec.split_once(',').unwrap_or((&spec, "16 GiB"));
+        let instances = (0..count.parse().unwrap()).map(|at: u32| DeviceInstance {
+            id: format!("{model}-{at}"),
+            healthy: true,
+        });
+        DeviceGroup {
+            instances: instances.collect(),
+            attributes: [("memory".to_owned(), memory.to_owned())].into(),
+            model: DeviceModel {
+                vendor: "nvidia".into(),
+                kind: "gpu".into(),
+                name: model,
+            },
+        }
+    });
+    let total = [
+        (Resource::CPU, "cpu", "1000"),
+        (Resource::MEMORY, "memory", "1000"),
+        (Resource::DISK, "disk", "10000"),
+        (Resource::BANDWIDTH, "mbits", "1000"),
+    ];
+    Fingerprint {
+        id: node_id(name),
+        name: name.to_owned(),
+        datacenter: words.text("dc", "dc1").to_owned(),
+        class: words.text("class", "").to_owned(),
+        pool: words.text("pool", "default").to_owned(),
+        http_address: String::new(),
+        attributes: BTreeMap::new(),
+        meta: words.under("meta.").collect(),
+        drivers: [(
+            words.text("driver", "exec").to_owned(),
+            Driver {
+                detected: true,
+                healthy: true,
+                description: String::new(),
+            },
+        )]
+        .into(),
+        total: total
+            .into_iter()
+            .map(|(resource, key, default)| (resource, number(key, default)))
+            .collect(),
+        reserved: [(Resource::MEMORY, number("reserved_memory", "0"))]
+            .into_iter()
+            .collect(),
+        total_cores: cores,
+        reservable_cores: (0..cores).collect(),
+        addresses: [("default".to_owned(), "10.0.0.1".to_owned())]
+            .into_iter()
+            .chain(words.under("network:"))
+            .map(address)
+            .collect(),
+        dynamic_ports: ports(words.text("ports", "20000-32000")).unwrap(),
+        reserved_ports: ports(words.text("reserved_ports", ""))
+            .into_iter()
+            .collect(),
+        devices: gpus.collect(),
+        host_volumes: words
+            .under("volume:")
+            .map(|(name, mode)| {
+                (
+                    name,
+                    HostVolume {
+                        path: "/data".into(),
+                        read_only: mode == "ro",
+                    },
+                )
+            })
+            .collect(),
+    }
+}
+
+/// An HCL block under construction. A child is named `type`, `type:label` or `type#anything`.
+#[derive(Default)]
+struct Block {
+    attributes: BTreeMap<String, String>,
+    children: BTreeMap<String, Block>,
+}
+
+impl Block {
+    fn set(&mut self, path: &str, value: &str) {
+        match path.split_once('.') {
+            Some((child, rest)) => self
+                .children
+                .entry(child.to_owned())
+                .or_default()
+                .set(rest, value),
+            None if value.is_empty() => drop(self.children.entry(path.to_owned()).or_default()),
+            // `constraint='${meta.rack} = a'`, and for an affinity a weight after that.
+            None if path.starts_with("constraint") || path.starts_with("affinity") => {
+                for (key, part) in ["attribute", "operator", "value", "weight"]
+                    .into_iter()
+                    .zip(value.split(' '))
+                {
+                    self.set(
+                        &format!("{path}.{key}"),
+                        &format!(
+                            "\"{}\"",
+                            part.replace('_', if key == "value" { " " } else { "_" })
+                        ),
+                    );
+                }
+            }
+            None => {
+                let literal = value.starts_with(['[', '"'])
+                    || value.parse::<i64>().is_ok()
+                    || value.parse::<bool>().is_ok();
+                self.attributes.insert(
+                    path.to_owned(),
+                    if literal {
+                        value.to_owned()
+                    } else {
+                        format!("\"{value}\"")
+                    },
+                );
+            }
+        }
+    }
+
+    /// Gives every task what the shortest job needs.
+    fn to_hcl(&self, name: &str) -> String {
+        let header = name.split('#').next().unwrap_or(name);
+        let header = header
+            .split_once(':')
+            .map_or(header.to_owned(), |(kind, label)| {
+                format!("{kind} \"{label}\"")
+            });
+        let driver = if name.starts_with("task:") && !self.attributes.contains_key("driver") {
+            "driver = \"exec\"\n"
+        } else {
+            ""
+        };
+        let config = if name.starts_with("task:") {
+            "config {\ncommand = \"true\"\n}\n"
+        } else {
+            ""
+        };
+        let attributes: String = self
+            .attributes
+            .iter()
+            .map(|(key, value)| format!("{key} = {value}\n"))
+            .collect();
+        let children: String = self
+            .children
+            .iter()
+            .map(|(name, child)| child.to_hcl(name))
+            .collect();
+        format!("{header} {{\n{driver}{config}{attributes}{children}}}\n")
+    }
+}
+
+/// Settings are paths into the job file, from group `g` unless they are short for another place.
+fn job(name: &str, words: &Words) -> Result<Job, String> {
+    let mut block = Block::default();
+    block.set("group:g.task:main.resources.memory", "100");
+    for (key, value) in &words.0 {
+        let home = match key.split(['.', ':', '#']).next().unwrap_or(key) {
+            "type" | "priority" | "datacenters" | "node_pool" | "all_at_once" | "group" | "job" => {
+                ""
+            }
+            "cpu" | "memory" | "memory_max" | "cores" | "device" => "group:g.task:main.resources.",
+            "env" | "driver" | "kill_timeout" => "group:g.task:main.",
+            _ => "group:g.",
+        };
+        block.set(&format!("{home}{}", key.trim_start_matches("job.")), value);
+    }
+    let source = Source::new(name, block.to_hcl(&format!("job:{name}")));
+    let mut job = parse_job(&source, &Options::default()).map_err(|error| error.to_plain_text())?;
+    job.canonicalize();
+    job.validate(&Limits::default())
+        .error_text()
+        .map_or(Ok(job), Err)
+}
+
+impl Cluster {
+    /// The job as it would be after `job NAME SETTINGS`.
+    pub(super) fn job_with(&self, name: &str, settings: &str) -> Result<Job, String> {
+        job(
+            name,
+            &self
+                .jobs
+                .get(name)
+                .cloned()
+                .unwrap_or_default()
+                .merge(Words::parse(settings)),
+        )
+    }
+
+    /// Carries out one command, without letting the scheduler answer it.
+    pub(super) fn say(&mut self, line: &str) -> Result<(), String> {
+        let mut parts = line.splitn(3, ' ');
+        let (verb, name, rest) = (
+            parts.next().unwrap_or(""),
+            parts.next().unwrap_or(""),
+            parts.next().unwrap_or(""),
+        );
+        let (words, key, node) = (
+            Words::parse(rest),
+            JobKey::new("default", name),
+            node_id(name),
+        );
+        let deployment = self
+            .state
+            .deployments()
+            .of_job(&key)
+            .next()
+            .map(|deployment| deployment.id)
+            .ok_or("no deployment");
+        let drain = |spec| {
+            Command::SetDrain(DrainRequest {
+                node,
+                spec,
+                mark_eligible: true,
+                meta: BTreeMap::new(),
+            })
+        };
+        let command = match verb {
+            "node" => {
+                let fingerprint = Arc::new(fingerprint(
+                    name,
+                    &self.nodes.entry(name.to_owned()).or_default().merge(words),
+                ));
+                Command::RegisterNode {
+                    fingerprint,
+                    secret_hash: SecretHash::default(),
+                }
+            }
+            "silent" => Command::NodesSilent(vec![node]),
+            "purge-node" => Command::PurgeNode(node),
+            "eligible" | "ineligible" => Command::SetEligibility {
+                node,
+                eligible: verb == "eligible",
+            },
+            "drain" => {
+                let deadline = words.text("deadline", "1h").parse::<Span>().unwrap();
+                drain(Some(DrainSpec {
+                    deadline,
+                    ignore_system_jobs: words.has("ignore-system"),
+                }))
+            }
+            "undrain" => drain(None),
+            "job" => {
+                let job = self.job_with(name, rest)?;
+                self.jobs.entry(name.to_owned()).or_default().merge(words);
+                Command::RegisterJob(Registration::new(job))
+            }
+            "stop" | "purge" => Command::StopJob {
+                job: key,
+                purge: verb == "purge",
+                no_shutdown_delay: false,
+            },
+            "eval" => Command::EvaluateJob {
+                job: key,
+                force_reschedule: words.has("force"),
+            },
+            "promote" => Command::PromoteDeployment {
+                id: deployment?,
+                groups: words.0.into_keys().collect(),
+            },
+            "pause" | "resume" => Command::PauseDeployment {
+                id: deployment?,
+                paused: verb == "pause",
+            },
+            "fail-deployment" => Command::FailDeployment {
+                id: deployment?,
+                cause: Cause::Operator,
+            },
+            "replace" => Command::StopAllocation {
+                id: self.select(name).first().ok_or("no such allocation")?.id(),
+                no_shutdown_delay: false,
+            },
+            "config" => self.configure(name),
+            _ => return self.act(verb, name),
+        };
+        self.apply(command)
+            .map(drop)
+            .map_err(|refusal| refusal.to_string())
+    }
+
+    fn configure(&self, setting: &str) -> Command {
+        let mut config = *self.state.scheduler_config();
+        match setting {
+            "preempt" => {
+                (
+                    config.preemption_config.service_scheduler_enabled,
+                    config.preemption_config.batch_scheduler_enabled,
+                ) = (true, true)
+            }
+            "spread" => config.scheduler_algorithm = Algorithm::Spread,
+            "oversubscribe" => config.memory_oversubscription_enabled = true,
+            "paused" | "unpaused" => config.pause_eval_broker = setting == "paused",
+            _ => panic!("no setting {setting:?}"),
+        }
+        Command::SetSchedulerConfig {
+            config,
+            check_index: None,
+        }
+    }
+
+    /// What nodes and the clock do.
+    fn act(&mut self, verb: &str, target: &str) -> Result<(), String> {
+        let mut chosen = self.select(target);
+        let (status, healthy) = match verb {
+            "wait" => {
+                return target
+                    .parse()
+                    .map(|span| self.wait(span))
+                    .map_err(|_| format!("{target:?} is no duration"));
+            }
+            "restart" => {
+                self.restart();
+                return Ok(());
+            }
+            "running" => (ClientStatus::Running, None),
+            "healthy" => (ClientStatus::Running, Some(true)),
+            "unhealthy" => (ClientStatus::Running, Some(false)),
+            "fail" => (ClientStatus::Failed, None),
+            "finish" | "exit" => (ClientStatus::Complete, None),
+            _ => panic!("no command {verb:?}"),
+        };
+        match verb {
+            "exit" => {
+                chosen.retain(|allocation| !allocation.is_wanted() && self.is_reachable(allocation))
+            }
+            _ => chosen.retain(|allocation| self.may_start(allocation)),
+        }
+        if chosen.is_empty() {
+            return Err("no allocation could report that".to_owned());
+        }
+        self.report(&chosen, status, healthy);
+        Ok(())
+    }
+
+    /// Unended allocations whose description holds each of the comma-separated pieces.
+    pub(super) fn select(&self, pieces: &str) -> Vec<Arc<Allocation>> {
+        let fits = |allocation: &Allocation| {
+            pieces
+                .split(',')
+                .all(|piece| self.label(allocation).contains(piece))
+        };
+        self.allocations()
+            .into_iter()
+            .filter(|allocation| !allocation.has_ended() && fits(allocation))
+            .collect()
+    }
+}
