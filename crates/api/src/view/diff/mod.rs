@@ -1,5 +1,10 @@
 //! The difference between two versions of a job.
 
+mod annotate;
+mod compare;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
