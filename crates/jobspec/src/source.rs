@@ -31,6 +31,10 @@ impl Source {
         if text.starts_with('\u{feff}') {
             text.remove(0);
         }
+        // With only carriage returns for line ends, one comment would hide the rest of the file.
+        if !text.contains('\n') {
+            text = text.replace('\r', "\n");
+        }
         Self {
             name: name.into(),
             text,
