@@ -13,4 +13,4 @@ mod tests;
 
 pub use config::{Collection, Config, Heartbeats, JobLimits};
 pub use http::refuse_browsers;
-pub use server::{Server, StartError};
+pub use server::{Server, StartError, listen};

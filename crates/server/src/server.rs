@@ -20,7 +20,7 @@ use crate::raft::{Leadership, Replica};
 use crate::store::Store;
 
 /// A whole fleet reconnects at once after a restart.
-const RPC_BACKLOG: u32 = 4096;
+const BACKLOG: u32 = 4096;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -154,14 +154,15 @@ impl Server {
     }
 }
 
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+/// Binds a port that can be bound again at once after a restart.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = match address {
         SocketAddr::V4(_) => TcpSocket::new_v4(),
         SocketAddr::V6(_) => TcpSocket::new_v6(),
     }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(RPC_BACKLOG)
+    socket.listen(BACKLOG)
 }
 
 async fn adopt_default_scheduler_config(store: &Store, config: &Config) -> Result<(), StartError> {

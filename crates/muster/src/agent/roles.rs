@@ -42,7 +42,7 @@ impl Agent {
         settings.node.task_open_files = raise_open_files();
         let address = settings.http_address();
         let unbound = |error| miette!("cannot listen for HTTP on {address}: {error}");
-        let listener = http::listen(address).map_err(unbound)?;
+        let listener = muster_server::listen(address).map_err(unbound)?;
         let http_address = listener.local_addr().map_err(unbound)?;
 
         let mut server = None;

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, FOREVER, is_alive, job, send, task, until, wait_for};
 
+const QUICK_HEARTBEATS: &str = "min_heartbeat_ttl = \"1s\"\nheartbeat_grace = \"3s\"";
+
 /// Starts a task that first notes its own and its supervisor's id, and returns all three ids.
 fn start(cluster: &Cluster, job_type: &str, script: &str, mut group: Value) -> [String; 3] {
     let script = format!("echo $$ $PPID >> $SCRATCH/pids; {script}");
@@ -92,8 +94,7 @@ fn a_task_that_went_with_the_machine_starts_again() {
 
 #[test]
 fn a_returning_node_kills_what_was_given_up_as_lost() {
-    let quick = "min_heartbeat_ttl = \"1s\"\nheartbeat_grace = \"3s\"";
-    let mut cluster = Cluster::with_server_settings(quick);
+    let mut cluster = Cluster::with_server_settings(QUICK_HEARTBEATS);
     let [id, pid, _] = start(&cluster, "service", FOREVER, json!({}));
     cluster.node.end(Signal::SIGKILL);
     cluster.await_status(&id, "lost");
@@ -110,4 +111,24 @@ fn a_node_that_is_cut_off_stops_what_asks_for_that() {
     until(|| is_alive(&pid), false);
     cluster.server.start_again();
     cluster.await_status(&id, "failed");
+}
+
+#[test]
+fn work_that_may_be_disconnected_carries_on_when_its_node_returns() {
+    let mut cluster = Cluster::with_server_settings(QUICK_HEARTBEATS);
+    let group = json!({"Disconnect": {"LostAfter": 3_600_000_000_000i64}});
+    let [id, pid, _] = start(&cluster, "service", FOREVER, group);
+    cluster.node.end(Signal::SIGKILL);
+    cluster.await_status(&id, "unknown");
+    cluster.node.start_again();
+    cluster.await_status(&id, "running");
+    until(
+        || {
+            cluster
+                .events(&id, "main", "Type")
+                .contains(&"Reconnected".into())
+        },
+        true,
+    );
+    assert!(is_alive(&pid));
 }

@@ -262,3 +262,15 @@ fn a_dispatched_task_finds_its_payload() {
     );
     until(|| cluster.words("seen"), ["hello", "param"]);
 }
+
+#[test]
+fn a_node_forgets_what_the_server_has_collected() {
+    let cluster = Cluster::start();
+    let id = cluster.place(&single("brief", "batch", "true", json!({})));
+    cluster.await_status(&id, "complete");
+    let kept = ["node/alloc", "node/client/allocations"].map(|dir| cluster.scratch(dir).join(&id));
+    let existing = || kept.iter().filter(|path| path.exists()).count();
+    assert_eq!(existing(), 2);
+    cluster.server.change("PUT", "/v1/system/gc", &Value::Null);
+    until(existing, 0);
+}

@@ -21,7 +21,7 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use muster_model::allocation::{Allocation, ClientStatus, Report};
-use muster_model::time::Timestamp;
+use muster_model::time::{Span, Timestamp};
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use requests::{Request, RestartScope, TaskError};
@@ -163,14 +163,15 @@ impl Runner {
 
     fn obey(&mut self, orders: Orders) {
         let (old, new) = (&self.orders.allocation, &orders.allocation);
-        if new.modify_index != old.modify_index {
-            if let Err(error) = self.store.save_allocation(new) {
-                tracing::error!("{error}");
-            }
-            let given_up = new.progress().disconnected;
-            if given_up.is_some() && given_up != old.progress().disconnected {
-                self.tell_living(&events::reconnected());
-            }
+        if new.modify_index != old.modify_index
+            && let Err(error) = self.store.save_allocation(new)
+        {
+            tracing::error!("{error}");
+        }
+        let was_cut_off = self.orders.standing.cut_off_since.is_some();
+        let is_awaited = new.group().disconnect().lost_after() > Span::ZERO;
+        if is_awaited && was_cut_off && orders.standing.cut_off_since.is_none() {
+            self.tell_living(&events::reconnected());
         }
         self.orders = orders;
     }

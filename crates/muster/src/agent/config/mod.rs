@@ -220,6 +220,7 @@ mod tests {
                 "acl { enabled = true }",
                 "acl.enabled: muster has no access control",
             ),
+            ("# old Mac\racl { enabled = true }\r", "acl.enabled: "),
             ("tls { rpc = true }", "tls.rpc: "),
             ("bind_addr = \"0.0.0.0\"", "loopback"),
             (

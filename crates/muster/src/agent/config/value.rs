@@ -104,8 +104,8 @@ impl<'a> Field<'a> {
 
     pub(super) fn name(self) -> Outcome<String> {
         match self.text()? {
-            name if name.is_empty() || name.contains(['\0', '*']) => {
-                invalid("must not be empty, or contain `*` or a null character")
+            name if name.is_empty() || name.contains(|c: char| c == '*' || c.is_control()) => {
+                invalid("must not be empty, or contain `*` or a control character")
             }
             name => Ok(name),
         }
