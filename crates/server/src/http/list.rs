@@ -9,6 +9,7 @@ use axum::http::{HeaderName, HeaderValue};
 use axum::response::Response;
 use futures::{FutureExt, StreamExt, stream};
 
+use muster_api::filter::Filter;
 use muster_model::Index;
 use muster_state::State;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
@@ -132,18 +133,6 @@ impl<K: Clone> Remaining<K> {
     }
 }
 
-pub(super) enum Filter {}
-
-impl Filter {
-    fn parse(_: &str) -> Result<Self, &'static str> {
-        Err("filters are not supported")
-    }
-
-    fn matches(&self, _: &serde_json::Value) -> Result<bool, &'static str> {
-        match *self {}
-    }
-}
-
 pub(super) fn filter_of(text: Option<&str>) -> Result<Option<Filter>> {
     let invalid = |error| Error::bad_request(format!("failed to read filter expression: {error}"));
     text.map(Filter::parse).transpose().map_err(invalid)
@@ -159,9 +148,8 @@ pub(super) fn select<'a, T: Row>(
     let passes = |row: &T| match filter {
         None => Ok(true),
         Some(filter) => {
-            let object = serde_json::to_value(row.filtered_as(state)).map_err(Error::refused)?;
             let failed = |error| Error::bad_request(format!("failed to apply the filter: {error}"));
-            filter.matches(&object).map_err(failed)
+            filter.matches(&row.filtered_as(state)).map_err(failed)
         }
     };
     let chosen = rows.filter_map(|row| {

@@ -408,3 +408,86 @@ async fn the_event_stream_replays_and_then_follows_what_is_asked_for() {
         (&json!("JobDeregistered"), &json!(true))
     );
 }
+
+#[tokio::test]
+async fn parse_and_plan_store_nothing() {
+    let (server, _directory) = server().await;
+    let source = r#"
+        variable "n" {}
+        job "j" {
+          group "g" {
+            count = var.n
+            task "t" {
+              driver = "raw_exec"
+              config { command = "true" }
+            }
+          }
+        }"#;
+    let job = server
+        .put(
+            "/v1/jobs/parse",
+            json!({"JobHCL": source, "Variables": "n = 3"}),
+        )
+        .await;
+    let plan = server
+        .put("/v1/job/j/plan", json!({"Job": job, "Diff": true}))
+        .await;
+    assert_eq!(plan["Annotations"]["DesiredTGUpdates"]["g"]["Place"], 3);
+    assert_eq!(
+        plan["Diff"]["TaskGroups"][0]["Updates"],
+        json!({"create": 3})
+    );
+    assert_eq!(plan["FailedTGAllocs"]["g"]["CoalescedFailures"], 2);
+    assert_eq!(server.get("/v1/jobs").await, json!([]));
+
+    let reading_files = r#"job "j" { meta { a = file("Cargo.toml") } }"#;
+    assert_eq!(
+        server
+            .send("PUT", "/v1/jobs/parse", json!({"JobHCL": reading_files}))
+            .await
+            .status,
+        400
+    );
+}
+
+#[tokio::test]
+async fn a_filter_sees_the_whole_object() {
+    let (server, _directory) = server().await;
+    for (id, team) in [("a", "red"), ("b", "blue"), ("c", "red")] {
+        server
+            .register(with(parent(id), "Meta", json!({"team": team})))
+            .await;
+    }
+    assert_eq!(
+        pages(&server, "/v1/jobs?per_page=1&filter=Meta.team+==+%22red%22").await,
+        [["a"], ["c"]]
+    );
+    assert_eq!(
+        server.send("GET", "/v1/jobs?filter=Meta", "").await.status,
+        400
+    );
+}
+
+#[tokio::test]
+async fn versions_are_compared_with_the_one_before_or_with_a_tag() {
+    let (server, _directory) = server().await;
+    for priority in 1..=3 {
+        server
+            .register(with(parent("j"), "Priority", json!(priority)))
+            .await;
+    }
+    server
+        .put("/v1/job/j/versions/first/tag", json!({"Version": 0}))
+        .await;
+    for (base, old) in [("", "2"), ("diff_tag=first", "1"), ("diff_version=0", "1")] {
+        let history = server
+            .get(&format!("/v1/job/j/versions?diffs=true&{base}"))
+            .await;
+        let mut fields = history["Diffs"][0]["Fields"].as_array().unwrap().iter();
+        let priority = fields.find(|field| field["Name"] == "Priority").unwrap();
+        assert_eq!(
+            (&priority["Old"], &priority["New"]),
+            (&json!(old), &json!("3"))
+        );
+    }
+}

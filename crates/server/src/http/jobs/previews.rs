@@ -1,12 +1,18 @@
 //! Reading a job file and planning a job, neither of which changes anything.
 
+use std::collections::BTreeMap;
+
 use axum::response::Response;
 use muster_api::view::{
-    Date, DesiredUpdates, Metrics, ParseRequest, PlanAnnotations, PlanRequest, PlanResponse,
+    Date, DesiredUpdates, JobDiff, Metrics, ParseRequest, PlanAnnotations, PlanRequest,
+    PlanResponse,
 };
 use muster_jobspec::{Options, Source, parse_job};
 use muster_model::id::JobKey;
-use muster_scheduler::{UpdateCounts, dry_run};
+use muster_model::job::Job;
+use muster_model::time::Timestamp;
+use muster_scheduler::{DryRun, UpdateCounts, dry_run};
+use muster_state::{Refusal, State};
 
 use super::admission::{self, Admitted};
 use crate::http::call::Call;
@@ -42,8 +48,19 @@ pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
     let (state, now) = (call.state(), now());
     let work = move || {
         let old = state.job(&job.key()).map(|record| &**record.job());
-        let trial = dry_run(&state, job.clone(), now).map_err(Error::refused)?;
-        let diff = None;
+        let trial = try_out(&state, &job, now).map_err(Error::refused)?;
+        let diff = request.diff.then(|| {
+            let mut diff = JobDiff::between(old, Some(&job), true);
+            diff.annotate(|group| {
+                trial
+                    .updates
+                    .get(group)
+                    .map(by_treatment)
+                    .unwrap_or_default()
+            });
+            diff
+        });
+
         let schedule = job.periodic.as_ref().filter(|periodic| periodic.enabled());
         Result::<_>::Ok(PlanResponse {
             job_modify_index: old.map_or(0, |old| old.job_modify_index()),
@@ -75,6 +92,25 @@ pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
     Ok(call.answer(response.index, &response))
 }
 
+/// A parent places nothing itself, so what is shown for it is whether a child would fit.
+fn try_out(state: &State, job: &Job, now: Timestamp) -> Result<DryRun, Refusal> {
+    let own = dry_run(state, job.clone(), now)?;
+    if !job.is_periodic() && !job.is_parameterized() {
+        return Ok(own);
+    }
+    let id = Some(format!("{}/plan-{}", job.id(), now.0));
+    let child = Job {
+        id,
+        periodic: None,
+        parameterized: None,
+        ..job.clone()
+    };
+    Ok(DryRun {
+        created_evals: Vec::new(),
+        ..dry_run(state, child, now)?
+    })
+}
+
 fn desired(counts: &UpdateCounts) -> DesiredUpdates {
     DesiredUpdates {
         ignore: counts.ignore,
@@ -87,4 +123,18 @@ fn desired(counts: &UpdateCounts) -> DesiredUpdates {
         preemptions: counts.preemptions,
         ..DesiredUpdates::default()
     }
+}
+
+/// The counts under the words that a diff shows.
+fn by_treatment(counts: &UpdateCounts) -> BTreeMap<String, u32> {
+    let all = [
+        ("ignore", counts.ignore),
+        ("create", counts.place),
+        ("destroy", counts.stop),
+        ("migrate", counts.migrate),
+        ("canary", counts.canary),
+        ("in-place update", counts.in_place),
+        ("create/destroy update", counts.destructive),
+    ];
+    all.map(|(words, count)| (words.to_owned(), count)).into()
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use muster_api::view::{
-    ChildrenSummary, GroupScale, GroupSummary, JobStub, JobSummary, JobVersions, ScaleStatus,
-    ScalingEvent, Submission,
+    ChildrenSummary, GroupScale, GroupSummary, JobDiff, JobStub, JobSummary, JobVersions,
+    ScaleStatus, ScalingEvent, Submission,
 };
 use muster_model::Index;
 use muster_model::allocation::ClientStatus;
 use muster_model::id::JobKey;
-use muster_model::job::TaskGroup;
+use muster_model::job::{Job, TaskGroup};
 use muster_model::pool::ALL_POOLS;
 use muster_state::{ChildCounts, Counts, JobRecord, State};
 use serde::Serialize;
@@ -165,19 +165,39 @@ pub(super) async fn summary(call: Call, job: JobKey) -> Result<Response> {
 
 pub(super) async fn versions(call: Call, job: JobKey) -> Result<Response> {
     let (record, index) = find(&call, &job, "job versions", |record| record.modify_index).await?;
-    let versions = record
+    let versions: Vec<_> = record
         .versions()
         .iter()
         .map(|version| record.view(version))
         .collect();
+    let diff = |old: &Job, new| JobDiff::between(Some(old), Some(new), true);
+    let diffs = match (call.flag("diffs")?, diff_base(&call, &record)?) {
+        (false, _) => Vec::new(),
+        (true, Some(base)) => versions.iter().map(|version| diff(base, version)).collect(),
+        (true, None) => versions
+            .windows(2)
+            .map(|pair| diff(&pair[1], &pair[0]))
+            .collect(),
+    };
     Ok(call.answer(
         index,
         &JobVersions {
             versions,
-            diffs: Vec::new(),
+            diffs,
             index,
         },
     ))
+}
+
+/// The version that the request wants all compared with, rather than each with the one before.
+fn diff_base<'a>(call: &Call, record: &'a JobRecord) -> Result<Option<&'a Job>> {
+    let (found, name) = match (call.parsed("diff_version")?, call.text("diff_tag")) {
+        (Some(number), _) => (record.version(number), format!("version {number}")),
+        (None, Some(tag)) => (record.tagged(tag), format!("tag {tag:?}")),
+        (None, None) => return Ok(None),
+    };
+    let base = found.ok_or_else(|| Error::refused(format!("{name} not found")))?;
+    Ok(Some(&base.job))
 }
 
 pub(super) async fn submission(call: Call, job: JobKey) -> Result<Response> {
