@@ -1,16 +1,31 @@
 //! Filling in defaults, and handing settings down from job to group to task.
 
 use super::schema::{Block, Plain};
+use super::validate::MAX_NAME_BYTES;
 use super::{
     Artifact, DelayFunction, Identity, Job, JobType, Network, ReschedulePolicy, RestartPolicy,
     Scaling, Service, Task, TaskGroup, TaskResources, Template, TextMap, UpdateStrategy,
 };
 use crate::time::Span;
 
-/// What a group needs to know of its job.
+/// The names around a block, each [`clipped`].
 struct Outer<'a> {
-    job: &'a Job,
+    namespace: &'a str,
+    job_id: &'a str,
+    job_name: &'a str,
     group: &'a str,
+}
+
+/// Defaults come before validation, and copy text into every group, task or check. Text that is too
+/// long to be valid is first cut to where it is still too long, so that it cannot fill the memory.
+fn clipped(text: &str) -> &str {
+    &text[..text.ceil_char_boundary(MAX_NAME_BYTES + 1)]
+}
+
+fn clip<'a>(texts: impl IntoIterator<Item = &'a mut String>) {
+    for text in texts {
+        text.truncate(clipped(text).len());
+    }
 }
 
 impl Job {
@@ -42,6 +57,21 @@ impl Job {
         self.update.take_if(|update| *update == no_update());
         fill_each(&mut self.update);
 
+        clip(
+            self.update
+                .iter_mut()
+                .flat_map(|update| &mut update.health_check),
+        );
+        clip(
+            self.migrate
+                .iter_mut()
+                .flat_map(|migrate| &mut migrate.health_check),
+        );
+        clip(
+            self.reschedule
+                .iter_mut()
+                .flat_map(|policy| &mut policy.delay_function),
+        );
         let mut groups = std::mem::take(&mut self.groups);
         for group in &mut groups {
             group.canonicalize(self);
@@ -98,8 +128,10 @@ impl TaskGroup {
         self.inherit_policies(job);
 
         let outer = Outer {
-            job,
-            group: self.name.as_deref().unwrap_or(""),
+            namespace: clipped(job.namespace()),
+            job_id: clipped(job.id()),
+            job_name: clipped(job.name()),
+            group: clipped(self.name.as_deref().unwrap_or("")),
         };
         if let Some(scaling) = &mut self.scaling {
             or_text(&mut scaling.kind, "horizontal");
@@ -138,6 +170,7 @@ impl TaskGroup {
             });
         }
         restart.fill_defaults();
+        clip(&mut restart.mode);
     }
 }
 
@@ -174,10 +207,10 @@ impl Task {
         self.artifacts.iter_mut().for_each(Artifact::canonicalize);
         self.templates.iter_mut().for_each(Template::canonicalize);
         for service in &mut self.services {
-            service.canonicalize(outer, Some(&self.name));
+            service.canonicalize(outer, Some(clipped(&self.name)));
         }
         for scaling in &mut self.scaling {
-            scaling.canonicalize(outer, Some(&self.name));
+            scaling.canonicalize(outer, Some(clipped(&self.name)));
         }
         self.separate_default_identity();
         if let Some(identity) = &mut self.default_identity {
@@ -249,8 +282,8 @@ impl Scaling {
         (self.id, self.namespace) = Default::default();
         (self.create_index, self.modify_index) = (0, 0);
         self.target = [
-            ("Namespace", Some(outer.job.namespace())),
-            ("Job", Some(outer.job.id())),
+            ("Namespace", Some(outer.namespace)),
+            ("Job", Some(outer.job_id)),
             ("Group", Some(outer.group)),
             ("Task", task),
         ]
@@ -262,7 +295,7 @@ impl Scaling {
 
 impl Service {
     fn canonicalize(&mut self, outer: &Outer<'_>, task: Option<&str>) {
-        let (job, group) = (outer.job.name(), outer.group);
+        let (job, group) = (outer.job_name, outer.group);
         let base = match task {
             Some(task) => format!("{job}-{group}-{task}"),
             None => format!("{job}-{group}"),
@@ -275,16 +308,17 @@ impl Service {
             ("${BASE}", Some(&base)),
         ] {
             if let Some(value) = value.filter(|value| !value.contains("${")) {
-                self.name = self.name.replace(variable, value);
+                self.name = clipped(&self.name).replace(variable, value);
             }
         }
+        clip([&mut self.name, &mut self.on_update]);
         or_text(&mut self.address_mode, "auto");
         or_text(&mut self.on_update, "require_healthy");
         or_text(&mut self.provider, "consul");
         or_text(&mut self.cluster, "default");
         or_text(&mut self.task, task.unwrap_or(""));
         self.namespace = Some(match self.provider.as_str() {
-            "nomad" => outer.job.namespace().to_owned(),
+            "nomad" => outer.namespace.to_owned(),
             _ => "default".to_owned(),
         });
         for check in &mut self.checks {

@@ -19,6 +19,8 @@ mod rule;
 pub mod schema;
 mod service;
 mod task;
+#[cfg(test)]
+mod tests;
 mod validate;
 mod wire;
 

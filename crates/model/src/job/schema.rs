@@ -237,6 +237,10 @@ macro_rules! blocks {
             impl Wire for $name {
                 const SHAPE: Shape = Shape::Block(Self::SCHEMA);
 
+                fn listed_blocks(&self) -> usize {
+                    0 $(+ self.$field.listed_blocks())*
+                }
+
                 fn read<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
                     wire::read_block(from)
                 }

@@ -20,6 +20,11 @@ use crate::time::{Span, Timestamp};
 pub(super) trait Wire: Sized {
     const SHAPE: Shape;
 
+    /// How many blocks there are in lists within the value.
+    fn listed_blocks(&self) -> usize {
+        0
+    }
+
     /// Reads a value that is not null.
     fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error>;
 
@@ -124,6 +129,10 @@ impl<T> Unset for Option<T> {
 impl<T: Wire> Wire for Option<T> {
     const SHAPE: Shape = T::SHAPE;
 
+    fn listed_blocks(&self) -> usize {
+        self.as_ref().map_or(0, T::listed_blocks)
+    }
+
     fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         T::read(from).map(Some)
     }
@@ -135,6 +144,10 @@ impl<T: Wire> Wire for Option<T> {
 
 impl<T: Wire> Wire for Box<T> {
     const SHAPE: Shape = T::SHAPE;
+
+    fn listed_blocks(&self) -> usize {
+        T::listed_blocks(self)
+    }
 
     fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         T::read(from).map(Box::new)
@@ -156,8 +169,20 @@ impl<T> Unset for Vec<T> {
 impl<T: Wire + Unset> Wire for Vec<T> {
     const SHAPE: Shape = Shape::List(&T::SHAPE);
 
+    fn listed_blocks(&self) -> usize {
+        self.iter().map(blocks_in_item).sum()
+    }
+
     fn read<'de, D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_seq(ListVisitor(PhantomData))
+        let max_blocks = if from.is_human_readable() {
+            MAX_BLOCKS
+        } else {
+            usize::MAX
+        };
+        from.deserialize_seq(ListVisitor {
+            max_blocks,
+            item: PhantomData,
+        })
     }
 
     fn write<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
@@ -170,9 +195,16 @@ impl<T: Wire + Unset> Wire for Vec<T> {
 
 /// An empty block takes three bytes of JSON and hundreds in memory, so the size of a request does
 /// not bound the size of a job.
-const MAX_ITEMS: usize = 10_000;
+const MAX_BLOCKS: usize = 50_000;
 
-struct ListVisitor<T>(PhantomData<T>);
+fn blocks_in_item<T: Wire>(item: &T) -> usize {
+    usize::from(matches!(T::SHAPE, Shape::Block(_))) + item.listed_blocks()
+}
+
+struct ListVisitor<T> {
+    max_blocks: usize,
+    item: PhantomData<T>,
+}
 
 impl<'de, T: Wire + Unset> Visitor<'de> for ListVisitor<T> {
     type Value = Vec<T>;
@@ -182,22 +214,23 @@ impl<'de, T: Wire + Unset> Visitor<'de> for ListVisitor<T> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut from: A) -> Result<Vec<T>, A::Error> {
-        let mut items = Vec::new();
+        let (mut items, mut blocks) = (Vec::new(), 0);
         while let Some(item) = from
             .next_element()
             .map_err(|error| within(format_args!("[{}]", items.len()), error))?
         {
-            match items.len() {
-                // Most lists hold one large block, and jobs are kept for a long time.
-                0 => items.reserve_exact(1),
-                MAX_ITEMS => {
-                    return Err(de::Error::custom(format_args!(
-                        "a list may have at most {MAX_ITEMS} items"
-                    )));
-                }
-                _ => {}
+            let item = or_unset(item);
+            blocks += blocks_in_item(&item);
+            if blocks > self.max_blocks {
+                return Err(de::Error::custom(format_args!(
+                    "there are more than {MAX_BLOCKS} blocks"
+                )));
             }
-            items.push(or_unset(item));
+            if items.is_empty() {
+                // Most lists hold one large block, and jobs are kept for a long time.
+                items.reserve_exact(1);
+            }
+            items.push(item);
         }
         items.shrink_to_fit();
         Ok(items)

@@ -32,7 +32,7 @@ use super::{Config, Job, JobType, Parameterized, PayloadRule, Periodic};
 const MAX_COUNT: i64 = 10_000_000;
 /// The most MHz, MiB or Mbit/s of one request. Sums over whole jobs then fit an `i64`.
 const MAX_AMOUNT: i64 = 1_000_000_000;
-const MAX_ID_BYTES: usize = 512;
+pub(super) const MAX_NAME_BYTES: usize = 512;
 const MAX_DESCRIPTION_BYTES: usize = 1000;
 const MAX_CONFIG_DEPTH: usize = 32;
 const MAX_CRONS: usize = 100;
@@ -174,9 +174,9 @@ fn check_periodic(at: &Place<'_>, periodic: &Periodic) {
         "crons may have at most {MAX_CRONS} expressions"
     );
     for text in periodic.expressions().take(MAX_CRONS) {
-        if text.len() > MAX_ID_BYTES {
+        if text.len() > MAX_NAME_BYTES {
             at.error(format!(
-                "a cron expression may have at most {MAX_ID_BYTES} bytes"
+                "a cron expression may have at most {MAX_NAME_BYTES} bytes"
             ));
         } else if let Err(reason) = parse_cron(text) {
             at.error(format!("invalid cron expression {text:?}: {reason}"));
@@ -200,8 +200,8 @@ fn check_name(at: &Place<'_>, what: &str, name: &str) {
     require!(at, !name.is_empty(), "Missing {what}");
     require!(
         at,
-        name.len() <= MAX_ID_BYTES,
-        "{what} is longer than {MAX_ID_BYTES} bytes"
+        name.len() <= MAX_NAME_BYTES,
+        "{what} is longer than {MAX_NAME_BYTES} bytes"
     );
     require!(
         at,

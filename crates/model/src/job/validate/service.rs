@@ -99,7 +99,8 @@ fn is_dns_label(name: &str) -> bool {
         plain.push('x');
         plain.push_str(piece.split_once('}').map_or("$", |(_, rest)| rest));
     }
-    (1..=63).contains(&plain.len())
+    name.len() <= super::MAX_NAME_BYTES
+        && (1..=63).contains(&plain.len())
         && plain.trim_matches('-') == plain
         && plain.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }

@@ -1,8 +1,8 @@
-//! The settings that muster reads but does not act on. None is dropped in silence: those that a job
-//! cannot do without are refused, and the others draw a warning.
+//! The settings that muster reads but does not act on. None is dropped in silence: each is refused,
+//! or draws a warning that says what will happen.
 
 use super::Place;
-use crate::job::{Job, Network, Service, Task, TaskGroup};
+use crate::job::{Job, Service, Task, TaskGroup};
 use crate::queue::QueuePath;
 
 pub(super) fn check_support(at: &Place<'_>, job: &Job) {
@@ -15,23 +15,20 @@ pub(super) fn check_support(at: &Place<'_>, job: &Job) {
             QueuePath::DEFAULT
         );
     }
+    refuse(at, "multiregion", job.multiregion.is_some());
+    refuse(at, "after", !job.after.is_empty());
+    refuse(at, "gang", job.gang.is_some());
+    refuse(at, "revocable", job.revocable);
+    refuse(at, "controller", job.controller);
     refuse(
         at,
-        [
-            ("multiregion", job.multiregion.is_some()),
-            ("after", !job.after.is_empty()),
-            ("gang", job.gang.is_some()),
-            ("revocable", job.revocable),
-            ("controller", job.controller),
-            (
-                "muster_after",
-                meta("muster_after").is_some_and(|jobs| !jobs.is_empty()),
-            ),
-            (
-                "muster_gang",
-                meta("muster_gang").is_some_and(|gang| gang != "false"),
-            ),
-        ],
+        "muster_after",
+        !matches!(meta("muster_after"), None | Some("")),
+    );
+    refuse(
+        at,
+        "muster_gang",
+        !matches!(meta("muster_gang"), None | Some("false")),
     );
     for group in &job.groups {
         let at = at.named("group", group.name());
@@ -43,158 +40,99 @@ pub(super) fn check_support(at: &Place<'_>, job: &Job) {
 }
 
 fn check_group(at: &Place<'_>, group: &TaskGroup) {
-    refuse(
-        at,
-        [
-            (
-                "a CSI volume",
-                group.volumes.values().any(|volume| volume.kind == "csi"),
-            ),
-            ("Consul Connect", uses_connect(&group.services)),
-            ("max_run_duration", group.max_run_duration.is_some()),
-        ],
-    );
-    let network = |test: fn(&Network) -> bool| group.networks.iter().any(test);
-    ignore(
-        at,
-        [
-            ("service", NO_REGISTRY, !group.services.is_empty()),
-            (
-                "consul",
-                "muster does not talk to Consul",
-                group.consul.is_some(),
-            ),
-            (
-                "network mode",
-                "tasks use the host's network",
-                network(|network| !network.is_host()),
-            ),
-            (
-                "dns",
-                "tasks use the host's resolver",
-                network(|network| network.dns.is_some()),
-            ),
-            (
-                "hostname",
-                "tasks use the host's name",
-                network(|network| !network.hostname.is_empty()),
-            ),
-            (
-                "max_client_disconnect",
-                "use lost_after in a disconnect block",
-                group.max_client_disconnect.is_some(),
-            ),
-            (
-                "stop_after_client_disconnect",
-                "use stop_on_client_after in a disconnect block",
-                group.stop_after_client_disconnect.is_some(),
-            ),
-            (
-                "prevent_reschedule_on_lost",
-                "use replace = false in a disconnect block",
-                group.prevent_reschedule_on_lost(),
-            ),
-        ],
-    );
+    let uses_csi = group.volumes.values().any(|volume| volume.kind == "csi");
+    refuse(at, "a CSI volume", uses_csi);
+    refuse(at, "max_run_duration", group.max_run_duration.is_some());
+    check_consul(at, &group.services, group.consul.is_some());
+    let of_tasks = group
+        .tasks
+        .iter()
+        .flat_map(|task| &task.resources().networks);
+    for network in group.networks.iter().chain(of_tasks) {
+        doom(at, "a network mode other than host", !network.is_host());
+        ignore(at, "dns", network.dns.is_some());
+        ignore(at, "hostname", !network.hostname.is_empty());
+    }
+    if group.ephemeral_disk().is_sticky() {
+        at.warn("a sticky or migrating disk prefers its previous node, but its data is not carried over");
+    }
+    let retired = |setting, used: bool, successor| {
+        if used {
+            at.warn(format!(
+                "{setting} has no effect; use {successor} in a disconnect block"
+            ));
+        }
+    };
+    let used = group.max_client_disconnect.is_some();
+    retired("max_client_disconnect", used, "lost_after");
+    let used = group.stop_after_client_disconnect.is_some();
+    retired("stop_after_client_disconnect", used, "stop_on_client_after");
+    let used = group.prevent_reschedule_on_lost();
+    retired("prevent_reschedule_on_lost", used, "replace = false");
 }
-
-const NO_REGISTRY: &str = "nothing is registered and no check runs";
 
 fn check_task(at: &Place<'_>, task: &Task) {
     let resources = task.resources();
-    refuse(
-        at,
-        [
-            (
-                "Vault",
-                task.vault.is_some()
-                    || task.secrets.iter().any(|secret| secret.provider == "vault"),
-            ),
-            ("csi_plugin", task.csi_plugin.is_some()),
-            ("Consul Connect", uses_connect(&task.services)),
-            ("schedule", task.schedule.is_some()),
-            (
-                "numa",
-                resources
-                    .numa
-                    .as_ref()
-                    .is_some_and(|numa| !matches!(&*numa.affinity, "" | "none")),
-            ),
-            (
-                "a device fraction",
-                resources
-                    .devices
-                    .iter()
-                    .any(|device| device.fraction.is_some()),
-            ),
-        ],
-    );
-    let wants_token = task
+    let reads_vault = task.secrets.iter().any(|secret| secret.provider == "vault");
+    let numa = resources.numa.as_ref().map_or("", |numa| &numa.affinity);
+    refuse(at, "Vault", task.vault.is_some() || reads_vault);
+    refuse(at, "csi_plugin", task.csi_plugin.is_some());
+    refuse(at, "schedule", task.schedule.is_some());
+    refuse(at, "numa", !matches!(numa, "" | "none"));
+    for device in &resources.devices {
+        refuse(at, "a device fraction", device.fraction.is_some());
+    }
+    check_consul(at, &task.services, task.consul.is_some());
+
+    let mut identities = task
         .default_identity
-        .as_ref()
-        .is_some_and(|identity| identity.env || identity.file);
-    ignore(
+        .as_deref()
+        .into_iter()
+        .chain(&task.identities);
+    doom(
         at,
-        [
-            (
-                "template",
-                "no file is rendered",
-                !task.templates.is_empty(),
-            ),
-            (
-                "artifact",
-                "nothing is downloaded",
-                !task.artifacts.is_empty(),
-            ),
-            ("service", NO_REGISTRY, !task.services.is_empty()),
-            (
-                "volume_mount",
-                "nothing is mounted",
-                !task.volume_mounts.is_empty(),
-            ),
-            (
-                "identity",
-                "the task gets no token",
-                wants_token || !task.identities.is_empty(),
-            ),
-            ("secret", "nothing is fetched", !task.secrets.is_empty()),
-            ("action", "actions cannot be run", !task.actions.is_empty()),
-            (
-                "consul",
-                "muster does not talk to Consul",
-                task.consul.is_some(),
-            ),
-            ("scaling", "only groups scale", !task.scaling.is_empty()),
-            (
-                "disk",
-                "use the group's ephemeral_disk",
-                resources.disk_mb() != 0,
-            ),
-            ("iops", "remove it", resources.iops() != 0),
-        ],
+        "identity",
+        identities.any(|identity| identity.env || identity.file),
     );
+    doom(at, "template", !task.templates.is_empty());
+    doom(at, "artifact", !task.artifacts.is_empty());
+    doom(at, "volume_mount", !task.volume_mounts.is_empty());
+    doom(at, "secret", !task.secrets.is_empty());
+
+    ignore(at, "action", !task.actions.is_empty());
+    ignore(at, "a task's scaling block", !task.scaling.is_empty());
+    ignore(at, "disk in resources", resources.disk_mb() != 0);
+    ignore(at, "iops", resources.iops() != 0);
 }
 
-fn uses_connect(services: &[Service]) -> bool {
-    services.iter().any(|service| service.connect.is_some())
-}
-
-fn refuse<const N: usize>(at: &Place<'_>, features: [(&str, bool); N]) {
-    for (feature, used) in features {
-        require!(
-            at,
-            !used,
-            "{feature} is not supported by this release of muster"
-        );
+fn check_consul(at: &Place<'_>, services: &[Service], has_consul_block: bool) {
+    let uses_connect = services.iter().any(|service| service.connect.is_some());
+    refuse(at, "Consul Connect", uses_connect);
+    ignore(at, "consul", has_consul_block);
+    if !services.is_empty() {
+        at.warn("this release of muster registers no service, and no check runs");
     }
 }
 
-fn ignore<const N: usize>(at: &Place<'_>, settings: [(&str, &str, bool); N]) {
-    for (setting, consequence, used) in settings {
-        if used {
-            at.warn(format!(
-                "{setting} has no effect in this release of muster: {consequence}"
-            ));
-        }
+fn refuse(at: &Place<'_>, feature: &str, used: bool) {
+    if used {
+        at.error(format!(
+            "{feature} is not supported by this release of muster"
+        ));
+    }
+}
+
+/// The job can be stored, planned and placed, but a node will not run a task without what it needs.
+fn doom(at: &Place<'_>, feature: &str, used: bool) {
+    if used {
+        at.warn(format!(
+            "{feature} is not supported by this release of muster: a node will fail the task"
+        ));
+    }
+}
+
+fn ignore(at: &Place<'_>, setting: &str, used: bool) {
+    if used {
+        at.warn(format!("{setting} has no effect in this release of muster"));
     }
 }

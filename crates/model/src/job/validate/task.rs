@@ -7,7 +7,7 @@ use crate::job::{Hook, Identity, JobType, Secret, Task, TaskGroup, TaskResources
 use crate::time::Span;
 
 /// A task's name is part of file names, which may have 255 bytes.
-const MAX_NAME_BYTES: usize = 200;
+const MAX_TASK_NAME_BYTES: usize = 200;
 const MAX_INSTANCES: i64 = 65_535;
 
 const SIGNALS: [&str; 32] = [
@@ -99,8 +99,8 @@ fn check_task_name(at: &Place<'_>, name: &str) {
     check_name(at, "task name", name);
     require!(
         at,
-        name.len() <= MAX_NAME_BYTES,
-        "task name is longer than {MAX_NAME_BYTES} bytes"
+        name.len() <= MAX_TASK_NAME_BYTES,
+        "task name is longer than {MAX_TASK_NAME_BYTES} bytes"
     );
     require!(
         at,
