@@ -7,9 +7,9 @@ use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::{Deployment, DeploymentRequest, GroupRollout};
 
-use crate::listing::{Format, Listing};
+use crate::listing::Listing;
 use crate::lookup;
-use crate::monitor::{self, Monitor};
+use crate::monitor::{self, Monitor, Subject};
 use crate::output::units::{Detail, date};
 use crate::output::{Pairs, Table, heading, row, say};
 
@@ -23,7 +23,7 @@ pub(crate) enum Command {
         detail: Detail,
     },
     /// Show how far a deployment has come
-    Status(Status),
+    Status(Subject),
     /// Accept the canaries, so that the rest is updated
     Promote {
         #[command(flatten)]
@@ -53,7 +53,7 @@ impl Command {
                     .await?;
                 Ok(ExitCode::SUCCESS)
             }
-            Self::Status(status) => status.run(client).await,
+            Self::Status(subject) => status(subject, client).await,
             Self::Promote { target, promotion } => target.promote(client, promotion).await,
             Self::Pause(mut target) => {
                 target.monitor.detach = true;
@@ -77,31 +77,17 @@ impl Command {
     }
 }
 
-#[derive(Args, Default)]
-pub(crate) struct Status {
-    /// The deployment's id, or a prefix of it
-    pub id: String,
-    /// Wait for it to end; exit 1 unless it succeeds
-    #[arg(long, conflicts_with = "json")]
-    pub monitor: bool,
-    #[command(flatten)]
-    pub format: Format,
-    #[command(flatten)]
-    pub detail: Detail,
-}
-
-impl Status {
-    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
-        let (client, found) = lookup::deployment(client, &self.id).await?;
-        if self.monitor {
-            return monitor::follow_deployment(&client, &found.id, self.detail).await;
-        }
-        let as_text = |deployment| print(&deployment, self.detail);
-        self.format
-            .show(client.deployment(&found.id), as_text)
-            .await?;
-        Ok(ExitCode::SUCCESS)
+pub(crate) async fn status(subject: Subject, client: &Client) -> Result<ExitCode> {
+    let (client, found) = lookup::deployment(client, &subject.id).await?;
+    if subject.monitor {
+        return monitor::follow_deployment(&client, &found.id, subject.detail).await;
     }
+    let as_text = |deployment| print(&deployment, subject.detail);
+    subject
+        .format
+        .show(client.deployment(&found.id), as_text)
+        .await?;
+    Ok(ExitCode::SUCCESS)
 }
 
 #[derive(Args)]

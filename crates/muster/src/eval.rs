@@ -8,24 +8,25 @@ use muster_api::client::Client;
 use muster_api::view::Evaluation;
 use muster_model::evaluation::EvalStatus;
 
-use crate::listing::{Format, Listing};
+use crate::listing::Listing;
+use crate::monitor::{self, Subject};
 use crate::output::units::{Detail, date};
 use crate::output::{Pairs, Table, heading, row};
-use crate::{alloc, failures, lookup, monitor};
+use crate::{alloc, failures, lookup};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// List evaluations, newest first
     List(List),
     /// Show what an evaluation placed, and why it could not place the rest
-    Status(Status),
+    Status(Subject),
 }
 
 impl Command {
     pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
         match self {
             Self::List(list) => list.run(client).await?,
-            Self::Status(status) => return status.run(client).await,
+            Self::Status(subject) => return status(subject, client).await,
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -56,37 +57,22 @@ impl List {
     }
 }
 
-#[derive(Args, Default)]
-pub(crate) struct Status {
-    /// The evaluation's id, or a prefix of it
-    pub id: String,
-    /// Wait for it to finish, and exit as `job run` would
-    #[arg(long, conflicts_with = "json")]
-    pub monitor: bool,
-    #[command(flatten)]
-    pub format: Format,
-    #[command(flatten)]
-    pub detail: Detail,
-}
-
-impl Status {
-    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
-        let (client, found) = lookup::evaluation(client, &self.id).await?;
-        let call = client.evaluation(&found.id).with("related", true);
-        if self.monitor {
-            return monitor::follow_evaluation(&client, &found.id, self.detail).await;
-        } else if self.format.is_data() {
-            self.format.print(&call.raw().await?)?;
-        } else {
-            print(&call.await?, self.detail);
-            let placed = client.evaluation_allocations(&found.id).await?;
-            if !placed.is_empty() {
-                heading("Placed Allocations");
-                alloc::table(&placed, self.detail).print();
-            }
+pub(crate) async fn status(subject: Subject, client: &Client) -> Result<ExitCode> {
+    let (client, found) = lookup::evaluation(client, &subject.id).await?;
+    let call = client.evaluation(&found.id).with("related", true);
+    if subject.monitor {
+        return monitor::follow_evaluation(&client, &found.id, subject.detail).await;
+    } else if subject.format.is_data() {
+        subject.format.print(&call.raw().await?)?;
+    } else {
+        print(&call.await?, subject.detail);
+        let placed = client.evaluation_allocations(&found.id).await?;
+        if !placed.is_empty() {
+            heading("Placed Allocations");
+            alloc::table(&placed, subject.detail).print();
         }
-        Ok(ExitCode::SUCCESS)
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn table(evals: &[Evaluation], detail: Detail) -> Table {

@@ -42,22 +42,11 @@ impl Format {
         call: Call<T>,
         as_text: impl FnOnce(T),
     ) -> Result<()> {
-        self.show_page(call, as_text).await.map(drop)
-    }
-
-    async fn show_page<T: DeserializeOwned>(
-        &self,
-        call: Call<T>,
-        as_text: impl FnOnce(T),
-    ) -> Result<Option<String>> {
         if self.is_data() {
-            let reply = call.raw().reply().await?;
-            self.print(&reply.value)?;
-            return Ok(reply.next_token);
+            return self.print(&call.raw().await?);
         }
-        let reply = call.reply().await?;
-        as_text(reply.value);
-        Ok(reply.next_token)
+        as_text(call.reply().await?.value);
+        Ok(())
     }
 }
 
@@ -82,11 +71,31 @@ impl Listing {
         call: Call<T>,
         as_text: impl FnOnce(T),
     ) -> Result<()> {
+        if self.format.is_data() {
+            return self
+                .page(call.raw(), async |data| self.format.print(&data))
+                .await;
+        }
+        let print = async |page| {
+            as_text(page);
+            Ok(())
+        };
+        self.page(call, print).await
+    }
+
+    /// Has `print` print the page that the flags ask for, and then says how to get the next.
+    pub(crate) async fn page<T: DeserializeOwned>(
+        &self,
+        call: Call<T>,
+        print: impl AsyncFnOnce(T) -> Result<()>,
+    ) -> Result<()> {
         let call = call
             .optional("filter", self.filter.as_ref())
             .optional("per_page", self.per_page)
             .optional("next_token", self.page_token.as_ref());
-        if let Some(token) = self.format.show_page(call, as_text).await? {
+        let reply = call.reply().await?;
+        print(reply.value).await?;
+        if let Some(token) = reply.next_token {
             let hint = format!("\nThere is more. For the next page add: -page-token {token}\n");
             output::write_to_stderr(output::printable(&hint).as_bytes());
         }

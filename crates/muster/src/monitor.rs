@@ -10,6 +10,7 @@ use muster_api::view::{Deployment, Evaluation};
 use muster_model::deployment::DeploymentStatus;
 use muster_model::evaluation::EvalStatus;
 
+use crate::listing::Format;
 use crate::output::units::{Detail, date, now};
 use crate::output::{say, spinner};
 use crate::{deployment, failures};
@@ -40,6 +41,20 @@ impl Monitor {
         }
         follow_evaluation(client, id, self.detail).await
     }
+}
+
+/// An evaluation or a deployment, to be shown or waited for.
+#[derive(Args)]
+pub(crate) struct Subject {
+    /// Its id, or a prefix of it
+    pub id: String,
+    /// Wait for it to end, and exit as `job run` would
+    #[arg(long, conflicts_with_all = ["json", "template"])]
+    pub monitor: bool,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub detail: Detail,
 }
 
 pub(crate) fn milestone(text: impl Display) {

@@ -9,6 +9,7 @@ use muster_api::view::SearchRequest;
 
 use crate::connection::Connection;
 use crate::listing::Format;
+use crate::monitor::Subject;
 use crate::output::units::Detail;
 use crate::output::{Table, row};
 use crate::{alloc, deployment, eval, job, node};
@@ -29,7 +30,7 @@ pub(crate) struct Status {
 
 impl Status {
     pub(crate) async fn run(&self, client: &Client) -> Result<ExitCode> {
-        let (format, detail, monitor) = (self.format.clone(), self.detail, false);
+        let (format, detail) = (self.format.clone(), self.detail);
         let Some(prefix) = &self.id else {
             job::Status::of(None, format, detail).run(client).await?;
             return Ok(ExitCode::SUCCESS);
@@ -43,25 +44,17 @@ impl Status {
             }
             "allocs" => alloc::Status::of(id, format, detail).run(client).await?,
             "nodes" => node::Status::of(id, format, detail).run(client).await?,
-            "evals" => {
-                return eval::Status {
-                    id,
-                    monitor,
-                    format,
-                    detail,
-                }
-                .run(client)
-                .await;
-            }
             _ => {
-                return deployment::Status {
+                let subject = Subject {
                     id,
-                    monitor,
+                    monitor: false,
                     format,
                     detail,
+                };
+                if context == "evals" {
+                    return eval::status(subject, client).await;
                 }
-                .run(client)
-                .await;
+                return deployment::status(subject, client).await;
             }
         }
         Ok(ExitCode::SUCCESS)

@@ -29,6 +29,8 @@ pub enum Error {
     Address(String),
     #[error("{0} needs TLS, which this client does not speak")]
     Tls(String),
+    #[error("the agent's address cannot hold a user name or password; use a token")]
+    Credentials,
     #[error("the token holds characters that an HTTP header cannot")]
     Token,
     #[error("cannot make the request: {0}")]
@@ -74,6 +76,9 @@ pub struct Client {
 impl Client {
     /// `address` is `http://HOST:PORT`, perhaps with a path that a proxy wants; `http://` is optional.
     pub fn new(address: &str) -> Result<Self, Error> {
+        if address.contains('@') {
+            return Err(Error::Credentials);
+        }
         let scheme = if address.contains("://") {
             ""
         } else {
@@ -191,6 +196,7 @@ mod tests {
     #[test]
     fn only_plain_http_addresses_are_taken() {
         assert!(matches!(Client::new("https://a:1"), Err(Error::Tls(_))));
+        assert!(matches!(Client::new("u:p@a:1"), Err(Error::Credentials)));
         assert!(matches!(Client::new("unix:///a"), Err(Error::Address(_))));
         assert!(matches!(Client::new("a b"), Err(Error::Address(_))));
     }

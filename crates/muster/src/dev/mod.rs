@@ -110,7 +110,7 @@ async fn submit(client: &Client, file: &JobFile) -> Result<()> {
         announce(format!("Job {id:?} launches next at {launch}"));
     } else if file.job.is_parameterized() {
         announce(format!(
-            "Job {id:?} waits for `muster job dispatch -address=...`"
+            "Job {id:?} waits for `muster job dispatch`, with the address above"
         ));
     }
     if eval_id.is_empty() {
@@ -118,7 +118,9 @@ async fn submit(client: &Client, file: &JobFile) -> Result<()> {
     }
     let failed_groups = monitor::outcome(&client, &eval_id).await?.failed_groups;
     if !failed_groups.is_empty() {
-        announce(format!("Job {id:?} cannot be placed in full:"));
+        announce(format!(
+            "Job {id:?} does not fit in full; the rest starts if room appears:"
+        ));
         failures::print(&failed_groups, "    ");
         explain_this_node(&client, file).await?;
     }

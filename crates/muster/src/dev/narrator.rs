@@ -30,6 +30,7 @@ pub(super) struct Narrator {
 struct Told {
     tasks: BTreeMap<String, ToldTask>,
     end: bool,
+    follow_up: bool,
 }
 
 #[derive(Default)]
@@ -65,6 +66,14 @@ impl Narrator {
             }
             if allocation.has_ended() && !std::mem::replace(&mut told.end, true) {
                 tell_end(allocation);
+            }
+            if !allocation.followup_eval_id.is_empty()
+                && !std::mem::replace(&mut told.follow_up, true)
+            {
+                announce(format!(
+                    "{} will be replaced after its reschedule delay",
+                    allocation.name
+                ));
             }
         }
     }

@@ -31,7 +31,7 @@ pub(crate) struct Run {
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Run the jobs on a throw-away cluster of this machine alone, and show their output
-    #[arg(long, conflicts_with_all = ["output", "detach", "check_index", "preserve_counts", "preserve_resources", "address"])]
+    #[arg(long, conflicts_with_all = ["output", "detach", "check_index", "preserve_counts", "preserve_resources", "address", "namespace"])]
     dev: bool,
     /// Print the job as JSON, and submit nothing
     #[arg(long)]

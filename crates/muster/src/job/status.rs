@@ -1,9 +1,11 @@
 //! `muster job status`, `allocs` and `deployments`.
 
+use std::cmp::Reverse;
+
 use clap::Args;
 use miette::Result;
 use muster_api::client::Client;
-use muster_api::view::{Evaluation, JobStub, JobSummary};
+use muster_api::view::{Deployment, Evaluation, JobStub, JobSummary};
 use muster_model::evaluation::EvalStatus;
 use muster_model::job::Job;
 use serde_json::json;
@@ -44,13 +46,15 @@ impl Status {
 
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let Some(prefix) = &self.job else {
-            let everywhere = client.namespace() == Some("*");
-            let print = |jobs: Vec<_>| super::table(&jobs, everywhere).print_or("No running jobs");
-            return self.listing.show(client.jobs(), print).await;
+            let print = async |jobs: Vec<_>| self.print_list(client, &jobs).await;
+            return self.listing.page(client.jobs(), print).await;
         };
         let (client, job) = lookup::job(client, prefix).await?;
         if self.listing.format.is_data() {
-            return self.print_json(&client, job.id()).await;
+            return self
+                .listing
+                .format
+                .print(&[self.data(&client, job.id()).await?]);
         }
         print_basics(&job);
         if self.short {
@@ -62,14 +66,29 @@ impl Status {
         }
     }
 
-    /// A list of one, as Nomad prints it.
-    async fn print_json(&self, client: &Client, id: &str) -> Result<()> {
-        self.listing.format.print(&[json!({
+    async fn print_list(&self, client: &Client, jobs: &[JobStub]) -> Result<()> {
+        if !self.listing.format.is_data() {
+            super::table(jobs, client.namespace() == Some("*")).print_or("No running jobs");
+            return Ok(());
+        }
+        let mut list = Vec::new();
+        for job in jobs {
+            list.push(
+                self.data(&client.in_namespace(&job.namespace), &job.id)
+                    .await?,
+            );
+        }
+        self.listing.format.print(&list)
+    }
+
+    /// What Nomad prints for each job, be it one or all.
+    async fn data(&self, client: &Client, id: &str) -> Result<serde_json::Value> {
+        Ok(json!({
             "Summary": client.job_summary(id).raw().await?,
             "Allocations": client.job_allocations(id).with("all", self.all_allocs).raw().await?,
             "LatestDeployment": client.latest_deployment(id).raw().await?,
             "Evaluations": client.job_evaluations(id).raw().await?,
-        })])
+        }))
     }
 
     async fn print_work(&self, client: &Client, id: &str) -> Result<()> {
@@ -173,7 +192,7 @@ async fn print_children(client: &Client, job: &Job) -> Result<()> {
         .await?;
     let children = candidates
         .iter()
-        .filter(|child: &&JobStub| child.parent_id == job.id());
+        .filter(|child| child.parent_id == job.id());
     heading(if job.is_parameterized() {
         "Dispatched Jobs"
     } else {
@@ -209,19 +228,14 @@ pub(crate) struct Allocs {
 
 impl Allocs {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let Belongings {
-            job,
-            all,
-            format,
-            detail,
-        } = self.of;
-        let (client, job) = lookup::job(client, &job).await?;
+        let (of, detail) = (&self.of, self.of.detail);
+        let (client, job) = lookup::job(client, &of.job).await?;
         let print = |mut found: Vec<_>| {
             alloc::newest_first(&mut found);
             alloc::table(&found, detail).print_or("No allocations placed");
         };
-        format
-            .show(client.job_allocations(job.id()).with("all", all), print)
+        of.format
+            .show(client.job_allocations(job.id()).with("all", of.all), print)
             .await
     }
 }
@@ -237,26 +251,24 @@ pub(crate) struct Deployments {
 
 impl Deployments {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let Belongings {
-            job,
-            all,
-            format,
-            detail,
-        } = self.of;
-        let (client, job) = lookup::job(client, &job).await?;
+        let (of, detail) = (&self.of, self.of.detail);
+        let (client, job) = lookup::job(client, &of.job).await?;
         if self.latest {
             let print = |latest: Option<_>| match latest {
                 Some(latest) => deployment::print(&latest, detail),
                 None => output::say!("No deployment found"),
             };
-            return format.show(client.latest_deployment(job.id()), print).await;
+            return of
+                .format
+                .show(client.latest_deployment(job.id()), print)
+                .await;
         }
-        let print = |mut found: Vec<muster_api::view::Deployment>| {
-            found.sort_by_key(|deployment| std::cmp::Reverse(deployment.create_index));
+        let print = |mut found: Vec<Deployment>| {
+            found.sort_by_key(|deployment| Reverse(deployment.create_index));
             deployment::table(&found, detail).print_or("No deployments found");
         };
-        format
-            .show(client.job_deployments(job.id()).with("all", all), print)
+        of.format
+            .show(client.job_deployments(job.id()).with("all", of.all), print)
             .await
     }
 }

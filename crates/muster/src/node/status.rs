@@ -1,9 +1,12 @@
 //! `muster node status`.
 
+use std::collections::HashMap;
+
 use clap::Args;
 use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::{Allocation, AllocationStub, DeviceGroup, Node, NodeStub};
+use muster_model::allocation::ClientStatus;
 use muster_model::time::Span;
 
 use super::Target;
@@ -22,6 +25,9 @@ pub(crate) struct Status {
     /// In the list, show each node's operating system
     #[arg(long)]
     os: bool,
+    /// In the list, count each node's running allocations
+    #[arg(long, conflicts_with_all = ["json", "template", "quiet"])]
+    allocs: bool,
     /// List only the ids
     #[arg(long, conflicts_with_all = ["json", "verbose"])]
     quiet: bool,
@@ -48,6 +54,10 @@ impl Status {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         if !self.target.is_given() {
             let call = client.nodes().with("os", self.os);
+            if self.allocs {
+                let print = async |nodes: Vec<_>| self.print_with_counts(client, &nodes).await;
+                return self.listing.page(call, print).await;
+            }
             return self
                 .listing
                 .show(call, |nodes| self.print_list(&nodes))
@@ -79,6 +89,20 @@ impl Status {
                 Pairs::from_iter(entries).print();
             }
         }
+        Ok(())
+    }
+
+    async fn print_with_counts(&self, client: &Client, nodes: &[NodeStub]) -> Result<()> {
+        let call = client.in_namespace("*").allocations();
+        let mut running = HashMap::new();
+        for found in call.with("task_states", false).await? {
+            *running.entry(found.node_id).or_insert(0) +=
+                u32::from(found.client_status == ClientStatus::Running.as_str());
+        }
+        let counts = nodes.iter().map(|node| running.get(&node.id).unwrap_or(&0));
+        super::table(nodes, self.detail)
+            .with_column("Running Allocs", counts)
+            .print();
         Ok(())
     }
 

@@ -25,6 +25,14 @@ impl Table {
         }
     }
 
+    pub(crate) fn with_column(mut self, name: &str, values: impl Iterator<Item: Display>) -> Self {
+        self.header.push(cell(name));
+        for (row, value) in self.rows.iter_mut().zip(values) {
+            row.push(cell(&value.to_string()));
+        }
+        self
+    }
+
     /// Drops the named columns unless `wanted`.
     pub(crate) fn only_if(mut self, wanted: bool, names: &str) -> Self {
         for name in names.split('|').filter(|_| !wanted) {
