@@ -2,5 +2,7 @@
 
 mod agent;
 mod cluster;
+mod dev_run;
 mod recovery;
+mod shell;
 mod tasks;
