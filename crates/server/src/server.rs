@@ -145,7 +145,7 @@ impl Server {
             .unwrap_or_else(|| "the leader's duties ended".into())
     }
 
-    /// Answers blocking queries, hangs up on nodes and unlocks the data directory.
+    /// Ends blocking queries, hangs up on nodes and unlocks the data directory.
     pub async fn shutdown(self) {
         drop(self.stop);
         self.duties.await.ok();

@@ -77,7 +77,7 @@ impl Cursor {
         })
     }
 
-    /// For a table that is keyed by UUID.
+    /// For a table whose tokens are its keys.
     pub(super) fn ids<K: Ord + std::str::FromStr>(
         &self,
         range: Option<RangeInclusive<K>>,

@@ -1,9 +1,11 @@
 //! Namespaces, node pools and the scheduler's configuration.
 
 use std::ops::RangeBounds;
+use std::sync::Arc;
 
 use axum::response::Response;
 use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
+use muster_model::Index;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
 use muster_state::{Command, Refusal, State};
@@ -11,7 +13,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::call::{Call, Verb, done};
-use super::list::{self, Cursor, Remaining, Row, names_from};
+use super::list::{self, Cursor, Row, names_from};
 use super::{Error, Result, jobs, nodes};
 use crate::store::{Topic, WriteError};
 
@@ -25,9 +27,50 @@ const ENTERPRISE_SETTINGS: [&str; 4] = [
     "ConsulConfiguration",
 ];
 
-impl Row for Namespace {
+/// A small table whose rows have names, and are shown as they are stored.
+trait Named: Clone + Serialize + Send + Sync + 'static {
+    const KIND: &str;
+
+    fn name(&self) -> &String;
+    fn all(state: &State) -> impl DoubleEndedIterator<Item = &Arc<Self>> + Send;
+    fn last_change(state: &State) -> Index;
+}
+
+impl Named for Namespace {
+    const KIND: &str = "Namespace";
+
+    fn name(&self) -> &String {
+        &self.name
+    }
+
+    fn all(state: &State) -> impl DoubleEndedIterator<Item = &Arc<Self>> {
+        state.namespaces()
+    }
+
+    fn last_change(state: &State) -> Index {
+        state.indexes().namespaces
+    }
+}
+
+impl Named for Pool {
+    const KIND: &str = "node pool";
+
+    fn name(&self) -> &String {
+        &self.name
+    }
+
+    fn all(state: &State) -> impl DoubleEndedIterator<Item = &Arc<Self>> {
+        state.pools()
+    }
+
+    fn last_change(state: &State) -> Index {
+        state.indexes().pools
+    }
+}
+
+impl<T: Named> Row for T {
     fn token(&self) -> String {
-        self.name.clone()
+        self.name().clone()
     }
 
     fn filtered_as(&self, _: &State) -> impl Serialize {
@@ -35,20 +78,19 @@ impl Row for Namespace {
     }
 }
 
-impl Row for Pool {
-    fn token(&self) -> String {
-        self.name.clone()
-    }
-
-    fn filtered_as(&self, _: &State) -> impl Serialize {
-        self
-    }
+async fn list<T: Named>(call: Call) -> Result<Response> {
+    let names = Cursor::of(&call)?.ids(Some(names_from(call.prefix())))?;
+    let rows = list::rows(move |state| {
+        names.walk(|names| T::all(state).filter(move |it| names.contains(it.name())))
+    });
+    let reading = call.read(Topic::Settings, T::last_change).await?;
+    list::answer(&call, reading, rows, |_, it| it.clone()).await
 }
 
-fn names(call: &Call) -> Result<Remaining<String>> {
-    Cursor::of(call)?.within(Some(names_from(call.prefix())), |token| {
-        Some(token.to_owned())
-    })
+async fn read<T: Named>(call: Call, name: &str) -> Result<Response> {
+    let reading = call.read(Topic::Settings, T::last_change).await?;
+    let found = T::all(&reading.state).find(|it| it.name() == name);
+    Ok(call.answer(reading.index, reading.found(T::KIND, found)?))
 }
 
 /// What is wrong with a name, which may hold `punctuation` beside letters and digits, or its description.
@@ -85,27 +127,9 @@ fn checked_namespace(body: Value, in_path: &[&str]) -> Result<Box<Namespace>> {
 }
 
 pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Response> {
-    let table = |state: &State| state.indexes().namespaces;
     match (call.verb, rest) {
-        (Verb::Get, []) => {
-            let names = names(&call)?;
-            let rows = list::rows(move |state| {
-                names.walk(|names| {
-                    state
-                        .namespaces()
-                        .filter(move |it| names.contains(&it.name))
-                })
-            });
-            let reading = call.read(Topic::Settings, table).await?;
-            list::answer(&call, reading, rows, |_, it| it.clone()).await
-        }
-        (Verb::Get, [name]) => {
-            let reading = call.read(Topic::Settings, table).await?;
-            Ok(call.answer(
-                reading.index,
-                reading.found("Namespace", reading.state.namespace(name))?,
-            ))
-        }
+        (Verb::Get, []) => list::<Namespace>(call).await,
+        (Verb::Get, [name]) => read::<Namespace>(call, name).await,
         (Verb::Put, [] | [_]) => {
             let namespace = checked_namespace(call.body().await?, rest)?;
             Ok(done(&call.write(Command::PutNamespace(namespace)).await?))
@@ -119,23 +143,9 @@ pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Re
 }
 
 pub(super) async fn route_pools(mut call: Call, rest: &[&str]) -> Result<Response> {
-    let table = |state: &State| state.indexes().pools;
     match (call.verb, rest) {
-        (Verb::Get, []) => {
-            let names = names(&call)?;
-            let rows = list::rows(move |state| {
-                names.walk(|names| state.pools().filter(move |it| names.contains(&it.name)))
-            });
-            let reading = call.read(Topic::Settings, table).await?;
-            list::answer(&call, reading, rows, |_, it| it.clone()).await
-        }
-        (Verb::Get, [name]) => {
-            let reading = call.read(Topic::Settings, table).await?;
-            Ok(call.answer(
-                reading.index,
-                reading.found("node pool", reading.state.pool(name))?,
-            ))
-        }
+        (Verb::Get, []) => list::<Pool>(call).await,
+        (Verb::Get, [name]) => read::<Pool>(call, name).await,
         (Verb::Get, [name, "nodes"]) => nodes::list(call, Some(name)).await,
         (Verb::Get, [name, "jobs"]) => jobs::list(call, Some(name)).await,
         (Verb::Put, [] | [_]) => {

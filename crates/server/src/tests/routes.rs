@@ -308,6 +308,10 @@ async fn scaling_keeps_to_the_cluster_s_limit() {
 #[tokio::test]
 async fn a_namespace_can_forbid_a_driver() {
     let (server, _directory) = server().await;
+    assert_eq!(
+        server.send("GET", "/v1/namespace/safe", "").await.status,
+        404
+    );
     let rules = json!({"DisabledTaskDrivers": ["raw_exec"]});
     server
         .put(
@@ -315,6 +319,10 @@ async fn a_namespace_can_forbid_a_driver() {
             json!({"Name": "safe", "Capabilities": rules}),
         )
         .await;
+    assert_eq!(
+        server.get("/v1/namespaces?prefix=s").await,
+        json!([server.get("/v1/namespace/safe").await])
+    );
     let answer = server
         .send("PUT", "/v1/jobs?namespace=safe", json!({"Job": job("j")}))
         .await;
