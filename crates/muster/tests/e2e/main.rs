@@ -2,6 +2,7 @@
 
 mod agent;
 mod cluster;
+mod commands;
 mod dev_run;
 mod recovery;
 mod shell;
