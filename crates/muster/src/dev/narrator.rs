@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
+use std::time::Duration;
 
 use console::Style;
 use muster_api::client::Client;
@@ -15,6 +16,9 @@ use crate::output::units::Detail;
 
 /// The events of a task for which all goes well. They are shown only with `-verbose`.
 const ROUTINE_EVENTS: [&str; 5] = ["Received", "Task Setup", "Started", "Killing", "Killed"];
+
+/// How far a log that goes on may be behind the task's events.
+const OUTPUT_LAG: Duration = Duration::from_millis(250);
 
 pub(super) fn announce(text: impl Display) {
     say_in(&Style::new().bold(), &format!("==> {text}"));
@@ -81,25 +85,23 @@ impl Narrator {
 
 impl ToldTask {
     async fn tell(&mut self, label: &str, state: &TaskState, detail: Detail) {
+        let is_news = |event: &&TaskEvent| {
+            event.time > self.last_event && (detail.verbose || !is_routine(event, state))
+        };
+        let news: Vec<_> = state.events.iter().filter(is_news).collect();
         // What a task wrote comes before the news of its end.
-        if let Some(relay) = self
-            .relay
-            .as_mut()
-            .filter(|_| state.state == TaskPhase::Dead.as_str())
-        {
-            relay.finish().await;
-        }
-        for event in state
-            .events
-            .iter()
-            .filter(|event| event.time > self.last_event)
-        {
-            if detail.verbose || !is_routine(event, state) {
-                announce(format!(
-                    "{label}: {}: {}",
-                    event.kind, event.display_message
-                ));
+        match &mut self.relay {
+            Some(relay) if state.state == TaskPhase::Dead.as_str() => relay.finish().await,
+            Some(_) if news.iter().any(|event| event.kind == "Terminated") => {
+                tokio::time::sleep(OUTPUT_LAG).await;
             }
+            _ => {}
+        }
+        for event in news {
+            announce(format!(
+                "{label}: {}: {}",
+                event.kind, event.display_message
+            ));
         }
         self.last_event = state
             .events

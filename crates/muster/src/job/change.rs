@@ -115,7 +115,7 @@ pub(crate) struct Scale {
     /// The job's id, or a prefix of it
     job: String,
     /// The group, which a job of one group can leave out, and its new count
-    #[arg(required = true, num_args = 1..=2, value_names = ["GROUP", "COUNT"])]
+    #[arg(required = true, num_args = 1..=2, value_name = "[GROUP] COUNT")]
     group_and_count: Vec<String>,
     /// Scale only if the job's modify index is this
     #[arg(long, value_name = "INDEX")]

@@ -30,7 +30,7 @@ job "example" {
 
       config {
         command = "/bin/sh"
-        args    = ["-c", "while :; do echo \"$GREETING from port $NOMAD_PORT_http\"; sleep 5; done"]
+        args    = ["-c", "while :; do echo \"$GREETING from port $NOMAD_PORT_http\"; sleep 1; done"]
       }
 
       env {

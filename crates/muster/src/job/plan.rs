@@ -54,7 +54,9 @@ impl Plan {
         print_dry_run(&plan, self.detail);
         warn(&plan.warnings);
         heading(&format!("Job Modify Index: {}", plan.job_modify_index));
-        say!("To submit exactly this change, which fails if somebody has changed the job since:\n");
+        say!(
+            "To submit it only if nobody has changed the job since, add your variables and namespace to:\n"
+        );
         say!(
             "muster job run -check-index {} {}",
             plan.job_modify_index,

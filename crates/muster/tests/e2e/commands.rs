@@ -1,5 +1,8 @@
 //! The commands that talk to a cluster.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
 use crate::cluster::{Cluster, FOREVER, until};
 use crate::shell::{Run, job, muster};
 
@@ -344,4 +347,31 @@ fn settings_change_only_where_named() {
         .run("server members")
         .exits(0)
         .prints("alive   true");
+}
+
+#[test]
+fn events_are_printed_as_they_happen() {
+    let terminal = Terminal::new();
+    terminal
+        .feed("run -", &job("other", "batch", "count = 0", "true"))
+        .exits(0);
+    terminal
+        .feed("run -", &job("watched", "batch", "count = 0", "true"))
+        .exits(0);
+    let mut command = muster("event stream -topic Job:watched -index 1");
+    command.env("MUSTER_ADDR", &terminal.0.server.address);
+    let mut stream = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(stream.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    let first = lines.next().unwrap();
+    terminal.run("stop -purge watched").exits(0);
+    let later = lines.find(|line| line.contains("JobDeregistered"));
+    stream.kill().unwrap();
+    stream.wait().unwrap();
+    assert!(
+        first.contains("JobRegistered") && first.ends_with("watched"),
+        "{first}"
+    );
+    assert!(later.is_some());
 }
