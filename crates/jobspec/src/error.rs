@@ -181,20 +181,35 @@ impl Span {
     }
 
     pub(crate) fn fault(self, message: impl Into<String>) -> Fault {
-        Fault(Box::new((self, message.into(), None)))
+        Fault(Box::new(Details {
+            span: self,
+            message: message.into(),
+            help: None,
+            typed: String::new(),
+            candidates: Vec::new(),
+        }))
     }
 }
 
-/// An error before it is tied to its file: a place, a message and perhaps help. Cheap, because
-/// `try()` and conditionals discard many.
+/// An error before it is tied to its file. Cheap, because `try()` and conditionals discard many.
 #[derive(Debug)]
-pub(crate) struct Fault(Box<(Span, String, Option<String>)>);
+pub(crate) struct Fault(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    span: Span,
+    message: String,
+    help: Option<String>,
+    /// A wrong name, and the right ones. They are compared only if the error is shown.
+    typed: String,
+    candidates: Vec<String>,
+}
 
 pub(crate) type Outcome<T> = Result<T, Fault>;
 
 impl Fault {
     pub(crate) fn help(mut self, help: impl Into<String>) -> Self {
-        self.0.2 = Some(help.into());
+        self.0.help = Some(help.into());
         self
     }
 
@@ -205,13 +220,35 @@ impl Fault {
         names: impl IntoIterator<Item = &'a str>,
     ) -> Self {
         const MAX_CANDIDATES: usize = 100;
-        let names = names.into_iter().take(MAX_CANDIDATES);
-        self.0.2 = muster_model::suggest::did_you_mean(typed, names).or(self.0.2);
+        const MAX_NAME_BYTES: usize = 100;
+        let plausible =
+            |name: &&str| name.len() <= MAX_NAME_BYTES && name.len().abs_diff(typed.len()) <= 3;
+        self.0.candidates = names
+            .into_iter()
+            .take(MAX_CANDIDATES)
+            .filter(plausible)
+            .map(str::to_owned)
+            .collect();
+        self.0.typed = typed.to_owned();
         self
     }
 
+    /// What making this cost, in the unit of the evaluator's budget.
+    pub(crate) fn weight(&self) -> usize {
+        1024 + self.0.message.len()
+    }
+
     pub(crate) fn in_source(self, source: &Source) -> Error {
-        let (span, message, help) = *self.0;
+        let Details {
+            span,
+            message,
+            help,
+            typed,
+            candidates,
+        } = *self.0;
+        let help =
+            muster_model::suggest::did_you_mean(&typed, candidates.iter().map(String::as_str))
+                .or(help);
         Error {
             help,
             ..source.error(span.range(), message)

@@ -361,6 +361,10 @@ fn runaway_expansion_is_refused() {
     for link in ["[@, @]", "\"${@}${@}\"", "replace(@, \"\", @)"] {
         assert_refused(parse(&doubling(link)), "larger than the limit");
     }
+    let retries = doubling("try(@, @)")
+        .replace("\"x\"", "local.missing")
+        .replace("a0 =", "z = local.a59\na0 =");
+    assert_refused(parse(&retries), "expands beyond the limit");
     let each = |block: &str, body: &str| {
         format!(
             "dynamic \"{block}\" {{\nfor_each = range(1000)\nlabels = [\"x\"]\ncontent {{\n{body}\n}}\n}}"

@@ -84,6 +84,18 @@ impl<'a> Evaluator<'a> {
         Ok(value)
     }
 
+    /// `None` if the expression fails. Running out of budget is not forgiven.
+    pub(crate) fn attempt(
+        &self,
+        expression: &Expression,
+        scope: &Scope<'_>,
+    ) -> Outcome<Option<Value>> {
+        match self.evaluate(expression, scope) {
+            Ok(value) => Ok(Some(value)),
+            Err(fault) => self.charge(expression.span, fault.weight()).map(|()| None),
+        }
+    }
+
     /// Evaluates and converts, blaming the expression if that fails.
     pub(crate) fn evaluate_as<T>(
         &self,
@@ -156,7 +168,8 @@ impl<'a> Evaluator<'a> {
         let holds = self.evaluate_as(condition, scope, Value::to_bool)?;
         let (taken, other) = if holds { (yes, no) } else { (no, yes) };
         let value = self.consume(taken, scope)?;
-        let other = self.consume(other, scope).unwrap_or(Value::Null);
+        let other = self.attempt(other, scope)?.unwrap_or(Value::Null);
+        self.charge(taken.span, other.weight())?;
         Type::common([&value, &other])
             .and_then(|common| common.convert(&value))
             .map_err(|_| {

@@ -65,6 +65,14 @@ impl Evaluator<'_> {
         steps: &[Step],
         scope: &Scope<'_>,
     ) -> Outcome<(Value, usize)> {
+        self.charge(
+            span,
+            steps
+                .last()
+                .map_or(span, |last| span.to(last.span))
+                .range()
+                .len(),
+        )?;
         if let Some(value) = scope.get(name) {
             return Ok((value.clone(), 0));
         }
@@ -89,24 +97,24 @@ impl Evaluator<'_> {
                 let span = steps[..fixed]
                     .last()
                     .map_or(span, |last| span.to(last.span));
-                let text = self.left_for_run_time(span);
-                self.charge(span, text.len())?;
-                Ok((Value::text(&text), fixed))
+                Ok((Value::text(&self.left_for_run_time(span)?), fixed))
             }
         }
     }
 
     /// An unknown name is taken for one that a node will fill in, and stays as it was written.
-    fn left_for_run_time(&self, span: Span) -> String {
+    fn left_for_run_time(&self, span: Span) -> Outcome<String> {
         let (before, after) = (
             self.text[..span.start].trim_end(),
             self.text[span.end..].trim_start().trim_start_matches('~'),
         );
-        if before.ends_with("${") && after.starts_with('}') {
-            self.text[before.len() - 2..=self.text.len() - after.len()].to_owned()
+        let with_blanks = before.len()..self.text.len() - after.len();
+        self.charge(span, with_blanks.len())?;
+        Ok(if before.ends_with("${") && after.starts_with('}') {
+            format!("${{{}}}", &self.text[with_blanks])
         } else {
             format!("${{{}}}", &self.text[span.range()])
-        }
+        })
     }
 
     fn variable(&self, name: &str, span: Span) -> Outcome<Value> {
@@ -159,7 +167,7 @@ impl Evaluator<'_> {
 
     fn follow(&self, mut value: Value, steps: &[Step], scope: &Scope<'_>) -> Outcome<Value> {
         for Step { span, kind } in steps {
-            self.charge(*span, BASE_WEIGHT)?;
+            self.charge(*span, BASE_WEIGHT + span.range().len())?;
             value = match kind {
                 StepKind::Attribute(name) => attribute(&value, name, *span)?,
                 StepKind::Index(key) => self.evaluate_as(key, scope, |key| value.index(key))?,

@@ -53,17 +53,15 @@ pub(crate) fn call(
 ) -> Outcome<Value> {
     // These look at their arguments as written, rather than at their values.
     match (call.name.text.as_str(), &call.arguments[..]) {
-        ("can", [attempt]) => {
-            let succeeded = evaluator.evaluate(attempt, scope).is_ok();
-            return evaluator.charge(span, 0).map(|()| Value::Bool(succeeded));
-        }
+        ("can", [attempt]) => return Ok(Value::Bool(evaluator.attempt(attempt, scope)?.is_some())),
         ("try", [attempts @ .., last]) => {
             let success = attempts
                 .iter()
-                .find_map(|attempt| evaluator.evaluate(attempt, scope).ok());
-            return success.map_or_else(|| evaluator.evaluate(last, scope), Ok);
+                .find_map(|attempt| evaluator.attempt(attempt, scope).transpose());
+            return success.unwrap_or_else(|| evaluator.evaluate(last, scope));
         }
         ("convert", [value, kind]) => {
+            evaluator.charge(span, kind.span.range().len())?;
             let kind = Type::from_expression(kind, true)?;
             return evaluator.evaluate_as(value, scope, |value| kind.convert(value));
         }

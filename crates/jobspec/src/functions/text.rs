@@ -7,8 +7,14 @@ use super::{Arguments, Function, MANY, texts};
 use crate::error::Outcome;
 use crate::value::{BASE_WEIGHT, Value};
 
-/// What compiling a regular expression costs of the evaluator's budget.
-const PATTERN_WEIGHT: usize = 32 << 10;
+/// What compiling a regular expression costs of the evaluator's budget. Counted repetitions and
+/// Unicode classes can make a short one large.
+fn pattern_weight(pattern: &str) -> usize {
+    let may_be_large = ["{", r"\p", r"\P"]
+        .iter()
+        .any(|mark| pattern.contains(mark));
+    pattern.len() * BASE_WEIGHT + if may_be_large { 256 << 10 } else { 16 << 10 }
+}
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("chomp", 1..=1, |args| {
@@ -106,7 +112,9 @@ fn replace(args: &Arguments<'_>, text: &str, old: &str, new: &str) -> Outcome<Va
 
 fn regex_replace(args: &Arguments<'_>) -> Outcome<Value> {
     let (text, written, replacement) = (args.text(0)?, args.text(1)?, args.text(2)?);
-    args.charge(PATTERN_WEIGHT.saturating_add(text.len().saturating_mul(1 + written.len() / 8)))?;
+    args.charge(
+        pattern_weight(&written).saturating_add(text.len().saturating_mul(1 + written.len() / 8)),
+    )?;
     let pattern = compile_pattern(&written).map_err(|reason| args.reject(1, reason))?;
     let references = replacement.matches('$').count();
     let (mut result, mut copied) = (String::new(), 0);

@@ -38,11 +38,13 @@ impl Number {
         if exponent.unsigned_abs() as usize > 2 * MAX_DIGITS {
             return None;
         }
-        let digits = BigRational::from_integer(format!("{whole}{fraction}").parse().ok()?);
-        Self::new(if exponent == 0 {
-            digits
+        let digits: BigInt = format!("{whole}{fraction}").parse().ok()?;
+        let scale = BigInt::from(10).pow(exponent.unsigned_abs());
+        // Reducing the fraction would take far longer than rounding it.
+        Self::new(if exponent < 0 {
+            BigRational::new_raw(digits, scale)
         } else {
-            digits * power_of_ten(exponent)
+            (digits * scale).into()
         })
     }
 
@@ -89,7 +91,11 @@ fn round(exact: &BigRational) -> BigRational {
     let is_tie = remainder.is_zero() && quotient.trailing_zeros() == Some(spare - 1);
     let rounds_up = quotient.bit(spare - 1) && (!is_tie || quotient.bit(spare));
     let kept = ((quotient >> spare) + u8::from(rounds_up)) << spare;
-    BigRational::new(kept * exact.numer().signum(), BigInt::one() << shift)
+    let common = kept.trailing_zeros().unwrap_or(shift).min(shift);
+    BigRational::new_raw(
+        (kept >> common) * exact.numer().signum(),
+        BigInt::one() << (shift - common),
+    )
 }
 
 /// The fewest decimals that read back as the same number, and never an exponent.

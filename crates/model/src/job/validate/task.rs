@@ -49,6 +49,14 @@ pub(super) fn check_task(at: &Place<'_>, job_type: JobType, group: &TaskGroup, t
     check_task_name(at, &task.name);
     require!(at, !task.driver.is_empty(), "Missing task driver");
     check_depth(at, "config", &task.config);
+    let arguments = task.config.get("args").and_then(|args| args.as_array());
+    if arguments
+        .into_iter()
+        .flatten()
+        .any(|argument| argument.as_str().is_some_and(|text| text.contains("\r\n")))
+    {
+        at.warn("args has Windows line ends, which break shell scripts; save the job file with LF");
+    }
     check_signal(at, "kill_signal", &task.kill_signal);
     at.at_least("kill_timeout", task.kill_timeout(), Span::ZERO);
     at.at_least("shutdown_delay", task.shutdown_delay, Span::ZERO);
