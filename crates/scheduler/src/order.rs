@@ -34,12 +34,13 @@ impl Turn {
                 job: job.clone(),
             };
         };
-        let asked = state
-            .evaluations()
-            .open_of_job(job)
+        let spec = record.job();
+        // A submission may set its evaluation's priority apart from the job's.
+        let evals = state.evaluations().open_of_job(job);
+        let asked = evals
+            .filter(|eval| eval.job_modify_index == spec.job_modify_index())
             .map(|eval| eval.priority)
             .max();
-        let spec = record.job();
         Self {
             queue: spec.queue(),
             priority: Reverse(asked.unwrap_or(spec.priority())),

@@ -27,6 +27,8 @@ pub(super) struct Pace {
     pub(super) halted: bool,
     /// The number of canaries, until they are promoted.
     pub(super) canaries: Option<u32>,
+    /// As many have been healthy as the deployment set out to have.
+    target_met: bool,
     /// `None` for no limit.
     max_parallel: Option<u32>,
 }
@@ -83,6 +85,7 @@ impl Reconciler<'_> {
             pace.deployment = rollout
                 .filter(|_| deployment.status.is_active())
                 .map(|_| deployment.id);
+            pace.target_met = rollout.is_some_and(GroupRollout::is_done);
             pace.halted = matches!(
                 deployment.status,
                 DeploymentStatus::Paused | DeploymentStatus::Failed
@@ -115,14 +118,16 @@ impl Reconciler<'_> {
         pace
     }
 
-    /// Holds the deployment open unless the group has nothing left to do and all its members are well.
+    /// Holds the deployment open unless the group has nothing left to do and has proved healthy.
     pub(super) fn note_progress(&mut self, pace: &Pace, seats: &[Seat<'_>], work_left: usize) {
-        let well = |seat: &Seat<'_>| seat.is_live() && seat.allocation.is_healthy() == Some(true);
         let mut members = seats
             .iter()
             .filter(|seat| seat.is_held() && pace.has_member(seat.allocation));
-        self.settled &= pace.deployment.is_none()
-            || (work_left == 0 && pace.canaries.is_none() && members.all(well));
+        // The target alone would not do: a system job's nodes may have left since it was set.
+        let proven =
+            pace.target_met || members.all(|seat| seat.allocation.is_healthy() == Some(true));
+        self.settled &=
+            pace.deployment.is_none() || (work_left == 0 && pace.canaries.is_none() && proven);
     }
 
     pub(super) fn update_in_place(&mut self, shape: &Arc<Shape>, pace: &Pace, seats: &[Seat<'_>]) {
