@@ -132,13 +132,7 @@ impl Shape {
         whole_job: bool,
     ) {
         match operator.as_str() {
-            "distinct_hosts"
-                if ["false", "0", "f"]
-                    .iter()
-                    .any(|no| value.eq_ignore_ascii_case(no)) =>
-            {
-                ()
-            }
+            "distinct_hosts" if ["false", "0", "f"].contains(&&*value.to_lowercase()) => (),
             "distinct_hosts" => self.distinct.push(Distinct {
                 property: None,
                 limit: 1,
