@@ -9,6 +9,8 @@ use crate::node::Fingerprint;
 use crate::resources::PortGrant;
 use crate::suggest::did_you_mean;
 
+const SPELLED_AS_LABELLED: [&str; 3] = ["NOMAD_ALLOC_PORT_", "NOMAD_HOST_ADDR_", "NOMAD_HOST_IP_"];
+
 /// Where a task runs. Directories are as the task sees them.
 pub struct Site<'a> {
     pub node: &'a Fingerprint,
@@ -53,13 +55,22 @@ impl<'a> Environment<'a> {
         this
     }
 
-    /// Characters that have no place in a variable's name become `_`.
+    /// Characters that have no place in a variable's name become `_`. Nomad spares a few port
+    /// variables, which so come in both spellings.
     pub fn into_variables(self) -> TextMap {
         let allowed = |each: char| each.is_ascii_alphanumeric() || matches!(each, '_' | '.');
-        let variables = self.variables.into_iter();
+        let mut variables = TextMap::new();
+        for (name, value) in self.variables {
+            if SPELLED_AS_LABELLED
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+            {
+                let spared = name.replace(|each| !allowed(each) && each != '-', "_");
+                variables.insert(spared, value.clone());
+            }
+            variables.insert(name.replace(|each| !allowed(each), "_"), value);
+        }
         variables
-            .map(|(name, value)| (name.replace(|each| !allowed(each), "_"), value))
-            .collect()
     }
 
     /// For `env`, `meta` and the like, where a reference to nothing stays as it was written.

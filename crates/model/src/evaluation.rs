@@ -83,7 +83,7 @@ impl Evaluation {
     pub fn queued(&self, group: &str) -> u32 {
         self.failures
             .get(group)
-            .map_or(0, |metrics| metrics.coalesced_failures + 1)
+            .map_or(0, |metrics| metrics.queued(self.job_type))
     }
 
     /// Nomad's `StatusDescription`.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::id::NodeId;
 use crate::is_default;
+use crate::job::JobType;
 use crate::word::words;
 
 /// What became of the nodes that were considered. Maps count nodes by reason, class or datacenter.
@@ -31,6 +32,17 @@ pub struct Metrics {
     /// Further allocations of the group that failed for the same reasons.
     #[serde(skip_serializing_if = "is_default")]
     pub coalesced_failures: u32,
+}
+
+impl Metrics {
+    /// How many allocations a failure leaves waiting. A system job waits only on nodes that are full.
+    pub fn queued(&self, job_type: JobType) -> u32 {
+        if job_type.is_system() && self.nodes_exhausted == 0 {
+            0
+        } else {
+            self.coalesced_failures + 1
+        }
+    }
 }
 
 words! {

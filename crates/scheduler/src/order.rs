@@ -104,6 +104,13 @@ impl Order {
         self.blocked.remove(job);
     }
 
+    /// Whether the end of one of a job's runs may let it start another on some other node.
+    pub(crate) fn waits_on_itself(&self, job: &JobKey) -> bool {
+        let turn = self.blocked.turns.get(job);
+        turn.and_then(|turn| self.blocked.by_turn.get(turn))
+            .is_some_and(|unmet| unmet.iter().any(Unmet::is_limited_by_zone))
+    }
+
     pub(crate) fn blocked_jobs(&self) -> Vec<JobKey> {
         self.blocked
             .by_turn

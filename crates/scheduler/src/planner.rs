@@ -99,8 +99,12 @@ impl Planner {
     fn take_change(&mut self, change: &Change) {
         match change {
             Change::Allocation(delta) => {
-                if self.ledger.observe(delta.latest()) {
-                    self.order.room_freed(delta.latest().node());
+                let allocation = delta.latest();
+                if self.ledger.observe(allocation) {
+                    self.order.room_freed(allocation.node());
+                    if self.order.waits_on_itself(allocation.key()) {
+                        self.want(allocation.key());
+                    }
                 }
             }
             Change::Node(Delta::Removed(node)) => self.ledger.remove_node(node.id()),

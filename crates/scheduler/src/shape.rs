@@ -54,6 +54,18 @@ pub(crate) struct Distinct {
 
 impl Shape {
     pub(crate) fn of(job: &Arc<Job>, position: usize) -> Self {
+        Self::of_copy(job, position, 0)
+    }
+
+    /// Whether each copy needs a shape of its own, which [`Self::of_copy`] gives.
+    pub(crate) fn differs_by_copy(&self) -> bool {
+        self.task_group()
+            .volumes
+            .values()
+            .any(|volume| volume.per_alloc)
+    }
+
+    pub(crate) fn of_copy(job: &Arc<Job>, position: usize, index: u32) -> Self {
         let group = &job.groups[position];
         let cores = group
             .tasks
@@ -79,7 +91,7 @@ impl Shape {
             affinities: affinities(job, group),
             spreads: job.spreads.iter().chain(&group.spreads).cloned().collect(),
         };
-        shape.add_rules(job, group);
+        shape.add_rules(job, group, index);
         group.tasks.iter().for_each(|task| shape.add_devices(task));
         shape
     }
@@ -93,7 +105,7 @@ impl Shape {
         !(self.ports.is_empty() && self.cores.is_empty() && self.devices.is_empty())
     }
 
-    fn add_rules(&mut self, job: &Job, group: &TaskGroup) {
+    fn add_rules(&mut self, job: &Job, group: &TaskGroup, index: u32) {
         job.constraints
             .iter()
             .for_each(|constraint| self.add_constraint(constraint, true));
@@ -110,7 +122,11 @@ impl Shape {
         }
         for volume in group.volumes.values() {
             self.add_filter(Filter::HostVolume {
-                name: volume.source.clone(),
+                name: if volume.per_alloc {
+                    format!("{}[{index}]", volume.source)
+                } else {
+                    volume.source.clone()
+                },
                 writable: !volume.read_only,
             });
         }
@@ -196,8 +212,8 @@ fn demand(group: &TaskGroup) -> Resources {
     .collect()
 }
 
-/// The most that a group's tasks need at one time: those of its largest phase, and the sidecars that
-/// start before them all.
+/// The most that a group's tasks need at one time: those of its largest phase. Prestart sidecars
+/// run beside all but the poststop tasks.
 fn peak(group: &TaskGroup, need: impl Fn(&Task) -> i64) -> i64 {
     let (mut throughout, mut before, mut main, mut after) = (0, 0, 0, 0);
     for task in &group.tasks {
@@ -212,7 +228,7 @@ fn peak(group: &TaskGroup, need: impl Fn(&Task) -> i64) -> i64 {
             Some(Hook::Poststop) => &mut after,
         } += need(task);
     }
-    throughout + before.max(main).max(after)
+    (throughout + before.max(main)).max(after)
 }
 
 fn networks(group: &TaskGroup) -> impl Iterator<Item = (Option<&Task>, &Network)> {

@@ -101,7 +101,7 @@ impl Work {
             tenant,
             eval: eval.clone(),
             merged: merged.map(|eval| eval.id).collect(),
-            failures: BTreeMap::new(),
+            failures: reconciled.unmatched,
             has_acted: false,
             unmet: Vec::new(),
             counts: reconciled.counts,
@@ -182,7 +182,7 @@ impl Work {
         let waiting = |failures: &BTreeMap<String, Metrics>| {
             failures
                 .iter()
-                .map(|(group, metrics)| (group.clone(), metrics.coalesced_failures))
+                .map(|(group, metrics)| (group.clone(), metrics.queued(self.eval.job_type)))
                 .collect::<Vec<_>>()
         };
         self.eval.status == EvalStatus::Blocked
@@ -231,6 +231,7 @@ impl Work {
         let mut placer = Placer::new(ledger, tenant, ask.shape.clone());
         let group = ask.shape.task_group().name();
         let (mut rows, mut failed) = (Vec::with_capacity(ask.copies.len().min(*left)), false);
+        let mut replaces = false;
 
         while *left > 0
             && let Some(wish) = ask.copies.pop_front()
@@ -244,6 +245,7 @@ impl Work {
                 continue;
             }
             failed = true;
+            replaces |= wish.frees_room();
             let first = !self.failures.contains_key(group);
             let metrics = self
                 .failures
@@ -259,7 +261,7 @@ impl Work {
             }
         }
         *left = left.saturating_sub(search_cost);
-        self.unmet.extend(failed.then(|| placer.unmet()));
+        self.unmet.extend(failed.then(|| placer.unmet(replaces)));
         if !rows.is_empty() {
             step.starts.push(Starts {
                 template: by_version(&template),

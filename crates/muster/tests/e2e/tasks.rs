@@ -34,6 +34,24 @@ fn a_task_learns_about_itself() {
 }
 
 #[test]
+fn a_dash_in_a_port_label_is_spelled_both_ways() {
+    let cluster = Cluster::start();
+    // A shell keeps such names from its children, but the kernel still has them.
+    let script =
+        r"tr '\0' '\n' < /proc/$$/environ | grep ^NOMAD_ALLOC_PORT | LC_ALL=C sort > $SCRATCH/seen";
+    let group = json!({
+        "Tasks": [task("main", script, json!({}))],
+        "Networks": [{"ReservedPorts": [{"Label": "a-b", "Value": 80}]}],
+    });
+    let id = cluster.place(&job("env", "batch", group));
+    cluster.await_status(&id, "complete");
+    assert_eq!(
+        cluster.words("seen"),
+        ["NOMAD_ALLOC_PORT_a-b=80", "NOMAD_ALLOC_PORT_a_b=80"]
+    );
+}
+
+#[test]
 fn a_task_that_cannot_run_as_written_says_why() {
     let cluster = Cluster::start();
     let mut absent = single("absent", "batch", "", json!({}));

@@ -116,11 +116,27 @@ impl Tenant {
 /// A shape that found no room, kept to tell which freed room is worth waking its job for.
 pub(crate) struct Unmet {
     need: Need,
-    /// `None` if it may not evict.
-    claimant: Option<Claimant>,
+    claimant: Claimant,
+    evicts: bool,
+    /// Whether a copy would take the place of one of its job's runs, and so have that room too.
+    replaces: bool,
 }
 
 impl Unmet {
+    /// Whether one of its job's runs may keep it off other nodes than the run's own.
+    pub(crate) fn is_limited_by_zone(&self) -> bool {
+        let rules = &self.need.shape.distinct;
+        rules.iter().any(|rule| rule.property.is_some())
+    }
+
+    fn price(&self, run: &Run) -> Option<Price> {
+        if self.replaces && run.template.key == self.claimant.job {
+            Some(Price::Wait)
+        } else {
+            self.claimant.price(run, self.evicts)
+        }
+    }
+
     /// May say yes wrongly, for it leaves distinctness to the search; never no.
     pub(crate) fn could_use(&self, ledger: &mut Ledger, nodes: &BTreeSet<NodeId>) -> bool {
         let feasible = ledger.fleet.feasible(&self.need.shape.filters);
@@ -133,16 +149,9 @@ impl Unmet {
                 return false;
             };
             self.need.fit(ledger, slot).is_ok()
-                || self.claimant.as_ref().is_some_and(|claimant| {
-                    evict::claim(
-                        ledger,
-                        &self.need,
-                        slot,
-                        |run| claimant.price(run, true),
-                        |_| (),
-                    )
-                    .is_some()
-                })
+                || ((self.evicts || self.replaces)
+                    && evict::claim(ledger, &self.need, slot, |run| self.price(run), |_| ())
+                        .is_some())
         })
     }
 }
@@ -462,15 +471,12 @@ impl<'a> Placer<'a> {
         }
     }
 
-    pub(crate) fn unmet(&mut self) -> Unmet {
-        let claimant = self
-            .tenant
-            .policy
-            .preempts
-            .then(|| self.tenant.claimant.clone());
+    pub(crate) fn unmet(&mut self, replaces: bool) -> Unmet {
         Unmet {
             need: Need::new(self.judge.need.shape.clone(), self.ledger),
-            claimant,
+            claimant: self.tenant.claimant.clone(),
+            evicts: self.tenant.policy.preempts,
+            replaces,
         }
     }
 }

@@ -17,6 +17,7 @@ use muster_model::allocation::{Allocation, StopReason};
 use muster_model::deployment::{Cause, Deployment, DeploymentStatus, GroupRollout};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, DeploymentId, JobKey};
+use muster_model::metrics::Metrics;
 use muster_model::node::NodeStatus;
 use muster_model::time::{Span, Timestamp};
 use muster_state::{FollowUp, JobRecord, Rollout, State, Step, Stop};
@@ -54,6 +55,8 @@ pub(crate) struct Reconciled {
     pub(crate) in_place: Vec<InPlace>,
     pub(crate) gang: Gang,
     pub(crate) counts: BTreeMap<String, UpdateCounts>,
+    /// A system job's groups that every node fails to qualify for, and why.
+    pub(crate) unmatched: BTreeMap<String, Metrics>,
 }
 
 /// What a reconcile reads.
@@ -75,6 +78,7 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
         in_place: Vec::new(),
         gang: Gang::default(),
         counts: BTreeMap::new(),
+        unmatched: BTreeMap::new(),
     };
     let running = record.filter(|record| !record.job().is_stopped() && !record.is_parent());
     let deployment = out.settle_deployments(state, running);
@@ -192,11 +196,14 @@ impl<'a> Reconciler<'a> {
             self.out.gang.cohesion = Cohesion::OnePlan;
         }
         if !self.opening.is_empty() {
-            let groups = std::mem::take(&mut self.opening);
-            self.out.step.rollouts.push(Rollout::Open {
-                id: self.occasion.new_deployment,
-                groups,
-            });
+            let (id, groups) = (
+                self.occasion.new_deployment,
+                std::mem::take(&mut self.opening),
+            );
+            let is_empty = groups.values().all(|group| group.desired_total == 0);
+            let rollouts = &mut self.out.step.rollouts;
+            rollouts.push(Rollout::Open { id, groups });
+            rollouts.extend(is_empty.then_some(Rollout::Succeed(id)));
         } else if let Some(deployment) = self
             .deployment
             .filter(|deployment| self.settled && deployment.status == DeploymentStatus::Running)
@@ -231,15 +238,21 @@ impl<'a> Reconciler<'a> {
         canary: bool,
         copies: Vec<Wish>,
     ) {
-        if !copies.is_empty() {
-            let (shape, queue) = (shape.clone(), self.record.job().queue());
-            self.out.gang.asks.push_back(Ask {
-                shape,
-                queue,
-                deployment,
-                canary,
-                copies: copies.into(),
-            });
+        let ask = |shape, copies: Vec<Wish>| Ask {
+            shape,
+            queue: self.record.job().queue(),
+            deployment,
+            canary,
+            copies: copies.into(),
+        };
+        let asks = &mut self.out.gang.asks;
+        if shape.differs_by_copy() {
+            asks.extend(copies.into_iter().map(|wish| {
+                let own = Shape::of_copy(&shape.job, shape.group, wish.index);
+                ask(Arc::new(own), vec![wish])
+            }));
+        } else if !copies.is_empty() {
+            asks.push_back(ask(shape.clone(), copies));
         }
     }
 

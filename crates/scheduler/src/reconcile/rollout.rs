@@ -96,7 +96,8 @@ impl Reconciler<'_> {
             return pace;
         }
         let changes = !(outdated.in_place.is_empty() && outdated.destructive.is_empty());
-        if scope.total > 0
+        // As in Nomad, a system job that matches no node has an empty deployment, so `job run` succeeds.
+        if (scope.total > 0 || self.out.unmatched.contains_key(group.name()))
             && (changes
                 || !allocations
                     .iter()

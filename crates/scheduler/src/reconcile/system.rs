@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, StopReason};
+use muster_model::metrics::Metrics;
 
 use super::Reconciler;
 use super::rollout::Scope;
@@ -52,6 +53,15 @@ impl Reconciler<'_> {
             node: Some(self.fleet.node(slot).id()),
             ..Wish::fresh(0)
         }));
+
+        if group.count() > 0
+            && staying.is_empty()
+            && starts.is_empty()
+            && feasible.metrics.nodes_filtered > 0
+        {
+            let why = Metrics::clone(&feasible.metrics);
+            self.out.unmatched.insert(group.name().to_owned(), why);
+        }
 
         let mut outdated = self.outdated(shape, &staying);
         // A node that takes no new work keeps the version that it has.

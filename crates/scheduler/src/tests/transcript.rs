@@ -134,6 +134,9 @@ impl Cluster {
             (EvalStatus::Blocked, _) => {
                 Some(failure_lines(&eval.failures, eval.job.id()).join("\n"))
             }
+            (EvalStatus::Complete, _) if eval.blocked.is_none() && !eval.failures.is_empty() => {
+                Some(format!("no node qualifies for {}", eval.job.id()))
+            }
             (EvalStatus::Pending, Some(at)) => Some(format!(
                 "follow up {} in {}: {}",
                 eval.job.id(),

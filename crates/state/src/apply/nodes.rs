@@ -160,6 +160,9 @@ impl Transaction<'_> {
                 false,
             );
         } else {
+            if let Some(record) = node.drain.and(node.last_drain.as_mut()) {
+                record.meta.extend(request.meta);
+            }
             self.end_drain(&mut node, DrainStatus::Canceled, "Node drain disabled");
             node.eligible |= request.mark_eligible;
         }

@@ -256,7 +256,10 @@ impl Transaction<'_> {
     fn conclude(&mut self, plan: &Plan, key: &JobKey, verdict: &Verdict) {
         self.count_queued(key, verdict);
         let record = self.state.job(key).cloned();
-        let waiting = record.as_ref().filter(|_| !verdict.failures.is_empty());
+        let waiting = record.as_ref().filter(|record| {
+            let mut failures = verdict.failures.values();
+            failures.any(|metrics| metrics.queued(record.job().job_type()) > 0)
+        });
         let stopped = record
             .as_ref()
             .is_none_or(|record| record.job().is_stopped());
@@ -313,11 +316,14 @@ impl Transaction<'_> {
 
     fn count_queued(&mut self, key: &JobKey, verdict: &Verdict) {
         let index = self.index;
+        let Some(job_type) = self.state.job(key).map(|record| record.job().job_type()) else {
+            return;
+        };
         let queued = |group: &String| {
             verdict
                 .failures
                 .get(group)
-                .map_or(0, |metrics| metrics.coalesced_failures + 1)
+                .map_or(0, |metrics| metrics.queued(job_type))
         };
         let differs = self.state.job(key).is_some_and(|record| {
             record

@@ -42,6 +42,11 @@ pub(super) fn check_support(at: &Place<'_>, job: &Job) {
 fn check_group(at: &Place<'_>, group: &TaskGroup) {
     let uses_csi = group.volumes.values().any(|volume| volume.kind == "csi");
     refuse(at, "a CSI volume", uses_csi);
+    ignore(
+        at,
+        "a volume's sticky",
+        group.volumes.values().any(|volume| volume.sticky),
+    );
     refuse(at, "max_run_duration", group.max_run_duration.is_some());
     check_consul(at, &group.services, group.consul.is_some());
     let of_tasks = group
