@@ -175,6 +175,24 @@ async fn a_silent_node_is_down_until_it_beats_again() {
 }
 
 #[tokio::test]
+async fn a_cancelled_drain_keeps_both_messages() {
+    let directory = tempdir().unwrap();
+    let server = start(directory.path()).await;
+    let (mut node, _) = FakeNode::join(&server).await;
+    server.register(job("holds-the-drain-open")).await;
+    node.assignments().await;
+    let path = format!("/v1/node/{NODE}");
+    for request in [
+        json!({"DrainSpec": {}, "Meta": {"message": "a"}}),
+        json!({"Meta": {"cancel_message": "b"}}),
+    ] {
+        server.put(&format!("{path}/drain"), request).await;
+    }
+    let meta = server.get(&path).await["LastDrain"]["Meta"].take();
+    assert_eq!(meta, json!({"message": "a", "cancel_message": "b"}));
+}
+
+#[tokio::test]
 async fn a_replacement_is_told_when_its_predecessor_ends() {
     let directory = tempdir().unwrap();
     let server = start(directory.path()).await;
