@@ -159,6 +159,9 @@ impl StopReason {
 #[serde(default)]
 pub struct Transition {
     pub migrate: bool,
+    /// A batch allocation that is told to migrate is replaced only if its policy would reschedule it.
+    #[serde(default)]
+    pub reschedule: bool,
     pub force_reschedule: bool,
     pub no_shutdown_delay: bool,
 }
@@ -220,6 +223,7 @@ static NO_PROGRESS: Progress = Progress {
     stop: None,
     transition: Transition {
         migrate: false,
+        reschedule: false,
         force_reschedule: false,
         no_shutdown_delay: false,
     },

@@ -38,6 +38,7 @@ words! {
         NodeDrain = "node-drain",
         AllocStop = "alloc-stop",
         AllocFailure = "alloc-failure",
+        AllocReschedule = "alloc-reschedule",
         DeploymentWatcher = "deployment-watcher",
         QueuedAllocs = "queued-allocs",
         Preemption = "preemption",
@@ -91,9 +92,7 @@ impl Evaluation {
         match (self.status, self.trigger) {
             (EvalStatus::Canceled, _) => "canceled after more recent eval was processed",
             (EvalStatus::Blocked, _) => "created to place remaining allocations",
-            (EvalStatus::Pending, Trigger::AllocFailure) if self.wait_until.is_some() => {
-                "created for delayed rescheduling"
-            }
+            (EvalStatus::Pending, Trigger::AllocReschedule) => "created for delayed rescheduling",
             (EvalStatus::Pending, Trigger::DisconnectTimeout) => {
                 "created for delayed disconnect timeout"
             }

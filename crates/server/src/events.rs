@@ -8,7 +8,7 @@ use muster_state::{Change, Command, Delta};
 use tokio::sync::mpsc;
 
 use crate::locking::Lock;
-use crate::store::{Applied, Batch, Store};
+use crate::store::{Applied, Store};
 
 /// A subscriber that falls this many entries behind is cut off.
 const MAX_BACKLOG: usize = 4096;
@@ -106,17 +106,23 @@ impl Events {
         });
         if capacity > 0 {
             let events = Arc::downgrade(&events);
-            store.follow(move |batch| events.upgrade().map(|events| events.add(batch)).is_some());
+            store.follow(move |batch| {
+                let happenings = batch.entries.iter().filter_map(Happening::of);
+                events
+                    .upgrade()
+                    .map(|events| events.add(happenings))
+                    .is_some()
+            });
         }
         events
     }
 
-    fn add(&self, batch: &Batch) {
+    fn add(&self, happenings: impl IntoIterator<Item = Arc<Happening>>) {
         let Buffer {
             recent,
             subscribers,
         } = &mut *self.buffer.locked();
-        for happening in batch.entries.iter().filter_map(Happening::of) {
+        for happening in happenings {
             subscribers.retain(|subscriber| subscriber.try_send(happening.clone()).is_ok());
             if recent.len() == self.capacity {
                 recent.pop_front();
@@ -145,5 +151,37 @@ impl Events {
             .retain(|subscriber| !subscriber.is_closed());
         buffer.subscribers.push(sender);
         Some(happenings)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_subscriber_that_falls_behind_is_cut_off_and_the_others_are_not() {
+        let events = Events {
+            capacity: 2,
+            buffer: Mutex::default(),
+        };
+        let (mut slow, mut quick) = (events.subscribe(0).unwrap(), events.subscribe(0).unwrap());
+        let last = MAX_BACKLOG as Index + 1;
+        for index in 1..=last {
+            events.add([Arc::new(Happening {
+                index,
+                event_type: "",
+                changes: Vec::new(),
+            })]);
+            assert_eq!(quick.try_recv().unwrap().index, index);
+        }
+        assert!(slow.is_closed() && !quick.is_closed());
+        assert_eq!(
+            std::iter::from_fn(|| slow.try_recv().ok()).count(),
+            MAX_BACKLOG
+        );
+        assert_eq!(
+            events.subscribe(last).unwrap().try_recv().unwrap().index,
+            last
+        );
     }
 }

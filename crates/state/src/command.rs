@@ -33,6 +33,8 @@ pub enum Command {
         job: JobKey,
         purge: bool,
         no_shutdown_delay: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        eval_priority: Option<i32>,
     },
     ScaleJob(Scaling),
     /// Registers an earlier version anew, if given only while `only_from` is the current one.
@@ -91,6 +93,8 @@ pub enum Command {
     StopAllocation {
         id: AllocId,
         no_shutdown_delay: bool,
+        #[serde(default)]
+        reschedule: bool,
     },
     /// A drain's next batch.
     MigrateAllocations(Vec<AllocId>),

@@ -10,6 +10,7 @@ use http::{Method, Request, Response, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use muster_model::Index;
+use muster_model::job::skipping_unknown_keys;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -164,7 +165,7 @@ impl<T: DeserializeOwned> Call<T> {
         let body = read_all(body, MAX_ANSWER_BYTES).await?;
         let json: &[u8] = if body.is_empty() { b"null" } else { &body };
         Ok(Reply {
-            value: serde_json::from_slice(json)
+            value: skipping_unknown_keys(|| serde_json::from_slice(json))
                 .map_err(|error| Error::Answer(error.to_string()))?,
             index: header("X-Nomad-Index")
                 .and_then(|index| index.parse().ok())

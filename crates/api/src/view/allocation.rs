@@ -196,7 +196,7 @@ impl From<model::Transition> for Transition {
     fn from(transition: model::Transition) -> Self {
         Self {
             migrate: transition.migrate.then_some(true),
-            reschedule: None,
+            reschedule: transition.reschedule.then_some(true),
             force_reschedule: transition.force_reschedule.then_some(true),
             no_shutdown_delay: transition.no_shutdown_delay.then_some(true),
         }

@@ -35,7 +35,7 @@ pub use rule::*;
 pub use service::*;
 pub use task::*;
 pub use validate::{Limits, Problem, Report};
-pub use wire::Payload;
+pub use wire::{Payload, skipping_unknown_keys};
 
 use std::collections::BTreeMap;
 

@@ -141,6 +141,13 @@ fn each_job_type_has_its_own_defaults() {
 }
 
 #[test]
+fn a_newer_release_s_keys_are_skipped_only_on_request() {
+    let read = || serde_json::from_str::<Job>(r#"{"ID": "j", "TaskGroups": [{"Novelty": 1}]}"#);
+    assert_eq!(super::skipping_unknown_keys(read).unwrap().id(), "j");
+    assert!(read().is_err());
+}
+
+#[test]
 fn json_is_read_as_go_would_but_for_unknown_keys() {
     let read = |text: &str| serde_json::from_str::<Job>(text).map_err(|error| error.to_string());
     let job = read(

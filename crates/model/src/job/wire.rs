@@ -4,6 +4,7 @@
 //! written as null. An unknown key is an error there. The stored form leaves out what is unset and
 //! skips what it does not know, so that releases can read each other's records.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
@@ -279,8 +280,26 @@ impl<'de, T: Wire + Unset> Visitor<'de> for MapVisitor<T> {
     }
 }
 
+thread_local! {
+    /// Serde has no way to hand a setting down to a job inside some other type.
+    static SKIPS_UNKNOWN_KEYS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `read`, in which JSON may hold jobs with keys that only a newer release knows. Such a job
+/// has lost those settings: it is for showing, never for submitting.
+pub fn skipping_unknown_keys<T>(read: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SKIPS_UNKNOWN_KEYS.set(self.0);
+        }
+    }
+    let _restore = Restore(SKIPS_UNKNOWN_KEYS.replace(true));
+    read()
+}
+
 pub(super) fn read_block<'de, T: Block, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
-    let strict = from.is_human_readable();
+    let strict = from.is_human_readable() && !SKIPS_UNKNOWN_KEYS.get();
     from.deserialize_map(BlockVisitor {
         strict,
         block: PhantomData,

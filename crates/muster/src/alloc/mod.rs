@@ -96,6 +96,7 @@ impl Command {
                 let call = client.stop_allocation(&found.id);
                 let eval = call
                     .with("no_shutdown_delay", no_shutdown_delay)
+                    .with("reschedule", true)
                     .await?
                     .eval_id;
                 if !monitor.detach {

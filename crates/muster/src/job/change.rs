@@ -3,10 +3,10 @@
 use std::process::ExitCode;
 
 use clap::Args;
-use miette::{Result, bail, miette};
+use miette::{Context, IntoDiagnostic, Result, bail, miette};
 use muster_api::client::Client;
 use muster_api::view::{
-    EvalOptions, EvaluateRequest, RegisterRequest, RevertRequest, ScaleRequest,
+    EvalOptions, EvaluateRequest, JobVersions, RegisterRequest, RevertRequest, ScaleRequest,
 };
 use muster_model::Index;
 use muster_model::job::Job;
@@ -80,7 +80,11 @@ impl Start {
         if !job.is_stopped() {
             bail!("job {:?} is not stopped; it is {}", job.id(), job.status());
         }
-        let versions = client.job_versions(job.id()).await?.versions;
+        // Read strictly, so that starting it drops no setting that only the server knows.
+        let versions = client.job_versions(job.id()).raw().await?;
+        let JobVersions { versions, .. } = serde_json::from_value(versions)
+            .into_diagnostic()
+            .context("the job uses settings that this release of muster does not know")?;
         let last_run = versions
             .iter()
             .find(|version| !version.is_stopped())

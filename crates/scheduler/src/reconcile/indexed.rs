@@ -222,11 +222,11 @@ impl Reconciler<'_> {
                 && at > self.occasion.now
                 && !replaced.contains(&allocation.id())
                 && self
-                    .follow_up_time(allocation, Trigger::AllocFailure)
+                    .follow_up_time(allocation, Trigger::AllocReschedule)
                     .is_none()
             {
                 self.follow_ups
-                    .push((Trigger::AllocFailure, at, allocation.id()));
+                    .push((Trigger::AllocReschedule, at, allocation.id()));
             }
         }
     }

@@ -22,6 +22,7 @@ use muster_model::node::NodeStatus;
 use muster_model::time::{Span, Timestamp};
 use muster_state::{FollowUp, JobRecord, Rollout, State, Step, Stop};
 
+pub(crate) use self::reschedule::has_attempts_left;
 use crate::ask::{Ask, Cohesion, Gang, Wish};
 use crate::fleet::Fleet;
 use crate::shape::Shape;

@@ -11,15 +11,17 @@ const KEPT_WHEN_UNLIMITED: usize = 6;
 pub(super) fn due_time(failed: &Allocation) -> Option<Timestamp> {
     let (policy, failed_at) = (failed.group().reschedule(), failed.finish_time());
     let delay = next_delay(failed);
-    let attempts = failed
-        .origin()
-        .reschedules
-        .iter()
-        .filter(|earlier| failed_at - earlier.time < policy.interval())
-        .count();
     let allowed =
-        policy.unlimited() || (attempts < policy.attempts() as usize && delay < policy.interval());
+        has_attempts_left(failed, failed_at) && (policy.unlimited() || delay < policy.interval());
     allowed.then(|| failed_at + delay)
+}
+
+/// Whether its policy would allow another attempt, were it to fail at `time`.
+pub(crate) fn has_attempts_left(allocation: &Allocation, time: Timestamp) -> bool {
+    let policy = allocation.group().reschedule();
+    let earlier = allocation.origin().reschedules.iter();
+    let spent = earlier.filter(|earlier| time - earlier.time < policy.interval());
+    policy.unlimited() || spent.count() < policy.attempts() as usize
 }
 
 /// The history that its replacement carries.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 use muster_model::deployment::DeploymentStatus;
 use muster_model::evaluation::{EvalStatus, Trigger};
+use muster_model::job::JobType;
 use muster_model::node::NodeStatus;
 use muster_model::time::{Span, Timestamp};
 use muster_state::RECONNECT_GRACE;
@@ -86,7 +87,7 @@ impl Reconciler<'_> {
                     StopReason::Migrating
                 },
             );
-            return Some(Standing::Vacated);
+            return Some(self.standing_of_migrating(allocation));
         }
         match progress.disconnected {
             None => Some(Standing::Live),
@@ -155,10 +156,22 @@ impl Reconciler<'_> {
             {
                 Some(Standing::Resting)
             }
-            StopReason::Lost | StopReason::Migrating | StopReason::Preempted(_) => {
-                Some(Standing::Vacated)
-            }
+            StopReason::Migrating => Some(self.standing_of_migrating(allocation)),
+            StopReason::Lost | StopReason::Preempted(_) => Some(Standing::Vacated),
             _ => None,
+        }
+    }
+
+    /// Batch work that may run only once is not started again because an operator stopped it.
+    fn standing_of_migrating(&self, allocation: &Allocation) -> Standing {
+        let is_last_run = allocation.progress().transition.reschedule
+            && self.record.job().job_type() == JobType::Batch
+            && self.is_current(allocation)
+            && !allocation.group().reschedule().is_enabled();
+        if is_last_run {
+            Standing::Resting
+        } else {
+            Standing::Vacated
         }
     }
 
@@ -206,7 +219,7 @@ impl Reconciler<'_> {
             permits.then_some(())?;
         }
         let due = self
-            .follow_up_time(failed, Trigger::AllocFailure)
+            .follow_up_time(failed, Trigger::AllocReschedule)
             .or_else(|| reschedule::due_time(failed))?;
         Some(if due <= now + DUE_SOON { now } else { due })
     }

@@ -344,6 +344,7 @@ impl Cluster {
             "stop" | "purge" => Command::StopJob {
                 job: key,
                 purge: verb == "purge",
+                eval_priority: None,
                 no_shutdown_delay: false,
             },
             "eval" => Command::EvaluateJob {
@@ -364,6 +365,7 @@ impl Cluster {
             },
             "replace" => Command::StopAllocation {
                 id: self.select(name).first().ok_or("no such allocation")?.id(),
+                reschedule: words.has("reschedule"),
                 no_shutdown_delay: false,
             },
             "config" => self.configure(name),

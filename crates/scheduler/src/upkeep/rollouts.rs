@@ -5,6 +5,7 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::{Command, State};
 
 use super::Due;
+use crate::reconcile::has_attempts_left;
 
 pub(super) fn watch(state: &State, now: Timestamp, due: &mut Due) {
     for deployment in state
@@ -26,7 +27,11 @@ fn decide(
     let (id, groups) = (deployment.id, || deployment.groups.values());
     let proven =
         |group: &GroupRollout| state.healthy_canaries(group) >= group.desired_canaries as usize;
-    if groups().any(|group| group.progress_deadline == Span::ZERO && group.unhealthy > 0) {
+    let mut ailing = groups().filter(|group| group.unhealthy > 0).peekable();
+    if ailing.peek().is_some()
+        && (ailing.any(|group| group.progress_deadline == Span::ZERO)
+            || is_beyond_repair(state, deployment))
+    {
         return Some(Command::FailDeployment {
             id,
             cause: Cause::UnhealthyAllocations,
@@ -50,5 +55,15 @@ fn decide(
         .then_some(Command::FailDeployment {
             id,
             cause: Cause::ProgressDeadline,
+        })
+}
+
+/// With an unhealthy allocation that may not be rescheduled, there is no progress to wait for.
+fn is_beyond_repair(state: &State, deployment: &Deployment) -> bool {
+    let all = state.allocations().of_job(&deployment.job);
+    all.filter(|it| it.is_wanted() && it.template.deployment == Some(deployment.id))
+        .any(|member| {
+            let verdict = member.progress().health.as_ref();
+            verdict.is_some_and(|health| !health.healthy && !has_attempts_left(member, health.time))
         })
 }

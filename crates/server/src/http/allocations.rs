@@ -9,13 +9,13 @@ use muster_state::{Command, State};
 use serde::Serialize;
 
 use super::call::{Call, Verb, first_eval, parse_id};
-use super::list::{self, Cursor, Row, Rows};
+use super::list::{self, Cursor, Row, Rows, age_token};
 use super::{Error, Result, proxy};
 use crate::store::Topic;
 
 impl Row for Allocation {
     fn token(&self) -> String {
-        self.id().to_string()
+        age_token(self.create_index, self.id())
     }
 
     fn filtered_as(&self, state: &State) -> impl Serialize {
@@ -68,8 +68,10 @@ pub(super) async fn of_job(
     ))
 }
 
+/// Oldest first.
 pub(super) async fn list(call: Call) -> Result<Response> {
-    let ids = Cursor::of(&call)?.ids(AllocId::with_prefix(call.prefix()))?;
+    let ages = Cursor::of(&call)?.ages(AllocId::MIN, AllocId::MAX)?;
+    let ids = AllocId::with_prefix(call.prefix());
     let (resources, task_states) = (call.flag("resources")?, call.flag_or("task_states", true)?);
     let view = move |state: &State, allocation: &Allocation| {
         let stub = match task_states {
@@ -90,8 +92,12 @@ pub(super) async fn list(call: Call) -> Result<Response> {
         &call,
         reading,
         move |state| {
-            let all = ids.walk(|ids| state.allocations().range(ids));
-            Box::new(all.filter(move |allocation| scope.covers(allocation.key())))
+            let all = ids
+                .into_iter()
+                .flat_map(|ids| state.allocations().range(ids));
+            ages.sort(all.filter(|it| scope.covers(it.key())), |it| {
+                (it.create_index, it.id())
+            })
         },
         view,
     );
@@ -122,6 +128,7 @@ async fn stop(call: Call, id: AllocId) -> Result<Response> {
         .write(Command::StopAllocation {
             id,
             no_shutdown_delay,
+            reschedule: call.flag("reschedule")?,
         })
         .await;
     let outcome = written.map_err(Error::blaming_request)?;

@@ -1,8 +1,5 @@
 //! `/v1/deployments` and `/v1/deployment/...`.
 
-use std::ops::RangeBounds;
-use std::sync::Arc;
-
 use axum::response::Response;
 use muster_api::view::{self, DeploymentRequest, DeploymentResponse};
 use muster_model::deployment::{Cause, Deployment};
@@ -34,16 +31,11 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     let ages = Cursor::of(&call)?.ages(DeploymentId::MIN, DeploymentId::MAX)?;
     let (ids, scope) = (DeploymentId::with_prefix(call.prefix()), call.scope());
     let rows = list::rows(move |state| {
-        ages.walk(|ages| {
-            let age = |deployment: &Arc<Deployment>| (deployment.create_index, deployment.id);
-            let all = ids
-                .into_iter()
-                .flat_map(|ids| state.deployments().range(ids));
-            let mut chosen: Vec<_> = all
-                .filter(|it| scope.covers(&it.job) && ages.contains(&age(it)))
-                .collect();
-            chosen.sort_by_key(|deployment| age(deployment));
-            chosen.into_iter()
+        let all = ids
+            .into_iter()
+            .flat_map(|ids| state.deployments().range(ids));
+        ages.sort(all.filter(|it| scope.covers(&it.job)), |it| {
+            (it.create_index, it.id)
         })
     });
     let reading = call
@@ -129,6 +121,11 @@ fn command(action: &str, id: DeploymentId, request: DeploymentRequest) -> Result
             healthy: ids(&request.healthy)?,
             unhealthy: ids(&request.unhealthy)?,
         },
+        "unblock" => {
+            return Err(Error::refused(
+                "can't unblock: only multi-region deployments block, and muster has one region",
+            ));
+        }
         _ => return Err(Error::no_route()),
     })
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
-use futures::stream;
+use futures::{StreamExt, stream};
 use muster_api::view;
 use muster_model::Index;
 use muster_model::id::{DeploymentId, JobKey};
@@ -22,6 +22,7 @@ use crate::events::Happening;
 
 /// An empty object is sent after this much silence, so that both sides notice a dead connection.
 const HEARTBEAT: Duration = Duration::from_secs(10);
+const HEARTBEAT_LINE: &[u8] = b"{}\n";
 const ANY: &str = "*";
 
 #[derive(Serialize)]
@@ -195,7 +196,7 @@ impl Subscription {
                 return Ok(line);
             }
         }
-        Ok(b"{}\n".into())
+        Ok(HEARTBEAT_LINE.into())
     }
 }
 
@@ -228,5 +229,7 @@ pub(super) fn subscribe(call: &Call) -> Result<Response> {
             .transpose()?;
         io::Result::Ok(line.map(|line| (line, subscription)))
     });
-    Ok(json_response(Body::from_stream(lines)))
+    // Scripts wait for a first line to know that they are subscribed.
+    let greeting = stream::iter([Ok(HEARTBEAT_LINE.to_vec())]);
+    Ok(json_response(Body::from_stream(greeting.chain(lines))))
 }

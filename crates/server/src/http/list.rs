@@ -1,6 +1,6 @@
 //! Lists: filtered, paged, and written a piece at a time from one snapshot.
 
-use std::ops::{Bound, RangeInclusive};
+use std::ops::{Bound, RangeBounds, RangeInclusive};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -50,6 +50,13 @@ impl Cursor {
             reverse: call.flag("reverse")?,
             token: token.map(Into::into),
         })
+    }
+
+    pub(super) fn reversed(self) -> Self {
+        Self {
+            reverse: !self.reverse,
+            ..self
+        }
     }
 
     /// The part of `range` that is still to be listed.
@@ -131,6 +138,23 @@ impl<K: Clone> Remaining<K> {
             Box::new(rows)
         }
     }
+
+    /// Like [`Self::walk`], for an order that no table keeps.
+    pub(super) fn sort<'a, T: Send + Sync + 'a>(
+        &self,
+        rows: impl Iterator<Item = &'a Arc<T>>,
+        key: impl Fn(&T) -> K,
+    ) -> Rows<'a, T>
+    where
+        K: Ord + Send + 'a,
+    {
+        self.walk(|range| {
+            let keyed = rows.map(|row| (key(row), row));
+            let mut chosen: Vec<_> = keyed.filter(|(key, _)| range.contains(key)).collect();
+            chosen.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+            chosen.into_iter().map(|(_, row)| row)
+        })
+    }
 }
 
 pub(super) fn filter_of(text: Option<&str>) -> Result<Option<Filter>> {
@@ -167,6 +191,17 @@ pub(super) async fn answer<T: Row, V: Serialize>(
     rows: impl for<'a> FnOnce(&'a State) -> Rows<'a, T> + Send + 'static,
     view: impl Fn(&State, &T) -> V + Send + 'static,
 ) -> Result<Response> {
+    answer_with_tokens(call, reading, rows, view, T::token).await
+}
+
+/// Like [`answer`], for rows that are not in their usual order.
+pub(super) async fn answer_with_tokens<T: Row, V: Serialize>(
+    call: &Call,
+    reading: Reading,
+    rows: impl for<'a> FnOnce(&'a State) -> Rows<'a, T> + Send + 'static,
+    view: impl Fn(&State, &T) -> V + Send + 'static,
+    token_of: fn(&T) -> String,
+) -> Result<Response> {
     let (filter, style) = (filter_of(call.text("filter"))?, call.style());
     let per_page = call.parsed::<usize>("per_page")?.filter(|count| *count > 0);
     // One row beyond the page, to name the next.
@@ -188,7 +223,7 @@ pub(super) async fn answer<T: Row, V: Serialize>(
     });
     let mut response = with_index(json_response(body), index);
     if let Some(next) = next {
-        let token = utf8_percent_encode(&next.token(), ESCAPED_IN_TOKENS).to_string();
+        let token = utf8_percent_encode(&token_of(&next), ESCAPED_IN_TOKENS).to_string();
         response.headers_mut().insert(
             NEXT_TOKEN,
             HeaderValue::try_from(token).map_err(Error::refused)?,

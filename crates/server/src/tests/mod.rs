@@ -38,6 +38,21 @@ fn ids(list: &Value) -> Vec<&str> {
     rows.map(|row| row["ID"].as_str().unwrap()).collect()
 }
 
+/// The ids on each page of a list.
+async fn pages(server: &Server, path: &str) -> Vec<Vec<String>> {
+    let (mut pages, mut token) = (Vec::new(), String::new());
+    loop {
+        let page = server
+            .send("GET", &format!("{path}&next_token={token}"), "")
+            .await;
+        pages.push(ids(&page.json()).into_iter().map(Into::into).collect());
+        let Some(next) = page.header("x-nomad-nexttoken") else {
+            return pages;
+        };
+        token = form_urlencoded::byte_serialize(next.as_bytes()).collect();
+    }
+}
+
 async fn until(mut condition: impl AsyncFnMut() -> bool) {
     let polling = async {
         while !condition().await {

@@ -14,7 +14,7 @@ use serde_json::json;
 use tempfile::tempdir;
 use tokio::time::timeout;
 
-use super::{PATIENCE, config, ids, job, start, until};
+use super::{PATIENCE, config, ids, job, pages, start, until};
 use crate::Server;
 
 const NODE: NodeId = NodeId::from_bits(1);
@@ -260,4 +260,24 @@ async fn what_is_old_enough_is_collected_unasked() {
     FakeNode::join(&server).await;
     until(async || server.get("/v1/nodes").await == json!([])).await;
     assert_eq!(ids(&server.get("/v1/jobs").await), ["young"]);
+}
+
+#[tokio::test]
+async fn allocations_are_listed_by_age_and_with_their_job_s_status() {
+    let directory = tempdir().unwrap();
+    let server = start(directory.path()).await;
+    let (mut node, _) = FakeNode::join(&server).await;
+    let mut oldest_first = Vec::new();
+    for id in ["a", "b", "c", "d", "e", "f"] {
+        server.register(job(id)).await;
+        node.assignments().await;
+        let placed = server.get(&format!("/v1/job/{id}/allocations")).await;
+        oldest_first.push(ids(&placed)[0].to_owned());
+    }
+    assert_eq!(ids(&server.get("/v1/allocations").await), oldest_first);
+    let statuses = server.get("/v1/jobs/statuses").await;
+    assert_eq!(ids(&statuses[0]["Allocs"]), oldest_first[5..]);
+    oldest_first.reverse();
+    let paged = pages(&server, "/v1/allocations?reverse=true&per_page=4").await;
+    assert_eq!(paged.concat(), oldest_first);
 }

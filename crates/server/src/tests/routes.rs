@@ -4,7 +4,7 @@ use futures::{FutureExt, StreamExt};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
-use super::{config, ids, job, start, until};
+use super::{config, ids, job, pages, start, until};
 use crate::Server;
 
 async fn server() -> (Server, TempDir) {
@@ -20,21 +20,6 @@ fn with(mut job: Value, key: &str, value: Value) -> Value {
 /// It has no evaluations, so it changes only when the test changes it.
 fn parent(id: &str) -> Value {
     with(job(id), "ParameterizedJob", json!({}))
-}
-
-/// The ids on each page of a list.
-async fn pages(server: &Server, path: &str) -> Vec<Vec<String>> {
-    let (mut pages, mut token) = (Vec::new(), String::new());
-    loop {
-        let page = server
-            .send("GET", &format!("{path}&next_token={token}"), "")
-            .await;
-        pages.push(ids(&page.json()).into_iter().map(Into::into).collect());
-        let Some(next) = page.header("x-nomad-nexttoken") else {
-            return pages;
-        };
-        token = form_urlencoded::byte_serialize(next.as_bytes()).collect();
-    }
 }
 
 #[tokio::test]
@@ -405,8 +390,13 @@ async fn the_event_stream_replays_and_then_follows_what_is_asked_for() {
 
     let event =
         |line: bytes::Bytes| serde_json::from_slice::<Value>(&line).unwrap()["Events"][0].take();
-    let lines = stream.into_body().into_data_stream().take(2);
-    let events: Vec<_> = lines.map(|line| event(line.unwrap())).collect().await;
+    let mut lines = stream.into_body().into_data_stream();
+    assert_eq!(lines.next().await.unwrap().unwrap(), "{}\n");
+    let events: Vec<_> = lines
+        .take(2)
+        .map(|line| event(line.unwrap()))
+        .collect()
+        .await;
     assert_eq!(
         (&events[0]["Type"], &events[0]["Key"]),
         (&json!("JobRegistered"), &json!("wanted"))
@@ -498,4 +488,42 @@ async fn versions_are_compared_with_the_one_before_or_with_a_tag() {
             (&json!(old), &json!("3"))
         );
     }
+}
+
+#[tokio::test]
+async fn statuses_come_newest_first_and_leave_children_to_their_parents() {
+    let (server, _directory) = server().await;
+    for id in ["b", "a.1", "c"] {
+        server.register(parent(id)).await;
+    }
+    server.put("/v1/job/b/dispatch", json!({})).await;
+    let paged = pages(&server, "/v1/jobs/statuses?per_page=2").await;
+    assert_eq!(paged, [vec!["c", "a.1"], vec!["b"]]);
+    let all = server.get("/v1/jobs/statuses?include_children=true").await;
+    assert_eq!(ids(&all).len(), 4);
+    let named = json!({"jobs": [{"id": "b", "namespace": "default"}]});
+    let named = server.put("/v1/jobs/statuses", named).await;
+    assert_eq!(ids(&named), ["b"]);
+    assert_eq!(named[0]["ChildStatuses"], json!(["pending"]));
+}
+
+#[tokio::test]
+async fn stopping_takes_a_priority_and_a_disabled_schedule_cannot_be_forced() {
+    let (server, _directory) = server().await;
+    server.register(job("j")).await;
+    let stopped = server
+        .send("DELETE", "/v1/job/j?eval_priority=70", "")
+        .await
+        .json();
+    let eval = format!("/v1/evaluation/{}", stopped["EvalID"].as_str().unwrap());
+    assert_eq!(server.get(&eval).await["Priority"], 70);
+
+    let schedule = json!({"Specs": ["@daily"], "Enabled": false});
+    server.register(with(job("p"), "Periodic", schedule)).await;
+    let forced = server.send("PUT", "/v1/job/p/periodic/force", "").await;
+    assert!(
+        forced.status == 500 && forced.text.contains("disabled"),
+        "{}",
+        forced.text
+    );
 }

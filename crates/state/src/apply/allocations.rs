@@ -95,6 +95,7 @@ impl Transaction<'_> {
         &mut self,
         id: AllocId,
         no_shutdown_delay: bool,
+        reschedule: bool,
     ) -> Result<(), Refusal> {
         let allocation = self
             .state
@@ -106,6 +107,7 @@ impl Transaction<'_> {
             let failed = allocation.status() == ClientStatus::Failed;
             let transition = &mut allocation.progress_mut().transition;
             transition.migrate = true;
+            transition.reschedule = reschedule;
             transition.force_reschedule |= failed;
             transition.no_shutdown_delay = no_shutdown_delay;
         });

@@ -40,15 +40,12 @@ impl Transaction<'_> {
             }
             canaries.extend(&group.placed_canaries);
         }
-        if canaries.is_empty() {
-            return Err(Refusal::Invalid("no canaries to promote".into()));
-        }
         let time = self.time;
         self.edit_deployment(id, |deployment| {
             for (_, group) in deployment
                 .groups
                 .iter_mut()
-                .filter(|(name, _)| chosen(name))
+                .filter(|(name, group)| chosen(name) && group.awaits_promotion())
             {
                 group.promoted = true;
                 group.expect_progress_from(time);

@@ -159,6 +159,7 @@ impl Transaction<'_> {
         key: &JobKey,
         purge: bool,
         no_shutdown_delay: bool,
+        eval_priority: Option<i32>,
     ) -> Result<(), Refusal> {
         let mut record = self.job(key)?;
         if no_shutdown_delay {
@@ -187,7 +188,9 @@ impl Transaction<'_> {
         }
         self.answer_with(&record);
         if !record.is_parent() {
-            self.evaluate(&record.key, record.job(), Trigger::JobDeregister, |_| ());
+            self.evaluate(&record.key, record.job(), Trigger::JobDeregister, |eval| {
+                eval.priority = eval_priority.unwrap_or(eval.priority)
+            });
         }
         Ok(())
     }
@@ -212,7 +215,8 @@ impl Transaction<'_> {
             if count != previous_count {
                 let mut job = Job::clone(record.job());
                 job.groups[position].count = Some(count.into());
-                record = self.add_version(&scaling.job, Arc::new(job), None);
+                record =
+                    self.add_version(&scaling.job, Arc::new(job), record.current().source.clone());
             }
             if !record.is_parent() {
                 self.evaluate(&record.key, record.job(), Trigger::JobScaling, |_| ());

@@ -42,7 +42,8 @@ impl Transaction<'_> {
                 job,
                 purge,
                 no_shutdown_delay,
-            } => self.stop_job(&job, purge, no_shutdown_delay)?,
+                eval_priority,
+            } => self.stop_job(&job, purge, no_shutdown_delay, eval_priority)?,
             Command::ScaleJob(scaling) => self.scale_job(scaling)?,
             Command::RevertJob {
                 job,
@@ -83,7 +84,8 @@ impl Transaction<'_> {
             Command::StopAllocation {
                 id,
                 no_shutdown_delay,
-            } => self.stop_allocation(id, no_shutdown_delay)?,
+                reschedule,
+            } => self.stop_allocation(id, no_shutdown_delay, reschedule)?,
             Command::MigrateAllocations(ids) => self.migrate_allocations(&ids),
 
             Command::PromoteDeployment { id, groups } => self.promote_deployment(id, &groups)?,

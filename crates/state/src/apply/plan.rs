@@ -36,7 +36,7 @@ impl Transaction<'_> {
             step.reconnects.iter().for_each(|id| self.reconnect(*id));
             step.follow_ups
                 .iter()
-                .for_each(|follow_up| self.follow_up(&step.job, follow_up));
+                .for_each(|follow_up| self.follow_up(step, follow_up));
             step.verdict
                 .iter()
                 .for_each(|verdict| self.conclude(plan, &step.job, verdict));
@@ -241,10 +241,13 @@ impl Transaction<'_> {
         });
     }
 
-    fn follow_up(&mut self, key: &JobKey, follow_up: &FollowUp) {
-        let Ok(record) = self.job(key) else { return };
+    fn follow_up(&mut self, step: &Step, follow_up: &FollowUp) {
+        let Ok(record) = self.job(&step.job) else {
+            return;
+        };
         let mut eval = self.new_evaluation(&record.key, record.job(), follow_up.trigger);
         eval.wait_until = Some(follow_up.at);
+        eval.previous = step.verdict.as_ref().map(|verdict| verdict.eval);
         for &id in &follow_up.allocations {
             self.edit_allocation(id, |allocation| {
                 allocation.progress_mut().follow_up = Some(eval.id)
@@ -280,12 +283,7 @@ impl Transaction<'_> {
                 EvalStatus::Blocked if waiting.is_some() => EvalStatus::Blocked,
                 _ if answered => EvalStatus::Complete,
                 // Nothing is left for a follow-up to reschedule.
-                _ if stopped
-                    && old.trigger == Trigger::AllocFailure
-                    && old.wait_until.is_some() =>
-                {
-                    EvalStatus::Canceled
-                }
+                _ if stopped && old.trigger == Trigger::AllocReschedule => EvalStatus::Canceled,
                 _ => continue,
             };
             let mut eval = Evaluation {
@@ -295,7 +293,7 @@ impl Transaction<'_> {
             };
             if answered {
                 eval.failures = verdict.failures.clone();
-                eval.deployment = eval.deployment.or(deployment);
+                eval.deployment = deployment.or(eval.deployment);
             }
             if let Some(record) = waiting.filter(|_| status == EvalStatus::Complete) {
                 let blocked = successor.get_or_insert_with(|| Evaluation {

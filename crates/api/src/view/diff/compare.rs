@@ -112,12 +112,13 @@ impl Comparison {
     }
 }
 
-/// A job's `update` has been handed down to its groups, and names are shown as headings.
+/// A job's `update` has been handed down to its groups, names are shown as headings, and
+/// `stagger` paces nothing.
 fn is_compared(schema: &Schema, field: &Field) -> bool {
     field.role != Role::Status
         && !matches!(
             (schema.name, field.json),
-            ("Job", "ID" | "Update") | ("TaskGroup" | "Task", "Name")
+            ("Job", "ID" | "Update") | ("TaskGroup" | "Task", "Name") | (_, "Stagger")
         )
 }
 

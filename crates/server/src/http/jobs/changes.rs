@@ -114,12 +114,14 @@ fn source_of(submission: Submission, limit: usize, warnings: &mut String) -> Opt
 
 pub(super) async fn stop(call: Call, job: JobKey) -> Result<Response> {
     let (purge, no_shutdown_delay) = (call.flag("purge")?, call.flag("no_shutdown_delay")?);
-    admission::priority(&call, "Eval", call.parsed("eval_priority")?.unwrap_or(0))?;
+    let eval_priority =
+        admission::priority(&call, "Eval", call.parsed("eval_priority")?.unwrap_or(0))?;
     let outcome = match call
         .write(Command::StopJob {
             job,
             purge,
             no_shutdown_delay,
+            eval_priority,
         })
         .await
     {

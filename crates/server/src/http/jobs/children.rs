@@ -66,6 +66,16 @@ pub(super) async fn force_launch(call: Call, job: JobKey) -> Result<Response> {
     if record.job().is_stopped() {
         return Err(Error::refused("can't force launch a stopped job"));
     }
+    if record
+        .job()
+        .periodic
+        .as_ref()
+        .is_some_and(|it| !it.enabled())
+    {
+        return Err(Error::refused(
+            "can't force launch a job whose schedule is disabled",
+        ));
+    }
     let outcome = call.write(duties::launch(&record, now())).await?;
     Ok(changes::respond(&call, &outcome, String::new()))
 }

@@ -5,6 +5,7 @@ mod changes;
 mod children;
 mod previews;
 mod reads;
+mod statuses;
 
 use axum::response::Response;
 use muster_model::id::JobKey;
@@ -15,7 +16,8 @@ use super::call::{Call, Verb, decode};
 use super::{Error, Result, allocations, deployments, evaluations};
 
 /// What may follow a job's id in a path.
-const ACTIONS: [&str; 15] = [
+const ACTIONS: [&str; 16] = [
+    "actions",
     "allocations",
     "deployment",
     "deployments",
@@ -38,7 +40,8 @@ pub(super) async fn route_all(call: Call, rest: &[&str]) -> Result<Response> {
         (Verb::Get, []) => list(call, None).await,
         (Verb::Put, []) => changes::register(call, None).await,
         (Verb::Put, ["parse"]) => previews::parse(call).await,
-        (_, [] | ["parse"]) => Err(Error::wrong_method()),
+        (Verb::Get | Verb::Put, ["statuses"]) => statuses::list(call).await,
+        (_, [] | ["parse" | "statuses"]) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }
 }
@@ -61,6 +64,7 @@ pub(super) async fn route(call: Call, path: &str) -> Result<Response> {
     let job = call.job_key(&decode(id)?);
     match (call.verb, action) {
         (Verb::Get, "") => reads::read(call, job).await,
+        (Verb::Get, "actions") => reads::actions(call, job).await,
         (Verb::Get, "summary") => reads::summary(call, job).await,
         (Verb::Get, "versions") => reads::versions(call, job).await,
         (Verb::Get, "submission") => reads::submission(call, job).await,

@@ -15,6 +15,7 @@ use muster_model::job::{Job, TaskGroup};
 use muster_model::pool::ALL_POOLS;
 use muster_state::{ChildCounts, Counts, JobRecord, State};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::http::call::{Call, Scope};
 use crate::http::list::{self, Cursor, Row, Rows, names_from};
@@ -161,6 +162,25 @@ pub(super) async fn read(call: Call, job: JobKey) -> Result<Response> {
 pub(super) async fn summary(call: Call, job: JobKey) -> Result<Response> {
     let (record, index) = find(&call, &job, "job", |record| record.summary_index).await?;
     Ok(call.answer(index, &summary_of(&record)))
+}
+
+pub(super) async fn actions(call: Call, job: JobKey) -> Result<Response> {
+    let (record, index) = find(&call, &job, "job", |record| record.modify_index).await?;
+    let mut actions = Vec::new();
+    for group in &record.job().groups {
+        for task in &group.tasks {
+            actions.extend(task.actions.iter().map(|action| {
+                json!({
+                    "Name": action.name,
+                    "Command": action.command,
+                    "Args": action.args,
+                    "TaskName": task.name,
+                    "TaskGroupName": group.name(),
+                })
+            }));
+        }
+    }
+    Ok(call.answer(index, &actions))
 }
 
 pub(super) async fn versions(call: Call, job: JobKey) -> Result<Response> {
