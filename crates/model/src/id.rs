@@ -190,6 +190,7 @@ impl JobKey {
 }
 
 impl Ord for JobKey {
+    #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         // Indexes hold long runs of clones of one key.
         if Arc::ptr_eq(&self.0, &other.0) {
@@ -201,6 +202,7 @@ impl Ord for JobKey {
 }
 
 impl PartialOrd for JobKey {
+    #[inline]
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }

@@ -79,6 +79,7 @@ pub struct Terms {
 }
 
 impl Terms {
+    #[inline]
     pub fn set(&mut self, term: Term, value: f32) {
         self.values[term as usize] = value;
         self.present |= 1 << term as u8;
@@ -92,10 +93,12 @@ impl Terms {
             .map(|term| (term, self.values[term as usize]))
     }
 
+    #[inline]
     pub fn count(&self) -> u8 {
         self.present.count_ones().try_into().unwrap_or(u8::MAX)
     }
 
+    #[inline]
     pub fn sum(&self) -> f32 {
         self.values.iter().sum()
     }

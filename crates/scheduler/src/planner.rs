@@ -100,7 +100,12 @@ impl Planner {
         match change {
             Change::Allocation(delta) => {
                 let allocation = delta.latest();
-                if self.ledger.observe(allocation) {
+                // Room is as good as freed for a job that may now wait for the run, or evict it.
+                let yields = delta.before().is_some_and(|old| {
+                    (old.is_wanted() && !allocation.is_wanted())
+                        || old.job().priority() > allocation.job().priority()
+                });
+                if self.ledger.observe(allocation) || yields {
                     self.order.room_freed(allocation.node());
                     if self.order.waits_on_itself(allocation.key()) {
                         self.want(allocation.key());

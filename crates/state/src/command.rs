@@ -7,7 +7,7 @@ use muster_model::Index;
 use muster_model::allocation::Report;
 use muster_model::deployment::Cause;
 use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
-use muster_model::job::Job;
+use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
 use muster_model::node::{DrainSpec, Fingerprint, SecretHash};
 use muster_model::pool::Pool;
@@ -135,6 +135,7 @@ pub enum Command {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
     /// Canonical and valid.
+    #[serde(with = "packed")]
     pub job: Arc<Job>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<Arc<Source>>,

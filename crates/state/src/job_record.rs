@@ -6,7 +6,7 @@ use std::sync::Arc;
 use muster_model::Index;
 use muster_model::allocation::{Allocation, ClientStatus};
 use muster_model::id::{EvalId, JobKey};
-use muster_model::job::{Job, VersionTag};
+use muster_model::job::{Job, VersionTag, packed};
 use muster_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +43,7 @@ pub struct JobRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobVersion {
     /// Never changes, because allocations point at it. [`JobRecord::view`] fills in what does.
+    #[serde(with = "packed")]
     pub job: Arc<Job>,
     #[serde(default, skip_serializing_if = "muster_model::is_default")]
     pub stable: bool,

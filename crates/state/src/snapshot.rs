@@ -7,7 +7,7 @@ use muster_model::Index;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
-use muster_model::job::Job;
+use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
 use muster_model::node::Node;
 use muster_model::pool::Pool;
@@ -36,7 +36,7 @@ enum Piece {
     Evaluation(Arc<Evaluation>),
     Deployment(Arc<Deployment>),
     /// A version that its job no longer keeps, but an allocation still runs.
-    DroppedVersion(Arc<Job>),
+    DroppedVersion(#[serde(with = "packed")] Arc<Job>),
     /// Names its job by `JobModifyIndex`, which unlike the version is unique across purges.
     Template(Template<Index>),
     /// Names its template by its position among the templates.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use muster_model::Index;
 use muster_model::allocation::{Allocation, Report, Template};
 use muster_model::id::AllocId;
-use muster_model::job::Job;
+use muster_model::job::packed::Packed;
 use muster_model::node::Fingerprint;
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
@@ -101,7 +101,7 @@ mod shared {
 
     #[derive(Serialize, Deserialize)]
     struct Tables {
-        jobs: Vec<Arc<Job>>,
+        jobs: Vec<Packed>,
         templates: Vec<Template<usize>>,
         rows: Vec<Allocation<usize>>,
     }
@@ -138,7 +138,7 @@ mod shared {
         let templates = templates
             .map(|each| each.with_job(jobs.number(&each.job)))
             .collect();
-        let jobs = jobs.values;
+        let jobs = jobs.values.into_iter().map(Packed).collect();
         Tables {
             jobs,
             templates,
@@ -157,7 +157,7 @@ mod shared {
     fn resolve(tables: &Tables) -> Option<Vec<Allocation>> {
         let mut templates = Vec::new();
         for template in &tables.templates {
-            let job = tables.jobs.get(template.job)?.clone();
+            let job = tables.jobs.get(template.job)?.0.clone();
             templates.push(Arc::new(template.with_job(job)));
         }
         let rows = tables.rows.iter();

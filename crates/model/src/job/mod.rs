@@ -11,6 +11,7 @@ mod connect;
 mod group;
 mod network;
 pub mod operator;
+pub mod packed;
 mod periodic;
 mod policy;
 mod resources;

@@ -5,10 +5,12 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use muster_model::allocation::Allocation;
+use muster_model::allocation::{Allocation, Template};
 use muster_model::id::AllocId;
+use muster_model::job::packed::Packed;
 use muster_model::time::Timestamp;
 use nix::libc;
 use serde::{Deserialize, Serialize};
@@ -64,12 +66,23 @@ impl Store {
     }
 
     pub(crate) fn allocation(&self) -> Result<Option<Allocation>, FileError> {
-        files::load(&self.path.join(ALLOCATION))
+        let stored: Option<Allocation<Template<Packed>>> =
+            files::load(&self.path.join(ALLOCATION))?;
+        Ok(stored.map(|stored| {
+            stored.with_template(Arc::new(
+                stored.template.with_job(stored.template.job.0.clone()),
+            ))
+        }))
     }
 
     pub(super) fn save_allocation(&self, allocation: &Allocation) -> Result<(), FileError> {
         files::create_dir(&self.path, PRIVATE)?;
-        files::save(&self.path.join(ALLOCATION), allocation, Outlast::Process)
+        let stored = allocation.with_template(
+            allocation
+                .template
+                .with_job(Packed(allocation.job().clone())),
+        );
+        files::save(&self.path.join(ALLOCATION), &stored, Outlast::Process)
     }
 
     pub(super) fn progress(&self) -> Result<Option<Progress>, FileError> {

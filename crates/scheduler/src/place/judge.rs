@@ -11,8 +11,9 @@ use muster_model::scheduler_config::Algorithm;
 use super::evict::{self, Price};
 use super::fit::{Fit, Need};
 use super::ranking::Merit;
+use super::score;
+use super::tenant::Policy;
 use super::topology::Topology;
-use super::{Policy, score};
 use crate::fleet::Slot;
 use crate::ledger::{Ledger, Run};
 

@@ -5,25 +5,26 @@ mod fit;
 mod judge;
 mod ranking;
 mod score;
+mod tenant;
 mod topology;
+mod unmet;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use muster_model::allocation::{Origin, Placement, StopReason, Template};
-use muster_model::id::{AllocId, JobKey, NodeId};
-use muster_model::job::Job;
+use muster_model::id::{AllocId, NodeId};
 use muster_model::metrics::{Metrics, NodeScore, Term};
-use muster_model::scheduler_config::Algorithm;
-use muster_state::{State, Stop};
+use muster_state::Stop;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use evict::Price;
 use fit::Need;
-use judge::{Claimant, Judge, Verdict};
+use judge::{Judge, Verdict};
 use ranking::Ranking;
-use topology::{Residents, Topology};
+pub(crate) use tenant::Tenant;
+use topology::Topology;
+pub(crate) use unmet::Unmet;
 
 use crate::ask::Wish;
 use crate::fleet::{self, Feasible, Slot};
@@ -32,33 +33,6 @@ use crate::shape::Shape;
 
 /// How many nodes' scores an allocation keeps.
 const RECORDED_SCORES: usize = 3;
-
-/// The settings that apply to one job.
-#[derive(Clone, Copy)]
-pub(crate) struct Policy {
-    algorithm: Algorithm,
-    preempts: bool,
-    pub(crate) oversubscribes: bool,
-}
-
-impl Policy {
-    pub(crate) fn of(state: &State, job: &Job) -> Self {
-        let cluster = state.scheduler_config();
-        let pool = state
-            .pool(job.pool())
-            .and_then(|pool| pool.scheduler_configuration)
-            .unwrap_or_default();
-        Self {
-            algorithm: pool
-                .scheduler_algorithm
-                .unwrap_or(cluster.scheduler_algorithm),
-            preempts: cluster.preemption_config.allows(job.job_type()),
-            oversubscribes: pool
-                .memory_oversubscription_enabled
-                .unwrap_or(cluster.memory_oversubscription_enabled),
-        }
-    }
-}
 
 /// Separate streams, so that asking for a port does not change the ids that follow.
 pub(crate) struct Dice {
@@ -77,82 +51,6 @@ impl Dice {
 
     pub(crate) fn id(&mut self) -> u128 {
         self.ids.random()
-    }
-}
-
-/// What placing one job's asks has to remember from one slice of work to the next.
-pub(crate) struct Tenant {
-    pub(crate) policy: Policy,
-    claimant: Claimant,
-    residents: Residents,
-    /// The job's stopping runs, whose room its new runs may take by waiting for them.
-    stopping: Vec<(NodeId, AllocId)>,
-}
-
-impl Tenant {
-    pub(crate) fn new(state: &State, key: &JobKey, job: &Job) -> Self {
-        let claimant = Claimant {
-            job: key.clone(),
-            priority: job.priority(),
-            evicted: Default::default(),
-        };
-        Self {
-            policy: Policy::of(state, job),
-            claimant,
-            residents: Residents::default(),
-            stopping: Vec::new(),
-        }
-    }
-
-    pub(crate) fn add_resident(&mut self, group: &str, node: NodeId) {
-        self.residents.add(group, node, 1);
-    }
-
-    pub(crate) fn add_stopping(&mut self, node: NodeId, id: AllocId) {
-        self.stopping.push((node, id));
-    }
-}
-
-/// A shape that found no room, kept to tell which freed room is worth waking its job for.
-pub(crate) struct Unmet {
-    need: Need,
-    claimant: Claimant,
-    evicts: bool,
-    /// Whether a copy would take the place of one of its job's runs, and so have that room too.
-    replaces: bool,
-}
-
-impl Unmet {
-    /// Whether one of its job's runs may keep it off other nodes than the run's own.
-    pub(crate) fn is_limited_by_zone(&self) -> bool {
-        let rules = &self.need.shape.distinct;
-        rules.iter().any(|rule| rule.property.is_some())
-    }
-
-    fn price(&self, run: &Run) -> Option<Price> {
-        if self.replaces && run.template.key == self.claimant.job {
-            Some(Price::Wait)
-        } else {
-            self.claimant.price(run, self.evicts)
-        }
-    }
-
-    /// May say yes wrongly, for it leaves distinctness to the search; never no.
-    pub(crate) fn could_use(&self, ledger: &mut Ledger, nodes: &BTreeSet<NodeId>) -> bool {
-        let feasible = ledger.fleet.feasible(&self.need.shape.filters);
-        nodes.iter().any(|node| {
-            let Some(slot) = ledger
-                .fleet
-                .slot(*node)
-                .filter(|slot| feasible.slots.contains(*slot))
-            else {
-                return false;
-            };
-            self.need.fit(ledger, slot).is_ok()
-                || ((self.evicts || self.replaces)
-                    && evict::claim(ledger, &self.need, slot, |run| self.price(run), |_| ())
-                        .is_some())
-        })
     }
 }
 
