@@ -114,8 +114,15 @@ impl Planner {
             }
             Change::Node(Delta::Removed(node)) => self.ledger.remove_node(node.id()),
             Change::Node(delta) => {
-                self.ledger.put_node(delta.latest(), &self.state);
+                let slot = self.ledger.put_node(delta.latest(), &self.state);
                 self.order.room_freed(delta.latest().id());
+                // Its runs may now count towards another value of a distinct property.
+                let jobs = self.ledger.runs(slot).iter().map(|run| &run.template.key);
+                let limited: Vec<_> = jobs
+                    .filter(|job| self.order.waits_on_itself(job))
+                    .cloned()
+                    .collect();
+                limited.iter().for_each(|job| self.want(job));
             }
             Change::Evaluation(Delta::Created(eval)) if eval.status == EvalStatus::Pending => {
                 self.schedule(eval)

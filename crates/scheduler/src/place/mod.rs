@@ -374,7 +374,7 @@ impl<'a> Placer<'a> {
             need: Need::new(self.judge.need.shape.clone(), self.ledger),
             claimant: self.tenant.claimant.clone(),
             evicts: self.tenant.policy.preempts,
-            replaces,
+            replaces: replaces || !self.tenant.stopping.is_empty(),
         }
     }
 }

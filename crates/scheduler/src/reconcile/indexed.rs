@@ -83,7 +83,10 @@ impl Reconciler<'_> {
             .map(|seat| Wish::after(seat.allocation, Some(StopReason::Updating)));
         self.ask(shape, pace.deployment, false, replacements.collect());
         self.ask(shape, pace.deployment, true, new_canaries);
-        match pace.canaries.and_then(|_| self.last_promoted(allocations)) {
+        match pace
+            .canaries
+            .and_then(|_| self.last_promoted(shape, allocations))
+        {
             Some(earlier) => self.ask(&earlier, None, false, starts),
             None => self.ask(shape, pace.deployment, false, starts),
         }

@@ -143,14 +143,23 @@ impl Reconciler<'_> {
         }
     }
 
-    /// The group as it was before the unpromoted version, if the job still has that.
-    pub(super) fn last_promoted(&self, allocations: &[&Arc<Allocation>]) -> Option<Arc<Shape>> {
+    /// The group as it was before the unpromoted version, if the job still has that and its tasks
+    /// are not the same anyway.
+    pub(super) fn last_promoted(
+        &self,
+        shape: &Shape,
+        allocations: &[&Arc<Allocation>],
+    ) -> Option<Arc<Shape>> {
         let earlier = allocations
             .iter()
             .filter(|allocation| !allocation.canary && !self.is_current(allocation));
         let kept =
             earlier.filter(|allocation| self.record.version(allocation.job().version()).is_some());
         let newest = kept.max_by_key(|allocation| allocation.job().version())?;
-        Some(Arc::new(Shape::of(newest.job(), newest.template.group)))
+        let differs =
+            shape
+                .task_group()
+                .needs_replacement(newest.job(), newest.group(), &shape.job);
+        differs.then(|| Arc::new(Shape::of(newest.job(), newest.template.group)))
     }
 }

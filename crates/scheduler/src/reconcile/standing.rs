@@ -218,9 +218,10 @@ impl Reconciler<'_> {
             };
             permits.then_some(())?;
         }
-        let due = self
-            .follow_up_time(failed, Trigger::AllocReschedule)
-            .or_else(|| reschedule::due_time(failed))?;
+        if let Some(promised) = self.follow_up_time(failed, Trigger::AllocReschedule) {
+            return Some(promised.max(now));
+        }
+        let due = reschedule::due_time(failed)?;
         Some(if due <= now + DUE_SOON { now } else { due })
     }
 

@@ -118,7 +118,10 @@ impl Reconciler<'_> {
             pace.canaries.is_some(),
             replacements.collect(),
         );
-        match pace.canaries.and_then(|_| self.last_promoted(allocations)) {
+        match pace
+            .canaries
+            .and_then(|_| self.last_promoted(shape, allocations))
+        {
             Some(earlier) => self.ask(&earlier, None, false, starts),
             None => self.ask(shape, pace.deployment, false, starts),
         }

@@ -1,6 +1,6 @@
 //! A plain, slow placer that looks at every node, and the property that the fast one matches it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_model::allocation::{Placement, StopReason, Template};
@@ -115,12 +115,17 @@ impl Question<'_> {
                     .any(|number| !ports.contains(&number)),
                 number => !ports.contains(&number),
             });
-        let cores: usize = there
+        // A run shares these with those that it waits for.
+        let cores = there
             .iter()
             .flat_map(|run| &run.grant.cores)
-            .map(|grant| grant.cores.len())
-            .sum();
-        let devices = there.iter().flat_map(|run| &run.grant.devices).count();
+            .flat_map(|grant| &grant.cores);
+        let cores = cores.collect::<BTreeSet<_>>().len();
+        let devices = there
+            .iter()
+            .flat_map(|run| &run.grant.devices)
+            .flat_map(|grant| &grant.instances);
+        let devices = devices.collect::<BTreeSet<_>>().len();
         let things_fit = cores + asked.cores() as usize <= node.reservable_cores.len()
             && (asked.devices.is_empty()
                 || node

@@ -77,6 +77,7 @@ impl Transaction<'_> {
         };
         let id = self.put_node(node);
         self.evaluate_followers(id);
+        self.evaluate_outdated(id);
         if old.is_some_and(|old| old.status != NodeStatus::Ready) {
             // A system job needs the later evaluation as well.
             self.evaluated.clear();
@@ -101,6 +102,7 @@ impl Transaction<'_> {
                 self.set_status(&mut node, status, "Node heartbeat missed");
                 self.put_node(node);
                 self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+                self.evaluate_followers(id);
             }
         }
     }
@@ -200,6 +202,7 @@ impl Transaction<'_> {
         self.node(id)?;
         self.remove_node(id);
         self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+        self.evaluate_followers(id);
         Ok(())
     }
 
@@ -233,13 +236,36 @@ impl Transaction<'_> {
         }
     }
 
-    /// Evaluates the system jobs, which may now want to start or stop on a node.
-    fn evaluate_followers(&mut self, id: NodeId) {
-        if !self.state.node(id).is_some_and(|node| node.takes_work()) {
-            return;
+    /// Evaluates the jobs whose update has yet to reach a node, which may now qualify for it.
+    fn evaluate_outdated(&mut self, id: NodeId) {
+        let state = &*self.state;
+        let live = state
+            .allocations
+            .on_node(id)
+            .filter(|allocation| allocation.is_live());
+        let behind = live.filter_map(|allocation| {
+            let record = state.job(allocation.key())?;
+            (record.job().version() != allocation.job().version()).then(|| record.clone())
+        });
+        for record in behind.collect::<Vec<_>>() {
+            self.evaluate(&record.key, record.job(), Trigger::NodeUpdate, |eval| {
+                eval.node = Some(id)
+            });
         }
+    }
+
+    /// Evaluates the system jobs, which may now want to start or stop on a node. One that is away
+    /// concerns only those that may be waiting for room on it.
+    fn evaluate_followers(&mut self, id: NodeId) {
+        let ready = self
+            .state
+            .node(id)
+            .is_some_and(|node| node.status == NodeStatus::Ready);
         for key in self.state.node_followers.clone() {
-            if let Ok(record) = self.job(&key) {
+            let waits = self.state.evaluations.open_of_job(&key).next().is_some();
+            if (ready || waits)
+                && let Ok(record) = self.job(&key)
+            {
                 self.evaluate(&key, record.job(), Trigger::NodeUpdate, |eval| {
                     eval.node = Some(id)
                 });
