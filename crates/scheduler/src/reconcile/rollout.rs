@@ -124,9 +124,12 @@ impl Reconciler<'_> {
         let mut members = seats
             .iter()
             .filter(|seat| seat.is_held() && pace.has_member(seat.allocation));
-        // The target alone would not do: a system job's nodes may have left since it was set.
-        let proven =
-            pace.target_met || members.all(|seat| seat.allocation.is_healthy() == Some(true));
+        // The target alone would not do: a system job's nodes may have joined or left since it was set.
+        let proven = members.all(|seat| {
+            seat.allocation
+                .is_healthy()
+                .is_some_and(|healthy| healthy || pace.target_met)
+        });
         self.settled &=
             pace.deployment.is_none() || (work_left == 0 && pace.canaries.is_none() && proven);
     }
