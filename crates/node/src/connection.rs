@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use axum::Router;
 use muster_api::link::{self, NodeEnd, Registration, ToNode, ToServer};
-use muster_model::Index;
 use muster_model::time::{Span, Timestamp};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -35,7 +34,6 @@ enum Break {
 /// What is remembered from one connection to the next.
 struct Contact {
     node: Arc<Shared>,
-    since: Index,
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Timestamp,
     retry: Duration,
@@ -44,7 +42,6 @@ struct Contact {
 pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
     let mut contact = Contact {
         node: node.clone(),
-        since: 0,
         heartbeat_due: now(),
         retry: FIRST_RETRY,
     };
@@ -101,7 +98,6 @@ impl Contact {
                     let registration = Registration {
                         fingerprint: fingerprint.borrow_and_update().clone(),
                         secret: node.secret.clone(),
-                        since: self.since,
                     };
                     session.send(&ToServer::Register(registration)).await?;
                 }
@@ -137,7 +133,6 @@ impl Contact {
             }
             ToNode::Committed { .. } => {}
             ToNode::Assignments(assignments) => {
-                self.since = assignments.index;
                 self.retry = FIRST_RETRY;
                 node.allocations.assign(node, assignments);
             }

@@ -41,7 +41,6 @@ impl FakeNode {
             // The same in every run, so that a fleet can be brought back.
             secret: Secret::new(format!("simulated {}", fingerprint.id)),
             fingerprint: Arc::new(fingerprint),
-            since: 0,
         };
         Self {
             address,

@@ -51,9 +51,6 @@ pub enum ToNode {
 pub struct Registration {
     pub fingerprint: Arc<Fingerprint>,
     pub secret: Secret,
-    /// The index of the last assignments that the node has seen. A server whose state is older,
-    /// because it lags behind its leader, must not answer from it.
-    pub since: Index,
 }
 
 /// Proves that a node's id is its own. Servers keep only its hash.

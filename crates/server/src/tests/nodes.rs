@@ -66,7 +66,6 @@ impl FakeNode {
         node.send(ToServer::Register(Registration {
             fingerprint,
             secret,
-            since: 0,
         }))
         .await;
         node
