@@ -2,5 +2,7 @@
 
 pub mod client;
 pub mod filter;
+pub mod identity;
 pub mod link;
+pub mod transport;
 pub mod view;

@@ -8,12 +8,14 @@ mod error;
 mod eval;
 mod functions;
 mod job;
+mod policy;
 mod source;
 mod syntax;
 mod value;
 
 pub use error::Error;
 pub use job::{Options, parse_job};
+pub use policy::parse_policy;
 pub use source::{MAX_SOURCE_BYTES, Source};
 
 #[cfg(test)]

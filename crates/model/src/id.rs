@@ -155,10 +155,13 @@ macro_rules! uuids {
 }
 
 uuids! {
+    /// Names an ACL token, and is no secret.
+    AccessorId;
     AllocId;
     DeploymentId;
     EvalId;
     NodeId;
+    RoleId;
 }
 
 /// A job's namespace and id. Cheap to clone; orders by namespace, then id.

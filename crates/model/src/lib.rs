@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock. Most of these types are stored in the log and in
 //! snapshots under their field names: a new field needs `#[serde(default)]`, and none may be renamed.
 
+pub mod acl;
 pub mod allocation;
 pub mod deployment;
 pub mod environment;

@@ -1,10 +1,11 @@
 //! The flags and variables that say which cluster to talk to.
 
+use std::path::PathBuf;
 use std::process::{ExitCode, Termination};
 
 use clap::{Args, Subcommand};
 use miette::{IntoDiagnostic, Result};
-use muster_api::client::{Client, DEFAULT_ADDRESS};
+use muster_api::client::{Client, DEFAULT_ADDRESS, TlsOptions};
 use tokio::runtime::Builder;
 
 use crate::output;
@@ -24,6 +25,24 @@ pub(crate) struct Connection {
     /// The secret of an access token [env: MUSTER_TOKEN, NOMAD_TOKEN]
     #[arg(long, global = true)]
     token: Option<String>,
+    /// The authority that signed the agent's certificate [env: MUSTER_CACERT, NOMAD_CACERT]
+    #[arg(long, global = true, value_name = "FILE")]
+    ca_cert: Option<String>,
+    /// A directory of such authorities [env: MUSTER_CAPATH, NOMAD_CAPATH]
+    #[arg(long, global = true, value_name = "DIR")]
+    ca_path: Option<String>,
+    /// A certificate to show to the agent [env: MUSTER_CLIENT_CERT, NOMAD_CLIENT_CERT]
+    #[arg(long, global = true, value_name = "FILE")]
+    client_cert: Option<String>,
+    /// That certificate's key [env: MUSTER_CLIENT_KEY, NOMAD_CLIENT_KEY]
+    #[arg(long, global = true, value_name = "FILE")]
+    client_key: Option<String>,
+    /// The name to expect in the agent's certificate [env: MUSTER_TLS_SERVER_NAME, NOMAD_TLS_SERVER_NAME]
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_server_name: Option<String>,
+    /// Take any certificate, an impostor's too [env: MUSTER_SKIP_VERIFY, NOMAD_SKIP_VERIFY]
+    #[arg(long, global = true)]
+    tls_skip_verify: bool,
     /// Never use colour [env: NO_COLOR, MUSTER_CLI_NO_COLOR, NOMAD_CLI_NO_COLOR]
     #[arg(long, global = true)]
     no_color: bool,
@@ -75,7 +94,19 @@ impl Connection {
                 .or_else(|| variable(name))
         };
         let address = setting(&self.address, "ADDR");
-        let mut client = Client::new(address.as_deref().unwrap_or(DEFAULT_ADDRESS))?;
+        let path = |flag, name| setting(flag, name).map(PathBuf::from);
+        let skip_verify = variable("SKIP_VERIFY").map(|text| crate::flags::parse_bool(&text));
+        let skip_verify = skip_verify.transpose();
+        let tls = TlsOptions {
+            ca_cert: path(&self.ca_cert, "CACERT"),
+            ca_path: path(&self.ca_path, "CAPATH"),
+            client_cert: path(&self.client_cert, "CLIENT_CERT"),
+            client_key: path(&self.client_key, "CLIENT_KEY"),
+            server_name: setting(&self.tls_server_name, "TLS_SERVER_NAME"),
+            skip_verify: self.tls_skip_verify
+                || skip_verify.map_err(|why| miette::miette!("SKIP_VERIFY: {why}"))? == Some(true),
+        };
+        let mut client = Client::with_tls(address.as_deref().unwrap_or(DEFAULT_ADDRESS), &tls)?;
         if let Some(namespace) = setting(&self.namespace, "NAMESPACE") {
             client = client.in_namespace(&namespace);
         }

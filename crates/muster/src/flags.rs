@@ -79,7 +79,7 @@ pub(crate) fn assignment(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// The spellings of true and false that Go's flags take.
-fn parse_bool(text: &str) -> Result<bool, String> {
+pub(crate) fn parse_bool(text: &str) -> Result<bool, String> {
     match text {
         "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
         "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),

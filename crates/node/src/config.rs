@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use muster_api::transport::Transport;
 use muster_model::node::{DEFAULT_DYNAMIC_PORTS, HostVolume};
 use muster_model::pool::DEFAULT_POOL;
 
@@ -39,6 +40,9 @@ pub struct Config {
     pub alloc_dir: PathBuf,
     /// RPC addresses, as `host:port`.
     pub servers: Vec<String>,
+    pub transport: Transport,
+    /// The agent has every request for the node's routes checked by a server.
+    pub acl: bool,
     pub http_address: String,
     /// By default the one with the default route, or else loopback.
     pub network_interface: Option<String>,
@@ -101,6 +105,8 @@ impl Config {
             state_dir: data_dir.join("client"),
             alloc_dir: data_dir.join("alloc"),
             servers: Vec::new(),
+            transport: Transport::default(),
+            acl: false,
             http_address: String::new(),
             network_interface: None,
             prefer_ipv6: false,

@@ -83,7 +83,7 @@ impl Contact {
     ) -> Result<std::convert::Infallible, Break> {
         let node = self.node.clone();
         let mut session = Session {
-            link: link::connect(address, router).await?,
+            link: link::connect(&node.config.transport, address, router).await?,
             deadline: Instant::now() + ANSWER_TIMEOUT,
             awaiting: true,
             sequence: 0,
@@ -98,6 +98,7 @@ impl Contact {
                     let registration = Registration {
                         fingerprint: fingerprint.borrow_and_update().clone(),
                         secret: node.secret.clone(),
+                        open_api: !node.config.acl,
                     };
                     session.send(&ToServer::Register(registration)).await?;
                 }

@@ -145,6 +145,7 @@ impl Planner {
             Change::Job(_)
             | Change::Evaluation(_)
             | Change::Deployment(_)
+            | Change::Access
             | Change::Namespace(_) => (),
         }
     }

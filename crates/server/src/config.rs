@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use muster_api::transport::Transport;
 use muster_model::scheduler_config::SchedulerConfig;
 
 const MIB: usize = 1024 * 1024;
@@ -19,6 +20,9 @@ pub struct Config {
     pub rpc_address: SocketAddr,
     /// Shown as the member's address. Nothing listens there while a cluster has one server.
     pub serf_address: SocketAddr,
+    pub transport: Transport,
+    pub acl: Acl,
+    pub audit: Option<Audit>,
     pub heartbeats: Heartbeats,
     pub jobs: JobLimits,
     pub collection: Collection,
@@ -40,6 +44,9 @@ impl Config {
             data_dir: data_dir.into(),
             rpc_address: (Ipv4Addr::LOCALHOST, 4647).into(),
             serf_address: (Ipv4Addr::LOCALHOST, 4648).into(),
+            transport: Transport::default(),
+            acl: Acl::default(),
+            audit: None,
             heartbeats: Heartbeats::default(),
             jobs: JobLimits::default(),
             collection: Collection::default(),
@@ -47,6 +54,46 @@ impl Config {
             event_buffer_size: 100,
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Acl {
+    pub enabled: bool,
+    /// `token_min_expiration_ttl`
+    pub min_lifetime: Duration,
+    /// `token_max_expiration_ttl`. A token need not expire at all.
+    pub max_lifetime: Duration,
+}
+
+impl Default for Acl {
+    fn default() -> Self {
+        Self {
+            enabled: false,
+            min_lifetime: Duration::from_mins(1),
+            max_lifetime: Duration::from_hours(24),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Audit {
+    pub path: PathBuf,
+    /// A change that cannot be recorded is refused.
+    pub enforced: bool,
+    pub rotate_bytes: usize,
+    /// How many older files are kept; 0 for all.
+    pub rotate_files: usize,
+}
+
+impl Audit {
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            enforced: true,
+            rotate_bytes: 64 * MIB,
+            rotate_files: 10,
         }
     }
 }
@@ -112,6 +159,8 @@ pub struct Collection {
     pub deployments: Duration,
     /// `node_gc_threshold`
     pub nodes: Duration,
+    /// `acl_token_gc_threshold`: tokens, once they have expired.
+    pub tokens: Duration,
 }
 
 impl Default for Collection {
@@ -123,6 +172,7 @@ impl Default for Collection {
             batch_evaluations: Duration::from_hours(24),
             deployments: Duration::from_hours(1),
             nodes: Duration::from_hours(24),
+            tokens: Duration::from_hours(1),
         }
     }
 }

@@ -43,7 +43,8 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         Command::PutPool(_) => "NodePoolUpserted",
         Command::DeletePool(_) => "NodePoolDeleted",
         Command::Plan(_) => "PlanResult",
-        Command::PutNamespace(_)
+        Command::Access(_)
+        | Command::PutNamespace(_)
         | Command::DeleteNamespace(_)
         | Command::SetSchedulerConfig { .. } => "",
     }
@@ -82,7 +83,7 @@ fn makes_event(change: &Change) -> bool {
         Change::Allocation(delta) => delta.after().is_some(),
         Change::Evaluation(delta) => delta.after().is_some(),
         Change::Deployment(delta) => delta.after().is_some(),
-        Change::Namespace(_) | Change::SchedulerConfig => false,
+        Change::Access | Change::Namespace(_) | Change::SchedulerConfig => false,
     }
 }
 

@@ -1,5 +1,6 @@
 //! Replication, the HTTP API and the leader's duties.
 
+mod access;
 mod config;
 mod duties;
 mod events;
@@ -11,6 +12,6 @@ mod store;
 #[cfg(test)]
 mod tests;
 
-pub use config::{Collection, Config, Heartbeats, JobLimits};
-pub use http::refuse_browsers;
+pub use config::{Acl, Audit, Collection, Config, Heartbeats, JobLimits};
+pub use http::{CALLER_HEADER, HostNames, refuse_browsers};
 pub use server::{Server, StartError, listen};

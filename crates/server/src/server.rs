@@ -13,6 +13,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::Config;
+use crate::access::AuditLog;
 use crate::duties::{self, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api};
@@ -82,6 +83,10 @@ impl Server {
         let listener = listen(address).map_err(cannot_listen)?;
         config.rpc_address = listener.local_addr().map_err(cannot_listen)?;
 
+        let open = |audit: &crate::Audit| {
+            AuditLog::open(audit.clone()).map_err(|cause| StartError::storage(&audit.path, cause))
+        };
+        let audit = config.audit.as_ref().map(open).transpose()?.map(Arc::new);
         let replica = Replica::start(&config).await?;
         let store = Store::new(replica.proposer.clone(), replica.publisher.clone());
         adopt_default_scheduler_config(&store, &config).await?;
@@ -93,6 +98,7 @@ impl Server {
             store: store.clone(),
             config: config.clone(),
             tunnels: tunnels.clone(),
+            audit,
             server_id: replica.id(),
             stopping: stopping.clone(),
             computing: Arc::new(Semaphore::new(http::MAX_COMPUTATIONS)),

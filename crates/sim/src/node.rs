@@ -41,6 +41,7 @@ impl FakeNode {
             // The same in every run, so that a fleet can be brought back.
             secret: Secret::new(format!("simulated {}", fingerprint.id)),
             fingerprint: Arc::new(fingerprint),
+            open_api: false,
         };
         Self {
             address,
@@ -50,7 +51,12 @@ impl FakeNode {
 
     pub(crate) async fn connect(&self) -> Result<Connection, Break> {
         let nothing = || async { (StatusCode::NOT_FOUND, "this node is simulated") };
-        let mut link = link::connect(&self.address, Router::new().fallback(nothing)).await?;
+        let mut link = link::connect(
+            &Default::default(),
+            &self.address,
+            Router::new().fallback(nothing),
+        )
+        .await?;
         let register = ToServer::Register(self.registration.clone());
         link.sender.send(&register).await?;
         match link.receiver.receive().await? {

@@ -19,6 +19,8 @@ pub enum Change {
     Evaluation(Delta<Evaluation>),
     Deployment(Delta<Deployment>),
     Node(Delta<Node>),
+    /// To a policy, a role or a token.
+    Access,
     Namespace(Delta<Namespace>),
     Pool(Delta<Pool>),
     SchedulerConfig,

@@ -15,7 +15,7 @@ use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Plan, Source};
+use crate::{AccessCommand, Plan, Source};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -119,6 +119,7 @@ pub enum Command {
         unhealthy: Vec<AllocId>,
     },
 
+    Access(Box<AccessCommand>),
     PutNamespace(Box<Namespace>),
     DeleteNamespace(String),
     PutPool(Box<Pool>),

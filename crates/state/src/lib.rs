@@ -3,6 +3,7 @@
 //! [`State::apply`] is deterministic: time and randomness arrive inside each [`Entry`]. A clone of
 //! the state is an immutable snapshot and costs a few pointer copies.
 
+mod access;
 mod allocations;
 mod apply;
 mod change;
@@ -14,6 +15,7 @@ mod plan;
 mod snapshot;
 mod state;
 
+pub use access::{Access, AccessCommand};
 pub use allocations::Allocations;
 pub use apply::RECONNECT_GRACE;
 pub use change::{Change, Delta};

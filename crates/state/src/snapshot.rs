@@ -14,6 +14,7 @@ use muster_model::pool::Pool;
 use muster_model::scheduler_config::SchedulerConfig;
 use serde::{Deserialize, Serialize};
 
+use crate::access::AccessRecord;
 use crate::{Epoch, JobRecord, State, TableIndexes};
 
 /// One piece of a snapshot, to be stored under its field names and read back in order.
@@ -29,6 +30,7 @@ enum Piece {
         epoch: Epoch,
         config: SchedulerConfig,
     },
+    Access(AccessRecord),
     Namespace(Arc<Namespace>),
     Pool(Arc<Pool>),
     Node(Arc<Node>),
@@ -59,6 +61,7 @@ impl State {
             epoch,
             config,
         })
+        .chain(self.access.records().map(Piece::Access))
         .chain(self.namespaces().cloned().map(Piece::Namespace))
         .chain(self.pools().cloned().map(Piece::Pool))
         .chain(self.nodes(..).cloned().map(Piece::Node))
@@ -133,6 +136,7 @@ impl Restore {
                 (state.index, state.indexes, state.epoch, state.config) =
                     (index, indexes, epoch, config);
             }
+            Piece::Access(record) => Arc::make_mut(&mut state.access).restore(record),
             Piece::Namespace(namespace) => {
                 drop(state.namespaces.insert(namespace.name.clone(), namespace))
             }

@@ -14,7 +14,7 @@ use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocations, Deployments, Epoch, Evaluations, JobRecord};
+use crate::{Access, Allocations, Deployments, Epoch, Evaluations, JobRecord};
 
 /// The index of the last change to each table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +37,7 @@ pub struct State {
     /// Plans of earlier epochs are refused.
     pub(crate) epoch: Epoch,
     pub(crate) config: SchedulerConfig,
+    pub(crate) access: Arc<Access>,
     pub(crate) namespaces: OrdMap<String, Arc<Namespace>>,
     pub(crate) pools: OrdMap<String, Arc<Pool>>,
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
@@ -62,6 +63,7 @@ impl State {
             indexes: TableIndexes::default(),
             epoch: Epoch::default(),
             config: SchedulerConfig::initial(),
+            access: Arc::default(),
             namespaces: OrdMap::new(),
             pools: OrdMap::new(),
             nodes: OrdMap::new(),
@@ -114,6 +116,10 @@ impl State {
 
     pub fn scheduler_config(&self) -> &SchedulerConfig {
         &self.config
+    }
+
+    pub fn access(&self) -> &Access {
+        &self.access
     }
 
     pub fn namespace(&self, name: &str) -> Option<&Arc<Namespace>> {

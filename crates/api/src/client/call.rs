@@ -138,7 +138,9 @@ impl<T> Call<T> {
             .map_err(|error| Error::Request(error.to_string()))?;
         let response = http.request(request).await.map_err(|error| {
             let cause = root_cause(&error);
-            if error.is_connect() {
+            if super::is_about_tls(&error) {
+                Error::Handshake { address, cause }
+            } else if error.is_connect() {
                 Error::Unreachable { address, cause }
             } else {
                 Error::Broken(cause)

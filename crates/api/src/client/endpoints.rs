@@ -97,6 +97,26 @@ endpoints! {
     put_namespace() PUT ["namespace"] (Namespace) -> IgnoredAny;
     delete_namespace(name) DELETE ["namespace", name] -> IgnoredAny;
 
+    bootstrap() PUT ["acl", "bootstrap"] (BootstrapRequest) -> AclToken;
+    acl_policies() GET ["acl", "policies"] -> Vec<AclPolicy>;
+    /// `self` gives a list instead: see [`Client::own_acl_policies`].
+    acl_policy(name) GET ["acl", "policy", name] -> AclPolicy;
+    own_acl_policies() GET ["acl", "policy", "self"] -> Vec<AclPolicy>;
+    put_acl_policy(name) PUT ["acl", "policy", name] (AclPolicy) -> IgnoredAny;
+    delete_acl_policy(name) DELETE ["acl", "policy", name] -> IgnoredAny;
+    acl_roles() GET ["acl", "roles"] -> Vec<AclRole>;
+    acl_role(id) GET ["acl", "role", id] -> AclRole;
+    acl_role_named(name) GET ["acl", "role", "name", name] -> AclRole;
+    create_acl_role() PUT ["acl", "role"] (AclRole) -> AclRole;
+    update_acl_role(id) PUT ["acl", "role", id] (AclRole) -> AclRole;
+    delete_acl_role(id) DELETE ["acl", "role", id] -> IgnoredAny;
+    acl_tokens() GET ["acl", "tokens"] -> Vec<AclToken>;
+    /// `self` is the token that the request brings.
+    acl_token(accessor) GET ["acl", "token", accessor] -> AclToken;
+    create_acl_token() PUT ["acl", "token"] (AclToken) -> AclToken;
+    update_acl_token(accessor) PUT ["acl", "token", accessor] (AclToken) -> AclToken;
+    delete_acl_token(accessor) DELETE ["acl", "token", accessor] -> IgnoredAny;
+
     search() PUT ["search"] (SearchRequest) -> SearchResponse;
     members() GET ["agent", "members"] -> Members;
     /// The leader's RPC address.

@@ -5,6 +5,7 @@
 mod call;
 mod endpoints;
 mod stream;
+mod tls;
 mod watch;
 
 use std::fmt;
@@ -13,11 +14,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderValue, StatusCode, Uri};
 use http_body_util::Full;
+use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 
 pub use call::{Call, Reply};
 pub use stream::{Chunks, Documents};
+pub use tls::TlsOptions;
 pub use watch::Watch;
 
 pub const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
@@ -25,9 +28,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error, miette::Diagnostic)]
 pub enum Error {
-    #[error("{0:?} is not an agent's address: write it as http://HOST:PORT")]
+    #[error("{0:?} is not an agent's address: write it as http://HOST:PORT or https://HOST:PORT")]
     Address(String),
-    #[error("{0} needs TLS, which this client does not speak")]
+    #[error("cannot set up TLS: {0}")]
     Tls(String),
     #[error("the agent's address cannot hold a user name or password; use a token")]
     Credentials,
@@ -38,6 +41,9 @@ pub enum Error {
     #[error("no agent answers at {address}: {cause}")]
     #[diagnostic(help("start one with `muster agent -dev`, or give its address in MUSTER_ADDR"))]
     Unreachable { address: String, cause: String },
+    #[error("no secure connection to {address}: {cause}")]
+    #[diagnostic(help("see -ca-cert, -client-cert, -client-key and -tls-server-name"))]
+    Handshake { address: String, cause: String },
     #[error("the connection to the agent broke: {0}")]
     Broken(String),
     #[error("the agent did not answer within {} seconds", .0.as_secs())]
@@ -66,7 +72,7 @@ impl Error {
 /// Cheap to clone; clones share their connections.
 #[derive(Clone)]
 pub struct Client {
-    http: legacy::Client<HttpConnector, Full<Bytes>>,
+    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     address: String,
     namespace: Option<String>,
     region: Option<String>,
@@ -76,6 +82,11 @@ pub struct Client {
 impl Client {
     /// `address` is `http://HOST:PORT`, perhaps with a path that a proxy wants; `http://` is optional.
     pub fn new(address: &str) -> Result<Self, Error> {
+        Self::with_tls(address, &TlsOptions::default())
+    }
+
+    /// The options count only for an address that starts with `https://`.
+    pub fn with_tls(address: &str, tls: &TlsOptions) -> Result<Self, Error> {
         if address.contains('@') {
             return Err(Error::Credentials);
         }
@@ -86,14 +97,15 @@ impl Client {
         };
         let base = format!("{scheme}{}", address.trim().trim_end_matches('/'));
         let uri = base.parse::<Uri>().ok().filter(|uri| uri.query().is_none());
-        match uri.as_ref().and_then(Uri::scheme_str) {
-            Some("http") => {}
-            Some("https") => return Err(Error::Tls(base)),
+        let secure = match uri.as_ref().and_then(Uri::scheme_str) {
+            Some("http") => false,
+            Some("https") => true,
             _ => return Err(Error::Address(address.into())),
-        }
+        };
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let connector = tls.connector(connector, secure)?;
         Ok(Self {
             http: legacy::Client::builder(TokioExecutor::new()).build(connector),
             address: base,
@@ -139,6 +151,14 @@ impl fmt::Debug for Client {
 fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.last().unwrap_or(error).to_string()
+}
+
+/// Whether TLS is what failed. An `io::Error` does not name what it wraps as its source.
+fn is_about_tls(error: &(dyn std::error::Error + 'static)) -> bool {
+    let wrapped = error.downcast_ref().and_then(std::io::Error::get_ref);
+    error.is::<rustls::Error>()
+        || wrapped.is_some_and(|wrapped| is_about_tls(wrapped))
+        || error.source().is_some_and(is_about_tls)
 }
 
 #[cfg(test)]
@@ -194,8 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn only_plain_http_addresses_are_taken() {
-        assert!(matches!(Client::new("https://a:1"), Err(Error::Tls(_))));
+    fn only_http_addresses_are_taken() {
         assert!(matches!(Client::new("u:p@a:1"), Err(Error::Credentials)));
         assert!(matches!(Client::new("unix:///a"), Err(Error::Address(_))));
         assert!(matches!(Client::new("a b"), Err(Error::Address(_))));

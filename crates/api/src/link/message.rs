@@ -51,6 +51,9 @@ pub enum ToNode {
 pub struct Registration {
     pub fingerprint: Arc<Fingerprint>,
     pub secret: Secret,
+    /// The node serves its tasks' files to anyone, as it must not in a cluster with ACLs.
+    #[serde(default)]
+    pub open_api: bool,
 }
 
 /// Proves that a node's id is its own. Servers keep only its hash.

@@ -15,14 +15,14 @@ use std::time::Duration;
 use axum::Router;
 use futures::AsyncReadExt as _;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
-use tokio::net::TcpStream;
 use yamux::Mode;
+
+use crate::transport::{Peer, Socket, Transport};
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
 pub use message::{Assignments, Registration, Secret, ToNode, ToServer};
-pub use tunnel::Tunnel;
+pub use tunnel::{Tunnel, Until};
 
-/// Its first byte differs from that of a TLS handshake, so that both can share a port.
 const MAGIC: [u8; 4] = *b"MSTR";
 const VERSION: u8 = 1;
 const NODE: u8 = b'n';
@@ -58,15 +58,20 @@ pub struct Link<Out, In> {
     pub sender: Sender<Out>,
     pub receiver: Receiver<In>,
     pub tunnel: Tunnel,
+    pub peer: Peer,
 }
 
 pub type NodeEnd = Link<ToServer, ToNode>;
 pub type ServerEnd = Link<ToNode, ToServer>;
 
 /// Dials a server's RPC address. `router` answers the requests that the server forwards.
-pub async fn connect(address: &str, router: Router) -> Result<NodeEnd, Error> {
+pub async fn connect(
+    transport: &Transport,
+    address: &str,
+    router: Router,
+) -> Result<NodeEnd, Error> {
     handshake(async {
-        let mut socket = TcpStream::connect(address).await?;
+        let mut socket = transport.dial(address).await?;
         exchange_preambles(&mut socket, NODE, SERVER).await?;
         session::start(socket, Mode::Client, router).await
     })
@@ -74,7 +79,7 @@ pub async fn connect(address: &str, router: Router) -> Result<NodeEnd, Error> {
 }
 
 /// Takes up a connection to the RPC port. `router` answers the requests that the node forwards.
-pub async fn accept(mut socket: TcpStream, router: Router) -> Result<ServerEnd, Error> {
+pub async fn accept(mut socket: Socket, router: Router) -> Result<ServerEnd, Error> {
     handshake(async {
         exchange_preambles(&mut socket, SERVER, NODE).await?;
         session::start(socket, Mode::Server, router).await
@@ -96,15 +101,16 @@ where
         sender: Sender::new(writer),
         receiver: Receiver::new(reader),
         tunnel: Tunnel::new(session.opener),
+        peer: session.peer,
     })
 }
 
 /// The side that dialled speaks first.
-async fn exchange_preambles(socket: &mut TcpStream, own: u8, expected: u8) -> Result<(), Error> {
-    socket.set_nodelay(true)?;
+async fn exchange_preambles(socket: &mut Socket, own: u8, expected: u8) -> Result<(), Error> {
     let preamble = [&MAGIC[..], &[VERSION, own]].concat();
     if own == NODE {
         socket.write_all(&preamble).await?;
+        socket.flush().await?;
     }
     let mut theirs = [0; MAGIC.len() + 2];
     socket.read_exact(&mut theirs).await?;
@@ -114,6 +120,7 @@ async fn exchange_preambles(socket: &mut TcpStream, own: u8, expected: u8) -> Re
     }
     if own == SERVER {
         socket.write_all(&preamble).await?;
+        socket.flush().await?;
     }
     if version == VERSION {
         Ok(())
@@ -127,7 +134,7 @@ mod tests {
     use axum::body::{Body, to_bytes};
     use axum::routing::post;
     use http::Request;
-    use tokio::net::TcpListener;
+    use tokio::net::{TcpListener, TcpStream};
 
     use super::*;
 
@@ -137,11 +144,17 @@ mod tests {
         (listener, address)
     }
 
+    async fn next(listener: &TcpListener) -> Socket {
+        let (tcp, _) = listener.accept().await.unwrap();
+        Transport::default().accept(tcp).await.unwrap()
+    }
+
     async fn pair() -> (NodeEnd, ServerEnd) {
         let echo = || Router::new().route("/echo", post(|body: Body| async { body }));
         let (listener, address) = listen().await;
-        let server = async { accept(listener.accept().await.unwrap().0, echo()).await };
-        tokio::try_join!(connect(&address, echo()), server).unwrap()
+        let server = async { accept(next(&listener).await, echo()).await };
+        let plain = Transport::default();
+        tokio::try_join!(connect(&plain, &address, echo()), server).unwrap()
     }
 
     #[tokio::test]
@@ -191,7 +204,7 @@ mod tests {
         let (listener, address) = listen().await;
         let mut stranger = TcpStream::connect(address).await.unwrap();
         stranger.write_all(b"GET / HTTP/1.1\r\n").await.unwrap();
-        let accepted = accept(listener.accept().await.unwrap().0, Router::new()).await;
+        let accepted = accept(next(&listener).await, Router::new()).await;
         assert!(matches!(accepted, Err(Error::Foreign)));
     }
 }

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use axum::Router;
 use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
 use yamux::Mode;
 
 use super::{Error, tunnel};
+use crate::transport::{Peer, Socket};
 
 /// How many requests each side may have open. It stays under the number of unacknowledged streams
 /// at which yamux waits, and well under the total at which it ends the session.
@@ -24,12 +24,13 @@ const MAX_STREAMS: usize = 1024;
 /// How long a closing session may take to deliver its last message.
 const LINGER: Duration = Duration::from_secs(2);
 
-type Connection = yamux::Connection<Compat<TcpStream>>;
+type Connection = yamux::Connection<Compat<Socket>>;
 type Opening = oneshot::Sender<yamux::Stream>;
 
 pub(super) struct Session {
     pub(super) control: Stream,
     pub(super) opener: Opener,
+    pub(super) peer: Peer,
 }
 
 /// A stream, with what has to last exactly as long.
@@ -64,7 +65,8 @@ impl Opener {
     }
 }
 
-pub(super) async fn start(socket: TcpStream, mode: Mode, router: Router) -> Result<Session, Error> {
+pub(super) async fn start(socket: Socket, mode: Mode, router: Router) -> Result<Session, Error> {
+    let peer = socket.peer().clone();
     let mut config = yamux::Config::default();
     config.set_max_num_streams(MAX_STREAMS);
     let mut connection = Connection::new(socket.compat(), config, mode);
@@ -81,7 +83,11 @@ pub(super) async fn start(socket: TcpStream, mode: Mode, router: Router) -> Resu
     tokio::spawn(drive(connection, mode, router, requested, closed));
     let slots = Arc::new(Semaphore::new(MAX_REQUESTS));
     let opener = Opener { openings, slots };
-    Ok(Session { control, opener })
+    Ok(Session {
+        control,
+        opener,
+        peer,
+    })
 }
 
 async fn open_control(connection: &mut Connection) -> Option<yamux::Stream> {

@@ -2,6 +2,8 @@
 
 use axum::Router;
 use axum::body::Body;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, StreamExt};
 use http::{Request, Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper::{client, server};
@@ -11,6 +13,16 @@ use tokio_util::compat::FuturesAsyncReadCompatExt;
 
 use super::Error;
 use super::session::Opener;
+
+/// As an extension of a request, it cuts the answer off once its future ends.
+#[derive(Clone)]
+pub struct Until(Shared<BoxFuture<'static, ()>>);
+
+impl Until {
+    pub fn new(end: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(end.boxed().shared())
+    }
+}
 
 /// Sends HTTP requests to the other end's router. It does not keep the link open.
 #[derive(Clone)]
@@ -27,13 +39,25 @@ impl Tunnel {
         let (mut sender, connection) = client::conn::http1::handshake(stream).await?;
         tokio::spawn(connection.with_upgrades());
         let caller = request.extensions_mut().remove::<OnUpgrade>();
+        let until = request.extensions_mut().remove::<Until>();
         let mut response = sender.send_request(request).await?;
         if let Some(caller) = caller
             && response.status() == StatusCode::SWITCHING_PROTOCOLS
         {
-            tokio::spawn(relay(caller, hyper::upgrade::on(&mut response)));
+            let relay = relay(caller, hyper::upgrade::on(&mut response)).boxed();
+            match until.clone() {
+                Some(Until(end)) => {
+                    drop(tokio::spawn(futures::future::select(relay, end).map(drop)))
+                }
+                None => drop(tokio::spawn(relay)),
+            }
         }
-        Ok(response.map(Body::new))
+        Ok(response.map(|body| match until {
+            Some(Until(end)) => {
+                Body::from_stream(Body::new(body).into_data_stream().take_until(end))
+            }
+            None => Body::new(body),
+        }))
     }
 }
 

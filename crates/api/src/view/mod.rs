@@ -3,6 +3,7 @@
 //! Ids and statuses are text here, so that a client can read whatever a newer server sends.
 //! Jobs, namespaces, pools and the scheduler's configuration need no view: the model has their shape.
 
+mod acl;
 mod allocation;
 mod cluster;
 mod deployment;
@@ -19,6 +20,7 @@ mod resources;
 mod shape;
 mod task_state;
 
+pub use acl::*;
 pub use allocation::*;
 pub use cluster::*;
 pub use deployment::*;

@@ -6,7 +6,7 @@ use miette::{Result, miette};
 
 use super::config::{self, Settings};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Args {
     /// Run a server and a node with raw_exec, keeping nothing when it ends
     #[arg(long)]
@@ -20,7 +20,10 @@ pub(crate) struct Args {
     /// Run a node
     #[arg(long)]
     client: bool,
-    /// The loopback address to listen on [default: 127.0.0.1]
+    /// Require a token of every request
+    #[arg(long)]
+    acl_enabled: bool,
+    /// The address to listen on; beyond loopback it takes TLS and ACLs [default: 127.0.0.1]
     #[arg(long, value_name = "IP")]
     bind: Option<String>,
     /// Where to keep state and allocations
@@ -110,6 +113,7 @@ impl Args {
             let (key, value) = parts.ok_or_else(|| miette!("-meta: {pair:?} is not KEY=VALUE"))?;
             settings.node.meta.insert(key.into(), value.into());
         }
+        settings.server.acl.enabled |= self.acl_enabled;
         settings.runs_server |= self.server;
         settings.runs_node |= self.client;
         settings.data_dir = self.data_dir.or(settings.data_dir.take());

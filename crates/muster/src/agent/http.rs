@@ -1,15 +1,20 @@
 //! The agent's HTTP port.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
+use hyper::Request;
 use hyper::server::conn::http1;
-use hyper_util::rt::TokioIo;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use muster_api::transport::Transport;
+use muster_server::CALLER_HEADER;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -19,14 +24,23 @@ use tokio_util::sync::CancellationToken;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// How long a connection over the limit is kept, to be told so.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a caller on another machine may take to send a request's head, or stay idle.
+const HEAD_TIMEOUT: Duration = Duration::from_mins(2);
+/// How long requests that are under way may take once the agent stops.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns after `stop`, once every connection is closed. A `limit` of zero is none.
-pub(super) async fn serve(
-    listener: TcpListener,
-    router: Router,
-    limit: usize,
-    stop: CancellationToken,
-) {
+pub(super) struct Port {
+    pub(super) listener: TcpListener,
+    pub(super) transport: Transport,
+    /// Of connections from one address. Zero is none.
+    pub(super) limit: usize,
+    /// Requests carry their caller's address, for the audit log.
+    pub(super) names_callers: bool,
+}
+
+/// Returns after `stop`, once every connection is closed.
+pub(super) async fn serve(port: Port, router: Router, stop: CancellationToken) {
+    let (limit, port) = (port.limit, Arc::new(port));
     let mut connections = JoinSet::new();
     // Each open connection holds a clone of its client's token.
     let mut tokens = HashMap::<IpAddr, Arc<()>>::new();
@@ -40,7 +54,7 @@ pub(super) async fn serve(
             message,
         )
     });
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+    while let Some(accepted) = stop.run_until_cancelled(port.listener.accept()).await {
         let (socket, client) = match accepted {
             Ok(accepted) => accepted,
             Err(error) => {
@@ -52,26 +66,65 @@ pub(super) async fn serve(
         while connections.try_join_next().is_some() {}
         tokens.retain(|_, token| Arc::strong_count(token) > 1);
         let token = tokens.entry(client.ip()).or_default();
+        let answer = |router| answer(port.clone(), socket, client, router, stop.clone());
         if limit == 0 || Arc::strong_count(token) <= limit {
-            let (token, answering) = (token.clone(), answer(socket, router.clone()));
+            let (token, answering) = (token.clone(), answer(router.clone()));
             connections.spawn(async move {
                 answering.await;
                 drop(token);
             });
         } else {
-            let refusing = timeout(REFUSAL_TIMEOUT, answer(socket, refusal.clone()));
+            let refusing = timeout(REFUSAL_TIMEOUT, answer(refusal.clone()));
             connections.spawn(async { refusing.await.unwrap_or(()) });
         }
     }
+    let drained = async { while connections.join_next().await.is_some() {} };
+    timeout(DRAIN_TIMEOUT, drained).await.ok();
     connections.shutdown().await;
 }
 
 /// A client that hangs up or speaks nonsense is no news.
-async fn answer(socket: TcpStream, router: Router) {
-    let _ = socket.set_nodelay(true);
-    let _ = http1::Builder::new()
-        .title_case_headers(true)
-        .serve_connection(TokioIo::new(socket), TowerToHyperService::new(router))
-        .with_upgrades()
-        .await;
+async fn answer(
+    port: Arc<Port>,
+    socket: TcpStream,
+    client: SocketAddr,
+    router: Router,
+    stop: CancellationToken,
+) {
+    let socket = match stop
+        .run_until_cancelled(port.transport.accept_user(socket))
+        .await
+    {
+        Some(Ok(socket)) => socket,
+        Some(Err(error)) => return tracing::debug!(%client, %error, "refused an HTTP connection"),
+        None => return,
+    };
+    let caller = port.names_callers.then(|| client.to_string());
+    let caller = caller.and_then(|address| HeaderValue::try_from(address).ok());
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
+        if let Some(caller) = &caller {
+            request.headers_mut().insert(CALLER_HEADER, caller.clone());
+        }
+        router.call(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder.title_case_headers(true);
+    if !client.ip().is_loopback() {
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT);
+    }
+    let connection = builder.serve_connection(TokioIo::new(socket), service);
+    let mut connection = pin!(connection.with_upgrades());
+    // A token of its own, so that polling it takes no lock that all connections share.
+    if stop
+        .child_token()
+        .run_until_cancelled(&mut connection)
+        .await
+        .is_none()
+    {
+        connection.as_mut().graceful_shutdown();
+        connection.await.ok();
+    }
 }

@@ -4,9 +4,11 @@ mod args;
 mod config;
 mod data_dir;
 mod dev;
+mod guard;
 mod http;
 mod roles;
 mod routes;
+mod tls;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -24,7 +26,7 @@ use self::roles::Agent;
 
 /// Runs until a signal, or until the server fails.
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let settings = args.into_settings()?;
+    let settings = args.clone().into_settings()?;
     start_logging(settings.log_level);
     for warning in &settings.warnings {
         tracing::warn!("{warning}");
@@ -33,14 +35,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let agent = Agent::start(settings).await?;
     // The agent runs whether or not anyone reads this.
     let _ = writeln!(io::stdout(), "{}", agent.banner());
+    let reload = || agent.tls.reload(args.clone().into_settings());
     let outcome = tokio::select! {
-        () = signals.stop_request() => Ok(()),
+        () = signals.stop_request(reload) => Ok(()),
         reason = agent.failed() => Err(miette!("the server stopped: {reason}")),
     };
     tracing::info!("shutting down");
     tokio::select! {
         () = agent.shutdown() => outcome,
-        () = signals.stop_request() => Err(miette!("interrupted while shutting down")),
+        () = signals.stop_request(|| ()) => Err(miette!("interrupted while shutting down")),
     }
 }
 
@@ -88,15 +91,12 @@ impl Signals {
         })
     }
 
-    /// Service managers send SIGHUP to have Nomad reload, which must not end muster.
-    async fn stop_request(&mut self) {
+    async fn stop_request(&mut self, reload: impl Fn()) {
         loop {
             tokio::select! {
                 _ = self.interrupt.recv() => return,
                 _ = self.terminate.recv() => return,
-                _ = self.hangup.recv() => {
-                    tracing::warn!("SIGHUP does not reload the configuration; restart the agent");
-                }
+                _ = self.hangup.recv() => reload(),
             }
         }
     }

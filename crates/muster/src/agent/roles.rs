@@ -11,6 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::config::Settings;
 use super::data_dir::DataDir;
+use super::tls::Tls;
 use super::{http, raise_open_files, routes};
 
 /// What the agent's own routes may look at.
@@ -23,6 +24,7 @@ pub(super) struct Roles {
 
 pub(super) struct Agent {
     roles: Arc<Roles>,
+    pub(super) tls: Tls,
     serving: AbortOnDropHandle<()>,
     stop_serving: CancellationToken,
     data_dir: DataDir,
@@ -31,6 +33,8 @@ pub(super) struct Agent {
 
 impl Agent {
     pub(super) async fn start(mut settings: Settings) -> Result<Self> {
+        let tls = Tls::load(&settings)?;
+        (settings.server.transport, settings.node.transport) = (tls.rpc(), tls.rpc());
         let data_dir = match &settings.data_dir {
             Some(path) => DataDir::claim(path)?,
             None => DataDir::temporary()?,
@@ -48,6 +52,7 @@ impl Agent {
         let mut server = None;
         if settings.runs_server {
             settings.server.data_dir = data_dir.path.join("server");
+            settings.server.audit = settings.audit(&data_dir.path);
             let started = Server::start(settings.server.clone()).await;
             server = Some(started.into_diagnostic()?);
         }
@@ -57,7 +62,12 @@ impl Agent {
             node = Some(Node::start(config).into_diagnostic()?);
         }
 
-        let limit = settings.http_connections_per_client;
+        let port = http::Port {
+            listener,
+            transport: tls.http(),
+            limit: settings.http_connections_per_client,
+            names_callers: settings.server.acl.enabled || settings.security.audits == Some(true),
+        };
         let roles = Arc::new(Roles {
             settings,
             http_address,
@@ -65,9 +75,10 @@ impl Agent {
             node,
         });
         let (router, stop_serving) = (routes::router(roles.clone()), CancellationToken::new());
-        let serving = tokio::spawn(http::serve(listener, router, limit, stop_serving.clone()));
+        let serving = tokio::spawn(http::serve(port, router, stop_serving.clone()));
         Ok(Self {
             roles,
+            tls,
             serving: AbortOnDropHandle::new(serving),
             stop_serving,
             data_dir,
@@ -76,7 +87,9 @@ impl Agent {
     }
 
     pub(super) fn url(&self) -> String {
-        format!("http://{}", self.roles.http_address)
+        let secured = self.tls.http().is_secured();
+        let scheme = if secured { "https" } else { "http" };
+        format!("{scheme}://{}", self.roles.http_address)
     }
 
     pub(super) fn banner(&self) -> String {

@@ -14,6 +14,7 @@ use hyper_util::service::TowerToHyperService;
 use muster_node::Node;
 use serde_json::{Map, Value, json};
 
+use super::guard;
 use super::roles::Roles;
 
 /// How long a request waits for a client to find a server.
@@ -21,9 +22,11 @@ const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) fn router(roles: Arc<Roles>) -> Router {
     let own = Router::new()
-        .route("/v1/agent/health", get(health))
         .route("/v1/agent/self", get(describe))
-        .route("/v1/agent/servers", get(servers));
+        .route("/v1/agent/servers", get(servers))
+        // The routes above need a token, and those below none.
+        .route_layer(middleware::from_fn_with_state(roles.clone(), guard::agent))
+        .route("/v1/agent/health", get(health));
     let mut router = match &roles.server {
         Some(server) => own.fallback_service(server.router()),
         None => own.fallback(forward),
@@ -32,26 +35,42 @@ pub(super) fn router(roles: Arc<Roles>) -> Router {
         let state = (roles.clone(), node.router());
         router = router.layer(middleware::from_fn_with_state(state, divert_to_node));
     }
+    let names = roles.settings.host_names();
     router
-        .layer(middleware::from_fn(muster_server::refuse_browsers))
+        .layer(middleware::from_fn_with_state(
+            names,
+            muster_server::refuse_browsers,
+        ))
         .with_state(roles)
 }
 
-/// A node answers for itself and its allocations, even when no server can be reached.
+/// A node answers for itself and its allocations, even when no server can be reached. With ACLs
+/// the request goes by way of a server, since only those know the tokens.
 async fn divert_to_node(
     State((roles, node_router)): State<(Arc<Roles>, Router)>,
     request: Request,
     next: Next,
 ) -> Response {
-    if roles
-        .node
-        .as_ref()
-        .is_some_and(|n| n.answers(request.uri()))
-    {
-        let answered = TowerToHyperService::new(node_router).call(request);
-        answered.await.into_response()
-    } else {
-        next.run(request).await
+    match roles.node.as_ref().filter(|it| it.answers(request.uri())) {
+        Some(node) if roles.settings.node.acl => {
+            next.run(guard::addressed_to(node.id(), request)).await
+        }
+        Some(_) => {
+            let answered = TowerToHyperService::new(node_router).call(request);
+            answered.await.into_response()
+        }
+        None => next.run(request).await,
+    }
+}
+
+/// Has the agent's own server answer, or else one that its node knows.
+pub(super) async fn ask_server(roles: Arc<Roles>, request: Request) -> Response {
+    match &roles.server {
+        Some(server) => {
+            let answered = TowerToHyperService::new(server.router()).call(request);
+            answered.await.into_response()
+        }
+        None => forward(State(roles), request).await,
     }
 }
 
@@ -134,7 +153,8 @@ async fn describe(State(roles): State<Arc<Roles>>) -> Json<Value> {
             "Serf": config.serf_address.port(),
         },
         "Server": {"Enabled": settings.runs_server}, "Client": {"Enabled": settings.runs_node},
-        "ACL": {"Enabled": false}, "UI": {"Enabled": false},
+        "TLSConfig": {"EnableHTTP": settings.security.tls.http, "EnableRPC": settings.security.tls.rpc},
+        "ACL": {"Enabled": config.acl.enabled}, "UI": {"Enabled": false},
         "Version": {"Version": env!("CARGO_PKG_VERSION")},
     });
     Json(json!({"config": config, "member": member, "stats": stats}))

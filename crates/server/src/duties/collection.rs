@@ -9,7 +9,7 @@ use muster_model::evaluation::Evaluation;
 use muster_model::job::JobType;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::time::{Span, Timestamp};
-use muster_state::{Collection, Command, JobRecord, JobStatus, State};
+use muster_state::{AccessCommand, Collection, Command, JobRecord, JobStatus, State};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -31,6 +31,7 @@ pub(crate) struct Cutoffs {
     batch_evaluations: Timestamp,
     deployments: Timestamp,
     nodes: Timestamp,
+    tokens: Timestamp,
 }
 
 impl Cutoffs {
@@ -42,6 +43,7 @@ impl Cutoffs {
             batch_evaluations: any,
             deployments: any,
             nodes: any,
+            tokens: any,
         }
     };
 
@@ -53,6 +55,7 @@ impl Cutoffs {
             batch_evaluations: ago(thresholds.batch_evaluations),
             deployments: ago(thresholds.deployments),
             nodes: ago(thresholds.nodes),
+            tokens: ago(thresholds.tokens),
         }
     }
 
@@ -83,6 +86,21 @@ pub(crate) async fn collect(store: &Store, cutoffs: Cutoffs) -> Result<(), Write
     let chosen = spawn_blocking(move || choose(&state, &cutoffs)).await;
     for piece in in_pieces(&chosen.map_err(|_| WriteError::NoLeader)?) {
         store.write(Command::Collect(Box::new(piece))).await?;
+    }
+    collect_tokens(store, cutoffs.tokens.min(now())).await
+}
+
+async fn collect_tokens(store: &Store, cutoff: Timestamp) -> Result<(), WriteError> {
+    let state = store.state();
+    let expired = state.access().tokens().filter(|it| it.has_expired(cutoff));
+    let expired: Vec<_> = expired.map(|token| token.accessor).collect();
+    for chunk in expired.chunks(MAX_COLLECTED_PER_ENTRY) {
+        let command = Box::new(AccessCommand::DeleteTokens(chunk.to_vec()));
+        match store.write(Command::Access(command)).await {
+            // Someone else was quicker.
+            Ok(_) | Err(WriteError::Refused(_)) => {}
+            Err(error) => return Err(error),
+        }
     }
     Ok(())
 }

@@ -7,12 +7,13 @@ use foldhash::HashMap;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesOrdered;
+use muster_api::identity::hash_secret;
 use muster_api::link::{self, Registration, ServerEnd, ToNode, ToServer, Tunnel};
+use muster_api::transport::Peer;
 use muster_model::id::NodeId;
 use muster_model::node::{Fingerprint, NodeStatus, SecretHash};
 
 use muster_state::Command;
-use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -119,7 +120,11 @@ async fn accept(shared: &Arc<Shared>) {
 
 async fn serve(shared: Arc<Shared>, socket: TcpStream) {
     let peer = socket.peer_addr().ok();
-    let mut link = match link::accept(socket, shared.tools.router.clone()).await {
+    let accepting = async {
+        let socket = shared.tools.config.transport.accept(socket).await?;
+        link::accept(socket, shared.tools.router.clone()).await
+    };
+    let mut link = match accepting.await {
         Ok(link) => link,
         Err(error) => return tracing::debug!(?peer, %error, "refused a connection"),
     };
@@ -170,7 +175,7 @@ impl<'a> Session<'a> {
             shared,
             link,
             fingerprint: registration.fingerprint.clone(),
-            secret_hash: SecretHash(Sha256::digest(registration.secret.as_bytes()).into()),
+            secret_hash: hash_secret(registration.secret.as_bytes()),
             orders: Orders::new(node),
             watch: shared.tools.store.watch([Topic::Orders(node)]),
             uncommitted: FuturesOrdered::new(),
@@ -216,7 +221,16 @@ impl<'a> Session<'a> {
         if registration.fingerprint.id != self.node() {
             return Err(End::Refused("a node cannot change its id".into()));
         }
-
+        if let Peer::Node(Some(certified)) = &self.link.peer
+            && !certified.eq_ignore_ascii_case(&registration.fingerprint.name)
+        {
+            let reason = format!("its certificate is for the node {certified:?}");
+            return Err(End::Refused(reason));
+        }
+        if registration.open_api && self.shared.tools.config.acl.enabled {
+            let reason = "the cluster has ACLs, so the node must set acl.enabled too";
+            return Err(End::Refused(reason.into()));
+        }
         self.fingerprint = registration.fingerprint;
         Ok(ToNode::Welcome {
             heartbeat: self.keep_ready().await?.into(),

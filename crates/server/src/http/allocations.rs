@@ -3,14 +3,17 @@
 use axum::response::Response;
 use muster_api::view::{self, AllocationStopResponse, AllocationStub};
 use muster_model::Index;
+use muster_model::acl::Capability::{AllocLifecycle, ReadJob};
 use muster_model::allocation::Allocation;
 use muster_model::id::{AllocId, JobKey};
 use muster_state::{Command, State};
 use serde::Serialize;
 
-use super::call::{Call, Verb, first_eval, parse_id};
+use super::call::{Call, first_eval, parse_id};
+use super::gate::Gate;
 use super::list::{self, Cursor, Row, Rows, age_token};
 use super::{Error, Result, proxy};
+use crate::access::Rule;
 use crate::store::Topic;
 
 impl Row for Allocation {
@@ -104,13 +107,14 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     listing.await
 }
 
-pub(super) async fn route(call: Call, id: &str, rest: &[&str]) -> Result<Response> {
+pub(super) async fn route(gate: Gate, id: &str, rest: &[&str]) -> Result<Response> {
     let id = parse_id(id)?;
+    let reader = Rule::Allocation(id, ReadJob);
     match rest {
-        [] => read(call.only(Verb::Get)?, id).await,
-        ["stop"] => stop(call.only(Verb::Put)?, id).await,
-        ["services"] => Ok(call.only(Verb::Get)?.nothing()),
-        ["checks"] => proxy::checks(call.only(Verb::Get)?, id).await,
+        [] => read(gate.get(reader)?, id).await,
+        ["stop"] => stop(gate.put(Rule::Allocation(id, AllocLifecycle))?, id).await,
+        ["services"] => Ok(gate.get(reader)?.nothing()),
+        ["checks"] => proxy::checks(gate.get(reader)?, id).await,
         _ => Err(Error::no_route()),
     }
 }

@@ -11,6 +11,7 @@ use axum::http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use axum::response::Response;
 use futures::TryStreamExt;
 use muster_model::Index;
+use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::namespace::DEFAULT_NAMESPACE;
 use muster_model::time::Span;
@@ -20,7 +21,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::spawn_blocking;
 
+use super::gate::Pass;
 use super::{Api, Error, Result};
+use crate::access::{Caller, Rule};
 use crate::store::{Topic, WriteError};
 
 const DEFAULT_WAIT: Duration = Duration::from_mins(5);
@@ -40,10 +43,11 @@ pub(super) enum Verb {
     Delete,
 }
 
-/// A request. The body is apart from the rest, which can be shared while a handler waits.
+/// A request that has been let in. The body is apart from the rest, which can be shared while a handler waits.
 pub(super) struct Call {
     pub(super) api: Arc<Api>,
     pub(super) verb: Verb,
+    pub(super) pass: Pass,
     parameters: Vec<(String, String)>,
     /// A mutex only because a body is not `Sync`; it is never locked.
     request: std::sync::Mutex<Request>,
@@ -61,18 +65,39 @@ impl Reading {
     }
 }
 
-/// Which namespaces a list covers.
+/// Which namespaces a list covers: those that were asked for, as far as the caller may see them.
 #[derive(Clone)]
-pub(super) struct Scope(pub(super) Option<String>);
+pub(super) struct Scope {
+    /// `None` for all.
+    pub(super) only: Option<String>,
+    caller: Caller,
+    needs: Option<Capability>,
+}
 
 impl Scope {
+    pub(super) fn includes(&self, namespace: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only == namespace)
+            && self.caller.may_list(namespace, self.needs)
+    }
+
     pub(super) fn covers(&self, job: &JobKey) -> bool {
-        self.0.as_ref().is_none_or(|only| only == job.namespace())
+        self.includes(job.namespace())
+    }
+
+    /// Whichever namespace was asked for.
+    pub(super) fn everywhere(self) -> Self {
+        Self { only: None, ..self }
+    }
+
+    /// For rows that have a rule of their own.
+    pub(super) fn shows(&self, state: &State, rule: Rule) -> bool {
+        let namespace = self.only.as_deref().unwrap_or(ALL_NAMESPACES);
+        self.caller.may(state, namespace, rule)
     }
 }
 
 impl Call {
-    pub(super) fn new(api: Arc<Api>, request: Request) -> Result<Self> {
+    pub(super) fn new(api: Arc<Api>, request: Request, pass: Pass) -> Result<Self> {
         let verb = match *request.method() {
             Method::GET => Verb::Get,
             Method::PUT | Method::POST => Verb::Put,
@@ -86,6 +111,7 @@ impl Call {
         let call = Self {
             api,
             verb,
+            pass,
             parameters,
             request: request.into(),
         };
@@ -150,13 +176,21 @@ impl Call {
         }
     }
 
+    pub(super) fn namespace(&self) -> &str {
+        self.text("namespace").unwrap_or(DEFAULT_NAMESPACE)
+    }
+
     pub(super) fn job_key(&self, id: &str) -> JobKey {
-        JobKey::new(self.text("namespace").unwrap_or(DEFAULT_NAMESPACE), id)
+        JobKey::new(self.namespace(), id)
     }
 
     pub(super) fn scope(&self) -> Scope {
-        let namespace = self.text("namespace").unwrap_or(DEFAULT_NAMESPACE);
-        Scope((namespace != ALL_NAMESPACES).then(|| namespace.to_owned()))
+        let namespace = self.namespace();
+        Scope {
+            only: (namespace != ALL_NAMESPACES).then(|| namespace.to_owned()),
+            caller: self.pass.caller.clone(),
+            needs: self.pass.listing,
+        }
     }
 
     pub(super) fn request(&mut self) -> &mut Request {
@@ -191,7 +225,11 @@ impl Call {
     }
 
     pub(super) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
-        self.api.store.write(command).await
+        let outcome = self.api.store.write(command).await?;
+        if let Some(record) = &self.pass.record {
+            record.committed(&outcome);
+        }
+        Ok(outcome)
     }
 
     /// Runs work that may take long on a thread of its own, a few at a time, so that it holds up

@@ -2,27 +2,30 @@
 
 use axum::response::Response;
 use muster_api::view::{Member, Members};
+use muster_model::acl::Level;
 use muster_model::id::NodeId;
 use serde_json::{Value, json};
 
-use super::call::{Call, Verb};
+use super::call::Call;
+use super::gate::Gate;
 use super::{Api, Error, Result};
+use crate::access::Rule;
 use crate::duties::{self, Cutoffs};
 
 /// The version of Raft's protocol that Nomad's tools expect of a current server.
 const RAFT_PROTOCOL: &str = "3";
 
-pub(super) fn describe(call: Call, first: &str, rest: &[&str]) -> Result<Response> {
-    let config = &call.api.config;
-    let value = match (first, rest) {
-        ("status", ["leader"]) => json!(config.rpc_address),
-        ("status", ["peers"]) => json!([config.rpc_address]),
-        ("regions", []) => json!([config.region]),
-        ("agent", ["members"]) => json!(members(&call.api)),
-        ("operator", ["raft", "configuration"]) => raft_configuration(&call.api),
+pub(super) fn describe(gate: Gate, first: &str, rest: &[&str]) -> Result<Response> {
+    let (rule, value): (_, fn(&Api) -> Value) = match (first, rest) {
+        ("status", ["leader"]) => (Rule::Anyone, |api| json!(api.config.rpc_address)),
+        ("status", ["peers"]) => (Rule::Anyone, |api| json!([api.config.rpc_address])),
+        ("regions", []) => (Rule::Anyone, |api| json!([api.config.region])),
+        ("agent", ["members"]) => (Rule::Node(Level::Read), |api| json!(members(api))),
+        ("operator", ["raft", "configuration"]) => (Rule::Management, raft_configuration),
         _ => return Err(Error::no_route()),
     };
-    Ok(call.only(Verb::Get)?.json(&value))
+    let call = gate.get(rule)?;
+    Ok(call.json(&value(&call.api)))
 }
 
 fn member_name(api: &Api) -> String {

@@ -2,14 +2,17 @@
 
 use axum::response::Response;
 use muster_api::view::{self, DeploymentRequest, DeploymentResponse};
+use muster_model::acl::Capability;
 use muster_model::deployment::{Cause, Deployment};
 use muster_model::id::{DeploymentId, JobKey};
 use muster_state::{Command, State};
 use serde::Serialize;
 
-use super::call::{Call, Reading, Verb, first_eval, parse_id};
+use super::call::{Call, Reading, first_eval, parse_id};
+use super::gate::Gate;
 use super::list::{self, Cursor, Row, age_token};
 use super::{Error, Result, allocations};
+use crate::access::Rule;
 use crate::store::Topic;
 
 impl Row for Deployment {
@@ -44,13 +47,24 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     list::answer(&call, reading, rows, shown).await
 }
 
-pub(super) async fn route(call: Call, rest: &[&str]) -> Result<Response> {
-    match rest {
-        [id] => read(call.only(Verb::Get)?, parse_id(id)?).await,
-        ["allocations", id] => allocations(call.only(Verb::Get)?, parse_id(id)?).await,
-        [action, id] => steer(call.only(Verb::Put)?, action, parse_id(id)?).await,
-        _ => Err(Error::no_route()),
-    }
+pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
+    let (action, id) = match *rest {
+        [id] => ("", parse_id(id)?),
+        [action, id] => (action, parse_id(id)?),
+        _ => return Err(Error::no_route()),
+    };
+    let rule = |capability| Rule::Deployment(id, capability);
+    let capability = match action {
+        "" => return read(gate.get(rule(Capability::ReadJob))?, id).await,
+        "allocations" => return allocations(gate.get(rule(Capability::ReadJob))?, id).await,
+        "fail" => Capability::FailDeployment,
+        "pause" => Capability::PauseDeployment,
+        "promote" => Capability::PromoteDeployment,
+        "unblock" => Capability::UnblockDeployment,
+        "allocation-health" => Capability::SetAllocHealth,
+        _ => return Err(Error::no_route()),
+    };
+    steer(gate.put(rule(capability))?, action, id).await
 }
 
 async fn read(call: Call, id: DeploymentId) -> Result<Response> {

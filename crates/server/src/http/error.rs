@@ -5,6 +5,7 @@ use axum::response::{IntoResponse, Response};
 use muster_model::Index;
 
 use super::call::with_index;
+use crate::access::Denial;
 use crate::store::WriteError;
 
 pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
@@ -69,6 +70,12 @@ impl Error {
 impl From<WriteError> for Error {
     fn from(error: WriteError) -> Self {
         Self::refused(error)
+    }
+}
+
+impl From<Denial> for Error {
+    fn from(denial: Denial) -> Self {
+        Self::new(StatusCode::FORBIDDEN, denial)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use muster_api::view;
+use muster_model::acl::Capability::ReadJob;
 use muster_model::evaluation::{EvalStatus, Evaluation};
 use muster_model::id::{EvalId, JobKey};
 use muster_state::{Collection, Command, State};
@@ -13,8 +14,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::call::{Call, Verb, parse_id};
+use super::gate::Gate;
 use super::list::{self, Cursor, Row, Rows, age_token};
 use super::{Error, Result, allocations};
+use crate::access::Rule;
 use crate::duties::MAX_COLLECTED_PER_ENTRY;
 use crate::store::Topic;
 
@@ -45,11 +48,11 @@ pub(super) fn shown(state: &State, eval: &Evaluation) -> view::Evaluation {
     shown
 }
 
-pub(super) async fn route_all(call: Call, rest: &[&str]) -> Result<Response> {
-    match (call.verb, rest) {
-        (Verb::Get, []) => list(call).await,
-        (Verb::Delete, []) => delete(call).await,
-        (Verb::Get, ["count"]) => count(call).await,
+pub(super) async fn route_all(gate: Gate, rest: &[&str]) -> Result<Response> {
+    match (gate.verb(), rest) {
+        (Verb::Get, []) => list(gate.allow(Rule::Listing(ReadJob))?).await,
+        (Verb::Delete, []) => delete(gate.allow(Rule::Management)?).await,
+        (Verb::Get, ["count"]) => count(gate.allow(Rule::Listing(ReadJob))?).await,
         (_, [] | ["count"]) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }
@@ -168,8 +171,9 @@ async fn delete(mut call: Call) -> Result<Response> {
     Ok(call.answer(index, &json!({"Count": ids.len(), "Index": index})))
 }
 
-pub(super) async fn route(call: Call, id: &str, rest: &[&str]) -> Result<Response> {
+pub(super) async fn route(gate: Gate, id: &str, rest: &[&str]) -> Result<Response> {
     let id = parse_id(id)?;
+    let call = gate.get(Rule::Evaluation(id, ReadJob))?;
     match rest {
         [] => read(call, id).await,
         ["allocations"] => match call.state().evaluations().get(id) {

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::Response;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future, stream};
 use muster_api::view;
 use muster_model::Index;
+use muster_model::acl::{Capability, Level, PoolAction};
 use muster_model::id::{DeploymentId, JobKey};
 use muster_state::{Change, State};
 use serde::Serialize;
@@ -16,8 +17,10 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout_at};
 
-use super::call::{Call, Scope, Style, json_response};
+use super::call::{Call, Style, json_response};
+use super::gate::Pass;
 use super::{Api, Error, Result, allocations, evaluations};
+use crate::access::{Caller, Rule};
 use crate::events::Happening;
 
 /// An empty object is sent after this much silence, so that both sides notice a dead connection.
@@ -107,8 +110,17 @@ impl<'a> Event<'a> {
                 }
             }
             Change::Pool(delta) => event("NodePool", delta.latest().name.clone()),
-            Change::Namespace(_) | Change::SchedulerConfig => return None,
+            Change::Access | Change::Namespace(_) | Change::SchedulerConfig => return None,
         })
+    }
+
+    fn reader(&self) -> Rule<'_> {
+        match (self.topic, self.namespace) {
+            ("Node", _) => Rule::Node(Level::Read),
+            ("NodePool", _) => Rule::Pool(&self.key, PoolAction::Read),
+            (_, "") => Rule::Management,
+            (_, namespace) => Rule::In(namespace, Capability::ReadJob),
+        }
     }
 }
 
@@ -132,7 +144,7 @@ fn payload(state: &State, change: &Change) -> Value {
         }
         Change::Node(delta) => json!({"Node": view::Node::from(&**delta.latest())}),
         Change::Pool(delta) => json!({"NodePool": delta.latest()}),
-        Change::Namespace(_) | Change::SchedulerConfig => Value::Null,
+        Change::Access | Change::Namespace(_) | Change::SchedulerConfig => Value::Null,
     }
 }
 
@@ -145,7 +157,9 @@ struct Line<'a> {
 
 struct Subscription {
     api: Arc<Api>,
-    scope: Scope,
+    pass: Pass,
+    /// `None` for all.
+    namespace: Option<String>,
     /// Pairs of a topic and a key; none stands for everything.
     topics: Vec<(String, String)>,
     happenings: mpsc::Receiver<Arc<Happening>>,
@@ -159,17 +173,18 @@ impl Subscription {
                 && (key == ANY || keys().any(|it| it == key))
         };
         let in_scope = self
-            .scope
-            .0
+            .namespace
             .as_ref()
             .is_none_or(|only| ["", only].contains(&event.namespace));
         in_scope && (self.topics.is_empty() || self.topics.iter().any(asked))
     }
 
-    fn line(&self, happening: &Happening) -> Option<Vec<u8>> {
+    fn line(&mut self, happening: &Happening) -> Option<Vec<u8>> {
         let state = self.api.store.state();
+        let caller = self.pass.renew(&state).clone();
         let events = happening.changes.iter().filter_map(|change| {
-            let event = Event::about(happening, change).filter(|event| self.wants(event))?;
+            let event = Event::about(happening, change)
+                .filter(|event| self.wants(event) && caller.may(&state, ANY, event.reader()))?;
             Some(Event {
                 payload: payload(&state, change),
                 ..event
@@ -209,15 +224,35 @@ fn parse_topic(text: &str) -> Result<(String, String)> {
     }
 }
 
+/// What it takes to subscribe to a topic. Each event is shown only to its own readers, too.
+fn subscriber(call: &Call, topic: &str) -> Rule<'static> {
+    let (nodes, jobs) = (Rule::Node(Level::Read), Rule::Listing(Capability::ReadJob));
+    match topic {
+        "Node" => nodes,
+        "NodePool" => Rule::Token,
+        ANY if !call.may(jobs) => nodes,
+        _ => jobs,
+    }
+}
+
 pub(super) fn subscribe(call: &Call) -> Result<Response> {
-    let topics = call.all("topic").map(parse_topic).collect::<Result<_>>()?;
+    let topics: Vec<_> = call.all("topic").map(parse_topic).collect::<Result<_>>()?;
+    let names = topics.iter().map(|(topic, _)| topic.as_str());
+    let names = names.chain(topics.is_empty().then_some(ANY));
+    let rules: Vec<_> = names.map(|topic| subscriber(call, topic)).collect();
+    rules.iter().try_for_each(|rule| call.require(*rule))?;
+    let namespace = call.namespace().to_owned();
+    let lapse = call.lapse(move |caller: &Caller, state: &State| {
+        (rules.iter()).all(|rule| caller.may(state, &namespace, *rule))
+    });
     let happenings = call
         .api
         .events
         .subscribe(call.parsed("index")?.unwrap_or(0));
     let subscription = Subscription {
         api: call.api.clone(),
-        scope: call.scope(),
+        pass: call.pass.clone(),
+        namespace: call.scope().only,
         topics,
         happenings: happenings.ok_or_else(|| Error::refused("the event stream is turned off"))?,
     };
@@ -228,6 +263,12 @@ pub(super) fn subscribe(call: &Call) -> Result<Response> {
             .await
             .transpose()?;
         io::Result::Ok(line.map(|line| (line, subscription)))
+    });
+    let lines = lines.take_until(async {
+        match lapse {
+            Some(lapse) => lapse.await,
+            None => future::pending().await,
+        }
     });
     // Scripts wait for a first line to know that they are subscribed.
     let greeting = stream::iter([Ok(HEARTBEAT_LINE.to_vec())]);

@@ -1,5 +1,6 @@
 //! Nomad's HTTP API.
 
+mod acl;
 mod allocations;
 mod browsers;
 mod call;
@@ -8,6 +9,7 @@ mod deployments;
 mod error;
 mod evaluations;
 mod event_stream;
+mod gate;
 mod jobs;
 mod list;
 mod nodes;
@@ -20,14 +22,18 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use muster_model::acl::Capability::ReadJob;
+use muster_model::acl::Level;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-pub use self::browsers::refuse_browsers;
-use self::call::{Call, Verb, decode};
+pub use self::browsers::{HostNames, refuse_browsers};
+use self::call::decode;
 use self::error::{Error, Result};
+use self::gate::Gate;
 use crate::Config;
+use crate::access::{AuditLog, Rule};
 use crate::duties::Tunnels;
 use crate::events::Events;
 use crate::raft::ServerId;
@@ -36,12 +42,16 @@ use crate::store::Store;
 /// How many plans, parses, filters and searches are worked on at once; more wait their turn.
 pub(crate) const MAX_COMPUTATIONS: usize = 4;
 
+/// Where a request came from, as the agent that it first reached saw it.
+pub const CALLER_HEADER: &str = "x-muster-caller";
+
 /// What every route may use.
 pub(crate) struct Api {
     pub(crate) store: Store,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) events: Arc<Events>,
+    pub(crate) audit: Option<Arc<AuditLog>>,
     pub(crate) server_id: ServerId,
     /// Ends blocking queries and streams.
     pub(crate) stopping: CancellationToken,
@@ -60,11 +70,20 @@ async fn answer(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         .path()
         .strip_prefix("/v1/")
         .ok_or_else(Error::no_route)?;
-    let call = Call::new(api, request)?;
+    let gate = Gate::new(api, request)?;
+    let ending = gate.ending();
+    let response = route(gate, path).await.into_response();
+    if let Some(ending) = ending {
+        ending.answered(&response);
+    }
+    Ok(response)
+}
+
+async fn route(gate: Gate, path: &str) -> Result<Response> {
     let (first, rest) = path.split_once('/').unwrap_or((path, ""));
     match first {
-        "job" => return jobs::route(call, rest).await,
-        "client" => return proxy::route(call, rest).await,
+        "job" => return jobs::route(gate, rest).await,
+        "client" => return proxy::route(gate, rest).await,
         _ => {}
     }
     let segments: Vec<_> = rest
@@ -73,28 +92,28 @@ async fn answer(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         .collect::<Result<_>>()?;
     let rest: Vec<&str> = segments.iter().map(AsRef::as_ref).collect();
     match (first, rest.as_slice()) {
-        ("jobs", rest) => jobs::route_all(call, rest).await,
-        ("validate", ["job"]) => jobs::validate(call.only(Verb::Put)?).await,
-        ("allocations", []) => allocations::list(call.only(Verb::Get)?).await,
-        ("allocation", [id, rest @ ..]) => allocations::route(call, id, rest).await,
-        ("evaluations", rest) => evaluations::route_all(call, rest).await,
-        ("evaluation", [id, rest @ ..]) => {
-            evaluations::route(call.only(Verb::Get)?, id, rest).await
-        }
-        ("deployments", []) => deployments::list(call.only(Verb::Get)?).await,
-        ("deployment", rest) => deployments::route(call, rest).await,
-        ("nodes", []) => nodes::list(call.only(Verb::Get)?, None).await,
-        ("node", ["pools" | "pool", rest @ ..]) => settings::route_pools(call, rest).await,
-        ("node", [id, rest @ ..]) => nodes::route(call, id, rest).await,
-        ("namespaces" | "namespace", rest) => settings::route_namespaces(call, rest).await,
-        ("operator", ["scheduler", "configuration"]) => settings::route_scheduler(call).await,
-        ("scaling", rest) => scaling::route(call.only(Verb::Get)?, rest).await,
-        ("search", []) => search::by_prefix(call.only(Verb::Put)?).await,
-        ("search", ["fuzzy"]) => search::fuzzy(call.only(Verb::Put)?).await,
-        ("event", ["stream"]) => event_stream::subscribe(&call.only(Verb::Get)?),
-        ("system", rest) => cluster::maintain(call.only(Verb::Put)?, rest).await,
+        ("jobs", rest) => jobs::route_all(gate, rest).await,
+        ("validate", ["job"]) => jobs::validate(gate.put(Rule::Somewhere(ReadJob))?).await,
+        ("allocations", []) => allocations::list(gate.get(Rule::Listing(ReadJob))?).await,
+        ("allocation", [id, rest @ ..]) => allocations::route(gate, id, rest).await,
+        ("evaluations", rest) => evaluations::route_all(gate, rest).await,
+        ("evaluation", [id, rest @ ..]) => evaluations::route(gate, id, rest).await,
+        ("deployments", []) => deployments::list(gate.get(Rule::Listing(ReadJob))?).await,
+        ("deployment", rest) => deployments::route(gate, rest).await,
+        ("nodes", []) => nodes::list(gate.get(Rule::Node(Level::Read))?, None).await,
+        ("node", ["pools" | "pool", rest @ ..]) => settings::route_pools(gate, rest).await,
+        ("node", [id, rest @ ..]) => nodes::route(gate, id, rest).await,
+        ("namespaces" | "namespace", rest) => settings::route_namespaces(gate, rest).await,
+        ("operator", ["scheduler", "configuration"]) => settings::route_scheduler(gate).await,
+        ("scaling", rest) => scaling::route(gate, rest).await,
+        ("search", []) => search::by_prefix(gate.put(Rule::Filtered)?).await,
+        ("search", ["fuzzy"]) => search::fuzzy(gate.put(Rule::Filtered)?).await,
+        ("event", ["stream"]) => event_stream::subscribe(&gate.get(Rule::Filtered)?),
+        ("system", rest) => cluster::maintain(gate.put(Rule::Management)?, rest).await,
+        ("acl", rest) => acl::route(gate, rest).await,
+        ("services", []) => Ok(gate.get(Rule::Services)?.nothing()),
         // Nomad's command line asks for these beside nodes and allocations.
-        ("volumes" | "plugins" | "services", []) => Ok(call.only(Verb::Get)?.nothing()),
-        (first, rest) => cluster::describe(call, first, rest),
+        ("volumes" | "plugins", []) => Ok(gate.get(Rule::Filtered)?.nothing()),
+        (first, rest) => cluster::describe(gate, first, rest),
     }
 }

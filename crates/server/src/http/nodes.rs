@@ -2,15 +2,18 @@
 
 use axum::response::Response;
 use muster_api::view::{self, EligibilityRequest, NodeStub, NodeUpdateResponse};
+use muster_model::acl::Level;
 use muster_model::id::NodeId;
 use muster_model::node::Node;
 use muster_model::pool::ALL_POOLS;
 use muster_state::{Command, DrainRequest, State};
 use serde::Serialize;
 
-use super::call::{Call, Verb, first_eval, parse_id};
+use super::call::{Call, first_eval, parse_id};
+use super::gate::Gate;
 use super::list::{self, Cursor, Row};
 use super::{Error, Result, allocations};
+use crate::access::Rule;
 use crate::store::Topic;
 
 impl Row for Node {
@@ -54,13 +57,13 @@ pub(super) async fn list(call: Call, pool: Option<&str>) -> Result<Response> {
     list::answer(&call, reading, rows, view).await
 }
 
-pub(super) async fn route(call: Call, id: &str, rest: &[&str]) -> Result<Response> {
+pub(super) async fn route(gate: Gate, id: &str, rest: &[&str]) -> Result<Response> {
     let id = parse_id(id)?;
     match rest {
-        [] => read(call.only(Verb::Get)?, id).await,
-        ["allocations"] => allocations(call.only(Verb::Get)?, id).await,
+        [] => read(gate.get(Rule::Node(Level::Read))?, id).await,
+        ["allocations"] => allocations(gate.get(Rule::Node(Level::Read))?, id).await,
         [action @ ("eligibility" | "drain" | "evaluate" | "purge")] => {
-            update(call.only(Verb::Put)?, id, action).await
+            update(gate.put(Rule::Node(Level::Write))?, id, action).await
         }
         _ => Err(Error::no_route()),
     }
@@ -81,7 +84,11 @@ async fn allocations(call: Call, id: NodeId) -> Result<Response> {
     let index =
         |state: &State| allocations::index_of(state, Box::new(state.allocations().on_node(id)));
     let reading = call.read(Topic::NodeAllocations(id), index).await?;
-    let rows = list::rows(move |state| Box::new(state.allocations().on_node(id)));
+    let scope = call.scope().everywhere();
+    let rows = list::rows(move |state| {
+        let all = state.allocations().on_node(id);
+        Box::new(all.filter(move |it| scope.covers(it.key())))
+    });
     Ok(list::answer_whole(&call, reading, rows, allocations::whole))
 }
 

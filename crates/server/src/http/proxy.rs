@@ -1,12 +1,20 @@
 //! `/v1/client/...`: requests that only a node can answer, passed down its connection.
 
-use axum::http::{StatusCode, Uri};
+use axum::http::{StatusCode, Uri, header};
 use axum::response::Response;
+use muster_api::link::Until;
+use muster_model::acl::{Capability, Level};
 use muster_model::id::{AllocId, NodeId};
+use muster_state::State;
 use serde::Deserialize;
 
 use super::call::{Call, Verb, parse_id, parse_json};
+use super::gate::Gate;
 use super::{Error, Result};
+use crate::access::{Caller, Rule};
+
+/// A command inside a task of any other driver has the run of the node.
+const ISOLATING_DRIVERS: [&str; 2] = ["docker", "exec"];
 
 #[derive(Deserialize)]
 struct Addressed {
@@ -14,11 +22,54 @@ struct Addressed {
     node: Option<String>,
 }
 
-pub(super) async fn route(mut call: Call, path: &str) -> Result<Response> {
-    let node = match path.split('/').collect::<Vec<_>>().as_slice() {
-        ["fs", _, id, ..] | ["allocation", id, ..] => home_of(&call, parse_id(id)?)?,
-        _ => named_node(&mut call).await?,
+/// A node trusts what comes down its connection, so its routes have their rules here.
+pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
+    let (id, capability) = match *path.split('/').collect::<Vec<_>>() {
+        ["fs", "logs", id] => (id, Capability::ReadLogs),
+        ["fs", "ls" | "stat" | "cat" | "readat" | "stream", id] => (id, Capability::ReadFs),
+        ["allocation", id, "stats" | "checks"] => (id, Capability::ReadJob),
+        ["allocation", id, "signal" | "restart"] => (id, Capability::AllocLifecycle),
+        ["allocation", id, "gc"] => (id, Capability::AllocGc),
+        ["allocation", id, "exec"] => (id, Capability::AllocExec),
+        ["stats" | "metadata"] if gate.verb() == Verb::Get => {
+            return to_named_node(gate.allow(Rule::Node(Level::Read))?).await;
+        }
+        ["stats" | "metadata" | "gc"] => {
+            return to_named_node(gate.allow(Rule::Node(Level::Write))?).await;
+        }
+        _ => return Err(Error::no_route()),
     };
+    let id = parse_id(id)?;
+    let rule = Rule::Allocation(id, capability);
+    let mut call = gate.allow(rule)?;
+    let node = home_of(&call, id)?;
+    if capability == Capability::AllocExec && !is_isolated(&call, id) {
+        call.require(Rule::Allocation(id, Capability::AllocNodeExec))?;
+    }
+    if let Some(lapse) = call.lapse(move |it: &Caller, state: &State| it.may(state, "", rule)) {
+        call.request().extensions_mut().insert(Until::new(lapse));
+    }
+    forward(call, node).await
+}
+
+/// Of every task that the request could be taken to name.
+fn is_isolated(call: &Call, id: AllocId) -> bool {
+    let named = |name: &str| {
+        call.text("task").is_none() || call.all("task").any(|it| it == name || it.is_empty())
+    };
+    call.state()
+        .allocations()
+        .get(id)
+        .is_some_and(|allocation| {
+            let mut tasks = allocation.group().tasks.iter();
+            tasks
+                .all(|task| !named(&task.name) || ISOLATING_DRIVERS.contains(&task.driver.as_str()))
+        })
+}
+
+async fn to_named_node(mut call: Call) -> Result<Response> {
+    let node = named_node(&mut call).await?;
+    call.concerns("node", &node.to_string());
     forward(call, node).await
 }
 
@@ -60,7 +111,13 @@ async fn forward(mut call: Call, node: NodeId) -> Result<Response> {
         };
         return Err(Error::new(StatusCode::NOT_FOUND, message));
     };
-    let answer = tunnel.forward(std::mem::take(call.request())).await;
+    let mut request = std::mem::take(call.request());
+    // A node must not come by its callers' tokens.
+    request
+        .headers_mut()
+        .remove(muster_api::identity::TOKEN_HEADER);
+    request.headers_mut().remove(header::AUTHORIZATION);
+    let answer = tunnel.forward(request).await;
     answer.map_err(|error| {
         Error::new(
             StatusCode::BAD_GATEWAY,

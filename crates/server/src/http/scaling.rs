@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::response::Response;
 use muster_model::Index;
+use muster_model::acl::Capability::{ListScalingPolicies, ReadScalingPolicy};
 use muster_model::id::EvalId;
 use muster_model::job::{Config, TaskGroup};
 use muster_state::{JobRecord, State};
@@ -11,7 +12,9 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 use super::call::{Call, Scope};
+use super::gate::Gate;
 use super::{Error, Result, jobs};
+use crate::access::Rule;
 use crate::store::Topic;
 
 const HORIZONTAL: &str = "horizontal";
@@ -69,10 +72,10 @@ pub(super) fn policies<'a>(
     })
 }
 
-pub(super) async fn route(call: Call, rest: &[&str]) -> Result<Response> {
+pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
     match rest {
-        ["policies"] => list(call).await,
-        ["policy", id] => read(call, id).await,
+        ["policies"] => list(gate.get(Rule::Listing(ListScalingPolicies))?).await,
+        ["policy", id] => read(gate.get(Rule::Somewhere(ReadScalingPolicy))?, id).await,
         _ => Err(Error::no_route()),
     }
 }
@@ -92,18 +95,20 @@ async fn list(call: Call) -> Result<Response> {
 }
 
 async fn read(call: Call, id: &str) -> Result<Response> {
-    fn find<'a>(state: &'a State, id: &str) -> Option<Policy<'a>> {
-        policies(state, &Scope(None)).find(|policy| policy.id == id)
+    fn find<'a>(state: &'a State, scope: &Scope, id: &str) -> Option<Policy<'a>> {
+        policies(state, scope).find(|policy| policy.id == id)
     }
+    let scope = &call.scope().everywhere();
     // Finding a policy passes every job, so a waiting query wakes only for the policy's own.
-    let job = find(&call.state(), id)
+    let job = find(&call.state(), scope, id)
         .map(|it| muster_model::id::JobKey::new(it.target["Namespace"], it.target["Job"]));
-    let index = |state: &State| find(state, id).map_or(state.indexes().jobs, |it| it.modify_index);
+    let index =
+        |state: &State| find(state, scope, id).map_or(state.indexes().jobs, |it| it.modify_index);
     let reading = call
         .read(job.map_or(Topic::Jobs, Topic::Job), index)
         .await?;
     Ok(call.answer(
         reading.index,
-        &reading.found("policy", find(&reading.state, id))?,
+        &reading.found("policy", find(&reading.state, scope, id))?,
     ))
 }

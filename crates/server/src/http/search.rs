@@ -5,12 +5,14 @@ use std::ops::RangeInclusive;
 
 use axum::response::Response;
 use muster_api::view::{FuzzyMatch, FuzzySearchResponse, SearchRequest, SearchResponse};
+use muster_model::acl::{Capability, Level, PoolAction};
 use muster_model::id::{AllocId, DeploymentId, EvalId, NodeId};
 use muster_model::job::Job;
 use muster_state::State;
 
 use super::call::{Call, Scope};
 use super::{Error, Result, jobs, scaling};
+use crate::access::Rule;
 
 const MAX_PREFIX_MATCHES: usize = 20;
 const MAX_FUZZY_MATCHES: usize = 100;
@@ -32,10 +34,22 @@ const CONTEXTS: [&str; 12] = [
     "vars",
 ];
 
-fn contexts(asked: &str) -> Result<Vec<&'static str>> {
+fn reader(context: &str) -> Rule<'static> {
+    match context {
+        "nodes" => Rule::Node(Level::Read),
+        "namespaces" | "node_pools" | "vars" => Rule::Filtered,
+        _ => Rule::Listing(Capability::ReadJob),
+    }
+}
+
+/// `all` stands for those that the caller may see.
+fn contexts(call: &Call, asked: &str) -> Result<Vec<&'static str>> {
+    if asked != "all" {
+        call.require(reader(asked))?;
+    }
     let chosen = CONTEXTS
         .into_iter()
-        .filter(|context| ["all", *context].contains(&asked));
+        .filter(|context| ["all", *context].contains(&asked) && call.may(reader(context)));
     Some(chosen.collect::<Vec<_>>())
         .filter(|chosen| !chosen.is_empty())
         .ok_or_else(|| {
@@ -44,6 +58,16 @@ fn contexts(asked: &str) -> Result<Vec<&'static str>> {
                 "context must be one of [{known}] or 'all' for all contexts; got {asked:?}"
             ))
         })
+}
+
+fn namespaces<'a>(state: &'a State, scope: &'a Scope) -> impl Iterator<Item = &'a String> {
+    let names = state.namespaces().map(|it| &it.name);
+    names.filter(move |name| scope.shows(state, Rule::SeesNamespace(name)))
+}
+
+fn pools<'a>(state: &'a State, scope: &'a Scope) -> impl Iterator<Item = &'a String> {
+    let names = state.pools().map(|it| &it.name);
+    names.filter(move |name| scope.shows(state, Rule::Pool(name, PoolAction::Read)))
 }
 
 fn in_range<K, I: Iterator>(
@@ -84,8 +108,8 @@ fn starting_with(state: &State, scope: &Scope, context: &str, prefix: &str) -> (
             in_range(NodeId::with_prefix(prefix), |ids| state.nodes(ids))
                 .map(|it| it.id().to_string()),
         ),
-        "namespaces" => Box::new(state.namespaces().map(|it| it.name.clone())),
-        "node_pools" => Box::new(state.pools().map(|it| it.name.clone())),
+        "namespaces" => Box::new(namespaces(state, scope).cloned()),
+        "node_pools" => Box::new(pools(state, scope).cloned()),
         "scaling_policy" => Box::new(scaling::policies(state, scope).map(|it| it.id)),
         _ => Box::new(std::iter::empty()),
     };
@@ -103,7 +127,7 @@ pub(super) async fn by_prefix(mut call: Call) -> Result<Response> {
         index: state.index(),
         ..SearchResponse::default()
     };
-    for context in contexts(&request.context)? {
+    for context in contexts(&call, &request.context)? {
         let (ids, more) = starting_with(&state, &scope, context, &request.prefix);
         response
             .matches
@@ -122,7 +146,11 @@ pub(super) async fn fuzzy(mut call: Call) -> Result<Response> {
         );
         return Err(Error::refused(message));
     }
-    let (state, scope, contexts) = (call.state(), call.scope(), contexts(&request.context)?);
+    let (state, scope, contexts) = (
+        call.state(),
+        call.scope(),
+        contexts(&call, &request.context)?,
+    );
     let search = move || {
         let mut response = FuzzySearchResponse {
             index: state.index(),
@@ -186,12 +214,8 @@ impl Finder {
             "nodes" => state
                 .nodes(..)
                 .for_each(|it| self.offer(context, &it.fingerprint.name, &[&it.id()])),
-            "namespaces" => state
-                .namespaces()
-                .for_each(|it| self.offer(context, &it.name, &[])),
-            "node_pools" => state
-                .pools()
-                .for_each(|it| self.offer(context, &it.name, &[])),
+            "namespaces" => namespaces(state, scope).for_each(|it| self.offer(context, it, &[])),
+            "node_pools" => pools(state, scope).for_each(|it| self.offer(context, it, &[])),
             "allocs" => {
                 for it in state
                     .allocations()

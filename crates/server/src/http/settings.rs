@@ -6,15 +6,18 @@ use std::sync::Arc;
 use axum::response::Response;
 use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
 use muster_model::Index;
+use muster_model::acl::{Capability, Level, PoolAction};
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
 use muster_state::{Command, Refusal, State};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::call::{Call, Verb, done};
+use super::call::{Verb, done};
+use super::gate::Gate;
 use super::list::{self, Cursor, Row, names_from};
 use super::{Error, Result, jobs, nodes};
+use crate::access::Rule;
 use crate::store::{Topic, WriteError};
 
 const MAX_NAME_LENGTH: usize = 128;
@@ -32,12 +35,17 @@ trait Named: Clone + Serialize + Send + Sync + 'static {
     const KIND: &str;
 
     fn name(&self) -> &String;
+    fn reader(name: &str) -> Rule<'_>;
     fn all(state: &State) -> impl DoubleEndedIterator<Item = &Arc<Self>> + Send;
     fn last_change(state: &State) -> Index;
 }
 
 impl Named for Namespace {
     const KIND: &str = "Namespace";
+
+    fn reader(name: &str) -> Rule<'_> {
+        Rule::SeesNamespace(name)
+    }
 
     fn name(&self) -> &String {
         &self.name
@@ -54,6 +62,10 @@ impl Named for Namespace {
 
 impl Named for Pool {
     const KIND: &str = "node pool";
+
+    fn reader(name: &str) -> Rule<'_> {
+        Rule::Pool(name, PoolAction::Read)
+    }
 
     fn name(&self) -> &String {
         &self.name
@@ -78,16 +90,20 @@ impl<T: Named> Row for T {
     }
 }
 
-async fn list<T: Named>(call: Call) -> Result<Response> {
+async fn list<T: Named>(gate: Gate) -> Result<Response> {
+    let call = gate.allow(Rule::Filtered)?;
+    let scope = call.scope();
     let names = Cursor::of(&call)?.ids(Some(names_from(call.prefix())))?;
     let rows = list::rows(move |state| {
-        names.walk(|names| T::all(state).filter(move |it| names.contains(it.name())))
+        let visible = T::all(state).filter(move |it| scope.shows(state, T::reader(it.name())));
+        names.walk(|names| visible.filter(move |it| names.contains(it.name())))
     });
     let reading = call.read(Topic::Settings, T::last_change).await?;
     list::answer(&call, reading, rows, |_, it| it.clone()).await
 }
 
-async fn read<T: Named>(call: Call, name: &str) -> Result<Response> {
+async fn read<T: Named>(gate: Gate, name: &str) -> Result<Response> {
+    let call = gate.allow(T::reader(name))?;
     let reading = call.read(Topic::Settings, T::last_change).await?;
     let found = T::all(&reading.state).find(|it| it.name() == name);
     Ok(call.answer(reading.index, reading.found(T::KIND, found)?))
@@ -126,30 +142,46 @@ fn checked_namespace(body: Value, in_path: &[&str]) -> Result<Box<Namespace>> {
     }
 }
 
-pub(super) async fn route_namespaces(mut call: Call, rest: &[&str]) -> Result<Response> {
-    match (call.verb, rest) {
-        (Verb::Get, []) => list::<Namespace>(call).await,
-        (Verb::Get, [name]) => read::<Namespace>(call, name).await,
+pub(super) async fn route_namespaces(gate: Gate, rest: &[&str]) -> Result<Response> {
+    match (gate.verb(), rest) {
+        (Verb::Get, []) => list::<Namespace>(gate).await,
+        (Verb::Get, [name]) => read::<Namespace>(gate, name).await,
         (Verb::Put, [] | [_]) => {
+            let mut call = gate.allow(Rule::Management)?;
             let namespace = checked_namespace(call.body().await?, rest)?;
+            call.concerns("namespace", &namespace.name);
             Ok(done(&call.write(Command::PutNamespace(namespace)).await?))
         }
-        (Verb::Delete, [name]) => Ok(done(
-            &call.write(Command::DeleteNamespace((*name).into())).await?,
-        )),
+        (Verb::Delete, [name]) => {
+            let call = gate.allow(Rule::Management)?;
+            Ok(done(
+                &call.write(Command::DeleteNamespace((*name).into())).await?,
+            ))
+        }
         (Verb::Delete, []) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }
 }
 
-pub(super) async fn route_pools(mut call: Call, rest: &[&str]) -> Result<Response> {
-    match (call.verb, rest) {
-        (Verb::Get, []) => list::<Pool>(call).await,
-        (Verb::Get, [name]) => read::<Pool>(call, name).await,
-        (Verb::Get, [name, "nodes"]) => nodes::list(call, Some(name)).await,
-        (Verb::Get, [name, "jobs"]) => jobs::list(call, Some(name)).await,
+pub(super) async fn route_pools(gate: Gate, rest: &[&str]) -> Result<Response> {
+    match (gate.verb(), rest) {
+        (Verb::Get, []) => list::<Pool>(gate).await,
+        (Verb::Get, [name]) => read::<Pool>(gate, name).await,
+        (Verb::Get, [name, "nodes"]) => {
+            let call = gate.allow(Rule::Node(Level::Read))?;
+            call.require(Pool::reader(name))?;
+            nodes::list(call, Some(name)).await
+        }
+        (Verb::Get, [name, "jobs"]) => {
+            let call = gate.allow(Rule::Listing(Capability::ListJobs))?;
+            call.require(Pool::reader(name))?;
+            jobs::list(call, Some(name)).await
+        }
         (Verb::Put, [] | [_]) => {
+            let mut call = gate.allow(Rule::WritesPools)?;
             let pool: Box<Pool> = call.body().await?;
+            call.concerns("pool", &pool.name);
+            call.require(Rule::Pool(&pool.name, PoolAction::Write))?;
             if let Some(fault) = fault(&pool.name, "-_", &pool.description, rest) {
                 return Err(Error::bad_request(format!(
                     "invalid node pool {:?}: {fault}",
@@ -163,16 +195,20 @@ pub(super) async fn route_pools(mut call: Call, rest: &[&str]) -> Result<Respons
                     .map_err(Error::blaming_request)?,
             ))
         }
-        (Verb::Delete, [name]) => Ok(done(
-            &call.write(Command::DeletePool((*name).into())).await?,
-        )),
+        (Verb::Delete, [name]) => {
+            let call = gate.allow(Rule::Pool(name, PoolAction::Delete))?;
+            Ok(done(
+                &call.write(Command::DeletePool((*name).into())).await?,
+            ))
+        }
         (_, [] | [_, "nodes" | "jobs"]) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }
 }
 
-pub(super) async fn route_scheduler(mut call: Call) -> Result<Response> {
-    if call.verb == Verb::Get {
+pub(super) async fn route_scheduler(gate: Gate) -> Result<Response> {
+    if gate.verb() == Verb::Get {
+        let call = gate.allow(Rule::Operator(Level::Read))?;
         let reading = call
             .read(Topic::Settings, |state| {
                 state.scheduler_config().modify_index
@@ -188,7 +224,7 @@ pub(super) async fn route_scheduler(mut call: Call) -> Result<Response> {
             },
         ));
     }
-    call = call.only(Verb::Put)?;
+    let mut call = gate.put(Rule::Operator(Level::Write))?;
     let (check_index, config) = (call.parsed("cas")?, call.body().await?);
     let update = match call
         .write(Command::SetSchedulerConfig {

@@ -25,6 +25,7 @@ pub(crate) enum Topic {
     Deployments,
     Deployment(DeploymentId),
     JobDeployments(JobKey),
+    Access,
     Nodes,
     Node(NodeId),
     /// Namespaces, pools and the scheduler's configuration, all of which change rarely.
@@ -58,6 +59,7 @@ fn topics_of(change: &Change, mut touch: impl FnMut(Topic)) {
             touch(Topic::Deployment(delta.latest().id));
             touch(Topic::JobDeployments(delta.latest().job.clone()));
         }
+        Change::Access => touch(Topic::Access),
         Change::Node(delta) => {
             touch(Topic::Nodes);
             touch(Topic::Node(delta.latest().id()));

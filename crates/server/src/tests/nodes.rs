@@ -58,7 +58,7 @@ impl FakeNode {
     async fn dial(server: &Server, secret: &str) -> Self {
         let echo = Router::new().fallback(async |uri: axum::http::Uri| uri.to_string());
         let mut node = Self(
-            link::connect(&server.rpc_address().to_string(), echo)
+            link::connect(&Default::default(), &server.rpc_address().to_string(), echo)
                 .await
                 .unwrap(),
         );
@@ -66,6 +66,7 @@ impl FakeNode {
         node.send(ToServer::Register(Registration {
             fingerprint,
             secret,
+            open_api: false,
         }))
         .await;
         node

@@ -97,6 +97,7 @@ impl Transaction<'_> {
                 unhealthy,
             } => self.set_health(id, &healthy, &unhealthy)?,
 
+            Command::Access(command) => self.change_access(*command)?,
             Command::PutNamespace(namespace) => self.put_namespace(*namespace),
             Command::DeleteNamespace(name) => self.delete_namespace(&name)?,
             Command::PutPool(pool) => self.put_pool(*pool)?,

@@ -1,4 +1,4 @@
-//! Namespaces, pools and the scheduler's configuration.
+//! Namespaces, pools, access control and the scheduler's configuration.
 
 use std::sync::Arc;
 
@@ -8,9 +8,15 @@ use muster_model::pool::{ALL_POOLS, DEFAULT_POOL, Pool};
 use muster_model::scheduler_config::SchedulerConfig;
 
 use super::{Transaction, not_found};
-use crate::{Change, Delta, JobStatus, Refusal};
+use crate::{AccessCommand, Change, Delta, JobStatus, Refusal};
 
 impl Transaction<'_> {
+    pub(super) fn change_access(&mut self, command: AccessCommand) -> Result<(), Refusal> {
+        Arc::make_mut(&mut self.state.access).apply(command, self.index)?;
+        self.changes.push(Change::Access);
+        Ok(())
+    }
+
     pub(super) fn put_namespace(&mut self, mut namespace: Namespace) {
         let old = self.state.namespace(&namespace.name).cloned();
         namespace.create_index = old.as_ref().map_or(self.index, |old| old.create_index);

@@ -1,6 +1,7 @@
 //! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
 
 mod rules;
+mod security;
 mod settings;
 mod unused;
 mod value;
@@ -216,13 +217,14 @@ mod tests {
                 "server { heartbeat_grace = \"soon\" }",
                 "server.heartbeat_grace: ",
             ),
+            ("# old Mac\racl { enabled = 2 }\r", "acl.enabled: "),
+            ("tls { rpc = true }", "tls.ca_file"),
+            ("tls { rpc_upgrade_mode = true }", "tls.rpc_upgrade_mode: "),
+            ("bind_addr = \"0.0.0.0\"", "allow_insecure_network"),
             (
-                "acl { enabled = true }",
-                "acl.enabled: muster has no access control",
+                "acl { enabled = true }\naddresses { rpc = \"192.0.2.1\" }",
+                "192.0.2.1:4647 without tls.http and tls.rpc",
             ),
-            ("# old Mac\racl { enabled = true }\r", "acl.enabled: "),
-            ("tls { rpc = true }", "tls.rpc: "),
-            ("bind_addr = \"0.0.0.0\"", "loopback"),
             (
                 "server { bootstrap_expect = 3 }",
                 "server.bootstrap_expect: ",

@@ -5,6 +5,9 @@ use muster_model::pool::ALL_POOLS;
 use muster_model::scheduler_config::Algorithm;
 use muster_node::HostNetwork;
 
+use super::security::{
+    audit_delivery, audit_format, audit_type, tls_version, upgrade_mode, verify_hostname,
+};
 use super::settings::{RPC_PORT, Settings};
 use super::unused::ignored;
 use super::value::{Field, Outcome, Problem, invalid, refuse_if, with_port};
@@ -30,11 +33,11 @@ const RULES: &[(&str, Rule)] = rules! {
     "region" => (server.region = name),
     "datacenter" => (server.datacenter = name),
     "data_dir" => (data_dir = absolute_path),
-    "bind_addr" => (bind = loopback),
+    "bind_addr" => (bind = ip),
     "log_level" => (log_level),
-    "addresses.http" => (http.ip = loopback),
-    "addresses.rpc" => (rpc.ip = loopback),
-    "addresses.serf" => (serf.ip = loopback),
+    "addresses.http" => (http.ip = ip),
+    "addresses.rpc" => (rpc.ip = ip),
+    "addresses.serf" => (serf.ip = ip),
     "advertise.http" => (advertise_http),
     "advertise.rpc" => (rpc.advertised = text),
     "advertise.serf" => (serf.advertised = text),
@@ -43,9 +46,29 @@ const RULES: &[(&str, Rule)] = rules! {
     "ports.serf" => (serf.port = port),
     "limits.http_max_conns_per_client" => (http_connections_per_client = count),
     "limits.rpc_max_conns_per_client" => (rpc_limit),
-    "acl.enabled" => (access_control),
-    "tls.http" => (encryption),
-    "tls.rpc" => (encryption),
+
+    "allow_insecure_network" => (security.allow_insecure_network = flag),
+    "http_allowed_hosts" => (security.allowed_hosts = texts),
+    "acl.enabled" => (server.acl.enabled = flag),
+    "acl.token_min_expiration_ttl" => (server.acl.min_lifetime = period),
+    "acl.token_max_expiration_ttl" => (server.acl.max_lifetime = period),
+    "server.acl_token_gc_threshold" => (server.collection.tokens = duration),
+    "tls.http" => (security.tls.http = flag),
+    "tls.rpc" => (security.tls.rpc = flag),
+    "tls.ca_file" => (security.tls.ca_file = text),
+    "tls.cert_file" => (security.tls.cert_file = text),
+    "tls.key_file" => (security.tls.key_file = text),
+    "tls.verify_https_client" => (security.tls.verify_https_client = flag),
+    "tls.verify_server_hostname" => (verify_hostname),
+    "tls.rpc_upgrade_mode" => (upgrade_mode),
+    "tls.tls_min_version" => (tls_version),
+    "audit.enabled" => (security.audits = flag),
+    "audit.sink.*.type" => (audit_type),
+    "audit.sink.*.format" => (audit_format),
+    "audit.sink.*.delivery_guarantee" => (audit_delivery),
+    "audit.sink.*.path" => (security.audit.path = absolute_path),
+    "audit.sink.*.rotate_bytes" => (security.audit.rotate_bytes = number(1024..=usize::MAX)),
+    "audit.sink.*.rotate_max_files" => (security.audit.rotate_files = count),
 
     "server.enabled" => (runs_server = flag),
     "server.bootstrap_expect" => (bootstrap_expect),
@@ -149,20 +172,6 @@ fn rpc_limit(_: &mut Settings, field: Field<'_>) -> Outcome {
     } else {
         ignored()
     }
-}
-
-fn access_control(_: &mut Settings, field: Field<'_>) -> Outcome {
-    refuse_if(
-        field.flag()?,
-        "muster has no access control, and will not run as if it had",
-    )
-}
-
-fn encryption(_: &mut Settings, field: Field<'_>) -> Outcome {
-    refuse_if(
-        field.flag()?,
-        "muster does not speak TLS, and will not fall back to plain text",
-    )
 }
 
 fn user_restriction(_: &mut Settings, field: Field<'_>) -> Outcome {

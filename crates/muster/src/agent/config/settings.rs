@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use miette::{Result, bail, ensure};
 use tracing::level_filters::LevelFilter;
 
+use super::security::Security;
 use super::value::with_port;
 
 pub(super) const RPC_PORT: u16 = 4647;
@@ -46,6 +47,7 @@ pub(crate) struct Settings {
     pub(super) serf: Endpoint,
     /// Zero for no limit.
     pub(crate) http_connections_per_client: usize,
+    pub(crate) security: Security,
     pub(crate) log_level: LevelFilter,
     pub(super) streams_events: bool,
     pub(super) bootstraps: bool,
@@ -76,6 +78,7 @@ impl Default for Settings {
             rpc: Endpoint::at(RPC_PORT),
             serf: Endpoint::at(4648),
             http_connections_per_client: 100,
+            security: Security::default(),
             log_level: LevelFilter::INFO,
             streams_events: true,
             bootstraps: false,
@@ -114,7 +117,7 @@ impl Settings {
         given.unwrap_or_else(|| bound.to_string())
     }
 
-    fn address_of(&self, endpoint: &Endpoint) -> SocketAddr {
+    pub(super) fn address_of(&self, endpoint: &Endpoint) -> SocketAddr {
         SocketAddr::new(endpoint.ip.unwrap_or(self.bind), endpoint.port)
     }
 
@@ -124,6 +127,7 @@ impl Settings {
             return Err(refusal);
         }
         self.check_roles()?;
+        self.check_security()?;
         ensure!(
             !self.node.dynamic_ports.is_empty(),
             "client.min_dynamic_port is above client.max_dynamic_port"

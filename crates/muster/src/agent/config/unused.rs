@@ -5,22 +5,20 @@ use super::value::{Field, Outcome, Problem};
 /// These only turn off something that muster never does, or tune something that is refused.
 const MOOT: &str = "
     disable_anonymous_signature disable_update_check
-    acl.policy_ttl acl.replication_token acl.role_ttl acl.token_max_expiration_ttl
-    acl.token_min_expiration_ttl acl.token_ttl
-    tls.ca_file tls.cert_file tls.key_file tls.rpc_upgrade_mode tls.tls_cipher_suites
-    tls.tls_min_version tls.tls_prefer_server_cipher_suites tls.verify_https_client
-    tls.verify_server_hostname
+    acl.policy_ttl acl.replication_token acl.role_ttl acl.token_ttl
+    tls.tls_prefer_server_cipher_suites
     client.disable_remote_exec plugin.raw_exec.config.no_cgroups";
 
 const IGNORED: &str = "
-    audit autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
+    autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
     leave_on_interrupt leave_on_terminate log_file log_include_location log_json log_rotate_bytes
     log_rotate_duration log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility
     telemetry ui vault
+    audit.filter audit.sink.*.mode audit.sink.*.rotate_duration tls.tls_cipher_suites
     limits.https_handshake_timeout limits.rpc_handshake_timeout
     plugin.* plugin.raw_exec.args
 
-    server.acl_token_gc_threshold server.authoritative_region server.csi_plugin_gc_threshold
+    server.authoritative_region server.csi_plugin_gc_threshold
     server.csi_volume_claim_gc_interval server.csi_volume_claim_gc_threshold server.data_dir
     server.deploy_query_rate_limit server.enabled_schedulers server.encrypt
     server.job_tracked_versions server.license_path server.non_voting_server server.num_schedulers

@@ -215,14 +215,13 @@ impl<'a> Field<'a> {
         self.entries()?.into_iter().map(pair).collect()
     }
 
-    /// Anyone who can reach the API can run anything, so it stays on this machine.
-    pub(super) fn loopback(self) -> Outcome<IpAddr> {
+    pub(super) fn ip(self) -> Outcome<IpAddr> {
         let text = self.text()?;
         match text.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(address) if address.is_loopback() => Ok(address),
+            Ok(address) => Ok(address),
             _ if text == "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),
             _ => Err(Problem::Refused(format!(
-                "muster has no access control, so it listens only on a loopback address such as 127.0.0.1, not on {text:?}"
+                "must be one IP address, not {text:?}; templates are not supported"
             ))),
         }
     }

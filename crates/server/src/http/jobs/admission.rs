@@ -3,10 +3,12 @@
 use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view::{ValidateRequest, ValidateResponse};
+use muster_model::acl::{Capability, VolumeAction};
 use muster_model::job::{Job, Limits, Problem, Report};
 use muster_model::namespace::Capabilities;
 use muster_state::State;
 
+use crate::access::Rule;
 use crate::http::call::Call;
 use crate::http::{Error, Result};
 
@@ -17,7 +19,12 @@ pub(super) struct Admitted {
 }
 
 /// `named` is the id in the request's path, if it has one.
-pub(super) fn admit(call: &Call, job: Option<Job>, named: Option<&str>) -> Result<Admitted> {
+pub(super) fn admit(
+    call: &Call,
+    job: Option<Job>,
+    named: Option<&str>,
+    purpose: Capability,
+) -> Result<Admitted> {
     let job = job.ok_or_else(|| Error::bad_request("Job must be specified"))?;
     if job.id.is_none() {
         return Err(Error::bad_request("Job ID hasn't been provided"));
@@ -25,7 +32,10 @@ pub(super) fn admit(call: &Call, job: Option<Job>, named: Option<&str>) -> Resul
     if named.is_some_and(|id| id != job.id()) {
         return Err(Error::bad_request("Job ID does not match name"));
     }
-    let (job, report) = examine(call, job)?;
+    let (job, report) = examine(call, job, purpose)?;
+    if purpose != Capability::PlanJob {
+        check_volumes(call, &job)?;
+    }
     match report.error_text() {
         Some(text) => Err(Error::refused(text)),
         None => Ok(Admitted {
@@ -35,12 +45,23 @@ pub(super) fn admit(call: &Call, job: Option<Job>, named: Option<&str>) -> Resul
     }
 }
 
+fn check_volumes(call: &Call, job: &Job) -> Result<()> {
+    let mut volumes = job.groups.iter().flat_map(|group| group.volumes.values());
+    volumes.try_for_each(|volume| {
+        let action = match volume.read_only {
+            true => VolumeAction::MountReadOnly,
+            false => VolumeAction::MountReadWrite,
+        };
+        call.require(Rule::Volume(&volume.source, action))
+    })
+}
+
 pub(in crate::http) async fn validate(mut call: Call) -> Result<Response> {
     let request: ValidateRequest = call.body().await?;
     let job = request
         .job
         .ok_or_else(|| Error::bad_request("Job must be specified"))?;
-    let (_, report) = examine(&call, job)?;
+    let (_, report) = examine(&call, job, Capability::ReadJob)?;
     Ok(call.json(&ValidateResponse {
         driver_config_validated: true,
         validation_errors: report.errors.iter().map(ToString::to_string).collect(),
@@ -57,9 +78,9 @@ pub(super) fn limits(call: &Call) -> Limits {
     }
 }
 
-/// An operator can close the cluster to new work.
+/// An operator can close the cluster to the new work of others.
 pub(super) fn check_open(call: &Call) -> Result<()> {
-    if call.state().scheduler_config().reject_job_registration {
+    if call.state().scheduler_config().reject_job_registration && !call.caller().is_management() {
         let message =
             "Job registration, dispatch, and scale are disabled by the scheduler configuration";
         return Err(Error::new(StatusCode::FORBIDDEN, message));
@@ -78,7 +99,7 @@ pub(super) fn priority(call: &Call, what: &str, priority: i32) -> Result<Option<
     Ok((priority > 0).then_some(priority))
 }
 
-fn examine(call: &Call, mut job: Job) -> Result<(Job, Report)> {
+fn examine(call: &Call, mut job: Job, purpose: Capability) -> Result<(Job, Report)> {
     let (config, state) = (&call.api.config, call.state());
     if call.text("region").is_none() {
         call.check_region(job.region())?;
@@ -91,6 +112,9 @@ fn examine(call: &Call, mut job: Job) -> Result<(Job, Report)> {
         job.priority = Some(config.jobs.default_priority);
     }
     job.canonicalize();
+    call.concerns("namespace", job.namespace());
+    call.concerns("job", job.id());
+    call.require(Rule::In(job.namespace(), purpose))?;
     // Only the server makes children; one that is submitted again stays what it was.
     if !job.parent_id().is_empty() || job.dispatched {
         let known = state.job(&job.key()).map(|record| record.job());

@@ -7,6 +7,7 @@ use muster_api::view::{
     EvaluateRequest, IndexResponse, JobResponse, RegisterRequest, RevertRequest, ScaleRequest,
     StableRequest, Submission, TagRequest, TagResponse,
 };
+use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::job::Job;
 use muster_state::{Command, Outcome, Refusal, Registration, Scaling, Source};
@@ -49,7 +50,7 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
     let Admitted {
         mut job,
         mut warnings,
-    } = admission::admit(&call, request.job, named)?;
+    } = admission::admit(&call, request.job, named, Capability::RegisterJob)?;
     if request.preserve_resources
         && let Some(record) = call.state().job(&job.key())
     {
@@ -224,7 +225,12 @@ pub(super) async fn revert(mut call: Call, job: JobKey) -> Result<Response> {
         .and_then(|record| record.version(version))
     {
         // The namespace's rules or the cluster's limits may have changed since.
-        admission::admit(&call, Some(Job::clone(&earlier.job)), None)?;
+        admission::admit(
+            &call,
+            Some(Job::clone(&earlier.job)),
+            None,
+            Capability::RevertJob,
+        )?;
     }
     let outcome = call
         .write(Command::RevertJob {

@@ -8,12 +8,15 @@ mod reads;
 mod statuses;
 
 use axum::response::Response;
+use muster_model::acl::Capability::*;
 use muster_model::id::JobKey;
 
 pub(super) use self::admission::validate;
 pub(super) use self::reads::{list, with_prefix};
 use super::call::{Call, Verb, decode};
+use super::gate::Gate;
 use super::{Error, Result, allocations, deployments, evaluations};
+use crate::access::Rule::{Listing, Namespace, Somewhere};
 
 /// What may follow a job's id in a path.
 const ACTIONS: [&str; 16] = [
@@ -35,12 +38,14 @@ const ACTIONS: [&str; 16] = [
     "versions",
 ];
 
-pub(super) async fn route_all(call: Call, rest: &[&str]) -> Result<Response> {
-    match (call.verb, rest) {
-        (Verb::Get, []) => list(call, None).await,
-        (Verb::Put, []) => changes::register(call, None).await,
-        (Verb::Put, ["parse"]) => previews::parse(call).await,
-        (Verb::Get | Verb::Put, ["statuses"]) => statuses::list(call).await,
+pub(super) async fn route_all(gate: Gate, rest: &[&str]) -> Result<Response> {
+    match (gate.verb(), rest) {
+        (Verb::Get, []) => list(gate.allow(Listing(ListJobs))?, None).await,
+        (Verb::Put, []) => changes::register(gate.allow(Somewhere(RegisterJob))?, None).await,
+        (Verb::Put, ["parse"]) => previews::parse(gate.allow(Somewhere(ParseJob))?).await,
+        (Verb::Get | Verb::Put, ["statuses"]) => {
+            statuses::list(gate.allow(Listing(ReadJob))?).await
+        }
         (_, [] | ["parse" | "statuses"]) => Err(Error::wrong_method()),
         _ => Err(Error::no_route()),
     }
@@ -52,15 +57,33 @@ fn split(path: &str) -> (&str, &str) {
     ACTIONS.into_iter().find_map(ending).unwrap_or((path, ""))
 }
 
-pub(super) async fn route(call: Call, path: &str) -> Result<Response> {
+pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
     if let Some((id, name)) = path
         .strip_suffix("/tag")
         .and_then(|path| path.rsplit_once("/versions/"))
     {
+        let call = gate.allow(Namespace(TagJobVersion))?;
         let job = call.job_key(&decode(id)?);
         return changes::tag(call, job, decode(name)?.into()).await;
     }
     let (id, action) = split(path);
+    let rule = match (gate.verb(), action) {
+        (Verb::Get, "scale") => Namespace(ReadJobScaling),
+        (Verb::Get, _) => Namespace(ReadJob),
+        // These two act in the namespace of the job that they are sent.
+        (Verb::Put, "") => Somewhere(RegisterJob),
+        (Verb::Put, "plan") => Somewhere(PlanJob),
+        (Verb::Put, "scale") => Namespace(ScaleJob),
+        (Verb::Put, "evaluate") => Namespace(EvaluateJob),
+        (Verb::Put, "revert") => Namespace(RevertJob),
+        (Verb::Put, "stable") => Namespace(StableJob),
+        (Verb::Put, "dispatch") => Namespace(DispatchJob),
+        (Verb::Put, "periodic/force") => Namespace(ForcePeriodicJob),
+        (Verb::Delete, "") if gate.flag("purge")? => Namespace(PurgeJob),
+        (Verb::Delete, "") => Namespace(DeregisterJob),
+        _ => return Err(Error::wrong_method()),
+    };
+    let call = gate.allow(rule)?;
     let job = call.job_key(&decode(id)?);
     match (call.verb, action) {
         (Verb::Get, "") => reads::read(call, job).await,

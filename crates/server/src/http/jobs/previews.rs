@@ -8,6 +8,7 @@ use muster_api::view::{
     PlanResponse,
 };
 use muster_jobspec::{Options, Source, parse_job};
+use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::job::Job;
 use muster_model::time::Timestamp;
@@ -15,6 +16,7 @@ use muster_scheduler::{DryRun, UpdateCounts, dry_run};
 use muster_state::{Refusal, State};
 
 use super::admission::{self, Admitted};
+use crate::access::Rule;
 use crate::http::call::Call;
 use crate::http::{Error, Result, allocations};
 use crate::store::now;
@@ -44,8 +46,9 @@ pub(super) async fn parse(mut call: Call) -> Result<Response> {
 
 pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
     let request: PlanRequest = call.body().await?;
-    let Admitted { job, warnings } = admission::admit(&call, request.job, Some(key.id()))?;
-    let (state, now) = (call.state(), now());
+    let Admitted { job, warnings } =
+        admission::admit(&call, request.job, Some(key.id()), Capability::PlanJob)?;
+    let (state, now, scope) = (call.state(), now(), call.scope());
     let work = move || {
         let old = state.job(&job.key()).map(|record| &**record.job());
         let trial = try_out(&state, &job, now).map_err(Error::refused)?;
@@ -74,6 +77,9 @@ pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
                 preempted_allocs: trial
                     .preempted
                     .iter()
+                    .filter(|it| {
+                        scope.shows(&state, Rule::Allocation(it.id(), Capability::ReadJob))
+                    })
                     .map(|it| allocations::stub(&state, it))
                     .collect(),
             },

@@ -39,14 +39,13 @@ pub(in crate::http) fn with_prefix<'a>(
     scope: &Scope,
     prefix: &str,
 ) -> Rows<'a, JobRecord> {
-    let prefix = prefix.to_owned();
-    match &scope.0 {
+    let (prefix, scope) = (prefix.to_owned(), scope.clone());
+    match &scope.only {
+        Some(namespace) if !scope.includes(namespace) => Box::new(std::iter::empty()),
         Some(namespace) => Box::new(state.jobs_with_prefix(namespace, &prefix)),
-        None => Box::new(
-            state
-                .jobs(..)
-                .filter(move |record| record.key.id().starts_with(&prefix)),
-        ),
+        None => Box::new(state.jobs(..).filter(move |record| {
+            record.key.id().starts_with(&prefix) && scope.covers(&record.key)
+        })),
     }
 }
 
@@ -54,7 +53,8 @@ pub(in crate::http) fn with_prefix<'a>(
 pub(in crate::http) async fn list(call: Call, pool: Option<&str>) -> Result<Response> {
     let (prefix, with_meta) = (call.prefix().to_owned(), call.flag("meta")?);
     let (first, last) = names_from(&prefix).into_inner();
-    let keys = match &call.scope().0 {
+    let scope = call.scope();
+    let keys = match &scope.only {
         Some(namespace) => JobKey::new(namespace, &first)..=JobKey::new(namespace, &last),
         None => JobKey::new("", "")..=JobKey::new(&char::MAX.to_string(), ""),
     };
@@ -68,6 +68,7 @@ pub(in crate::http) async fn list(call: Call, pool: Option<&str>) -> Result<Resp
     let rows = list::rows(move |state| {
         Box::new(keys.walk(|keys| state.jobs(keys)).filter(move |record| {
             record.key.id().starts_with(&prefix)
+                && scope.covers(&record.key)
                 && pool.as_ref().is_none_or(|pool| pool == record.job().pool())
         }))
     });

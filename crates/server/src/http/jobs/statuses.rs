@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::reads::with_prefix;
 use crate::http::Result;
-use crate::http::call::{Call, Scope, Verb};
+use crate::http::call::{Call, Verb};
 use crate::http::list::{self, Cursor, Row, age_token};
 use crate::store::Topic;
 
@@ -48,7 +48,7 @@ pub(super) async fn list(mut call: Call) -> Result<Response> {
     let scope = if named.is_empty() {
         call.scope()
     } else {
-        Scope(None)
+        call.scope().everywhere()
     };
     let ages = Cursor::of(&call)?
         .reversed()

@@ -1,0 +1,193 @@
+//! An agent's certificate and the authorities that it trusts, which can be replaced while it runs.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use rustls::client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
+
+use super::Peer;
+use super::pem::{self, Error};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Server,
+    Client,
+}
+
+impl Role {
+    /// The name that a certificate has to hold for this role.
+    pub fn certificate_name(self, region: &str) -> String {
+        let role = match self {
+            Self::Server => "server",
+            Self::Client => "client",
+        };
+        format!("{role}.{region}.nomad")
+    }
+}
+
+/// A certificate that holds this name too can register no node of another name.
+pub fn node_certificate_name(node: &str, region: &str) -> String {
+    format!("{node}.{}", Role::Client.certificate_name(region))
+}
+
+/// Nomad's `tls` block.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TlsSettings {
+    pub http: bool,
+    pub rpc: bool,
+    pub ca_file: PathBuf,
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+    /// Users of the HTTP port need a certificate too.
+    pub verify_https_client: bool,
+    pub only_tls13: bool,
+}
+
+pub struct Credentials {
+    region: String,
+    role: Role,
+    server_name: ServerName<'static>,
+    current: RwLock<Arc<Configs>>,
+}
+
+pub(super) struct Configs {
+    pub(super) dialling: Arc<ClientConfig>,
+    pub(super) agents: Arc<ServerConfig>,
+    pub(super) users: Arc<ServerConfig>,
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credentials(..)")
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but builds with a C compiler alone"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+impl Credentials {
+    pub fn load(settings: &TlsSettings, role: Role, region: &str) -> Result<Self, Error> {
+        let name = Role::Server.certificate_name(region);
+        let unfit = |_| Error::new(&settings.cert_file, format!("{name:?} cannot be its name"));
+        Ok(Self {
+            region: region.into(),
+            role,
+            server_name: ServerName::try_from(name.clone()).map_err(unfit)?,
+            current: RwLock::new(Arc::new(Configs::load(settings, role, region)?)),
+        })
+    }
+
+    /// For connections from now on. After an error the old ones stay in use.
+    pub fn reload(&self, settings: &TlsSettings) -> Result<(), Error> {
+        let configs = Configs::load(settings, self.role, &self.region)?;
+        *self.current.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(configs);
+        Ok(())
+    }
+
+    pub(super) fn current(&self) -> Arc<Configs> {
+        (self.current.read().unwrap_or_else(PoisonError::into_inner)).clone()
+    }
+
+    pub(super) fn server_name(&self) -> ServerName<'static> {
+        self.server_name.clone()
+    }
+
+    /// The role in a certificate that has been verified.
+    pub(super) fn identify(&self, certificate: &CertificateDer<'_>) -> Option<Peer> {
+        let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+        let names: Vec<_> = (certificate.valid_dns_names().map(str::to_lowercase)).collect();
+        let region = self.region.to_lowercase();
+        let holds = |role: Role| names.contains(&role.certificate_name(&region));
+        if holds(Role::Server) {
+            return Some(Peer::Server);
+        }
+        let suffix = node_certificate_name("", &region);
+        let node = names.iter().find_map(|name| name.strip_suffix(&suffix));
+        holds(Role::Client).then(|| Peer::Node(node.map(Into::into)))
+    }
+}
+
+impl Configs {
+    fn load(settings: &TlsSettings, role: Role, region: &str) -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        pem::add_authorities(&settings.ca_file, &mut roots)?;
+        let (roots, provider) = (Arc::new(roots), provider());
+        let chain = pem::certificates(&settings.cert_file)?;
+        let own = CertifiedKey::from_der(chain, pem::key(&settings.key_file)?, &provider);
+        let own = own.map_err(|error| {
+            let certificate = settings.cert_file.display();
+            let problem = format!("not a usable key for {certificate}: {error}");
+            Error::new(&settings.key_file, problem)
+        })?;
+        let unfit = |error: &dyn fmt::Display| Error::new(&settings.cert_file, error);
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
+        let verifier = verifier.build().map_err(|error| unfit(&error))?;
+        if settings.rpc {
+            let name = role.certificate_name(region);
+            check_own(&own, &name, &roots, &*verifier).map_err(|error| {
+                unfit(&format_args!(
+                    "other agents would not take it as {name}: {error}"
+                ))
+            })?;
+        }
+        let user_verifier = match settings.verify_https_client {
+            true => verifier.clone(),
+            false => WebPkiClientVerifier::no_client_auth(),
+        };
+        let user_versions = match settings.only_tls13 {
+            true => &[&version::TLS13],
+            false => rustls::ALL_VERSIONS,
+        };
+
+        let own = Arc::new(SingleCertAndKey::from(own));
+        let listening = |versions: &[_], verifier| {
+            let mut config = ServerConfig::builder_with_provider(provider.clone())
+                .with_protocol_versions(versions)
+                .map_err(|error| unfit(&error))?
+                .with_client_cert_verifier(verifier)
+                .with_cert_resolver(own.clone());
+            // A resumed session would outlive its certificate's expiry.
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+            Ok(Arc::new(config))
+        };
+        let mut dialling = ClientConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&[&version::TLS13])
+            .map_err(|error| unfit(&error))?
+            .with_root_certificates(roots)
+            .with_client_cert_resolver(own.clone());
+        dialling.resumption = Resumption::disabled();
+        Ok(Self {
+            dialling: Arc::new(dialling),
+            agents: listening(&[&version::TLS13], verifier)?,
+            users: listening(user_versions, user_verifier)?,
+        })
+    }
+}
+
+/// Judges a certificate as other agents will, so that the error comes where the file is.
+fn check_own(
+    own: &CertifiedKey,
+    name: &str,
+    roots: &Arc<RootCertStore>,
+    as_caller: &dyn ClientCertVerifier,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let (leaf, rest) = own.cert.split_first().ok_or("it is empty")?;
+    let (name, now) = (ServerName::try_from(name)?, UnixTime::now());
+    let as_callee =
+        WebPkiServerVerifier::builder_with_provider(roots.clone(), provider()).build()?;
+    as_callee.verify_server_cert(leaf, rest, &name, &[], now)?;
+    as_caller.verify_client_cert(leaf, rest, now)?;
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Access control for what an agent answers itself. Only servers know tokens, so they are asked.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{Method, Uri, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use muster_api::identity::TOKEN_HEADER;
+use muster_model::id::NodeId;
+
+use super::roles::Roles;
+use super::routes::ask_server;
+
+/// `stale`, because an agent is looked into most when there is no leader.
+const CHECK: &str = "/v1/acl/check/agent?stale";
+
+/// Middleware that requires agent:read of a GET, and agent:write of anything else.
+pub(super) async fn agent(
+    State(roles): State<Arc<Roles>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if roles.settings.server.acl.enabled {
+        let mut question = Request::default();
+        *question.uri_mut() = Uri::from_static(CHECK);
+        if request.method() != Method::GET {
+            *question.method_mut() = Method::PUT;
+        }
+        for (name, value) in request.headers() {
+            if name == TOKEN_HEADER || name == header::AUTHORIZATION {
+                question.headers_mut().append(name, value.clone());
+            }
+        }
+        let verdict = ask_server(roles, question).await;
+        if !verdict.status().is_success() {
+            return verdict;
+        }
+    }
+    next.run(request).await
+}
+
+/// So that a server knows which node was meant.
+pub(super) fn addressed_to(node: NodeId, mut request: Request) -> Request {
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or(""));
+    if let Ok(uri) = format!("{path}?node_id={node}&{query}").parse() {
+        *request.uri_mut() = uri;
+    }
+    request
+}

@@ -1,0 +1,234 @@
+//! A request that has not been let in yet.
+//!
+//! Handlers take a [`Call`], and the only way to one is to name a [`Rule`] here. So a route
+//! without a rule does not compile.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::Response;
+use muster_api::identity::TOKEN_HEADER;
+use muster_model::acl::Capability;
+use muster_state::State;
+use tokio::time::sleep;
+
+use super::call::{Call, Verb};
+use super::{Api, CALLER_HEADER, Error, Result};
+use crate::access::{Caller, Record, Rule};
+use crate::store::{Topic, now};
+
+/// How often a stream's token is looked at although no ACL has changed.
+const RECHECK: Duration = Duration::from_secs(10);
+/// These take a body, but change nothing.
+const QUESTIONS: [&str; 6] = [
+    "/v1/acl/check/agent",
+    "/v1/jobs/parse",
+    "/v1/jobs/statuses",
+    "/v1/search",
+    "/v1/search/fuzzy",
+    "/v1/validate/job",
+];
+
+pub(super) struct Gate(Call);
+
+/// Who a call is from. Only this module can make one.
+#[derive(Clone)]
+pub(super) struct Pass {
+    pub(super) caller: Caller,
+    /// What lists need in a namespace to show it; `None` for lists of services.
+    pub(super) listing: Option<Capability>,
+    pub(super) record: Option<Arc<Record>>,
+    /// `None` without ACLs.
+    secret: Option<Arc<str>>,
+}
+
+impl Gate {
+    pub(super) fn new(api: Arc<Api>, request: Request) -> Result<Self> {
+        let mut pass = Pass {
+            caller: Caller::UNCHECKED,
+            listing: Some(Capability::ReadJob),
+            record: None,
+            secret: None,
+        };
+        if api.config.acl.enabled {
+            pass.secret = Some(secret_in(request.headers()));
+            pass.renew(&api.store.state());
+        }
+        let mut call = Call::new(api, request, pass)?;
+        if let Some(log) = call.api.audit.clone() {
+            let (caller, namespace) = (call.pass.caller.clone(), call.namespace().to_owned());
+            let request = call.request();
+            let address = request.headers().get(CALLER_HEADER);
+            let facts = [
+                ("method", request.method().as_str()),
+                ("path", request.uri().path()),
+                ("namespace", &namespace),
+                (
+                    "address",
+                    address.and_then(|it| it.to_str().ok()).unwrap_or(""),
+                ),
+            ];
+            let record = is_audited(request).then(|| Record::new(log, &caller, facts));
+            call.pass.record = record.map(Arc::new);
+        }
+        Ok(Self(call))
+    }
+
+    pub(super) fn verb(&self) -> Verb {
+        self.0.verb
+    }
+
+    pub(super) fn has_acls(&self) -> bool {
+        self.0.pass.secret.is_some()
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Result<bool> {
+        self.0.flag(name)
+    }
+
+    /// What closes the request's entry in the audit log, however it ends.
+    pub(super) fn ending(&self) -> Option<Ending> {
+        Some(Ending {
+            record: self.0.pass.record.clone()?,
+            authenticated: self.0.caller().is_authenticated(),
+            status: None,
+        })
+    }
+
+    pub(super) fn allow(self, rule: Rule) -> Result<Call> {
+        let mut call = self.0;
+        call.require(rule)?;
+        match rule {
+            Rule::Listing(capability) | Rule::Somewhere(capability) => {
+                call.pass.listing = Some(capability)
+            }
+            Rule::Services => call.pass.listing = None,
+            _ => {}
+        }
+        // Strangers must not be able to push the rest out of the log.
+        let stranger = matches!(rule, Rule::Anyone) && !call.caller().is_authenticated();
+        if !stranger {
+            call.put_on_record()?;
+        }
+        Ok(call)
+    }
+
+    pub(super) fn get(self, rule: Rule) -> Result<Call> {
+        self.only(Verb::Get)?.allow(rule)
+    }
+
+    pub(super) fn put(self, rule: Rule) -> Result<Call> {
+        self.only(Verb::Put)?.allow(rule)
+    }
+
+    pub(super) fn only(self, verb: Verb) -> Result<Self> {
+        (self.verb() == verb)
+            .then_some(self)
+            .ok_or_else(Error::wrong_method)
+    }
+}
+
+impl Call {
+    pub(super) fn caller(&self) -> &Caller {
+        &self.pass.caller
+    }
+
+    pub(super) fn require(&self, rule: Rule) -> Result<()> {
+        if self.pass.secret.is_none() {
+            return Ok(());
+        }
+        Ok(self.caller().check(&self.state(), self.namespace(), rule)?)
+    }
+
+    pub(super) fn may(&self, rule: Rule) -> bool {
+        self.pass.secret.is_none() || self.caller().may(&self.state(), self.namespace(), rule)
+    }
+
+    pub(super) fn put_on_record(&self) -> Result<()> {
+        let begun = self.pass.record.as_deref().map_or(Ok(()), Record::begin);
+        begun.map_err(|error| Error::refused(format!("cannot write the audit log: {error}")))
+    }
+
+    /// Tells the audit log what the request acts on, where its path does not.
+    pub(super) fn concerns(&self, kind: &'static str, name: &str) {
+        if let Some(record) = &self.pass.record {
+            record.concerns(kind, name);
+        }
+    }
+
+    /// Ends once the caller has lost what `holds` asks for. A stream must not outlast that.
+    pub(super) fn lapse<F>(&self, holds: F) -> Option<impl Future<Output = ()> + use<F>>
+    where
+        F: Fn(&Caller, &State) -> bool + Send,
+    {
+        self.pass.secret.as_ref()?;
+        let (store, mut pass) = (self.api.store.clone(), self.pass.clone());
+        Some(async move {
+            let watch = store.watch([Topic::Access]);
+            while holds(pass.renew(&store.state()), &store.state()) {
+                // The end of a task, and with it of its token, rings no bell here.
+                let expiry = pass.caller.token().and_then(|token| token.expiry);
+                let left = expiry.map_or(RECHECK, |expiry| (expiry - now()).to_duration());
+                tokio::select! {
+                    () = watch.changed() => {}
+                    () = sleep(left.min(RECHECK)) => {}
+                }
+            }
+        })
+    }
+}
+
+impl Pass {
+    /// Looks the token up again.
+    pub(super) fn renew(&mut self, state: &State) -> &Caller {
+        if let Some(secret) = &self.secret {
+            self.caller = Caller::with_secret(state, secret, now());
+        }
+        &self.caller
+    }
+
+    pub(super) fn secret(&self) -> &str {
+        self.secret.as_deref().unwrap_or_default()
+    }
+}
+
+pub(super) struct Ending {
+    record: Arc<Record>,
+    authenticated: bool,
+    status: Option<StatusCode>,
+}
+
+impl Ending {
+    pub(super) fn answered(mut self, response: &Response) {
+        self.status = Some(response.status());
+    }
+}
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        let denied = self.authenticated && self.status == Some(StatusCode::FORBIDDEN);
+        (self.record).finish(self.status.map(|it| it.as_u16()), denied);
+    }
+}
+
+fn secret_in(headers: &HeaderMap) -> Arc<str> {
+    let text = |name| Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()));
+    let bearer = || {
+        let authorization = text(header::AUTHORIZATION.as_str())?;
+        let (scheme, token) = authorization.split_once(' ')?;
+        (scheme.eq_ignore_ascii_case("bearer")).then(|| token.trim().into())
+    };
+    let own = text(TOKEN_HEADER).filter(|token| !token.is_empty());
+    own.map(Into::into).or_else(bearer).unwrap_or_default()
+}
+
+fn is_audited(request: &Request) -> bool {
+    let path = request.uri().path();
+    if request.method() != Method::GET {
+        return !QUESTIONS.contains(&path);
+    }
+    let acts = || path.ends_with("/exec") || path.ends_with("/gc");
+    path.starts_with("/v1/operator/snapshot") || (path.starts_with("/v1/client/") && acts())
+}
