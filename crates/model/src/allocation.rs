@@ -10,6 +10,7 @@ use crate::job::{Job, TaskGroup};
 use crate::metrics::{Metrics, NodeScore};
 use crate::queue::QueuePath;
 use crate::resources::{Grant, Resources};
+use crate::service::Instance;
 use crate::task_state::TaskState;
 use crate::time::{Span, Timestamp};
 use crate::word::words;
@@ -174,6 +175,27 @@ pub struct Health {
     pub deployment: Option<DeploymentId>,
 }
 
+/// How far an allocation has got with taking over from those before it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HandOver {
+    /// What it waits for now, as a sentence for users.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub waiting: String,
+    pub disk: DiskStage,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiskStage {
+    #[default]
+    Absent,
+    /// It has copied what it could while its predecessor ran, which may now stop.
+    CopiedAhead,
+    /// It has the data on its own disk, or has given up on it. The source may now delete it.
+    Inherited,
+}
+
 /// A node's whole account of one allocation. Each report replaces the one before.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
@@ -185,6 +207,10 @@ pub struct Report {
     pub tasks: BTreeMap<String, TaskState>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Instance>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hand_over: Option<Box<HandOver>>,
 }
 
 /// What has happened to an allocation since it was placed. Boxed, because a fresh one has none.
@@ -199,6 +225,10 @@ pub struct Progress {
     pub tasks: BTreeMap<String, TaskState>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Instance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hand_over: Option<Box<HandOver>>,
     /// Set once the scheduler no longer wants it to run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<StopReason>,
@@ -220,6 +250,8 @@ static NO_PROGRESS: Progress = Progress {
     prepared: false,
     tasks: BTreeMap::new(),
     health: None,
+    services: Vec::new(),
+    hand_over: None,
     stop: None,
     transition: Transition {
         migrate: false,
@@ -367,6 +399,25 @@ impl<T> Allocation<T> {
     /// `None` until there is a verdict.
     pub fn is_healthy(&self) -> Option<bool> {
         self.progress().health.map(|health| health.healthy)
+    }
+
+    /// What it has in the registry, which is nothing once its node cannot vouch for it.
+    pub fn services(&self) -> &[Instance] {
+        match self.status() {
+            ClientStatus::Pending | ClientStatus::Running => &self.progress().services,
+            _ => &[],
+        }
+    }
+
+    pub fn disk_stage(&self) -> DiskStage {
+        let hand_over = self.progress().hand_over.as_ref();
+        hand_over.map(|it| it.disk).unwrap_or_default()
+    }
+
+    /// Whether its directory, rather than a predecessor's, has the slot's data.
+    pub fn holds_disk(&self) -> bool {
+        let mut tasks = self.progress().tasks.values();
+        self.disk_stage() == DiskStage::Inherited || tasks.any(|task| task.started.is_some())
     }
 
     /// When its last task ended, or failing that when it last changed.

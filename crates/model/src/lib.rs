@@ -17,9 +17,11 @@ pub mod pool;
 pub mod queue;
 pub mod resources;
 pub mod scheduler_config;
+pub mod service;
 pub mod suggest;
 pub mod task_state;
 pub mod time;
+pub mod variable;
 mod word;
 
 /// A position in the replicated log. The API shows it as `CreateIndex`, `ModifyIndex` and so on.

@@ -132,7 +132,7 @@ impl Contact {
                 session.in_flight = false;
                 node.allocations.committed(node);
             }
-            ToNode::Committed { .. } => {}
+            ToNode::Committed { .. } | ToNode::Answers(_) => {}
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 node.allocations.assign(node, assignments);

@@ -124,6 +124,12 @@ impl Node {
         routes::is_local(&self.shared, uri)
     }
 
+    /// Whether a request brings a token that the node checks for itself, and so needs no ACL token.
+    pub fn checks_token(uri: &Uri) -> bool {
+        let parts: Vec<_> = uri.path().split('/').collect();
+        matches!(parts[..], ["", "v1", "client", "allocation", _, "disk"])
+    }
+
     /// The way to a server's API. Waits until the node is registered.
     pub async fn tunnel(&self) -> Tunnel {
         let mut tunnel = self.shared.tunnel.subscribe();

@@ -146,6 +146,7 @@ impl Planner {
             | Change::Evaluation(_)
             | Change::Deployment(_)
             | Change::Access
+            | Change::Variable(_)
             | Change::Namespace(_) => (),
         }
     }

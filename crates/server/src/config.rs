@@ -7,6 +7,8 @@ use std::time::Duration;
 use muster_api::transport::Transport;
 use muster_model::scheduler_config::SchedulerConfig;
 
+use crate::Keyring;
+
 const MIB: usize = 1024 * 1024;
 
 #[derive(Clone, Debug)]
@@ -30,6 +32,8 @@ pub struct Config {
     pub default_scheduler_config: SchedulerConfig,
     /// How many log entries' events are kept for replay; 0 turns the event stream off.
     pub event_buffer_size: usize,
+    /// `variables_key_file`. If it is empty, the cluster makes a key and keeps it in its log.
+    pub keyring: Keyring,
     pub max_request_bytes: usize,
     /// No snapshot is taken until the log has grown by this much since the last one.
     pub min_snapshot_log_bytes: u64,
@@ -52,6 +56,7 @@ impl Config {
             collection: Collection::default(),
             default_scheduler_config: SchedulerConfig::initial(),
             event_buffer_size: 100,
+            keyring: Keyring::default(),
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
         }

@@ -44,6 +44,8 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         Command::DeletePool(_) => "NodePoolDeleted",
         Command::Plan(_) => "PlanResult",
         Command::Access(_)
+        | Command::WriteVariable { .. }
+        | Command::OfferVariablesKey(_)
         | Command::PutNamespace(_)
         | Command::DeleteNamespace(_)
         | Command::SetSchedulerConfig { .. } => "",
@@ -83,7 +85,9 @@ fn makes_event(change: &Change) -> bool {
         Change::Allocation(delta) => delta.after().is_some(),
         Change::Evaluation(delta) => delta.after().is_some(),
         Change::Deployment(delta) => delta.after().is_some(),
-        Change::Access | Change::Namespace(_) | Change::SchedulerConfig => false,
+        Change::Access | Change::Variable(_) | Change::Namespace(_) | Change::SchedulerConfig => {
+            false
+        }
     }
 }
 

@@ -153,6 +153,8 @@ fn report(allocation: &Allocation, status: ClientStatus) -> Report {
         id: allocation.id(),
         status,
         prepared: true,
+        services: Vec::new(),
+        hand_over: None,
         tasks: (group
             .tasks
             .iter()

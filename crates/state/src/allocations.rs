@@ -13,6 +13,8 @@ pub struct Allocations {
     by_id: OrdMap<AllocId, Arc<Allocation>>,
     by_job: OrdMap<(JobKey, AllocId), Arc<Allocation>>,
     by_node: OrdMap<(NodeId, AllocId), Arc<Allocation>>,
+    /// By namespace and the service's name.
+    by_service: OrdMap<(String, String, AllocId), Arc<Allocation>>,
 }
 
 impl Allocations {
@@ -43,19 +45,46 @@ impl Allocations {
         self.by_job.values()
     }
 
+    /// Each service of a namespace from the name `first` on, once for each allocation that offers it.
+    pub fn offering<'a>(
+        &'a self,
+        namespace: &'a str,
+        first: &str,
+    ) -> impl Iterator<Item = (&'a str, &'a Arc<Allocation>)> + use<'a> {
+        let first = (namespace.to_owned(), first.to_owned(), AllocId::MIN);
+        (self.by_service.range(first..))
+            .take_while(move |(key, _)| key.0 == namespace)
+            .map(|(key, allocation)| (key.1.as_str(), allocation))
+    }
+
     pub(crate) fn put(&mut self, allocation: Arc<Allocation>) -> Option<Arc<Allocation>> {
         let id = allocation.id();
         self.by_job
             .insert((allocation.key().clone(), id), allocation.clone());
         self.by_node
             .insert((allocation.node(), id), allocation.clone());
-        self.by_id.insert(id, allocation)
+        let old = self.by_id.insert(id, allocation.clone());
+        for key in old.iter().flat_map(|old| service_keys(old)) {
+            self.by_service.remove(&key);
+        }
+        for key in service_keys(&allocation) {
+            self.by_service.insert(key, allocation.clone());
+        }
+        old
     }
 
+    /// Only for one that has ended, and so offers no services.
     pub(crate) fn remove(&mut self, id: AllocId) -> Option<Arc<Allocation>> {
         let allocation = self.by_id.remove(&id)?;
         self.by_job.remove(&(allocation.key().clone(), id));
         self.by_node.remove(&(allocation.node(), id));
         Some(allocation)
     }
+}
+
+fn service_keys(allocation: &Allocation) -> impl Iterator<Item = (String, String, AllocId)> {
+    allocation.services().iter().map(|instance| {
+        let namespace = allocation.key().namespace();
+        (namespace.into(), instance.name.clone(), allocation.id())
+    })
 }

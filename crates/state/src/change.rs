@@ -8,6 +8,7 @@ use muster_model::evaluation::Evaluation;
 use muster_model::namespace::Namespace;
 use muster_model::node::Node;
 use muster_model::pool::Pool;
+use muster_model::variable::Variable;
 
 use crate::JobRecord;
 
@@ -21,6 +22,7 @@ pub enum Change {
     Node(Delta<Node>),
     /// To a policy, a role or a token.
     Access,
+    Variable(Delta<Variable>),
     Namespace(Delta<Namespace>),
     Pool(Delta<Pool>),
     SchedulerConfig,

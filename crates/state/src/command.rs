@@ -13,6 +13,7 @@ use muster_model::node::{DrainSpec, Fingerprint, SecretHash};
 use muster_model::pool::Pool;
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Timestamp;
+use muster_model::variable::{Key, Sealed};
 use serde::{Deserialize, Serialize};
 
 use crate::{AccessCommand, Plan, Source};
@@ -120,6 +121,16 @@ pub enum Command {
     },
 
     Access(Box<AccessCommand>),
+    /// Without `items`, deletes. A `check_index` of 0 means that the variable must not exist.
+    WriteVariable {
+        namespace: String,
+        path: String,
+        items: Option<Sealed>,
+        check_index: Option<Index>,
+    },
+    /// Taken only if the cluster has no key for variables yet.
+    OfferVariablesKey(Key),
+
     PutNamespace(Box<Namespace>),
     DeleteNamespace(String),
     PutPool(Box<Pool>),

@@ -10,10 +10,12 @@ mod change;
 mod command;
 mod deployments;
 mod evaluations;
+mod hand_over;
 mod job_record;
 mod plan;
 mod snapshot;
 mod state;
+mod variables;
 
 pub use access::{Access, AccessCommand};
 pub use allocations::Allocations;

@@ -12,6 +12,7 @@ use muster_model::namespace::Namespace;
 use muster_model::node::Node;
 use muster_model::pool::Pool;
 use muster_model::scheduler_config::SchedulerConfig;
+use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
 use crate::access::AccessRecord;
@@ -37,6 +38,8 @@ enum Piece {
     Job(Arc<JobRecord>),
     Evaluation(Arc<Evaluation>),
     Deployment(Arc<Deployment>),
+    Variable(Arc<Variable>),
+    VariablesKey(Key),
     /// A version that its job no longer keeps, but an allocation still runs.
     DroppedVersion(#[serde(with = "packed")] Arc<Job>),
     /// Names its job by `JobModifyIndex`, which unlike the version is unique across purges.
@@ -68,6 +71,8 @@ impl State {
         .chain(self.jobs(..).cloned().map(Piece::Job))
         .chain(self.evaluations.by_age(..).cloned().map(Piece::Evaluation))
         .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
+        .chain(self.variables(..).cloned().map(Piece::Variable))
+        .chain(self.variables_key.map(Piece::VariablesKey))
         .chain(self.allocation_pieces())
         .map(Record)
     }
@@ -153,6 +158,11 @@ impl Restore {
             }
             Piece::Evaluation(eval) => drop(state.evaluations.put(eval)),
             Piece::Deployment(deployment) => drop(state.deployments.put(deployment)),
+            Piece::Variable(variable) => {
+                let key = (variable.namespace.clone(), variable.path.clone());
+                state.variables.insert(key, variable);
+            }
+            Piece::VariablesKey(key) => state.variables_key = Some(key),
             Piece::DroppedVersion(job) => drop(self.dropped.insert(job.job_modify_index(), job)),
             Piece::Template(stored) => {
                 let job = state

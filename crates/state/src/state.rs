@@ -12,6 +12,7 @@ use muster_model::node::Node;
 use muster_model::pool::{ALL_POOLS, DEFAULT_POOL, Pool};
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Span;
+use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
 use crate::{Access, Allocations, Deployments, Epoch, Evaluations, JobRecord};
@@ -28,6 +29,8 @@ pub struct TableIndexes {
     pub nodes: Index,
     pub namespaces: Index,
     pub pools: Index,
+    pub services: Index,
+    pub variables: Index,
 }
 
 #[derive(Clone)]
@@ -47,6 +50,9 @@ pub struct State {
     pub(crate) allocations: Allocations,
     pub(crate) evaluations: Evaluations,
     pub(crate) deployments: Deployments,
+    /// By namespace and path.
+    pub(crate) variables: OrdMap<(String, String), Arc<Variable>>,
+    pub(crate) variables_key: Option<Key>,
 }
 
 impl Default for State {
@@ -72,6 +78,8 @@ impl State {
             allocations: Allocations::default(),
             evaluations: Evaluations::default(),
             deployments: Deployments::default(),
+            variables: OrdMap::new(),
+            variables_key: None,
         };
         let namespace = Namespace {
             name: DEFAULT_NAMESPACE.into(),

@@ -1,5 +1,7 @@
 //! The endpoints, each with its method, path, body and answer.
 
+use std::collections::BTreeMap;
+
 use http::Method;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
@@ -63,6 +65,20 @@ endpoints! {
     follow_file(id) GET ["client", "fs", "stream", id] -> ();
     /// A stream of frames, or with `plain` of bytes. Takes `task`, `type`, `origin`, `offset` and `follow`.
     logs(id) GET ["client", "fs", "logs", id] -> ();
+
+    /// By each check's id.
+    checks(id) GET ["client", "allocation", id, "checks"] -> BTreeMap<String, CheckResult>;
+
+    services() GET ["services"] -> Vec<ServiceList>;
+    service(name) GET ["service", name] -> Vec<ServiceRegistration>;
+
+    /// Takes `prefix`.
+    variables() GET ["vars"] -> Vec<Variable>;
+    variable(path) GET ["var", path] -> Variable;
+    /// Takes `cas`.
+    put_variable(path) PUT ["var", path] (Variable) -> Variable;
+    /// Takes `cas`.
+    delete_variable(path) DELETE ["var", path] -> IgnoredAny;
 
     evaluations() GET ["evaluations"] -> Vec<Evaluation>;
     evaluation(id) GET ["evaluation", id] -> Evaluation;

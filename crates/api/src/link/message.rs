@@ -12,6 +12,8 @@ use muster_model::node::Fingerprint;
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
+use super::{Answer, Asker, Query, Succession};
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToServer {
@@ -22,6 +24,8 @@ pub enum ToServer {
     Heartbeat,
     /// Answered by `Committed`. Reports that were not are sent again after a reconnect.
     Reports { sequence: u64, reports: Vec<Report> },
+    /// All that each of these tasks asks from now on. Answered by `Answers`, again and again.
+    Lookups(Vec<(Asker, Vec<Query>)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +49,7 @@ pub enum ToNode {
         sequence: u64,
     },
     Assignments(Assignments),
+    Answers(Vec<(Asker, Vec<(Query, Answer)>)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -91,6 +96,9 @@ pub struct Assignments {
     /// Allocations that the node's own wait for (`previous` and `waits_for` of their origin) and
     /// that have ended, are `unknown` or no longer exist. Each is named at least once on a connection.
     pub ended: Vec<AllocId>,
+    /// Those that have changed. Each starts as the default on a new connection.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub successions: Vec<(AllocId, Succession)>,
 }
 
 /// Sends each job version and template once, however many allocations point at it.

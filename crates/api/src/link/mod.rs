@@ -5,6 +5,8 @@
 //! either side may start through its [`Tunnel`] and the other answers with its `Router`.
 
 mod frames;
+mod hand_over;
+mod lookup;
 mod message;
 mod session;
 mod tunnel;
@@ -20,6 +22,8 @@ use yamux::Mode;
 use crate::transport::{Peer, Socket, Transport};
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
+pub use hand_over::{DiskGrant, DiskSource, Estate, Succession};
+pub use lookup::{Answer, Asker, MAX_QUERIES, Query};
 pub use message::{Assignments, Registration, Secret, ToNode, ToServer};
 pub use tunnel::{Tunnel, Until};
 

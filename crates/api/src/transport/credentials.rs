@@ -103,6 +103,11 @@ impl Credentials {
         self.server_name.clone()
     }
 
+    pub(super) fn client_name(&self) -> std::io::Result<ServerName<'static>> {
+        ServerName::try_from(Role::Client.certificate_name(&self.region))
+            .map_err(std::io::Error::other)
+    }
+
     /// The role in a certificate that has been verified.
     pub(super) fn identify(&self, certificate: &CertificateDer<'_>) -> Option<Peer> {
         let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;

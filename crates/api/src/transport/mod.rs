@@ -30,14 +30,27 @@ impl Transport {
 
     /// Connects to a server. Under TLS, whoever answers has to prove that it is one.
     pub async fn dial(&self, address: &str) -> io::Result<Socket> {
+        self.reach(Role::Server, address).await
+    }
+
+    /// Likewise for a node's HTTP port.
+    pub async fn dial_node(&self, address: &str) -> io::Result<Socket> {
+        self.reach(Role::Client, address).await
+    }
+
+    async fn reach(&self, role: Role, address: &str) -> io::Result<Socket> {
         let tcp = TcpStream::connect(address).await?;
         tcp.set_nodelay(true)?;
         let Some(credentials) = &self.0 else {
             return Ok(Socket::plain(tcp));
         };
         let connector = TlsConnector::from(credentials.current().dialling.clone());
-        let stream = in_time(connector.connect(credentials.server_name(), tcp)).await?;
-        Ok(Socket::secured(stream.into(), Peer::Server))
+        let (name, peer) = match role {
+            Role::Server => (credentials.server_name(), Peer::Server),
+            Role::Client => (credentials.client_name()?, Peer::Node(None)),
+        };
+        let stream = in_time(connector.connect(name, tcp)).await?;
+        Ok(Socket::secured(stream.into(), peer))
     }
 
     /// Takes up a connection from another agent. It may take seconds, so give it a task of its own.

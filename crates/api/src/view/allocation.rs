@@ -180,8 +180,10 @@ impl Allocation {
     }
 }
 
-fn client_description(progress: &model::Progress) -> &'static str {
+fn client_description(progress: &model::Progress) -> &str {
+    let waiting = progress.hand_over.as_ref().map_or("", |it| &it.waiting);
     match progress.status {
+        ClientStatus::Pending if !waiting.is_empty() => waiting,
         ClientStatus::Pending if progress.tasks.is_empty() => "",
         ClientStatus::Pending => "No tasks have started",
         ClientStatus::Running => "Tasks are running",

@@ -17,8 +17,10 @@ mod metrics;
 mod node;
 mod node_agent;
 mod resources;
+mod service;
 mod shape;
 mod task_state;
+mod variable;
 
 pub use acl::*;
 pub use allocation::*;
@@ -34,5 +36,7 @@ pub use metrics::*;
 pub use node::*;
 pub use node_agent::*;
 pub use resources::*;
+pub use service::*;
 pub use shape::Date;
 pub use task_state::*;
+pub use variable::*;

@@ -2,13 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use super::schema::{blocks, or_unset};
+use super::schema::{blocks, choices, or_unset};
 use super::{
     Affinity, Config, Constraint, Consul, Disconnect, MigrateStrategy, Network, ReschedulePolicy,
     RestartPolicy, Service, Spread, Task, TextMap, UpdateStrategy,
 };
 use crate::Index;
 use crate::time::Span;
+
+const DEFAULT_MIGRATE_TIMEOUT: Span = Span::minutes(10);
+
+choices! {
+    /// What a replacement does when its predecessor's data cannot be had.
+    pub enum MigrateFailure {
+        StartEmpty = "start_empty",
+        Fail = "fail",
+    }
+}
 
 blocks! {
     pub struct TaskGroup {
@@ -44,6 +54,8 @@ blocks! {
         sticky: Option<bool> = "Sticky" -> bool = false,
         migrate: Option<bool> = "Migrate" -> bool = false,
         size_mb: Option<i64> = "SizeMB" as "size" -> i64 = 300,
+        migrate_timeout: Option<Span> = "MigrateTimeout" [Extension],
+        on_migrate_failure: Option<String> = "OnMigrateFailure" [Extension],
     }
 
     pub struct VolumeRequest {
@@ -119,5 +131,17 @@ impl EphemeralDisk {
     /// Whether a replacement prefers its predecessor's node, which `migrate` implies.
     pub fn is_sticky(&self) -> bool {
         self.sticky() || self.migrate()
+    }
+
+    /// How long a replacement waits for a source that sends nothing.
+    pub fn migrate_timeout(&self) -> Span {
+        self.migrate_timeout.unwrap_or(DEFAULT_MIGRATE_TIMEOUT)
+    }
+
+    pub fn on_migrate_failure(&self) -> MigrateFailure {
+        let chosen = self.on_migrate_failure.as_deref();
+        chosen
+            .and_then(MigrateFailure::from_word)
+            .unwrap_or(MigrateFailure::StartEmpty)
     }
 }

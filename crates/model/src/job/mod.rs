@@ -20,6 +20,7 @@ mod rule;
 pub mod schema;
 mod service;
 mod task;
+mod template_syntax;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -35,6 +36,7 @@ pub use root::*;
 pub use rule::*;
 pub use service::*;
 pub use task::*;
+pub use template_syntax::{TemplateTrees, foreign_system};
 pub use validate::{Limits, Problem, Report};
 pub use wire::{Payload, skipping_unknown_keys};
 

@@ -52,7 +52,7 @@ async fn divert_to_node(
     next: Next,
 ) -> Response {
     match roles.node.as_ref().filter(|it| it.answers(request.uri())) {
-        Some(node) if roles.settings.node.acl => {
+        Some(node) if roles.settings.node.acl && !Node::checks_token(request.uri()) => {
             next.run(guard::addressed_to(node.id(), request)).await
         }
         Some(_) => {

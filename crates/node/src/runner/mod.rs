@@ -205,6 +205,8 @@ impl Runner {
                     prepared: self.progress.prepared,
                     tasks: (tasks.map(|(name, task)| (name.clone(), task.state.clone()))).collect(),
                     health: self.progress.trial.verdict,
+                    services: Vec::new(),
+                    hand_over: None,
                 },
             );
         }

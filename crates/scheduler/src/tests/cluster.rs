@@ -212,6 +212,8 @@ impl Cluster {
             (
                 allocation.node(),
                 vec![Report {
+                    services: Vec::new(),
+                    hand_over: None,
                     id: allocation.id(),
                     status,
                     prepared: true,

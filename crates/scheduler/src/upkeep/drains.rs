@@ -32,7 +32,8 @@ pub(super) fn pace(state: &State, now: Timestamp, due: &mut Due) {
         } else {
             system
         };
-        if others.is_empty() && system.is_empty() {
+        // A drained node may be switched off, so its disks have to have left it too.
+        if others.is_empty() && system.is_empty() && (forced || !state.is_handing_over(node)) {
             drained.push(node);
         }
         let last = others.is_empty();

@@ -200,6 +200,7 @@ fn allocation_may_go(state: &State, cutoffs: &Cutoffs, allocation: &Allocation) 
         .filter(|it| it.owns(allocation) && !it.job().is_stopped());
     !deployment.is_some_and(|it| it.status.is_active())
         && !owner.is_some_and(|it| holds_slot(state, it, allocation))
+        && !state.disk_is_awaited(allocation)
 }
 
 /// Whether the scheduler would start something anew if this ended allocation were gone.

@@ -5,11 +5,13 @@
 
 mod collection;
 mod heartbeats;
+mod lookups;
 mod orders;
 mod periodic;
 mod planner;
 mod reports;
 mod sessions;
+mod succession;
 mod upkeep;
 
 use std::sync::Arc;

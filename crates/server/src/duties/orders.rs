@@ -1,12 +1,15 @@
 //! Works out what a node has not been told yet.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use muster_api::link::Assignments;
-use muster_model::Index;
-use muster_model::allocation::{Allocation, ClientStatus};
+use muster_api::link::{Assignments, Succession};
+use muster_model::allocation::Allocation;
 use muster_model::id::{AllocId, NodeId};
+use muster_model::{Index, is_default};
 use muster_state::State;
+
+use super::succession::{is_over, succession};
+use crate::store::Topic;
 
 /// What one connection has carried so far.
 pub(super) struct Orders {
@@ -17,6 +20,10 @@ pub(super) struct Orders {
     sent: Vec<AllocId>,
     /// Allocations that the node's own wait for, and whose end it has yet to hear of.
     awaited: BTreeSet<AllocId>,
+    /// Those that are not the default.
+    successions: BTreeMap<AllocId, Succession>,
+    /// What the successions depend on.
+    topics: Vec<Topic>,
 }
 
 impl Orders {
@@ -26,11 +33,17 @@ impl Orders {
             sent_index: None,
             sent: Vec::new(),
             awaited: BTreeSet::new(),
+            successions: BTreeMap::new(),
+            topics: Vec::new(),
         }
     }
 
-    pub(super) fn awaited(&self) -> impl Iterator<Item = AllocId> {
-        self.awaited.iter().copied()
+    /// Where the next news can come from.
+    pub(super) fn topics(&self) -> impl Iterator<Item = Topic> {
+        let awaited = self.awaited.iter().copied().map(Topic::Allocation);
+        awaited
+            .chain(self.topics.iter().cloned())
+            .chain([Topic::Orders(self.node)])
     }
 
     /// The message that brings the node up to date with `state`, unless it already is.
@@ -41,26 +54,36 @@ impl Orders {
             ..Assignments::default()
         };
         let mut present = Vec::with_capacity(self.sent.len());
+        let mut told = std::mem::take(&mut self.successions);
+        self.topics.clear();
         for allocation in state.allocations().on_node(self.node) {
-            present.push(allocation.id());
+            let id = allocation.id();
+            present.push(id);
             if Some(allocation.order_index) > self.sent_index {
                 self.awaited.extend(waits_for(allocation));
                 message.allocations.push(Allocation::clone(allocation));
+            }
+            let succession = succession(state, allocation, &mut self.topics);
+            if succession != told.remove(&id).unwrap_or_default() {
+                self.awaited.extend(&succession.earlier);
+                message.successions.push((id, succession.clone()));
+            }
+            if !is_default(&succession) {
+                self.successions.insert(id, succession);
             }
         }
         message.removed = std::mem::replace(&mut self.sent, present);
         message
             .removed
             .retain(|id| self.sent.binary_search(id).is_err());
-        message.ended = self
-            .awaited
-            .extract_if(.., |id| is_over(state, *id))
-            .collect();
+        let has_gone = |id: &AllocId| state.allocations().get(*id).is_none_or(|it| is_over(it));
+        message.ended = self.awaited.extract_if(.., has_gone).collect();
         self.sent_index = Some(state.index());
 
         let no_news = message.allocations.is_empty()
             && message.removed.is_empty()
-            && message.ended.is_empty();
+            && message.ended.is_empty()
+            && message.successions.is_empty();
         (message.complete || !no_news).then_some(message)
     }
 }
@@ -69,9 +92,4 @@ fn waits_for(allocation: &Allocation) -> impl Iterator<Item = AllocId> {
     let origin = allocation.origin();
     let all = origin.previous.iter().chain(&origin.waits_for).copied();
     all.filter(|_| !allocation.has_ended())
-}
-
-fn is_over(state: &State, id: AllocId) -> bool {
-    let allocation = state.allocations().get(id);
-    allocation.is_none_or(|it| it.has_ended() || it.status() == ClientStatus::Unknown)
 }

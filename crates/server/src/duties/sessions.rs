@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Tools;
 use super::heartbeats::Monitor;
+use super::lookups::Lookups;
 use super::orders::Orders;
 use super::reports::Mailbox;
 use crate::locking::Lock;
@@ -164,6 +165,7 @@ struct Session<'a> {
     secret_hash: SecretHash,
     orders: Orders,
     watch: Watch,
+    lookups: Lookups,
     /// Each yields its sequence number once its reports are durable.
     uncommitted: FuturesOrdered<BoxFuture<'static, Option<u64>>>,
 }
@@ -178,6 +180,7 @@ impl<'a> Session<'a> {
             secret_hash: hash_secret(registration.secret.as_bytes()),
             orders: Orders::new(node),
             watch: shared.tools.store.watch([Topic::Orders(node)]),
+            lookups: Lookups::new(node, &shared.tools.store),
             uncommitted: FuturesOrdered::new(),
         }
     }
@@ -193,6 +196,7 @@ impl<'a> Session<'a> {
             tokio::select! {
                 message = self.link.receiver.receive(), if has_room => self.handle(message?).await?,
                 () = self.watch.changed() => self.push().await?,
+                () = self.lookups.watch.changed() => self.answer_lookups().await?,
                 Some(sequence) = self.uncommitted.next() => {
                     let sequence = sequence.ok_or(End::NoLeader)?;
                     self.link.sender.send(&ToNode::Committed { sequence }).await?;
@@ -207,6 +211,11 @@ impl<'a> Session<'a> {
             ToServer::Heartbeat => ToNode::Alive {
                 heartbeat: self.keep_ready().await?.into(),
             },
+            ToServer::Lookups(changes) => {
+                self.lookups
+                    .subscribe(&self.shared.tools.store.state(), changes);
+                return self.answer_lookups().await;
+            }
             ToServer::Reports { sequence, reports } => {
                 let receipt = self.shared.mailbox.deliver(self.node(), reports);
                 let committed = async move { receipt.await.ok().map(|()| sequence) };
@@ -274,27 +283,24 @@ impl<'a> Session<'a> {
     }
 
     async fn push(&mut self) -> Result<(), End> {
-        // Once more after each message, for what ended before its watch was in place.
-        while let Some(assignments) = self.next_orders() {
-            self.link
-                .sender
-                .send(&ToNode::Assignments(assignments))
-                .await?;
-            if self.orders.awaited().next().is_none() {
-                break;
+        loop {
+            let assignments = self.orders.next(&self.shared.tools.store.state());
+            if let Some(message) = assignments.map(ToNode::Assignments) {
+                self.link.sender.send(&message).await?;
+            }
+            // Once more if there are new topics, for what changed before they were watched.
+            if !self.watch.replace(self.orders.topics()) {
+                return Ok(());
             }
         }
-        Ok(())
     }
 
-    fn next_orders(&mut self) -> Option<link::Assignments> {
-        let assignments = self.orders.next(&self.shared.tools.store.state())?;
-        for id in self.orders.awaited() {
-            self.watch.add(Topic::Allocation(id));
+    async fn answer_lookups(&mut self) -> Result<(), End> {
+        let tools = &self.shared.tools;
+        let news = self.lookups.news(&tools.store.state(), &tools.config);
+        if !news.is_empty() {
+            self.link.sender.send(&ToNode::Answers(news)).await?;
         }
-        for id in &assignments.ended {
-            self.watch.remove(&Topic::Allocation(*id));
-        }
-        Some(assignments)
+        Ok(())
     }
 }

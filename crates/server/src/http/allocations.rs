@@ -113,7 +113,7 @@ pub(super) async fn route(gate: Gate, id: &str, rest: &[&str]) -> Result<Respons
     match rest {
         [] => read(gate.get(reader)?, id).await,
         ["stop"] => stop(gate.put(Rule::Allocation(id, AllocLifecycle))?, id).await,
-        ["services"] => Ok(gate.get(reader)?.nothing()),
+        ["services"] => super::services::of_allocation(gate.get(reader)?, id).await,
         ["checks"] => proxy::checks(gate.get(reader)?, id).await,
         _ => Err(Error::no_route()),
     }

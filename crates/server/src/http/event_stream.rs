@@ -109,6 +109,7 @@ impl<'a> Event<'a> {
                     ..event("Node", delta.latest().id().to_string())
                 }
             }
+            Change::Variable(_) => return None,
             Change::Pool(delta) => event("NodePool", delta.latest().name.clone()),
             Change::Access | Change::Namespace(_) | Change::SchedulerConfig => return None,
         })
@@ -143,6 +144,7 @@ fn payload(state: &State, change: &Change) -> Value {
             json!({"Deployment": view::Deployment::from(&**delta.latest())})
         }
         Change::Node(delta) => json!({"Node": view::Node::from(&**delta.latest())}),
+        Change::Variable(_) => Value::Null,
         Change::Pool(delta) => json!({"NodePool": delta.latest()}),
         Change::Access | Change::Namespace(_) | Change::SchedulerConfig => Value::Null,
     }

@@ -203,9 +203,7 @@ pub(super) async fn answer_with_tokens<T: Row, V: Serialize>(
     token_of: fn(&T) -> String,
 ) -> Result<Response> {
     let (filter, style) = (filter_of(call.text("filter"))?, call.style());
-    let per_page = call.parsed::<usize>("per_page")?.filter(|count| *count > 0);
-    // One row beyond the page, to name the next.
-    let limit = per_page.map_or(usize::MAX, |count| count.saturating_add(1));
+    let (per_page, limit) = page_size(call)?;
     let (state, index) = (reading.state.clone(), reading.index);
     let mut page = match filter {
         None if per_page.is_none() => return Ok(answer_whole(call, reading, rows, view)),
@@ -221,13 +219,39 @@ pub(super) async fn answer_with_tokens<T: Row, V: Serialize>(
     let body = stream_body(|out| async move {
         write_rows(out, style, &state, Box::new(page.iter()), view).await;
     });
-    let mut response = with_index(json_response(body), index);
-    if let Some(next) = next {
-        let token = utf8_percent_encode(&token_of(&next), ESCAPED_IN_TOKENS).to_string();
-        response.headers_mut().insert(
-            NEXT_TOKEN,
-            HeaderValue::try_from(token).map_err(Error::refused)?,
-        );
+    let response = with_index(json_response(body), index);
+    with_next_token(response, next.map(|it| token_of(&it)))
+}
+
+/// Like [`answer`], for rows that no table holds and that are their own view.
+pub(super) async fn answer_computed<T: Row + Serialize>(
+    call: &Call,
+    Reading { state, index }: Reading,
+    rows: Vec<Arc<T>>,
+) -> Result<Response> {
+    let (filter, (per_page, limit)) = (filter_of(call.text("filter"))?, page_size(call)?);
+    let chosen = call.compute(move || select(&state, rows.iter(), filter.as_ref(), limit));
+    let mut page = chosen.await??;
+    let next = per_page
+        .filter(|_| page.len() == limit)
+        .and_then(|_| page.pop());
+    with_next_token(call.answer(index, &page), next.map(|it| it.token()))
+}
+
+/// `per_page`, and how many rows to select: one beyond the page, to name the next.
+fn page_size(call: &Call) -> Result<(Option<usize>, usize)> {
+    let per_page = call.parsed::<usize>("per_page")?.filter(|count| *count > 0);
+    Ok((
+        per_page,
+        per_page.map_or(usize::MAX, |count| count.saturating_add(1)),
+    ))
+}
+
+fn with_next_token(mut response: Response, token: Option<String>) -> Result<Response> {
+    if let Some(token) = token {
+        let token = utf8_percent_encode(&token, ESCAPED_IN_TOKENS).to_string();
+        let token = HeaderValue::try_from(token).map_err(Error::refused)?;
+        response.headers_mut().insert(NEXT_TOKEN, token);
     }
     Ok(response)
 }

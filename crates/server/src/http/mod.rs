@@ -16,7 +16,9 @@ mod nodes;
 mod proxy;
 mod scaling;
 mod search;
+mod services;
 mod settings;
+mod variables;
 
 use std::sync::Arc;
 
@@ -111,7 +113,13 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("event", ["stream"]) => event_stream::subscribe(&gate.get(Rule::Filtered)?),
         ("system", rest) => cluster::maintain(gate.put(Rule::Management)?, rest).await,
         ("acl", rest) => acl::route(gate, rest).await,
-        ("services", []) => Ok(gate.get(Rule::Services)?.nothing()),
+        ("services", []) => services::list(gate.get(Rule::Services)?).await,
+        ("service", [name]) => services::instances(gate.get(Rule::Services)?, name).await,
+        ("service", [_, _]) => gate
+            .allow(Rule::Services)
+            .and(Err(services::refuse_deletion())),
+        ("vars", []) => variables::list(gate.get(Rule::Filtered)?).await,
+        ("var", path) => variables::route(gate, &path.join("/")).await,
         // Nomad's command line asks for these beside nodes and allocations.
         ("volumes" | "plugins", []) => Ok(gate.get(Rule::Filtered)?.nothing()),
         (first, rest) => cluster::describe(gate, first, rest),

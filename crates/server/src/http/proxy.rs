@@ -31,6 +31,12 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         ["allocation", id, "signal" | "restart"] => (id, Capability::AllocLifecycle),
         ["allocation", id, "gc"] => (id, Capability::AllocGc),
         ["allocation", id, "exec"] => (id, Capability::AllocExec),
+        // The node that has the disk checks the request's own token.
+        ["allocation", id, "disk"] => {
+            let call = gate.put(Rule::Anyone)?;
+            let node = home_of(&call, parse_id(id)?)?;
+            return forward(call, node).await;
+        }
         ["stats" | "metadata"] if gate.verb() == Verb::Get => {
             return to_named_node(gate.allow(Rule::Node(Level::Read))?).await;
         }

@@ -28,6 +28,10 @@ pub(crate) enum Topic {
     Access,
     Nodes,
     Node(NodeId),
+    Services,
+    /// By name, in any namespace.
+    Service(String),
+    Variables,
     /// Namespaces, pools and the scheduler's configuration, all of which change rarely.
     Settings,
 }
@@ -48,7 +52,16 @@ fn topics_of(change: &Change, mut touch: impl FnMut(Topic)) {
             if before != delta.after().map(|new| new.order_index) {
                 touch(Topic::Orders(allocation.node()));
             }
+            let [old, new] =
+                [delta.before(), delta.after()].map(|it| it.map_or(&[][..], |it| it.services()));
+            if old != new {
+                touch(Topic::Services);
+                old.iter()
+                    .chain(new)
+                    .for_each(|it| touch(Topic::Service(it.name.clone())));
+            }
         }
+        Change::Variable(_) => touch(Topic::Variables),
         Change::Evaluation(delta) => {
             touch(Topic::Evaluations);
             touch(Topic::Evaluation(delta.latest().id));
@@ -133,10 +146,14 @@ impl Watch {
         }
     }
 
-    pub(crate) fn remove(&mut self, topic: &Topic) {
-        if self.topics.remove(topic) {
-            self.unregister(topic);
-        }
+    /// Watches these topics and no others. Says whether any is new.
+    pub(crate) fn replace(&mut self, topics: impl IntoIterator<Item = Topic>) -> bool {
+        let wanted: HashSet<_> = topics.into_iter().collect();
+        let dropped: Vec<_> = self.topics.extract_if(|it| !wanted.contains(it)).collect();
+        dropped.iter().for_each(|topic| self.unregister(topic));
+        let grows = wanted.len() > self.topics.len();
+        wanted.into_iter().for_each(|topic| self.add(topic));
+        grows
     }
 
     /// Ends at once if a topic was touched since the last time that it ended. Safe to cancel.

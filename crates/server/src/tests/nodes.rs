@@ -101,6 +101,8 @@ impl FakeNode {
 
     async fn report(&mut self, id: AllocId, status: ClientStatus) {
         let report = Report {
+            services: Vec::new(),
+            hand_over: None,
             id,
             status,
             prepared: true,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_model::allocation::{Allocation, ClientStatus, Health, Report};
+use muster_model::allocation::{Allocation, ClientStatus, DiskStage, Health, Report};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, NodeId};
 
@@ -37,6 +37,12 @@ impl Transaction<'_> {
             let progress = allocation.progress_mut();
             (progress.status, progress.prepared, progress.tasks) =
                 (status, report.prepared, report.tasks);
+            (progress.services, progress.hand_over) = (report.services, report.hand_over);
+            // A node that lost its records in a power cut still has the data.
+            if old.holds_disk() && !allocation.holds_disk() {
+                let hand_over = allocation.progress_mut().hand_over.get_or_insert_default();
+                hand_over.disk = DiskStage::Inherited;
+            }
         });
         let failed = status == ClientStatus::Failed && old.is_live();
         let deployment = old.template.deployment;

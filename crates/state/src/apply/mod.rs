@@ -8,6 +8,7 @@ mod nodes;
 mod plan;
 mod settings;
 mod transaction;
+mod variables;
 
 use muster_model::Index;
 use muster_model::node::NodeStatus;
@@ -98,6 +99,16 @@ impl Transaction<'_> {
             } => self.set_health(id, &healthy, &unhealthy)?,
 
             Command::Access(command) => self.change_access(*command)?,
+            Command::WriteVariable {
+                namespace,
+                path,
+                items,
+                check_index,
+            } => self.write_variable((namespace, path), items, check_index)?,
+            Command::OfferVariablesKey(key) => {
+                self.state.variables_key.get_or_insert(key);
+            }
+
             Command::PutNamespace(namespace) => self.put_namespace(*namespace),
             Command::DeleteNamespace(name) => self.delete_namespace(&name)?,
             Command::PutPool(pool) => self.put_pool(*pool)?,

@@ -42,6 +42,12 @@ impl Transaction<'_> {
                 "namespace {name:?} has non-terminal jobs, such as {id:?}"
             )));
         }
+        if let Some(variable) = self.state.variables_with_prefix(name, "").next() {
+            let path = &variable.path;
+            return Err(Refusal::Invalid(format!(
+                "namespace {name:?} has variables, such as {path:?}"
+            )));
+        }
         let old = self
             .state
             .namespaces

@@ -159,6 +159,9 @@ impl<'a> Transaction<'a> {
         let new = Arc::new(allocation);
         let old = self.state.allocations.put(new.clone());
         self.state.indexes.allocations = self.index;
+        if old.as_ref().map_or(&[][..], |old| old.services()) != new.services() {
+            self.state.indexes.services = self.index;
+        }
         self.count_allocation(old.as_deref(), &new);
         self.changes
             .push(Change::Allocation(Delta::stored(old, new)));

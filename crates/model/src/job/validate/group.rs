@@ -4,10 +4,21 @@ use super::{
     Limits, MAX_AMOUNT, MAX_COUNT, Place, check_depth, check_name, network, policy, rule, service,
     task,
 };
-use crate::job::{Job, JobType, Scaling, TaskGroup, VolumeRequest};
+use crate::job::{EphemeralDisk, Job, JobType, MigrateFailure, Scaling, TaskGroup, VolumeRequest};
 use crate::time::Span;
 
 const MAX_TASKS: usize = 1000;
+
+fn check_disk(at: &Place<'_>, disk: &EphemeralDisk) {
+    at.range("size", disk.size_mb(), 10, MAX_AMOUNT);
+    at.at_least("migrate_timeout", disk.migrate_timeout(), Span::seconds(1));
+    if let Some(choice) = &disk.on_migrate_failure {
+        at.choice("on_migrate_failure", choice, MigrateFailure::WORDS);
+    }
+    if !disk.migrate() && (disk.migrate_timeout.is_some() || disk.on_migrate_failure.is_some()) {
+        at.warn("migrate_timeout and on_migrate_failure have no effect without migrate = true");
+    }
+}
 
 pub(super) fn check_group(at: &Place<'_>, job: &Job, group: &TaskGroup, limits: &Limits) {
     let job_type = job.job_type();
@@ -20,8 +31,7 @@ pub(super) fn check_group(at: &Place<'_>, job: &Job, group: &TaskGroup, limits: 
         JobType::Service | JobType::Batch => {}
     }
     at.at_least("shutdown_delay", group.shutdown_delay(), Span::ZERO);
-    at.block("ephemeral_disk")
-        .range("size", group.ephemeral_disk().size_mb(), 10, MAX_AMOUNT);
+    check_disk(&at.block("ephemeral_disk"), group.ephemeral_disk());
     rule::check_rules(
         at,
         job_type,

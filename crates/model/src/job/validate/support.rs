@@ -2,7 +2,7 @@
 //! or draws a warning that says what will happen.
 
 use super::Place;
-use crate::job::{Job, Service, Task, TaskGroup};
+use crate::job::{Job, Service, Task, TaskGroup, Template, foreign_system};
 use crate::queue::QueuePath;
 
 pub(super) fn check_support(at: &Place<'_>, job: &Job) {
@@ -58,9 +58,6 @@ fn check_group(at: &Place<'_>, group: &TaskGroup) {
         ignore(at, "dns", network.dns.is_some());
         ignore(at, "hostname", !network.hostname.is_empty());
     }
-    if group.ephemeral_disk().is_sticky() {
-        at.warn("a sticky or migrating disk prefers its previous node, but its data is not carried over");
-    }
     let retired = |setting, used: bool, successor| {
         if used {
             at.warn(format!(
@@ -99,8 +96,18 @@ fn check_task(at: &Place<'_>, task: &Task) {
         "identity",
         identities.any(|identity| identity.env || identity.file),
     );
-    doom(at, "template", !task.templates.is_empty());
-    doom(at, "artifact", !task.artifacts.is_empty());
+    for (at, template) in at.each("template", &task.templates) {
+        check_template(&at, template);
+    }
+    for (at, artifact) in at.each("artifact", &task.artifacts) {
+        let source = artifact.source();
+        for scheme in ["s3", "gcs", "hg"] {
+            let used = source
+                .strip_prefix(scheme)
+                .is_some_and(|rest| rest.starts_with(':'));
+            refuse(&at, &format!("an artifact from {scheme}"), used);
+        }
+    }
     doom(at, "volume_mount", !task.volume_mounts.is_empty());
     doom(at, "secret", !task.secrets.is_empty());
 
@@ -114,8 +121,32 @@ fn check_consul(at: &Place<'_>, services: &[Service], has_consul_block: bool) {
     let uses_connect = services.iter().any(|service| service.connect.is_some());
     refuse(at, "Consul Connect", uses_connect);
     ignore(at, "consul", has_consul_block);
-    if !services.is_empty() {
-        at.warn("this release of muster registers no service, and no check runs");
+    for service in services {
+        let at = at.named("service", &service.name);
+        let mut checks = service.checks.iter();
+        refuse(
+            &at,
+            "a grpc check",
+            checks.any(|it| it.kind.eq_ignore_ascii_case("grpc")),
+        );
+        if service.provider == "consul" {
+            at.warn(
+                "it goes to muster's own registry, not to Consul; provider = \"nomad\" says so",
+            );
+        }
+    }
+}
+
+fn check_template(at: &Place<'_>, template: &Template) {
+    match template.parse(template.data()) {
+        Ok(trees) => {
+            for function in trees.functions() {
+                if let Some(system) = foreign_system(function) {
+                    refuse(at, &format!("{system}, which `{function}` reads,"), true);
+                }
+            }
+        }
+        Err(problem) => at.warn(format!("a node will fail the task: {problem}")),
     }
 }
 

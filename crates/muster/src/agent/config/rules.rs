@@ -4,6 +4,7 @@ use muster_model::node::HostVolume;
 use muster_model::pool::ALL_POOLS;
 use muster_model::scheduler_config::Algorithm;
 use muster_node::HostNetwork;
+use muster_server::Keyring;
 
 use super::security::{
     audit_delivery, audit_format, audit_type, tls_version, upgrade_mode, verify_hostname,
@@ -91,6 +92,7 @@ const RULES: &[(&str, Rule)] = rules! {
     "server.batch_eval_gc_threshold" => (server.collection.batch_evaluations = duration),
     "server.deployment_gc_threshold" => (server.collection.deployments = duration),
     "server.node_gc_threshold" => (server.collection.nodes = duration),
+    "server.variables_key_file" => (variables_keys),
     "server.event_buffer_size" => (server.event_buffer_size = count),
     "server.enable_event_broker" => (streams_events = flag),
     "server.default_scheduler_config.scheduler_algorithm" => (algorithm),
@@ -144,6 +146,11 @@ const RULES: &[(&str, Rule)] = rules! {
     "plugin.raw_exec.config.denied_host_uids" => (user_restriction),
     "plugin.raw_exec.config.denied_host_gids" => (user_restriction),
 };
+
+fn variables_keys(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    settings.server.keyring = Keyring::read(field.name()?.as_ref()).or_else(invalid)?;
+    Ok(())
+}
 
 pub(super) fn paths() -> impl Iterator<Item = &'static str> {
     RULES.iter().map(|(path, _)| *path)

@@ -96,7 +96,7 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         (Verb::Get, "evaluations") => evaluations::of_job(call, job).await,
         (Verb::Get, "deployments") => deployments::of_job(call, job).await,
         (Verb::Get, "deployment") => deployments::latest_of_job(call, job).await,
-        (Verb::Get, "services") => Ok(call.nothing()),
+        (Verb::Get, "services") => super::services::of_job(call, job).await,
         (Verb::Put, "") => changes::register(call, Some(job.id())).await,
         (Verb::Put, "plan") => previews::plan(call, job).await,
         (Verb::Put, "scale") => changes::scale(call, job).await,

@@ -1,0 +1,76 @@
+//! Variables: small sets of secrets, kept by the servers for tasks' templates.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Index;
+use crate::job::TextMap;
+use crate::time::Timestamp;
+
+pub const MAX_PATH_BYTES: usize = 128;
+/// Of a variable's keys and values together.
+pub const MAX_ITEM_BYTES: usize = 64 << 10;
+const RESERVED: &str = "nomad";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Variable {
+    pub namespace: String,
+    pub path: String,
+    pub items: Sealed,
+    pub create_index: Index,
+    pub modify_index: Index,
+    pub create_time: Timestamp,
+    pub modify_time: Timestamp,
+}
+
+/// Items that only a server with the right [`Key`] can read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sealed {
+    /// The key's fingerprint.
+    pub key: String,
+    /// The nonce, the ciphertext and its tag, in base64.
+    pub text: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Key(pub [u8; 32]);
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+pub fn check_path(path: &str) -> Result<(), String> {
+    let allowed = |each: char| each.is_ascii_alphanumeric() || "-_~/".contains(each);
+    if !(1..=MAX_PATH_BYTES).contains(&path.len()) || !path.chars().all(allowed) {
+        return Err(format!(
+            "invalid path: use 1 to {MAX_PATH_BYTES} letters, digits and \"-_~/\""
+        ));
+    }
+    match path.split('/').collect::<Vec<_>>()[..] {
+        [RESERVED, "jobs", ..] | [RESERVED, "job-templates", _] => Ok(()),
+        [RESERVED, ..] => Err(format!(
+            "invalid path {path:?}: below \"{RESERVED}\" there are only \"jobs\" and \"job-templates/NAME\""
+        )),
+        _ => Ok(()),
+    }
+}
+
+pub fn check_items(items: &TextMap) -> Result<(), String> {
+    let bytes: usize = items
+        .iter()
+        .map(|(key, value)| key.len() + value.len())
+        .sum();
+    if items.is_empty() {
+        Err("a variable needs at least one item".into())
+    } else if bytes > MAX_ITEM_BYTES {
+        Err(format!(
+            "a variable's items may take {MAX_ITEM_BYTES} bytes, and these take {bytes}"
+        ))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! Reading the table of variables.
+
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use muster_model::variable::{Key, Variable};
+
+use crate::State;
+
+impl State {
+    pub fn variable(&self, namespace: &str, path: &str) -> Option<&Arc<Variable>> {
+        self.variables.get(&(namespace.to_owned(), path.to_owned()))
+    }
+
+    /// By namespace, then path.
+    pub fn variables(
+        &self,
+        keys: impl RangeBounds<(String, String)>,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Variable>> {
+        self.variables.range(keys).map(|(_, variable)| variable)
+    }
+
+    pub fn variables_with_prefix<'a>(
+        &'a self,
+        namespace: &'a str,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = &'a Arc<Variable>> {
+        self.variables((namespace.to_owned(), prefix.to_owned())..)
+            .take_while(move |it| it.namespace == namespace && it.path.starts_with(prefix))
+    }
+
+    /// What seals variables in a cluster whose servers are given no key.
+    pub fn variables_key(&self) -> Option<Key> {
+        self.variables_key
+    }
+}
