@@ -1,6 +1,7 @@
 //! What crosses a wire: JSON views, the node link and a typed client.
 
 pub mod client;
+pub mod exec;
 pub mod filter;
 pub mod identity;
 pub mod link;

@@ -12,12 +12,12 @@ use crate::suggest::did_you_mean;
 const SPELLED_AS_LABELLED: [&str; 3] = ["NOMAD_ALLOC_PORT_", "NOMAD_HOST_ADDR_", "NOMAD_HOST_IP_"];
 
 /// Where a task runs. Directories are as the task sees them.
-pub struct Site<'a> {
+pub struct Site<'a, 'b> {
     pub node: &'a Fingerprint,
     pub region: &'a str,
-    pub alloc_dir: &'a str,
-    pub local_dir: &'a str,
-    pub secrets_dir: &'a str,
+    pub alloc_dir: &'b str,
+    pub local_dir: &'b str,
+    pub secrets_dir: &'b str,
     /// The host's variables that the task may have. Everything else overrides them.
     pub inherited: TextMap,
 }
@@ -36,7 +36,7 @@ pub struct UnknownReference {
 }
 
 impl<'a> Environment<'a> {
-    pub fn new(allocation: &Allocation, task: &Task, site: Site<'a>) -> Self {
+    pub fn new(allocation: &Allocation, task: &Task, site: Site<'a, '_>) -> Self {
         let mut this = Self {
             node: site.node,
             region: site.region,
@@ -53,6 +53,11 @@ impl<'a> Environment<'a> {
         this.set_interpolated(meta_variables(allocation, task));
         this.set_interpolated(task.env.clone());
         this
+    }
+
+    /// These override what is set, and are taken as they are.
+    pub fn extend(&mut self, variables: TextMap) {
+        self.variables.extend(variables);
     }
 
     /// Characters that have no place in a variable's name become `_`. Nomad spares a few port
@@ -178,8 +183,7 @@ impl<'a> Environment<'a> {
             Some(owner) => format!("{owner}_{}", grant.label),
             None => grant.label.clone(),
         };
-        let mapped = u16::try_from(grant.to).ok().filter(|to| *to > 0);
-        let inner = mapped.unwrap_or(grant.port);
+        let inner = grant.inner();
         let address = SocketAddr::new(grant.address, grant.port);
         self.set(format!("NOMAD_PORT_{label}"), inner);
         self.set(format!("NOMAD_IP_{label}"), grant.address);

@@ -15,6 +15,8 @@ use crate::word::words;
 
 /// The host network of ports that name none.
 pub const DEFAULT_HOST_NETWORK: &str = "default";
+/// Followed by a `network` block's mode, it names an attribute of the nodes that provide that mode.
+pub const NETWORK_ATTRIBUTE: &str = "muster.network.";
 pub const DEFAULT_DYNAMIC_PORTS: RangeInclusive<u16> = 20_000..=32_000;
 
 /// Everything that a node reports about itself.

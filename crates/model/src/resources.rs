@@ -89,6 +89,14 @@ pub struct PortGrant {
     pub shared: bool,
 }
 
+impl PortGrant {
+    /// The port that the task listens on.
+    pub fn inner(&self) -> u16 {
+        let mapped = u16::try_from(self.to).ok().filter(|to| *to > 0);
+        mapped.unwrap_or(self.port)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CoreGrant {
     pub task: String,

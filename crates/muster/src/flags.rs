@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, Command};
 
 /// Top-level words that stand for a subcommand.
-const SHORTCUTS: [(&str, &str); 8] = [
+const SHORTCUTS: [(&str, &str); 9] = [
     ("run", "job"),
     ("stop", "job"),
     ("plan", "job"),
@@ -14,6 +14,7 @@ const SHORTCUTS: [(&str, &str); 8] = [
     ("init", "job"),
     ("logs", "alloc"),
     ("fs", "alloc"),
+    ("exec", "alloc"),
 ];
 
 /// Nomad's flags that ask for more detail, or about features that cannot be present here.
@@ -28,7 +29,7 @@ pub(crate) fn normalize(
     root.build();
     let mut words = expand_shortcut(arguments.into_iter().collect()).into_iter();
     let mut rewritten: Vec<OsString> = words.next().into_iter().collect();
-    let mut command = &*root;
+    let (mut command, mut arguments) = (&*root, 0);
     while let Some(word) = words.next() {
         if word == "--" {
             rewritten.push(word);
@@ -36,7 +37,14 @@ pub(crate) fn normalize(
             break;
         }
         let Some((name, value)) = word.to_str().and_then(split_flag) else {
-            command = command.find_subcommand(&word).unwrap_or(command);
+            let below = command.find_subcommand(&word);
+            let mut positions = command.get_positionals().skip(arguments);
+            if below.is_none() && positions.next().is_some_and(Arg::is_trailing_var_arg_set) {
+                // The rest is another program's command line.
+                rewritten.extend(["--".into(), word].into_iter().chain(words));
+                break;
+            }
+            (command, arguments) = below.map_or((command, arguments + 1), |below| (below, 0));
             rewritten.push(word);
             continue;
         };

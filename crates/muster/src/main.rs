@@ -33,7 +33,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const HELP: &str = "\
 Shortcuts:
   run, plan, validate, inspect, stop and init stand for `job run` and so on;
-  logs and fs stand for `alloc logs` and `alloc fs`.
+  logs, fs and exec stand for `alloc logs` and so on.
 
 Flags take one dash or two. To begin:
   muster job init

@@ -188,6 +188,11 @@ impl Allocations {
         lock(&self.table).entries.contains_key(&id)
     }
 
+    pub(crate) fn allocation(&self, id: AllocId) -> Option<Allocation> {
+        let table = lock(&self.table);
+        Some(table.entries.get(&id)?.orders.borrow().allocation.clone())
+    }
+
     pub(crate) fn count(&self) -> usize {
         lock(&self.table).entries.len()
     }
@@ -305,6 +310,7 @@ impl Table {
             tasks.spawn(async move {
                 let store = Store::new(&node.config.state_dir, id);
                 store.kill_runs(&node.drivers).await;
+                crate::sandbox::release(&node, id).await;
                 let paths = vec![directory(&node, id), store.path().into()];
                 node.tasks.spawn_blocking(|| remove(paths));
             });

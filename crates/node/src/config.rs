@@ -10,6 +10,8 @@ use muster_api::transport::Transport;
 use muster_model::node::{DEFAULT_DYNAMIC_PORTS, HostVolume};
 use muster_model::pool::DEFAULT_POOL;
 
+use crate::plugins::Plugins;
+
 /// Credentials of the agent's that its tasks must not inherit.
 const DENIED_VARIABLES: [&str; 13] = [
     "AWS_ACCESS_KEY_ID",
@@ -53,6 +55,7 @@ pub struct Config {
     pub overrides: Overrides,
     pub reserved: Reserved,
     pub raw_exec: bool,
+    pub plugins: Plugins,
     /// Names, in which `*` stands for any text.
     pub denied_variables: Vec<String>,
     pub max_kill_timeout: Duration,
@@ -116,6 +119,7 @@ impl Config {
             overrides: Overrides::default(),
             reserved: Reserved::default(),
             raw_exec: false,
+            plugins: Plugins::default(),
             denied_variables: DENIED_VARIABLES.map(String::from).into(),
             max_kill_timeout: Duration::from_secs(30),
             gc_max_allocs: 50,

@@ -2,6 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -85,6 +86,21 @@ pub(crate) fn create_dir(path: &Path, mode: u32) -> Result<bool, FileError> {
         }
     };
     create().map_err(failed("create", path))
+}
+
+/// A name for this very file, whatever has been renamed since it was opened.
+pub(crate) fn pinned(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// Opens a directory that a task could have replaced. No part of `path` may be a link.
+pub(crate) fn open_directory(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    let directory = (options.read(true).custom_flags(nix::libc::O_DIRECTORY)).open(path)?;
+    if fs::read_link(pinned(&directory))? != path {
+        return Err(io::Error::other("a link has taken its place"));
+    }
+    Ok(directory)
 }
 
 /// Removes a tree, read-only directories included. One that is already gone is no error.

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use muster_model::id::NodeId;
-use muster_model::node::{DEFAULT_HOST_NETWORK, Driver, Fingerprint, HostAddress};
+use muster_model::node::{DEFAULT_HOST_NETWORK, Fingerprint, HostAddress};
 use muster_model::resources::{Resource, Resources};
 use nix::sys::signal::Signal;
 
 use crate::config::{Config, HostNetwork};
-use crate::driver::Drivers;
 use crate::host::{self, MIB};
 use crate::node::StartError;
 
@@ -20,22 +19,14 @@ const ASSUMED_MBITS: i64 = 1000;
 
 type Attributes = BTreeMap<String, String>;
 
-pub(crate) fn take(
-    id: NodeId,
-    config: &Config,
-    drivers: &Drivers,
-) -> Result<Fingerprint, StartError> {
+/// Drivers and devices come and go, and are filled in by [`crate::driver::health`].
+pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartError> {
     let cores = host::cores();
     let total_cores = u16::try_from(cores.len()).unwrap_or(u16::MAX);
     let addresses = host_addresses(config, &host::addresses())?;
     let total = capacity(config, total_cores, &addresses);
     let mut reservable_cores = config.overrides.reservable_cores.clone().unwrap_or(cores);
     reservable_cores.retain(|core| !config.reserved.cores.contains(core));
-    let healthy = Driver {
-        detected: true,
-        healthy: true,
-        description: "Healthy".into(),
-    };
     let mut fingerprint = Fingerprint {
         id,
         name: config.name.clone(),
@@ -45,7 +36,7 @@ pub(crate) fn take(
         http_address: config.http_address.clone(),
         attributes: system_attributes(),
         meta: config.meta.clone(),
-        drivers: (drivers.keys().map(|name| ((*name).into(), healthy.clone()))).collect(),
+        drivers: BTreeMap::new(),
         reserved: reservation(config, total.get(&Resource::CPU) / i64::from(total_cores)),
         total,
         total_cores,
@@ -215,11 +206,7 @@ fn derived_attributes(node: &Fingerprint, config: &Config) -> Attributes {
             bytes(Resource::DISK).to_string(),
         ),
     ];
-    let drivers = node.drivers.keys();
-    drivers
-        .map(|name| (format!("driver.{name}"), "1".into()))
-        .chain(attributes.map(|(name, value)| (name.into(), value)))
-        .collect()
+    attributes.map(|(name, value)| (name.into(), value)).into()
 }
 
 #[cfg(test)]
@@ -261,7 +248,7 @@ mod tests {
         config.overrides.cpu_mhz = Some(3000);
         config.overrides.memory_mb = Some(512);
         config.reserved.cpu_mhz = 500;
-        let node = take(NodeId::MIN, &config, &Drivers::new()).unwrap();
+        let node = take(NodeId::MIN, &config).unwrap();
         assert_eq!(node.attributes["cpu.usablecompute"], "2500");
         assert_eq!(node.attributes["memory.totalbytes"], "536870912");
     }

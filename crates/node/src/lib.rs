@@ -5,17 +5,21 @@
 
 mod alloc_dir;
 mod allocations;
+mod cgroup;
 mod config;
 mod connection;
+mod devices;
 mod driver;
 mod files;
 mod fingerprint;
 mod host;
 mod log_files;
 mod node;
+pub mod plugins;
 mod processes;
 mod routes;
 mod runner;
+mod sandbox;
 pub mod supervisor;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

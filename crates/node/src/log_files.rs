@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
+use crate::files::{open_directory, pinned};
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) files: u64,
@@ -47,17 +49,23 @@ impl Series {
         numbers
     }
 
-    /// The task can write to the directory, so a link or a pipe may lie in wait under this name.
+    /// The task can write to the directory, so a link, a pipe or a device may lie in wait under this name.
     fn append_to(&self, number: u64) -> io::Result<File> {
         let mut options = OpenOptions::new();
         options.append(true).create(true);
         options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
-        options.open(self.path(number))
+        let file = options.open(self.path(number))?;
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok(file)
     }
 }
 
 pub(crate) struct Rotator {
     series: Series,
+    /// What `series` names, so that the task cannot put a link in its place.
+    _directory: File,
     limits: Limits,
     number: u64,
     file: File,
@@ -65,11 +73,14 @@ pub(crate) struct Rotator {
 
 impl Rotator {
     /// Carries on in the newest file, as a restarted task does.
-    pub(crate) fn open(series: Series, limits: Limits) -> io::Result<Self> {
+    pub(crate) fn open(mut series: Series, limits: Limits) -> io::Result<Self> {
+        let directory = open_directory(&series.directory)?;
+        series.directory = pinned(&directory);
         let number = series.numbers().pop().unwrap_or(0);
         let file = series.append_to(number)?;
         Ok(Self {
             series,
+            _directory: directory,
             limits,
             number,
             file,
@@ -117,7 +128,7 @@ mod tests {
 
     fn files_after(runs: &[&str]) -> Vec<(u64, String)> {
         let directory = tempfile::tempdir().unwrap();
-        let series = Series::new(directory.path(), "web", "stdout");
+        let series = Series::new(&directory.path().canonicalize().unwrap(), "web", "stdout");
         let limits = Limits {
             files: 2,
             file_bytes: 8,

@@ -17,7 +17,8 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::allocations::Allocations;
 use crate::config::Config;
-use crate::driver::{self, Drivers};
+use crate::devices::Devices;
+use crate::driver::{self, Drivers, health};
 use crate::files::{self, FileError, Outlast, PRIVATE, failed};
 use crate::{connection, fingerprint, lock, routes};
 
@@ -56,6 +57,7 @@ pub(crate) struct Shared {
     pub(crate) config: Config,
     pub(crate) secret: Secret,
     pub(crate) drivers: Drivers,
+    pub(crate) devices: Devices,
     pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
     pub(crate) dynamic_meta: Mutex<DynamicMeta>,
     pub(crate) allocations: Allocations,
@@ -80,10 +82,11 @@ impl Node {
         config.alloc_dir = establish(&config.alloc_dir, ALLOC_DIR_MODE)?;
         let identity = identify(&config.state_dir.join(IDENTITY_FILE))?;
         let dynamic_meta = files::load(&config.state_dir.join(META_FILE))?.unwrap_or_default();
-        let drivers = driver::enabled(&config);
-        let mut fingerprint = fingerprint::take(identity.id, &config, &drivers)?;
+        let drivers = driver::enabled(&config, identity.id);
+        let mut fingerprint = fingerprint::take(identity.id, &config)?;
         fingerprint.meta = merged_meta(&config, &dynamic_meta);
         let shared = Arc::new(Shared {
+            devices: Devices::new(&config),
             config,
             secret: identity.secret,
             drivers,
@@ -96,6 +99,7 @@ impl Node {
         });
         shared.allocations.restore(&shared);
         let connection = connection::maintain(shared.clone(), routes::router(shared.clone()));
+        let connection = health::monitor(shared.clone(), connection);
         Ok(Self {
             shared,
             connection: AbortOnDropHandle::new(tokio::spawn(connection)),

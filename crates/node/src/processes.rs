@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::time::Duration;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
+use crate::driver::Usage;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Entry {
@@ -18,13 +21,33 @@ pub(crate) struct Entry {
 
 pub(crate) fn all() -> impl Iterator<Item = Entry> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
-        parse(pid, &fs::read(entry.path().join("stat")).ok()?)
-    })
+    entries.filter_map(|entry| find(Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)))
 }
 
-pub(crate) fn below(root: Pid) -> Vec<Entry> {
+pub(crate) fn find(pid: Pid) -> Option<Entry> {
+    parse(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
+/// What `/proc` calls this process, which in a new PID namespace is not what it calls itself.
+pub(crate) fn own_id() -> Pid {
+    let listed = || fs::read_link("/proc/self").ok()?.to_str()?.parse().ok();
+    listed().map_or_else(Pid::this, Pid::from_raw)
+}
+
+pub(crate) fn usage_below(root: Pid) -> Usage {
+    let constant = |name| sysconf(name).ok().flatten().map_or(1, i64::unsigned_abs);
+    let members = below(root);
+    let sum = |field: fn(&Entry) -> u64| members.iter().map(field).sum::<u64>();
+    let time = |ticks| Duration::from_millis(ticks * 1000 / constant(SysconfVar::CLK_TCK));
+    Usage {
+        user: time(sum(|each| each.user_time)),
+        system: time(sum(|each| each.system_time)),
+        resident: sum(|each| each.resident_pages) * constant(SysconfVar::PAGE_SIZE),
+        ..Usage::default()
+    }
+}
+
+fn below(root: Pid) -> Vec<Entry> {
     let mut children = HashMap::<Pid, Vec<Entry>>::new();
     for entry in all() {
         children.entry(entry.parent).or_default().push(entry);

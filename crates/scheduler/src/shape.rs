@@ -120,6 +120,9 @@ impl Shape {
         {
             self.add_constraint(constraint, false);
         }
+        if let Some(network) = group.own_network() {
+            self.add_filter(Filter::Network(network.mode.clone()));
+        }
         for volume in group.volumes.values() {
             self.add_filter(Filter::HostVolume {
                 name: if volume.per_alloc {

@@ -57,6 +57,7 @@ fn generated(number: u32) -> Fingerprint {
         ("kernel.name", "linux"),
         ("nomad.service_discovery", "true"),
         ("nomad.version", "1.11.3"),
+        ("muster.network.bridge", "true"),
         ("unique.hostname", &name),
     ];
     Fingerprint {

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request, Response, header};
+use http::{HeaderMap, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use muster_model::Index;
@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Chunks, Client, Error, root_cause};
+use crate::exec;
 
 /// How long the agent may take to start an answer, and again to finish it.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -119,7 +120,18 @@ impl<T> Call<T> {
         Ok(Chunks::new(self.send().await?.into_body()))
     }
 
+    /// Turns the connection into a session with a command.
+    pub async fn converse(self) -> Result<(exec::Sender, exec::Receiver), Error> {
+        let response = in_time(self.send_with(exec::request_headers())).await??;
+        let connected = exec::connected(hyper::upgrade::on(response)).await;
+        connected.map_err(|error| Error::Broken(root_cause(&error)))
+    }
+
     async fn send(self) -> Result<Response<Incoming>, Error> {
+        self.send_with(HeaderMap::new()).await
+    }
+
+    async fn send_with(self, headers: HeaderMap) -> Result<Response<Incoming>, Error> {
         let Client {
             http,
             address,
@@ -132,6 +144,9 @@ impl<T> Call<T> {
             .header(header::CONTENT_TYPE, "application/json");
         if let Some(token) = token {
             request = request.header("X-Nomad-Token", token);
+        }
+        for (name, value) in &headers {
+            request = request.header(name, value);
         }
         let request = request
             .body(Full::new(self.body.map_err(Error::Request)?))
@@ -147,7 +162,7 @@ impl<T> Call<T> {
             }
         })?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let body = read_all(response.into_body(), MAX_REFUSAL_BYTES).await?;

@@ -52,6 +52,7 @@ endpoints! {
     allocations() GET ["allocations"] -> Vec<AllocationStub>;
     allocation(id) GET ["allocation", id] -> Allocation;
     stop_allocation(id) PUT ["allocation", id, "stop"] -> AllocationStopResponse;
+    exec(id) GET ["client", "allocation", id, "exec"] -> ();
     signal(id) PUT ["client", "allocation", id, "signal"] (SignalRequest) -> IgnoredAny;
     restart(id) PUT ["client", "allocation", id, "restart"] (RestartRequest) -> IgnoredAny;
     allocation_usage(id) GET ["client", "allocation", id, "stats"] -> AllocationUsage;

@@ -122,6 +122,13 @@ impl TaskGroup {
         or_unset!(self.ephemeral_disk, EphemeralDisk)
     }
 
+    /// The network that the tasks share, unless it is the host's.
+    pub fn own_network(&self) -> Option<&Network> {
+        let of_tasks = self.tasks.iter().flat_map(|it| &it.resources().networks);
+        let mut networks = self.networks.iter().chain(of_tasks);
+        networks.find(|network| !network.is_host())
+    }
+
     pub fn shutdown_delay(&self) -> Span {
         self.shutdown_delay.unwrap_or_default()
     }

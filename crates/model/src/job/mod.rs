@@ -8,6 +8,7 @@ mod canonical;
 mod change;
 mod child;
 mod connect;
+mod driver;
 mod group;
 mod network;
 pub mod operator;
@@ -28,6 +29,7 @@ mod wire;
 
 pub use child::{Dispatch, DispatchError, MAX_PAYLOAD_BYTES};
 pub use connect::*;
+pub use driver::check_driver_keys;
 pub use group::*;
 pub use network::*;
 pub use policy::*;

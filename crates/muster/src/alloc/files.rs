@@ -19,7 +19,7 @@ const FIRST_TAIL_BYTES: u64 = 16 << 10;
 const MAX_TAIL_BYTES: u64 = 64 << 20;
 
 #[derive(Args)]
-struct Target {
+pub(super) struct Target {
     /// The allocation's id, or a prefix of it; with -job, the job's
     id: String,
     /// Take the newest running allocation of a job, or failing that its newest
@@ -31,7 +31,7 @@ struct Target {
 }
 
 impl Target {
-    async fn resolve(&self, client: &Client) -> Result<(Client, AllocationStub)> {
+    pub(super) async fn resolve(&self, client: &Client) -> Result<(Client, AllocationStub)> {
         if !self.job {
             return lookup::allocation(client, &self.id).await;
         }

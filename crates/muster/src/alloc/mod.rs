@@ -1,5 +1,6 @@
 //! `muster alloc`.
 
+mod exec;
 mod files;
 mod status;
 
@@ -30,6 +31,8 @@ pub(crate) enum Command {
     Logs(files::Logs),
     /// List or print the files in an allocation's directory
     Fs(files::Fs),
+    /// Run a command inside a task
+    Exec(exec::Exec),
     /// Stop an allocation, which is then replaced
     Stop {
         /// The allocation's id, or a prefix of it
@@ -87,6 +90,7 @@ impl Command {
             Self::Status(status) => status.run(client).await?,
             Self::Logs(logs) => logs.run(client).await?,
             Self::Fs(fs) => fs.run(client).await?,
+            Self::Exec(exec) => return exec.run(client).await,
             Self::Stop {
                 id,
                 no_shutdown_delay,

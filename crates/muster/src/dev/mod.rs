@@ -140,13 +140,14 @@ async fn explain_this_node(client: &Client, file: &JobFile) -> Result<()> {
             node.datacenter
         );
     }
-    let drivers = Vec::from_iter(node.drivers.keys().cloned()).join(", ");
     for task in job.groups.iter().flat_map(|group| &group.tasks) {
-        if !node.drivers.contains_key(&task.driver) {
+        let driver = node.drivers.get(&task.driver);
+        if driver.is_none_or(|driver| !driver.healthy) {
             output::say!(
-                "    Task {:?} needs the {} driver; this node has: {drivers}.",
+                "    Task {:?} needs the {} driver: {}.",
                 task.name,
-                task.driver
+                task.driver,
+                driver.map_or("there is no such driver", |it| &it.health_description)
             );
         }
     }

@@ -18,7 +18,10 @@ const PATIENCE: Duration = Duration::from_mins(1);
 pub(crate) const FOREVER: &str = "exec sleep 600";
 
 pub(crate) fn muster() -> Command {
-    Command::new(env!("CARGO_BIN_EXE_muster"))
+    let mut command = Command::new(env!("CARGO_BIN_EXE_muster"));
+    // Only the tests that ask for an engine get one.
+    command.env("DOCKER_HOST", "unix:///nonexistent/docker.sock");
+    command
 }
 
 /// Waits until `probe` gives `wanted`.
@@ -123,6 +126,11 @@ impl Agent {
         self.process.wait().unwrap()
     }
 
+    /// For the next time that it starts.
+    pub(crate) fn set_variable(&mut self, name: &str, value: &Path) {
+        self.command.env(name, value);
+    }
+
     pub(crate) fn start_again(&mut self) {
         self.process = self.command.spawn().unwrap();
         self.read_banner();
@@ -163,6 +171,11 @@ impl Drop for Agent {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
+        // Tasks that still run have memory mounted for their secrets.
+        let mut lines = self.banner.iter();
+        if let Some(data) = lines.find_map(|line| line.strip_prefix("Data: ")) {
+            crate::machine::unmount_below(data.as_ref());
+        }
     }
 }
 
@@ -179,6 +192,11 @@ impl Cluster {
     }
 
     pub(crate) fn with_server_settings(settings: &str) -> Self {
+        Self::with_settings(settings, "")
+    }
+
+    /// `settings` go inside the `server` block, and `of_node` at the top of the node's file.
+    pub(crate) fn with_settings(settings: &str, of_node: &str) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let data_dir = |name| format!("data_dir = {:?}\n", directory.path().join(name));
         let config = format!(
@@ -193,7 +211,8 @@ impl Cluster {
             .append(true)
             .open(directory.path().join("s1.hcl"));
         writeln!(file.unwrap(), "{port}").unwrap();
-        let config = data_dir("node") + "plugin \"raw_exec\" {\n config { enabled = true }\n}";
+        let config =
+            data_dir("node") + "plugin \"raw_exec\" {\n config { enabled = true }\n}\n" + of_node;
         let flags = [
             "-client",
             "-servers",

@@ -1,5 +1,6 @@
 //! The HTTP routes under `/v1/client/`, which servers reach through the node's link.
 
+mod exec;
 mod follow;
 mod fs;
 mod stats;
@@ -41,7 +42,7 @@ pub(crate) fn router(node: Arc<Shared>) -> Router {
         .route("/allocation/{id}/signal", post(signal).put(signal))
         .route("/allocation/{id}/restart", post(restart).put(restart))
         .route("/allocation/{id}/gc", any(collect_one))
-        .route("/allocation/{id}/exec", any(exec))
+        .route("/allocation/{id}/exec", any(exec::exec))
         .route("/stats", get(stats::host))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
@@ -199,11 +200,6 @@ async fn restart(target: Target, body: Bytes) -> Answer {
 /// Nodes run no service checks, so there are no results.
 async fn checks(_: Target) -> Json<Value> {
     Json(json!({}))
-}
-
-async fn exec(_: Target) -> Refusal {
-    let message = "muster's nodes do not run commands inside tasks";
-    Refusal(StatusCode::NOT_IMPLEMENTED, message.into())
 }
 
 async fn collect_one(Target { node, id }: Target) -> Answer<()> {

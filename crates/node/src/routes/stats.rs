@@ -1,28 +1,23 @@
 //! How busy the host and its tasks are. Nothing is measured until someone asks.
 
-use std::collections::BTreeMap;
-use std::iter::Sum;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::{Query, State};
-use nix::unistd::{SysconfVar, sysconf};
+use futures::future::join_all;
+use muster_model::time::Span;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{Answer, NodeState, Target, blocking};
-use crate::driver::Process;
+use crate::driver::Usage;
 use crate::node::Shared;
 use crate::runner::{Request, TaskError};
-use crate::{host, now};
+use crate::{devices, host, now};
 
 /// CPU use is the difference between two readings this far apart.
 const WINDOW: Duration = Duration::from_millis(200);
-
-fn system_constant(name: SysconfVar) -> u64 {
-    sysconf(name).ok().flatten().map_or(0, i64::unsigned_abs)
-}
 
 fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
@@ -32,60 +27,40 @@ fn core_mhz(node: &Shared) -> f64 {
     node.fingerprint.borrow().mhz_per_core() as f64
 }
 
-/// Times are in clock ticks.
-#[derive(Clone, Copy, Default)]
-struct Usage {
-    user: u64,
-    system: u64,
-    resident_pages: u64,
-}
-
-impl Sum for Usage {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            user: sum.user + part.user,
-            system: sum.system + part.system,
-            resident_pages: sum.resident_pages + part.resident_pages,
-        })
+/// What was used between two readings, and what is held at the second.
+fn between(before: Usage, after: Usage) -> Usage {
+    Usage {
+        user: after.user.saturating_sub(before.user),
+        system: after.system.saturating_sub(before.system),
+        ..after
     }
 }
 
-impl Usage {
-    fn of(process: &dyn Process) -> Self {
-        let members = process.members().into_iter();
-        let each = members.map(|member| Self {
-            user: member.user_time,
-            system: member.system_time,
-            resident_pages: member.resident_pages,
-        });
-        each.sum()
+fn describe(parts: &[Usage], window: Duration, core_mhz: f64, devices: Vec<Value>) -> Value {
+    let time = |field: fn(&Usage) -> Duration| parts.iter().map(field).sum::<Duration>();
+    let count = |field: fn(&Usage) -> u64| parts.iter().map(field).sum::<u64>();
+    let share = |field| 100.0 * time(field).div_duration_f64(window);
+    let (user, system) = (share(|it| it.user), share(|it| it.system));
+    let mut of_cpu = vec!["System Mode", "User Mode", "Percent"];
+    let mut of_memory = vec!["RSS"];
+    if count(|it| it.charged) > 0 {
+        of_cpu.extend(["Throttled Periods", "Throttled Time"]);
+        of_memory.extend(["Cache", "Usage"]);
     }
-
-    fn since(self, earlier: Self) -> Self {
-        Self {
-            user: self.user.saturating_sub(earlier.user),
-            system: self.system.saturating_sub(earlier.system),
-            ..self
-        }
-    }
-
-    fn describe(self, window: Duration, core_mhz: f64) -> Value {
-        let tick_rate = system_constant(SysconfVar::CLK_TCK);
-        let share = |ticks| percent(ticks, tick_rate) / window.as_secs_f64();
-        let busy = share(self.user + self.system);
-        json!({
-            "CpuStats": {
-                "Measured": ["System Mode", "User Mode", "Percent"],
-                "SystemMode": share(self.system), "UserMode": share(self.user),
-                "Percent": busy, "TotalTicks": busy / 100.0 * core_mhz,
-            },
-            "MemoryStats": {
-                "Measured": ["RSS"],
-                "RSS": self.resident_pages * system_constant(SysconfVar::PAGE_SIZE),
-            },
-            "DeviceStats": [],
-        })
-    }
+    let usage = json!({
+        "CpuStats": {
+            "Measured": of_cpu, "SystemMode": system, "UserMode": user,
+            "Percent": user + system, "TotalTicks": (user + system) / 100.0 * core_mhz,
+            "ThrottledPeriods": count(|it| it.throttled_periods),
+            "ThrottledTime": Span::from(time(|it| it.throttled)).0,
+        },
+        "MemoryStats": {
+            "Measured": of_memory, "RSS": count(|it| it.resident),
+            "Cache": count(|it| it.cache), "Usage": count(|it| it.charged),
+        },
+        "DeviceStats": devices,
+    });
+    json!({"ResourceUsage": usage, "Timestamp": now()})
 }
 
 #[derive(Deserialize)]
@@ -101,25 +76,37 @@ pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) ->
         known.ok_or_else(|| TaskError::UnknownTask(only.task.clone()))?;
         processes.retain(|name, _| *name == only.task);
     }
-    blocking(move || {
-        let began = Instant::now();
-        let before: Vec<_> = processes.values().map(|each| Usage::of(&**each)).collect();
-        if !before.is_empty() {
-            std::thread::sleep(WINDOW);
-        }
-        let window = began.elapsed().max(WINDOW);
-        let used: BTreeMap<_, _> = (processes.iter().zip(before))
-            .map(|((name, process), before)| (name, Usage::of(&**process).since(before)))
-            .collect();
-        let describe = |usage: Usage| {
-            let usage = usage.describe(window, core_mhz(&target.node));
-            json!({"ResourceUsage": usage, "Timestamp": now()})
-        };
-        let mut answer = describe(used.values().copied().sum());
-        answer["Tasks"] = (used
-            .into_iter()
-            .map(|(name, usage)| (name, describe(usage))))
+    let measure = || join_all(processes.values().map(|each| each.usage()));
+    let before = measure().await;
+    let began = Instant::now();
+    if !before.is_empty() {
+        tokio::time::sleep(WINDOW).await;
+    }
+    let after = measure().await;
+    let window = began.elapsed().max(WINDOW);
+    let used: Vec<_> = (before.into_iter().zip(after))
+        .map(|(before, after)| between(before, after))
         .collect();
+    let (names, node): (Vec<_>, _) = (processes.into_keys().collect(), target.node);
+    let allocation = node.allocations.allocation(target.id);
+    blocking(move || {
+        let of = |names: &[String], used: &[Usage]| {
+            let tasks = allocation
+                .iter()
+                .flat_map(|it| names.iter().map(move |name| (it, name)));
+            let grants = tasks.flat_map(|(allocation, name)| devices::grants(allocation, name));
+            let ids: Vec<_> = grants.flat_map(|grant| &grant.instances).collect();
+            let devices = match ids.is_empty() {
+                true => Vec::new(),
+                false => node.devices.statistics(|id| ids.iter().any(|it| *it == id)),
+            };
+            describe(used, window, core_mhz(&node), devices)
+        };
+        let mut answer = of(&names, &used);
+        let tasks = names.chunks(1).zip(used.chunks(1));
+        answer["Tasks"] = tasks
+            .map(|(name, used)| (&name[0], of(name, used)))
+            .collect();
         Ok(Json(answer))
     })
     .await
@@ -182,7 +169,8 @@ pub(super) async fn host(State(node): NodeState) -> Answer {
                 "Total": total, "Available": available, "Free": free,
                 "Used": total.saturating_sub(available),
             },
-            "AllocDirStats": disk, "DiskStats": [disk], "DeviceStats": null,
+            "AllocDirStats": disk, "DiskStats": [disk],
+            "DeviceStats": node.devices.statistics(|_| true),
             "Uptime": uptime, "Timestamp": now(),
         })))
     })

@@ -40,8 +40,14 @@ pub(super) fn not_started(failure: &Failure) -> TaskEvent {
     match failure {
         Failure::Setup(why) => telling("Setup Failure", "setup_error", why),
         Failure::Config(why) => telling("Failed Validation", "validation_error", why),
-        Failure::Driver(why) => telling("Driver Failure", "driver_error", why),
+        Failure::Driver(why) | Failure::Passing(why) => {
+            telling("Driver Failure", "driver_error", why)
+        }
     }
+}
+
+pub(super) fn driver(message: &str) -> TaskEvent {
+    telling("Driver", "driver_message", message)
 }
 
 pub(super) fn started() -> TaskEvent {
@@ -50,8 +56,10 @@ pub(super) fn started() -> TaskEvent {
 
 pub(super) fn terminated(exit: Option<Exit>) -> TaskEvent {
     let (code, signal) = exit.map_or((-1, 0), |exit| (exit.code, exit.signal));
+    let oom_killed = exit.is_some_and(|exit| exit.oom_killed);
     let message = match (exit, signal) {
-        (None, _) => "Exit Code: -1, Exit Message: \"its supervisor was killed\"".into(),
+        (None, _) => "Exit Code: -1, Exit Message: \"its exit status was lost\"".into(),
+        _ if oom_killed => format!("Exit Code: {code}, Exit Message: \"OOM Killed\""),
         (_, 0) => format!("Exit Code: {code}"),
         _ => format!("Exit Code: {code}, Signal: {signal}"),
     };
@@ -61,7 +69,7 @@ pub(super) fn terminated(exit: Option<Exit>) -> TaskEvent {
         &[
             ("exit_code", &code),
             ("signal", &signal),
-            ("oom_killed", &false),
+            ("oom_killed", &oom_killed),
         ],
     );
     event.time = exit.map_or(event.time, |exit| exit.time);

@@ -85,6 +85,9 @@ impl Runner {
                 runner.exited(&task, exit);
             }
             runner.advance().await;
+            if runner.status().has_ended() {
+                crate::sandbox::release(&node, runner.orders.allocation.id()).await;
+            }
             if runner.publish().has_ended() {
                 return;
             }

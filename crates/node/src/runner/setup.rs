@@ -1,24 +1,29 @@
 //! What has to be in place before a task starts.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{fchown, lchown};
 use std::path::Path;
 
 use muster_model::allocation::Allocation;
-use muster_model::job::{Task, TaskGroup};
-use nix::unistd::{Uid, User, getgrouplist};
+use muster_model::job::Task;
 
 use crate::alloc_dir::{AllocDir, normalize};
-use crate::driver::Login;
+use crate::config::Config;
+use crate::driver;
 use crate::files::failed;
+use crate::sandbox::secrets;
 use crate::supervisor::Account;
 
 /// Builds a task's directories. This is done for every task before the first one starts.
-pub(super) fn prepare(allocation: &Allocation, task: &Task, dir: &AllocDir) -> Result<(), String> {
+pub(super) fn prepare(
+    config: &Config,
+    allocation: &Allocation,
+    task: &Task,
+    dir: &AllocDir,
+) -> Result<(), String> {
     let group = allocation.group();
-    if let Some(feature) = missing_feature(group, task) {
+    if let Some(feature) = missing_feature(task) {
         return Err(format!(
             "the task needs {feature}, which muster's nodes do not provide"
         ));
@@ -26,10 +31,11 @@ pub(super) fn prepare(allocation: &Allocation, task: &Task, dir: &AllocDir) -> R
     if !AllocDir::admits(&task.name) {
         return Err(format!("{:?} cannot be a directory's name", task.name));
     }
-    let account = login(task)?.map(|login| login.account);
+    let account = driver::owner(config, task)?;
     let several_users = group.tasks.iter().any(|each| !each.user.is_empty());
     dir.create(several_users)
         .and_then(|()| dir.create_task(&task.name, account.as_ref()))
+        .and_then(|()| secrets::keep_in_memory(dir, task))
         .map_err(|error| error.to_string())?;
     let payload = &allocation.job().payload.0;
     match &task.dispatch_payload {
@@ -45,8 +51,7 @@ pub(super) fn prepare(allocation: &Allocation, task: &Task, dir: &AllocDir) -> R
 }
 
 /// Something that the task's author counts on, and without which it must not run.
-fn missing_feature(group: &TaskGroup, task: &Task) -> Option<&'static str> {
-    let mut networks = group.networks.iter().chain(&task.resources().networks);
+fn missing_feature(task: &Task) -> Option<&'static str> {
     let mut identities = task
         .identities
         .iter()
@@ -54,7 +59,6 @@ fn missing_feature(group: &TaskGroup, task: &Task) -> Option<&'static str> {
     let needs = [
         (!task.templates.is_empty(), "`template`"),
         (!task.artifacts.is_empty(), "`artifact`"),
-        (!task.volume_mounts.is_empty(), "`volume_mount`"),
         (!task.secrets.is_empty(), "`secret`"),
         (task.vault.is_some(), "`vault`"),
         (task.csi_plugin.is_some(), "`csi_plugin`"),
@@ -62,10 +66,6 @@ fn missing_feature(group: &TaskGroup, task: &Task) -> Option<&'static str> {
         (
             identities.any(|each| each.env || each.file),
             "an `identity` token",
-        ),
-        (
-            networks.any(|each| !each.is_host()),
-            "a `network` mode other than \"host\"",
         ),
     ];
     needs
@@ -82,34 +82,4 @@ fn write_payload(path: &Path, payload: &[u8], owner: Option<&Account>) -> std::i
     let mut file = File::create(path)?;
     fchown(&file, user, group)?;
     file.write_all(payload)
-}
-
-/// `None` if the task runs as the agent's own user.
-pub(super) fn login(task: &Task) -> Result<Option<Login>, String> {
-    let name = &task.user;
-    if name.is_empty() {
-        return Ok(None);
-    }
-    let unknown = || format!("there is no user {name:?} on this node");
-    let user = User::from_name(name).ok().flatten().ok_or_else(unknown)?;
-    if user.uid == Uid::effective() {
-        return Ok(None);
-    }
-    if !Uid::effective().is_root() {
-        return Err(format!(
-            "only an agent run by root can run a task as {name:?}"
-        ));
-    }
-    let c_name = CString::new(name.as_str()).map_err(|_| unknown())?;
-    let groups = getgrouplist(&c_name, user.gid)
-        .map_err(|error| format!("cannot list the groups of {name:?}: {error}"))?;
-    Ok(Some(Login {
-        account: Account {
-            user: user.uid.as_raw(),
-            group: user.gid.as_raw(),
-            groups: groups.iter().map(|group| group.as_raw()).collect(),
-        },
-        name: user.name,
-        home: user.dir.to_string_lossy().into(),
-    }))
 }

@@ -4,12 +4,11 @@ use muster_model::allocation::Allocation;
 use muster_model::job::Task;
 use muster_model::task_state::TaskEvent;
 use muster_model::time::{Span, Timestamp};
-use nix::libc;
 
 use super::lifecycle::{Tasks, is_poststop};
 use super::{Runner, events, setup};
 use crate::driver::{Exit, Failure, Launch, signal_number};
-use crate::{files, now};
+use crate::{files, lock, now, sandbox};
 
 impl Runner {
     /// Makes every move that is possible now.
@@ -68,7 +67,8 @@ impl Runner {
         }
         let mut prepared = true;
         for task in &allocation.group().tasks {
-            let built = (saved.clone()).and_then(|()| setup::prepare(allocation, task, &self.dir));
+            let built = (saved.clone())
+                .and_then(|()| setup::prepare(&self.node.config, allocation, task, &self.dir));
             let record = self.record(&task.name);
             record.state.record(events::setup());
             if let Err(problem) = built {
@@ -173,7 +173,7 @@ impl Runner {
 
     fn send_stop(&mut self, task: &Task) {
         if let Some(process) = self.processes.get(&task.name) {
-            let signal = signal_number(&task.kill_signal).unwrap_or(libc::SIGINT);
+            let signal = signal_number(&task.kill_signal).unwrap_or(process.stop_signal());
             process.stop(signal, self.kill_timeout(task).to_duration());
         }
         if let Some(ending) = &mut self.record(&task.name).ending {
@@ -185,6 +185,7 @@ impl Runner {
         let (node, dir) = (self.node.clone(), self.dir.clone());
         let fingerprint = node.fingerprint.borrow().clone();
         let run_dir = self.store.run_dir(&task.name);
+        let notices = std::sync::Mutex::new(Vec::new());
         let started = async {
             let driver = node.drivers.get(task.driver.as_str()).ok_or_else(|| {
                 Failure::Driver(format!("driver {:?} is not enabled here", task.driver))
@@ -194,13 +195,25 @@ impl Runner {
                 node: &fingerprint,
                 allocation,
                 task,
-                login: setup::login(task).map_err(Failure::Setup)?,
+                devices: &node.devices,
+                variables: &Default::default(),
                 dir: &dir,
                 run_dir: &run_dir,
             };
+            let network = sandbox::establish(&node, allocation).await;
+            network.map_err(Failure::Setup)?;
+            let notice = |text: String| lock(&notices).push(events::driver(&text));
+            driver.fetch(&launch, &notice).await?;
             driver.start(launch).await
         };
-        match started.await {
+        let started = started.await;
+        for event in lock(&notices).drain(..) {
+            self.record(&task.name).state.record(event);
+        }
+        match started {
+            Err(failure @ Failure::Passing(_)) => {
+                self.record(&task.name).stumbled(&failure, task, now())
+            }
             Ok(process) => self.adopt(&task.name, process),
             Err(failure) => self.record(&task.name).not_started(&failure, now()),
         }

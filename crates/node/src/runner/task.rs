@@ -61,6 +61,12 @@ impl TaskRecord {
         self.give_up("Error was unrecoverable", now);
     }
 
+    /// For a failure that may not happen again.
+    pub(super) fn stumbled(&mut self, failure: &Failure, task: &Task, now: Timestamp) {
+        self.state.record(events::not_started(failure));
+        self.retry(task, now, now);
+    }
+
     /// Its process went with the machine, or with its supervisor, while no agent was watching.
     pub(super) fn vanished(&mut self) {
         self.state.record(events::not_restored());
@@ -107,17 +113,21 @@ impl TaskRecord {
                 self.finish(time);
             }
             None if done || !wanted => self.finish(time),
-            None => match self.attempts.decide(task.restart(), now) {
-                Decision::Retry => {
-                    let delay = with_jitter(task.restart().delay());
-                    self.run_again(delay, "Restart within policy", false, now);
-                }
-                Decision::Pause(delay) => {
-                    let reason = "Exceeded allowed attempts, applying a delay";
-                    self.run_again(delay, reason, true, now);
-                }
-                Decision::GiveUp(reason) => self.give_up(&reason, time),
-            },
+            None => self.retry(task, time, now),
+        }
+    }
+
+    fn retry(&mut self, task: &Task, time: Timestamp, now: Timestamp) {
+        match self.attempts.decide(task.restart(), now) {
+            Decision::Retry => {
+                let delay = with_jitter(task.restart().delay());
+                self.run_again(delay, "Restart within policy", false, now);
+            }
+            Decision::Pause(delay) => {
+                let reason = "Exceeded allowed attempts, applying a delay";
+                self.run_again(delay, reason, true, now);
+            }
+            Decision::GiveUp(reason) => self.give_up(&reason, time),
         }
     }
 

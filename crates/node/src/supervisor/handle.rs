@@ -20,7 +20,8 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::process::Command;
 
 use super::{CONTROL, HIDDEN_MODE, OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
-use crate::driver::{Exit, Process};
+use crate::driver::command::{self, Session};
+use crate::driver::{Exit, Process, Usage};
 use crate::files::{self, FileError, Outlast, PRIVATE, failed};
 use crate::{now, processes};
 
@@ -46,13 +47,7 @@ impl Supervised {
         tether: Tether,
     ) -> Result<Self, String> {
         let (reader, control) = lay_out(directory, spec, tether).map_err(|e| e.to_string())?;
-        // Not `current_exe`, which names a file that an upgrade may have replaced.
-        let mut child = Command::new("/proc/self/exe")
-            .arg0("muster")
-            .arg(HIDDEN_MODE)
-            .arg(directory)
-            // Or else the allocator's first page alone takes 2 MiB.
-            .env("MIMALLOC_ALLOW_THP", "0")
+        let mut child = own_program(HIDDEN_MODE, directory)
             .stdin(reader)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
@@ -98,7 +93,12 @@ impl Supervised {
         if let Some(Outcome::Exited(exit)) = self.outcome() {
             return Some(exit);
         }
-        let session = Pid::from_raw(self.started()?.task);
+        let started = self.started()?;
+        if let Some(cgroup) = started.cgroup {
+            cgroup.remove();
+            return None;
+        }
+        let session = Pid::from_raw(started.task);
         let mark = format!("NOMAD_ALLOC_ID={}", self.allocation);
         for stray in processes::all().filter(|each| each.session == session) {
             if processes::has_variable(stray.pid, &mark) {
@@ -142,10 +142,33 @@ impl Process for Supervised {
         .boxed()
     }
 
-    fn members(&self) -> Vec<processes::Entry> {
-        let supervisor = self.started().map(|each| Pid::from_raw(each.supervisor));
-        supervisor.map(processes::below).unwrap_or_default()
+    fn usage(&self) -> BoxFuture<'_, Usage> {
+        let started = self.started();
+        let measure = || {
+            let started = started?;
+            Some(match started.cgroup {
+                Some(cgroup) => cgroup.usage(),
+                None => processes::usage_below(Pid::from_raw(started.supervisor)),
+            })
+        };
+        let measured = tokio::task::spawn_blocking(measure);
+        async { measured.await.ok().flatten().unwrap_or_default() }.boxed()
     }
+
+    fn enter(&self, command: command::Command) -> BoxFuture<'_, Result<Session, String>> {
+        let begun = super::visit::begin(&self.directory, command);
+        let begun = begun.map_err(|error| format!("cannot start the command: {error}"));
+        async { begun }.boxed()
+    }
+}
+
+pub(super) fn own_program(mode: &str, directory: &Path) -> Command {
+    // Not `current_exe`, which names a file that an upgrade may have replaced.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("muster").arg(mode).arg(directory);
+    // Or else the allocator's first page alone takes 2 MiB.
+    command.env("MIMALLOC_ALLOW_THP", "0");
+    command
 }
 
 /// Makes the directory afresh, and returns both ends of its pipe.

@@ -6,7 +6,10 @@
 //! the pipe breaks. No process id is trusted for this, so none can be mistaken after reuse.
 
 mod handle;
+mod jail;
 mod launch;
+mod settle;
+mod visit;
 mod watch;
 
 use std::ffi::OsString;
@@ -17,11 +20,14 @@ use muster_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use handle::{Supervised, Tether};
+pub(crate) use jail::Jail;
 
+use crate::cgroup::Cgroup;
 use crate::driver::Exit;
 use crate::log_files::Limits;
 
 const HIDDEN_MODE: &str = "--supervise-task";
+const GUIDE_MODE: &str = "--enter-task";
 
 // The files in the shared directory. Supervisors outlive upgrades, so their formats must stay readable.
 const CONTROL: &str = "control";
@@ -33,12 +39,21 @@ const OUTCOME: &str = "outcome";
 /// Call it first in `main`: every thread and allocation before it is paid for by each task.
 pub fn run_if_requested() {
     let mut arguments = std::env::args_os().skip(1);
-    if arguments.next().is_some_and(|mode| mode == HIDDEN_MODE)
-        && let Some(directory) = arguments.next()
-    {
+    let (Some(mode), Some(directory)) = (arguments.next(), arguments.next()) else {
+        return;
+    };
+    if mode == HIDDEN_MODE {
         let recorded = watch::supervise(Path::new(&directory));
         std::process::exit(i32::from(recorded.is_err()));
+    } else if mode == GUIDE_MODE {
+        std::process::exit(visit::guide(Path::new(&directory), arguments));
     }
+}
+
+/// Those that the agent's own parent leaked must not reach a task. Before Linux 5.9 they do.
+fn close_inherited_files() {
+    // SAFETY: both modes call this before anything in the process owns a descriptor.
+    unsafe { nix::libc::syscall(nix::libc::SYS_close_range, 3, u32::MAX, 0) };
 }
 
 /// What to run.
@@ -55,7 +70,12 @@ pub(crate) struct Spec {
     pub(crate) log_limits: Option<Limits>,
     /// The soft limit on open files, where it differs from the agent's.
     pub(crate) open_files: Option<u64>,
-    pub(crate) oom_score_adjustment: Option<u16>,
+    pub(crate) oom_score_adjustment: Option<i64>,
+    /// The network namespace to run in.
+    #[serde(default)]
+    pub(crate) network: Option<PathBuf>,
+    #[serde(default)]
+    pub(crate) jail: Option<Jail>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,12 +85,15 @@ pub(crate) struct Account {
     pub(crate) groups: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// Ids are the host's.
+#[derive(Serialize, Deserialize)]
 struct Started {
     supervisor: i32,
     /// Also the id of the task's session and process group.
     task: i32,
     time: Timestamp,
+    #[serde(default)]
+    cgroup: Option<Cgroup>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{self, Pid};
+use nix::unistd::{self, ForkResult, Pid};
 
 use super::launch::{Flow, Output, launch};
 use super::{OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
+use crate::cgroup::Cgroup;
 use crate::driver::Exit;
 use crate::files::{self, FileError, Outlast};
 use crate::{now, processes};
@@ -46,6 +48,9 @@ pub(super) fn supervise(directory: &Path) -> Result<(), FileError> {
 
 struct Watch {
     task: Pid,
+    cgroup: Option<Cgroup>,
+    /// This is the first process of a PID namespace that holds nothing but the task.
+    own_pids: bool,
     signals: SignalFd,
     outputs: Vec<Output>,
     /// The start of an order whose end has not been read yet. `None` once the pipe has closed.
@@ -57,13 +62,20 @@ struct Watch {
 
 impl Watch {
     fn begin(directory: &Path) -> Result<Self, String> {
-        let signals = detach().map_err(|error| format!("cannot set up a supervisor: {error}"))?;
+        super::close_inherited_files();
         let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
-        let (task, outputs) = launch(&spec.ok_or("the supervisor was given no task")?)?;
+        let spec = spec.ok_or("the supervisor was given no task")?;
+        let own_pids = spec.jail.as_ref().is_some_and(|jail| jail.own_pids);
+        let cgroup = spec.jail.as_ref().map(|jail| jail.cgroup.clone());
+        let signals = detach(own_pids);
+        let signals = signals.map_err(|error| format!("cannot set up a supervisor: {error}"))?;
+        let launched = launch(spec).inspect_err(|_| cgroup.iter().for_each(Cgroup::remove));
+        let (task, on_host, outputs) = launched?;
         let started = Started {
-            supervisor: Pid::this().as_raw(),
-            task: task.as_raw(),
+            supervisor: processes::own_id().as_raw(),
+            task: on_host,
             time: now(),
+            cgroup: cgroup.clone(),
         };
         files::save(&directory.join(STARTED), &started, Outlast::Process)
             .map_err(|error| error.to_string())?;
@@ -71,6 +83,8 @@ impl Watch {
         let _ = io::stdout().write_all(b"\n");
         Ok(Self {
             task,
+            cgroup,
+            own_pids,
             signals,
             outputs,
             orders: Some(Vec::new()),
@@ -81,7 +95,7 @@ impl Watch {
     }
 
     fn run(mut self) -> Exit {
-        let exit = loop {
+        let mut exit = loop {
             self.step(self.kill_at);
             if self.kill_at.take_if(|at| *at <= Instant::now()).is_some() {
                 self.send(libc::SIGKILL);
@@ -92,6 +106,10 @@ impl Watch {
             }
         };
         self.sweep();
+        if let Some(cgroup) = &self.cgroup {
+            exit.oom_killed = exit.code != 0 && cgroup.ran_out_of_memory();
+            cgroup.remove();
+        }
         for output in &mut self.outputs {
             let _ = (0..MAX_FINAL_READS).find(|_| output.pump() != Flow::Moved);
         }
@@ -182,8 +200,13 @@ impl Watch {
     fn sweep(&mut self) {
         let deadline = Instant::now() + SWEEP_TIMEOUT;
         while self.reap() && Instant::now() < deadline {
-            for child in processes::all().filter(|each| each.parent == Pid::this()) {
-                let _ = kill(child.pid, Signal::SIGKILL);
+            if self.own_pids {
+                // `/proc` has the host's ids, which mean nothing here. This names the namespace.
+                let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+            } else {
+                for child in processes::all().filter(|each| each.parent == Pid::this()) {
+                    let _ = kill(child.pid, Signal::SIGKILL);
+                }
             }
             self.step(Some(Instant::now() + SWEEP_PAUSE));
         }
@@ -191,10 +214,17 @@ impl Watch {
 }
 
 /// Leaves the agent's session, so that a terminal's Ctrl-C does not reach the task.
-fn detach() -> nix::Result<SignalFd> {
-    // SAFETY: nothing in this process owns a descriptor yet. Those that the agent's own parent
-    // leaked must not reach the task; on a kernel without this call, they do.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+///
+/// With `own_pids` the supervisor becomes the first process of a new namespace. The task is then
+/// an ordinary one, which signals end as usual, and the kernel sees to it that nothing outlives both.
+fn detach(own_pids: bool) -> nix::Result<SignalFd> {
+    if own_pids {
+        unshare(CloneFlags::CLONE_NEWPID)?;
+        // SAFETY: the supervisor has one thread.
+        if let ForkResult::Parent { .. } = unsafe { unistd::fork() }? {
+            std::process::exit(0);
+        }
+    }
     unistd::setsid()?;
     unistd::chdir("/")?;
     prctl::set_name(c"muster-task")?;
@@ -214,5 +244,6 @@ fn decode(status: i32) -> Exit {
         code,
         signal,
         time: now(),
+        oom_killed: false,
     }
 }

@@ -51,6 +51,8 @@ pub(crate) enum Filter {
     Pool(String),
     Constraint(Comparison),
     Driver(String),
+    /// A mode other than `host`.
+    Network(String),
     HostVolume {
         name: String,
         writable: bool,
@@ -85,6 +87,7 @@ impl Filter {
                 right,
             }) => format!("{left} {operator} {right}"),
             Self::Driver(_) => "missing drivers".to_owned(),
+            Self::Network(mode) => format!("missing network mode {mode:?}"),
             Self::HostVolume { .. } => "missing compatible host volumes".to_owned(),
             Self::HostNetwork { name, port } => {
                 format!("missing host network {name:?} for port {port:?}")
@@ -123,6 +126,10 @@ impl Filter {
                     .get(&name)
                     .is_some_and(|driver| driver.detected && driver.healthy)
             }),
+            Self::Network(mode) => {
+                let attribute = format!("{}{mode}", muster_model::node::NETWORK_ATTRIBUTE);
+                Box::new(move |node| node.attributes.contains_key(&attribute))
+            }
             Self::HostVolume { name, writable } => Box::new(move |node| {
                 node.host_volumes
                     .get(&name)

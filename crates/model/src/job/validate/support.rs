@@ -2,7 +2,7 @@
 //! or draws a warning that says what will happen.
 
 use super::Place;
-use crate::job::{Job, Service, Task, TaskGroup, Template, foreign_system};
+use crate::job::{Job, Service, Task, TaskGroup, Template, check_driver_keys, foreign_system};
 use crate::queue::QueuePath;
 
 pub(super) fn check_support(at: &Place<'_>, job: &Job) {
@@ -54,9 +54,12 @@ fn check_group(at: &Place<'_>, group: &TaskGroup) {
         .iter()
         .flat_map(|task| &task.resources().networks);
     for network in group.networks.iter().chain(of_tasks) {
-        doom(at, "a network mode other than host", !network.is_host());
-        ignore(at, "dns", network.dns.is_some());
-        ignore(at, "hostname", !network.hostname.is_empty());
+        let is_named = !network.hostname.is_empty();
+        ignore(
+            at,
+            "hostname on the host's network",
+            is_named && network.is_host(),
+        );
     }
     let retired = |setting, used: bool, successor| {
         if used {
@@ -108,10 +111,13 @@ fn check_task(at: &Place<'_>, task: &Task) {
             refuse(&at, &format!("an artifact from {scheme}"), used);
         }
     }
-    doom(at, "volume_mount", !task.volume_mounts.is_empty());
+    let mounts = task.driver == "raw_exec" && !task.volume_mounts.is_empty();
+    doom(at, "volume_mount under raw_exec", mounts);
+    if let Err(problem) = check_driver_keys(&task.driver, &task.config) {
+        at.warn(format!("{problem}: no node will run the task"));
+    }
     doom(at, "secret", !task.secrets.is_empty());
 
-    ignore(at, "action", !task.actions.is_empty());
     ignore(at, "a task's scaling block", !task.scaling.is_empty());
     ignore(at, "disk in resources", resources.disk_mb() != 0);
     ignore(at, "iops", resources.iops() != 0);

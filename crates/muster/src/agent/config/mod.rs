@@ -1,5 +1,6 @@
 //! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
 
+mod plugins;
 mod rules;
 mod security;
 mod settings;

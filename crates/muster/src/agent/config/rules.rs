@@ -6,6 +6,10 @@ use muster_model::scheduler_config::Algorithm;
 use muster_node::HostNetwork;
 use muster_server::Keyring;
 
+use super::plugins::{
+    always_off, always_on, chroot_env, device_attributes, device_instances, device_variable,
+    docker_endpoint, docker_tls,
+};
 use super::security::{
     audit_delivery, audit_format, audit_type, tls_version, upgrade_mode, verify_hostname,
 };
@@ -145,6 +149,45 @@ const RULES: &[(&str, Rule)] = rules! {
     "plugin.raw_exec.config.denied_envvars" => (also_denied_variables = texts),
     "plugin.raw_exec.config.denied_host_uids" => (user_restriction),
     "plugin.raw_exec.config.denied_host_gids" => (user_restriction),
+
+    "client.disable_remote_exec" => (node.plugins.no_remote_exec = flag),
+    "client.cgroup_parent" => (node.plugins.exec.cgroup_parent = cgroup_path),
+    "client.chroot_env" => (chroot_env),
+    "client.cni_path" => (node.plugins.network.cni_path = name),
+    "client.cni_config_dir" => (node.plugins.network.cni_config_dir = absolute_path),
+    "client.bridge_network_name" => (node.plugins.network.bridge_name = interface_name),
+    "client.bridge_network_subnet" => (node.plugins.network.subnet = subnet(false)),
+    "client.bridge_network_subnet_ipv6" => (node.plugins.network.subnet_ipv6 = subnet(true)),
+    "client.bridge_network_hairpin_mode" => (node.plugins.network.hairpin = flag),
+    "client.device.*.instances" => (device_instances),
+    "client.device.*.attributes" => (device_attributes),
+    "client.device.*.variable" => (device_variable),
+    "plugin.exec.config.allow_caps" => (node.plugins.exec.allowed_capabilities = capabilities),
+    "plugin.exec.config.default_pid_mode" => (node.plugins.exec.host_pids = is_host_mode),
+    "plugin.exec.config.default_ipc_mode" => (node.plugins.exec.host_ipc = is_host_mode),
+    "plugin.exec.config.no_pivot_root" => (always_off),
+    "plugin.exec.config.denied_host_uids" => (user_restriction),
+    "plugin.exec.config.denied_host_gids" => (user_restriction),
+    "plugin.docker.config.endpoint" => (docker_endpoint),
+    "plugin.docker.config.tls" => (docker_tls),
+    "plugin.docker.config.allow_privileged" => (node.plugins.docker.allow_privileged = flag),
+    "plugin.docker.config.allow_caps" => (node.plugins.docker.allowed_capabilities = capabilities),
+    "plugin.docker.config.allow_runtimes" => (node.plugins.docker.allowed_runtimes = texts),
+    "plugin.docker.config.volumes.enabled" => (node.plugins.docker.allow_host_paths = flag),
+    "plugin.docker.config.volumes.selinuxlabel" => (node.plugins.docker.selinux_label = text),
+    "plugin.docker.config.auth.config" => (node.plugins.docker.auth_file = optional),
+    "plugin.docker.config.auth.helper" => (node.plugins.docker.auth_helper = optional),
+    "plugin.docker.config.extra_labels" => (node.plugins.docker.extra_labels = texts),
+    "plugin.docker.config.logging.type" => (node.plugins.docker.log_driver = optional),
+    "plugin.docker.config.logging.config" => (node.plugins.docker.log_options = map),
+    "plugin.docker.config.pids_limit" => (node.plugins.docker.pids_limit = amount),
+    "plugin.docker.config.image_pull_timeout" => (node.plugins.docker.pull_timeout = period),
+    "plugin.docker.config.pull_activity_timeout" => (node.plugins.docker.pull_activity_timeout = period),
+    "plugin.docker.config.gc.container" => (always_on),
+    "plugin.docker.config.gc.image" => (always_off),
+    "plugin.docker.config.disable_log_collection" => (always_off),
+    "plugin.nomad-device-nvidia.config.enabled" => (node.plugins.nvidia.enabled = flag),
+    "plugin.nomad-device-nvidia.config.ignored_gpu_ids" => (node.plugins.nvidia.ignored_ids = texts),
 };
 
 fn variables_keys(settings: &mut Settings, field: Field<'_>) -> Outcome {
@@ -184,7 +227,7 @@ fn rpc_limit(_: &mut Settings, field: Field<'_>) -> Outcome {
 fn user_restriction(_: &mut Settings, field: Field<'_>) -> Outcome {
     refuse_if(
         !field.is_off(),
-        "muster does not restrict which users tasks run as",
+        "muster restricts users by name, with the option user.denylist",
     )
 }
 
@@ -262,16 +305,18 @@ fn options(settings: &mut Settings, field: Field<'_>) -> Outcome {
     let mut unused = Vec::new();
     for (key, value) in field.map()? {
         let items = || value.split(',').map(str::trim).filter(|i| !i.is_empty());
-        let names_raw_exec = items().any(|item| item == "raw_exec");
+        let names = || items().map(String::from).collect();
+        let (plugins, is_on) = (&mut settings.node.plugins, ["1", "true"].contains(&&*value));
         let modern = key.replace("whitelist", "allowlist");
         match modern.replace("blacklist", "denylist").as_str() {
-            "driver.allowlist" => {
-                settings.raw_exec_allowed = names_raw_exec || items().count() == 0
-            }
-            "driver.denylist" => settings.raw_exec_denied = names_raw_exec,
-            "driver.raw_exec.enable" => settings.node.raw_exec = ["1", "true"].contains(&&*value),
+            "driver.allowlist" => plugins.allowed_drivers = names(),
+            "driver.denylist" => plugins.denied_drivers = names(),
+            "driver.raw_exec.enable" => settings.node.raw_exec = is_on,
+            "docker.privileged.enabled" => plugins.docker.allow_privileged = is_on,
+            "docker.volumes.enabled" => plugins.docker.allow_host_paths = is_on,
             "env.denylist" => settings.node.denied_variables = items().map(Into::into).collect(),
-            "user.checked_drivers" if names_raw_exec => user_restriction(settings, field)?,
+            "user.checked_drivers" => plugins.checked_drivers = names(),
+            "user.denylist" => plugins.denied_users = names(),
             // muster probes no cloud and no other service, so there is nothing to turn off.
             "fingerprint.denylist" => {}
             _ => unused.push(key),

@@ -52,8 +52,6 @@ pub(crate) struct Settings {
     pub(super) streams_events: bool,
     pub(super) bootstraps: bool,
     pub(super) joins_servers: bool,
-    pub(super) raw_exec_allowed: bool,
-    pub(super) raw_exec_denied: bool,
     pub(super) also_denied_variables: Vec<String>,
     pub(crate) warnings: Vec<String>,
     /// By key. Each is an error unless something later sets that key again.
@@ -83,8 +81,6 @@ impl Default for Settings {
             streams_events: true,
             bootstraps: false,
             joins_servers: false,
-            raw_exec_allowed: true,
-            raw_exec_denied: false,
             also_denied_variables: Vec::new(),
             warnings: Vec::new(),
             refusals: BTreeMap::new(),
@@ -153,14 +149,8 @@ impl Settings {
         self.node.name = self.server.name.clone();
         self.node.region = self.server.region.clone();
         self.node.datacenter = self.server.datacenter.clone();
-        self.node.raw_exec &= self.raw_exec_allowed && !self.raw_exec_denied;
         let denied = &mut self.also_denied_variables;
         self.node.denied_variables.append(denied);
-        if self.runs_node && !self.node.raw_exec {
-            let hint = "no driver is enabled, so this node can run nothing; \
-                add `plugin \"raw_exec\" { config { enabled = true } }`";
-            self.warnings.push(hint.into());
-        }
         Ok(self)
     }
 

@@ -7,7 +7,8 @@ const MOOT: &str = "
     disable_anonymous_signature disable_update_check
     acl.policy_ttl acl.replication_token acl.role_ttl acl.token_ttl
     tls.tls_prefer_server_cipher_suites
-    client.disable_remote_exec plugin.raw_exec.config.no_cgroups";
+    plugin.docker.config.infra_image plugin.docker.config.infra_image_pull_timeout
+    plugin.docker.config.gc.image_delay plugin.raw_exec.config.no_cgroups";
 
 const IGNORED: &str = "
     autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
@@ -16,7 +17,11 @@ const IGNORED: &str = "
     telemetry ui vault
     audit.filter audit.sink.*.mode audit.sink.*.rotate_duration tls.tls_cipher_suites
     limits.https_handshake_timeout limits.rpc_handshake_timeout
-    plugin.* plugin.raw_exec.args
+    plugin.* plugin.docker.args plugin.exec.args plugin.nomad-device-nvidia.args plugin.raw_exec.args
+    plugin.docker.config.container_exists_attempts plugin.docker.config.gc.dangling_containers
+    plugin.docker.config.nvidia_runtime plugin.docker.config.oom_score_adj
+    plugin.docker.config.windows_allow_insecure_container_admin
+    plugin.nomad-device-nvidia.config.fingerprint_period
 
     server.authoritative_region server.csi_plugin_gc_threshold
     server.csi_volume_claim_gc_interval server.csi_volume_claim_gc_threshold server.data_dir
@@ -32,9 +37,7 @@ const IGNORED: &str = "
     server.client_introduction.default_identity_ttl server.client_introduction.max_identity_ttl
 
     client.alloc_mounts_dir client.artifact client.bind_wildcard_default_host_network
-    client.bridge_network_hairpin_mode client.bridge_network_name client.bridge_network_subnet
-    client.bridge_network_subnet_ipv6 client.cgroup_parent client.chroot_env client.client_max_port
-    client.client_min_port client.cni_config_dir client.cni_path client.common_plugin_dir
+    client.client_max_port client.client_min_port client.common_plugin_dir
     client.cpu_disable_dmidecode client.default_ineligible client.disk_free_mb
     client.drain_on_shutdown client.fingerprint client.gc_disk_usage_threshold
     client.gc_inode_usage_threshold client.gc_interval client.gc_parallel_destroys

@@ -1,0 +1,39 @@
+//! What the drivers of muster's nodes take in a task's `config`.
+
+use super::Config;
+use crate::suggest::did_you_mean;
+
+const RAW_EXEC: &str = "args command denied_envvars oom_score_adj work_dir";
+const EXEC: &str = "args cap_add cap_drop command cpu_hard_limit ipc_mode pid_mode work_dir";
+const DOCKER: &str = "
+    args auth auth_soft_fail cap_add cap_drop command cpu_cfs_period cpu_hard_limit cpuset_cpus
+    devices dns_options dns_search_domains dns_servers entrypoint extra_hosts force_pull group_add
+    healthchecks hostname image image_pull_timeout init interactive ipc_mode ipv4_address
+    ipv6_address labels logging mac_address memory_hard_limit mount mounts network_aliases
+    network_mode oom_score_adj pid_mode pids_limit port_map ports privileged readonly_rootfs
+    runtime security_opt shm_size storage_opt sysctl tty ulimit userns_mode uts_mode volume_driver
+    volumes work_dir";
+
+/// Why no node of muster's could run this `config`, as far as its keys show.
+pub fn check_driver_keys(driver: &str, config: &Config) -> Result<(), String> {
+    let keys = match driver {
+        "docker" => DOCKER,
+        "exec" => EXEC,
+        "raw_exec" => RAW_EXEC,
+        _ => {
+            return Err(format!(
+                "there is no driver {driver:?}, only docker, exec and raw_exec"
+            ));
+        }
+    };
+    let keys = || keys.split_whitespace();
+    let mut given = config.iter().filter(|(_, value)| !value.is_null());
+    let Some((key, _)) = given.find(|(key, _)| !keys().any(|known| known == *key)) else {
+        return Ok(());
+    };
+    let hint = did_you_mean(key, keys()).map(|hint| format!("; {hint}"));
+    Err(format!(
+        "config.{key}: {driver} has no such setting{}",
+        hint.unwrap_or_default()
+    ))
+}

@@ -1,0 +1,161 @@
+//! What to tell a registry: the task's `auth`, or else the node's file, or else its helper.
+
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bollard::auth::DockerCredentials;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+use super::image::DOCKER_HUB;
+use crate::driver::Failure;
+use crate::driver::settings::Block;
+use crate::plugins;
+
+/// What `docker login` files Docker Hub under.
+const HUB_ADDRESS: &str = "https://index.docker.io/v1/";
+const HELPER_TIMEOUT: Duration = Duration::from_mins(1);
+
+type Found = Result<Option<DockerCredentials>, String>;
+
+pub(super) async fn find(
+    node: &plugins::Docker,
+    config: &Block,
+    registry: &str,
+) -> Result<Option<DockerCredentials>, Failure> {
+    if let Some(own) = of_task(config).map_err(Failure::Config)? {
+        return Ok(Some(own));
+    }
+    match of_node(node, registry).await {
+        Err(_) if config.flag("auth_soft_fail").map_err(Failure::Config)? => Ok(None),
+        found => found.map_err(|why| {
+            Failure::Passing(format!("cannot find credentials for {registry}: {why}"))
+        }),
+    }
+}
+
+fn of_task(config: &Block) -> Found {
+    let auth = config.block("auth", "email password server_address username")?;
+    let credentials = DockerCredentials {
+        username: auth.text("username")?,
+        password: auth.text("password")?,
+        email: auth.text("email")?,
+        serveraddress: auth.text("server_address")?,
+        ..Default::default()
+    };
+    Ok((credentials.username.is_some() || credentials.password.is_some()).then_some(credentials))
+}
+
+async fn of_node(node: &plugins::Docker, registry: &str) -> Found {
+    if let Some(path) = &node.auth_file {
+        let file = read(path).await?;
+        let helper = entry(&file["credHelpers"], registry).or(file.get("credsStore"));
+        let found = match entry(&file["auths"], registry).and_then(stored) {
+            None => ask(helper.and_then(Value::as_str), registry).await?,
+            stored => stored,
+        };
+        if found.is_some() {
+            return Ok(found);
+        }
+    }
+    ask(node.auth_helper.as_deref(), registry).await
+}
+
+async fn read(path: &Path) -> Result<Value, String> {
+    let text = tokio::fs::read_to_string(path).await;
+    let text = text.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("{} is not JSON: {error}", path.display()))
+}
+
+/// Keys may be host names or URLs.
+fn entry<'a>(table: &'a Value, registry: &str) -> Option<&'a Value> {
+    fn host(key: &str) -> &str {
+        let address = key.split_once("://").map_or(key, |(_, rest)| rest);
+        match address.split('/').next().unwrap_or_default() {
+            "index.docker.io" | "registry-1.docker.io" => DOCKER_HUB,
+            host => host,
+        }
+    }
+    let mut entries = table.as_object()?.iter();
+    entries.find_map(|(key, value)| (host(key) == host(registry)).then_some(value))
+}
+
+fn stored(entry: &Value) -> Option<DockerCredentials> {
+    let text = |key: &str| entry[key].as_str().map(String::from);
+    let joined = || String::from_utf8(BASE64_STANDARD.decode(text("auth")?).ok()?).ok();
+    let split =
+        joined().and_then(|pair| Some(<[_; 2]>::from(pair.split_once(':')?).map(String::from)));
+    let [username, password] =
+        split.map_or([text("username"), text("password")], |pair| pair.map(Some));
+    let identitytoken = text("identitytoken");
+    (username.is_some() || identitytoken.is_some()).then(|| DockerCredentials {
+        username,
+        password,
+        identitytoken,
+        ..Default::default()
+    })
+}
+
+async fn ask(helper: Option<&str>, registry: &str) -> Found {
+    let Some(helper) = helper.filter(|name| !name.is_empty()) else {
+        return Ok(None);
+    };
+    let program = format!("docker-credential-{helper}");
+    let address = if registry == DOCKER_HUB {
+        HUB_ADDRESS
+    } else {
+        registry
+    };
+    let mut command = Command::new(&program);
+    command.arg("get").kill_on_drop(true).stderr(Stdio::null());
+    let answer = async {
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        if let Some(mut input) = child.stdin.take() {
+            let _ = input.write_all(address.as_bytes()).await;
+        }
+        child.wait_with_output().await
+    };
+    let output = (tokio::time::timeout(HELPER_TIMEOUT, answer).await)
+        .map_err(|_| format!("{program} did not end within {HELPER_TIMEOUT:?}"))?
+        .map_err(|error| format!("cannot run {program}: {error}"))?;
+    if output.stdout.starts_with(b"credentials not found") {
+        return Ok(None);
+    }
+    // Its output is never quoted: it may hold a secret.
+    let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    let (Some(user), Some(secret)) = (answer["Username"].as_str(), answer["Secret"].as_str())
+    else {
+        return Err(format!("{program} gave no credentials ({})", output.status));
+    };
+    let is_token = user == "<token>";
+    Ok(Some(DockerCredentials {
+        username: (!is_token).then(|| user.into()),
+        password: (!is_token).then(|| secret.into()),
+        identitytoken: is_token.then(|| secret.into()),
+        ..Default::default()
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_registry_that_was_logged_into_gets_the_password() {
+        let auths =
+            json!({HUB_ADDRESS: {"auth": BASE64_STANDARD.encode("me:a:b")}, "r.example": {}});
+        let password = |registry| entry(&auths, registry).and_then(stored)?.password;
+        assert_eq!(password(DOCKER_HUB).as_deref(), Some("a:b"));
+        assert_eq!(password("r.example"), None);
+        assert_eq!(password("docker.io.example"), None);
+    }
+}

@@ -1,0 +1,203 @@
+//! Getting a task's image.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bollard::auth::DockerCredentials;
+use bollard::models::CreateImageInfo;
+use bollard::query_parameters::CreateImageOptions;
+use futures::StreamExt;
+use muster_model::time::Span;
+use tokio::time::{Instant, timeout};
+
+use super::{Engine, credentials, explain};
+use crate::driver::settings::Block;
+use crate::driver::{Failure, Launch, Notice};
+use crate::host::MIB;
+
+pub(super) const DOCKER_HUB: &str = "docker.io";
+/// A task keeps only its newest few events, so a long pull reports ever less often.
+const FIRST_REPORT: Duration = Duration::from_secs(2);
+const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_mins(1);
+
+/// An image's name.
+#[derive(Debug)]
+pub(super) struct Reference {
+    /// Ends with a tag or a digest. Without one, the engine would pull every tag.
+    pub(super) name: String,
+}
+
+impl Reference {
+    pub(super) fn of(config: &Block) -> Result<Self, String> {
+        let given = config.required("image")?;
+        let name = given.trim_start_matches("https://");
+        let allowed = |each: char| each.is_ascii_alphanumeric() || "._-:@".contains(each);
+        let is_part =
+            |part: &str| part.starts_with(char::is_alphanumeric) && part.chars().all(allowed);
+        if !name.split('/').all(is_part) {
+            return Err(config.fault("image", format!("{given:?} is not an image's name")));
+        }
+        let is_pinned = name
+            .rsplit('/')
+            .next()
+            .is_some_and(|last| last.contains(':'));
+        Ok(Self {
+            name: format!("{name}{}", if is_pinned { "" } else { ":latest" }),
+        })
+    }
+
+    pub(super) fn registry(&self) -> &str {
+        match self.name.split_once('/') {
+            Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => host,
+            _ => DOCKER_HUB,
+        }
+    }
+}
+
+pub(super) async fn fetch(
+    engine: &Engine,
+    launch: &Launch<'_>,
+    notice: Notice<'_>,
+) -> Result<(), Failure> {
+    let settings = &launch.config.plugins.docker;
+    // Nothing is downloaded for a task that this node would then refuse.
+    let config = super::definition::check(launch)?;
+    let image = Reference::of(&config).map_err(Failure::Config)?;
+    let limit = match config.text("image_pull_timeout").map_err(Failure::Config)? {
+        None => settings.pull_timeout,
+        Some(text) => (text.parse().map(Span::to_duration))
+            .map_err(|error| Failure::Config(config.fault("image_pull_timeout", error)))?,
+    };
+    let always =
+        config.flag("force_pull").map_err(Failure::Config)? || image.name.ends_with(":latest");
+    let failure = |why| Failure::Passing(format!("Failed to pull `{}`: {why}", image.name));
+    let client = engine.client().map_err(|error| failure(explain(error)))?;
+    if !always && client.inspect_image(&image.name).await.is_ok() {
+        return Ok(());
+    }
+    let credentials = credentials::find(settings, &config, image.registry()).await?;
+    notice("Downloading image".into());
+    let pulled = pull(
+        &client,
+        &image,
+        credentials,
+        settings.pull_activity_timeout,
+        notice,
+    );
+    let late = || {
+        Err(format!(
+            "it took longer than image_pull_timeout, {}",
+            Span::from(limit)
+        ))
+    };
+    timeout(limit, pulled)
+        .await
+        .unwrap_or_else(|_| late())
+        .map_err(failure)
+}
+
+async fn pull(
+    client: &bollard::Docker,
+    image: &Reference,
+    credentials: Option<DockerCredentials>,
+    patience: Duration,
+    notice: Notice<'_>,
+) -> Result<(), String> {
+    let options = CreateImageOptions {
+        from_image: Some(image.name.clone()),
+        ..Default::default()
+    };
+    let mut messages = client.create_image(Some(options), None, credentials);
+    let (mut layers, mut pause, mut reported) = (Layers::default(), FIRST_REPORT, Instant::now());
+    let stalled = |_| format!("nothing happened for {}", Span::from(patience));
+    while let Some(message) = timeout(patience, messages.next()).await.map_err(stalled)? {
+        layers.update(message.map_err(explain)?);
+        if reported.elapsed() >= pause {
+            notice(layers.describe());
+            (pause, reported) = ((pause * 2).min(LONGEST_BETWEEN_REPORTS), Instant::now());
+        }
+    }
+    if !layers.0.is_empty() {
+        notice(layers.describe());
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Layers(BTreeMap<String, Layer>);
+
+#[derive(Default)]
+struct Layer {
+    received: i64,
+    size: i64,
+    done: bool,
+}
+
+impl Layers {
+    fn update(&mut self, message: CreateImageInfo) {
+        let (Some(id), Some(status)) = (message.id, message.status) else {
+            return;
+        };
+        // The id of this one is the image's tag.
+        if status.starts_with("Pulling from") {
+            return;
+        }
+        let layer = self.0.entry(id).or_default();
+        let progress = message.progress_detail.unwrap_or_default();
+        match status.as_str() {
+            "Downloading" => {
+                layer.received = progress.current.unwrap_or(0);
+                layer.size = progress.total.unwrap_or(0);
+            }
+            "Download complete" => layer.received = layer.size,
+            "Pull complete" | "Already exists" => (layer.received, layer.done) = (layer.size, true),
+            _ => {}
+        }
+    }
+
+    fn describe(&self) -> String {
+        let layers = || self.0.values();
+        let mebibytes = |field: fn(&Layer) -> i64| {
+            layers().map(|it| field(it) as f64).sum::<f64>() / MIB as f64
+        };
+        format!(
+            "Docker image pull progress: pulled {}/{} layers, {:.1}/{:.1} MiB",
+            layers().filter(|layer| layer.done).count(),
+            self.0.len(),
+            mebibytes(|layer| layer.received),
+            mebibytes(|layer| layer.size),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_name_gets_a_tag_and_tells_its_registry() {
+        let read = |image| Reference::of(&Block::of(json!({"image": image})));
+        for (given, name, registry) in [
+            ("redis", "redis:latest", DOCKER_HUB),
+            ("team/app:1", "team/app:1", DOCKER_HUB),
+            (
+                "https://r.example/app@sha256:0a",
+                "r.example/app@sha256:0a",
+                "r.example",
+            ),
+            (
+                "localhost:5000/app",
+                "localhost:5000/app:latest",
+                "localhost:5000",
+            ),
+        ] {
+            let image = read(given).unwrap();
+            assert_eq!((image.name.as_str(), image.registry()), (name, registry));
+        }
+        for given in ["a/../b", "a?b", "/a", "a b"] {
+            assert!(read(given).unwrap_err().contains("not an image's name"));
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What a container sees of the host, and whether the node consents to it.
+
+use std::path::{Path, PathBuf};
+
+use bollard::models::{
+    DeviceMapping, HostConfig, Mount as EngineMount, MountBindOptions, MountTmpfsOptions,
+    MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig,
+};
+
+use crate::alloc_dir::normalize;
+use crate::driver::settings::Block;
+use crate::driver::{Launch, Mount, Propagation};
+
+const MOUNT_KEYS: &str = "bind_options readonly source target tmpfs_options type volume_options";
+const HOST_PATHS: &str = "volumes { enabled = true }";
+
+pub(super) fn needs_consent(config: &Block, key: &str, what: &str, setting: &str) -> String {
+    config.fault(
+        key,
+        format!("{what} needs `{setting}` in this node's docker plugin"),
+    )
+}
+
+/// Adds what the task's `config` asks for.
+pub(super) fn add_configured(
+    launch: &Launch<'_>,
+    config: &Block,
+    host: &mut HostConfig,
+) -> Result<(), String> {
+    let settings = &launch.config.plugins.docker;
+    let consent = |key, what: &str| match settings.allow_host_paths {
+        true => Ok(()),
+        false => Err(needs_consent(config, key, what, HOST_PATHS)),
+    };
+    let source = |key, given: &str| {
+        let path = resolve(&launch.dir.task(&launch.task.name), given);
+        if !stays_below(launch.dir.root(), &path) {
+            consent(key, &format!("the host's path {given:?}"))?;
+        }
+        Ok::<_, String>(path.to_string_lossy().into_owned())
+    };
+    host.volume_driver = config.text("volume_driver")?;
+    if host.volume_driver.is_some() {
+        consent("volume_driver", "a volume driver")?;
+    }
+    for volume in config.texts("volumes")? {
+        let parts = volume
+            .split_once(':')
+            .filter(|(from, to)| !from.is_empty() && to.starts_with('/'));
+        let malformed = || config.fault("volumes", format!("{volume:?} is not SOURCE:/TARGET"));
+        let (from, rest) = parts.ok_or_else(malformed)?;
+        let from = match host.volume_driver {
+            Some(_) => from.to_owned(),
+            None => source("volumes", from)?,
+        };
+        let mut bind = format!("{from}:{rest}");
+        if !settings.selinux_label.is_empty() {
+            bind += if rest.contains(':') { "," } else { ":" };
+            bind += &settings.selinux_label;
+        }
+        host.binds.get_or_insert_default().push(bind);
+    }
+    for key in ["mount", "mounts"] {
+        for block in config.blocks(key, MOUNT_KEYS)? {
+            let mut mount = read_mount(&block)?;
+            match mount.typ {
+                Some(MountType::BIND) => {
+                    mount.source = Some(source(key, &block.required("source")?)?)
+                }
+                // A volume can be another job's, and its options can name any path.
+                Some(MountType::VOLUME) => consent(key, "a Docker volume")?,
+                _ => {}
+            }
+            host.mounts.get_or_insert_default().push(mount);
+        }
+    }
+    for device in config.blocks("devices", "cgroup_permissions container_path host_path")? {
+        let path = device.required("host_path")?;
+        if !settings.allow_privileged {
+            consent("devices", &format!("the host's device {path:?}"))?;
+        }
+        host.devices.get_or_insert_default().push(DeviceMapping {
+            path_in_container: Some(device.text("container_path")?.unwrap_or(path.clone())),
+            path_on_host: Some(path),
+            cgroup_permissions: Some(device.text("cgroup_permissions")?.unwrap_or("rwm".into())),
+        });
+    }
+    Ok(())
+}
+
+fn read_mount(block: &Block) -> Result<EngineMount, String> {
+    let mut mount = EngineMount {
+        target: Some(block.required("target")?),
+        read_only: Some(block.flag("readonly")?),
+        ..Default::default()
+    };
+    match block.text("type")?.as_deref() {
+        Some("bind") => {
+            let options = block.block("bind_options", "propagation")?;
+            let propagation = options
+                .text("propagation")?
+                .map(|text| text.parse())
+                .transpose();
+            mount.typ = Some(MountType::BIND);
+            mount.bind_options = Some(MountBindOptions {
+                propagation: propagation.map_err(|why| options.fault("propagation", why))?,
+                ..Default::default()
+            });
+        }
+        Some("tmpfs") => {
+            let options = block.block("tmpfs_options", "mode size")?;
+            mount.typ = Some(MountType::TMPFS);
+            mount.tmpfs_options = Some(MountTmpfsOptions {
+                size_bytes: options.number("size", 0..=i64::MAX)?,
+                mode: options.number("mode", 0..=0o7777)?,
+                options: None,
+            });
+        }
+        Some("volume") | None => {
+            let options = block.block("volume_options", "driver_config labels no_copy")?;
+            let driver = options.block("driver_config", "name options")?;
+            let driver_options = Some(driver.map("options")?.into_iter().collect());
+            mount.typ = Some(MountType::VOLUME);
+            mount.source = block.text("source")?;
+            mount.volume_options = Some(MountVolumeOptions {
+                no_copy: Some(options.flag("no_copy")?),
+                labels: Some(options.map("labels")?.into_iter().collect()),
+                driver_config: driver
+                    .text("name")?
+                    .map(|name| MountVolumeOptionsDriverConfig {
+                        name: Some(name),
+                        options: driver_options,
+                    }),
+                subpath: None,
+            });
+        }
+        Some(_) => return Err(block.fault("type", "must be bind, tmpfs or volume")),
+    }
+    Ok(mount)
+}
+
+fn resolve(task_dir: &Path, source: &str) -> PathBuf {
+    Path::new("/").join(normalize(&task_dir.join(source)).unwrap_or_default())
+}
+
+/// The engine follows links, and creates what is missing. The root itself is not the task's to change.
+fn stays_below(root: &Path, path: &Path) -> bool {
+    let existing = path
+        .ancestors()
+        .find(|each| each.symlink_metadata().is_ok());
+    let real = existing.and_then(|each| each.canonicalize().ok());
+    real.is_some_and(|real| real.starts_with(root) && real != root)
+}
+
+/// Adds a mount of the node's own choosing, unless the task's `config` already uses its target.
+pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), String> {
+    let is_target = |path: &str| Path::new(path) == mount.target;
+    let bound = host
+        .binds
+        .iter()
+        .flatten()
+        .filter_map(|bind| bind.split(':').nth(1));
+    let mounted = host
+        .mounts
+        .iter()
+        .flatten()
+        .filter_map(|it| it.target.as_deref());
+    if bound.chain(mounted).any(is_target) {
+        return Ok(());
+    }
+    let (source, target) = (
+        mount.source.to_string_lossy(),
+        mount.target.to_string_lossy(),
+    );
+    // Only this older form can carry an SELinux label.
+    if source.contains(':') || target.contains(':') {
+        return Err(format!(
+            "cannot mount {source:?} at {target:?}: the engine takes no `:` there"
+        ));
+    }
+    let options = [
+        if mount.read_only { "ro" } else { "rw" },
+        match mount.propagation {
+            Propagation::Private => "",
+            Propagation::HostToTask => "rslave",
+            Propagation::Bidirectional => "rshared",
+        },
+        &mount.selinux_label,
+    ];
+    let options: Vec<_> = options.into_iter().filter(|it| !it.is_empty()).collect();
+    let bind = format!("{source}:{target}:{}", options.join(","));
+    host.binds.get_or_insert_default().push(bind);
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_source_is_judged_by_where_it_leads() {
+        let base = tempfile::tempdir().unwrap();
+        let root = base.path().canonicalize().unwrap().join("id");
+        let task = root.join("web");
+        fs::create_dir_all(task.join("local")).unwrap();
+        fs::create_dir(root.join("alloc")).unwrap();
+        symlink(base.path(), task.join("local/out")).unwrap();
+        symlink(base.path().join("absent"), task.join("local/dangling")).unwrap();
+        for (source, inside) in [
+            ("local", true),
+            ("./local/not/yet", true),
+            ("..//alloc/data", true),
+            ("..", false),
+            ("../../other", false),
+            ("/local", false),
+            ("local/out/new", false),
+            ("local/dangling", false),
+        ] {
+            assert_eq!(
+                stays_below(&root, &resolve(&task, source)),
+                inside,
+                "{source}"
+            );
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Runs a command of the host's in namespaces and cgroups of its own.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use muster_model::id::AllocId;
+use nix::unistd::Uid;
+
+use super::capabilities::Capabilities;
+use super::health::Health;
+use super::launch::Plan;
+use super::{Driver, Failure, Launch, Mount, Process, Propagation};
+use crate::alloc_dir::normalize;
+use crate::cgroup::{Cgroup, Hierarchy};
+use crate::config::Config;
+use crate::sandbox::names::Names;
+use crate::supervisor::{Jail, Spec, Supervised};
+
+#[derive(Default)]
+pub(super) struct Exec {
+    hierarchy: OnceLock<Result<Hierarchy, String>>,
+}
+
+impl Exec {
+    /// Also finds out, once, whether tasks can be isolated here.
+    fn hierarchy(&self) -> Result<&Hierarchy, String> {
+        let probe = || {
+            if !Uid::effective().is_root() {
+                return Err("the agent does not run as root".into());
+            }
+            Jail::probe()?;
+            Hierarchy::find("/sys/fs/cgroup".as_ref())
+        };
+        let found = self.hierarchy.get_or_init(probe).as_ref();
+        found.map_err(|why| format!("cannot isolate tasks: {why}"))
+    }
+
+    fn specify(&self, launch: &Launch<'_>) -> Result<Spec, Failure> {
+        let hierarchy = self.hierarchy().map_err(Failure::Driver)?;
+        let plan = launch.plan()?;
+        let mut jail = jail(launch, &plan, hierarchy).map_err(Failure::Config)?;
+        let names = Names::of(launch.allocation, plan.sandbox.as_ref(), &plan.environment);
+        let files = names.mounts(launch.config, launch.allocation.id(), &launch.task.name);
+        jail.mounts.extend(files.map_err(Failure::Setup)?);
+        jail.hostname = names.hostname;
+        launch.share_alloc_dir().map_err(Failure::Setup)?;
+        let mut spec = launch.spec(plan)?;
+        spec.program = locate(launch, spec.program);
+        spec.jail = Some(jail);
+        Ok(spec)
+    }
+}
+
+impl Driver for Exec {
+    fn examine<'a>(&'a self, _: &'a Config) -> BoxFuture<'a, Health> {
+        let health = match self.hierarchy() {
+            Ok(hierarchy) => Health::Healthy(vec![("cgroups", hierarchy.version().into())]),
+            Err(why) => Health::Unhealthy(why),
+        };
+        async { health }.boxed()
+    }
+
+    fn start<'a>(&'a self, launch: Launch<'a>) -> BoxFuture<'a, Result<Arc<dyn Process>, Failure>> {
+        async move { launch.supervise(&self.specify(&launch)?).await }.boxed()
+    }
+
+    fn recover(&self, allocation: AllocId, run_dir: &Path) -> Option<Arc<dyn Process>> {
+        Some(Arc::new(Supervised::find(allocation, run_dir)?))
+    }
+}
+
+fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<Jail, String> {
+    let (config, node) = (&plan.config, &launch.config.plugins.exec);
+    let is_private = |key, host_is_default: bool| match config.text(key)?.as_deref() {
+        None => Ok(!host_is_default),
+        Some("private") => Ok(true),
+        Some("host") => Ok(false),
+        Some(_) => Err(config.fault(key, "must be \"private\" or \"host\"")),
+    };
+    let mut mounts = vec![Mount::new(launch.dir.shared(), "/alloc", false)];
+    mounts.extend(launch.volumes(&plan.environment)?);
+    if (mounts.iter()).any(|mount| mount.propagation == Propagation::Bidirectional) {
+        return Err("an exec task's mounts cannot propagate to the host".into());
+    }
+    // Nothing limits which devices a task may open, so it must not make files for them.
+    let basis = match super::owner(launch.config, launch.task)? {
+        None => Capabilities::usual().without(Capabilities::of("mknod")),
+        Some(_) => Capabilities::of("net_bind_service"),
+    };
+    let mut allotment = launch.allotment();
+    allotment.hard_cpu = config.flag("cpu_hard_limit")?;
+    let mut tasks = launch.allocation.group().tasks.iter();
+    let position = tasks.position(|task| task.name == launch.task.name);
+    let name = format!("{}.{}", launch.allocation.id(), position.unwrap_or(0));
+    let system = node.system.iter().filter(|(source, _)| source.exists());
+    Ok(Jail {
+        root: launch.dir.task(&launch.task.name),
+        system: (system.map(|(source, target)| Mount::new(source.clone(), target, true))).collect(),
+        hidden: vec![
+            launch.config.alloc_dir.clone(),
+            launch.config.state_dir.clone(),
+        ],
+        mounts,
+        devices: plan
+            .devices
+            .files
+            .iter()
+            .chain(&plan.devices.gpu_files)
+            .cloned()
+            .collect(),
+        own_pids: is_private("pid_mode", node.host_pids)?,
+        own_ipc: is_private("ipc_mode", node.host_ipc)?,
+        hostname: None,
+        capabilities: basis.adjusted(config, node.allowed_capabilities)?,
+        cgroup: Cgroup::new(hierarchy, &node.cgroup_parent, &name),
+        allotment,
+    })
+}
+
+/// Looks in the task's own directories. Anything else is found on `PATH`, from the inside.
+fn locate(launch: &Launch<'_>, command: OsString) -> OsString {
+    let outside = |path: &Path| match path.starts_with("alloc") {
+        true => launch.dir.root().join(path),
+        false => launch.dir.task(&launch.task.name).join(path),
+    };
+    let places = ["local", ""].map(|dir| normalize(&Path::new(dir).join(&command)));
+    let is_there = |path: &PathBuf| launch.make_executable(&outside(path));
+    match places.into_iter().flatten().find(is_there) {
+        Some(path) => Path::new("/").join(path).into(),
+        None => command,
+    }
+}

@@ -1,0 +1,306 @@
+//! What every driver needs to know about a task that it is to start.
+
+use std::fs::{self, Permissions};
+use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::environment::{Environment, Site};
+use muster_model::job::{Task, TextMap, matches_glob};
+use muster_model::node::Fingerprint;
+use serde::{Deserialize, Serialize};
+
+use super::login::login;
+use super::settings::Block;
+use super::{Failure, Process};
+use crate::alloc_dir::{AllocDir, normalize};
+use crate::cgroup::Allotment;
+use crate::config::Config;
+use crate::devices::{Access, Devices};
+use crate::files::failed;
+use crate::host::MIB;
+use crate::log_files::Limits;
+use crate::sandbox::Sandbox;
+use crate::supervisor::{Spec, Supervised, Tether};
+
+const OPEN_TO_ALL: u32 = 0o777;
+
+pub(crate) struct Launch<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) node: &'a Fingerprint,
+    pub(crate) devices: &'a Devices,
+    pub(crate) allocation: &'a Allocation,
+    pub(crate) task: &'a Task,
+    /// These override the task's `env`.
+    pub(crate) variables: &'a TextMap,
+    pub(crate) dir: &'a AllocDir,
+    /// The driver's own, to keep what `recover` needs. It is removed before each new run.
+    pub(crate) run_dir: &'a Path,
+}
+
+/// A file or directory of the host, and where a task sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Mount {
+    pub(crate) source: PathBuf,
+    /// Absolute, and without `..`.
+    pub(crate) target: PathBuf,
+    pub(crate) read_only: bool,
+    pub(crate) propagation: Propagation,
+    pub(crate) selinux_label: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Propagation {
+    Private,
+    HostToTask,
+    Bidirectional,
+}
+
+impl Mount {
+    pub(crate) fn new(source: PathBuf, target: impl Into<PathBuf>, read_only: bool) -> Self {
+        Self {
+            source,
+            target: target.into(),
+            read_only,
+            propagation: Propagation::Private,
+            selinux_label: String::new(),
+        }
+    }
+}
+
+/// Whether the task has a file system of its own, with `/alloc`, `/local` and `/secrets`.
+pub(crate) fn is_isolated(task: &Task) -> bool {
+    task.driver != "raw_exec"
+}
+
+/// A task's variables, as it sees them itself.
+pub(crate) fn environment<'a>(
+    config: &'a Config,
+    node: &'a Fingerprint,
+    allocation: &Allocation,
+    task: &Task,
+    dir: &AllocDir,
+    variables: &TextMap,
+) -> Environment<'a> {
+    let [shared, local, secrets] = if is_isolated(task) {
+        ["/alloc", "/local", "/secrets"].map(PathBuf::from)
+    } else {
+        [dir.shared(), dir.local(&task.name), dir.secrets(&task.name)]
+    };
+    let mut inherited = inherited(config, task);
+    let sandbox = Sandbox::of(config, allocation).ok().flatten();
+    if let Some(ip) = sandbox.and_then(|sandbox| sandbox.address) {
+        for port in &allocation.grant().ports {
+            let (label, address) = (&port.label, SocketAddr::new(ip, port.inner()));
+            inherited.insert(format!("NOMAD_ALLOC_IP_{label}"), ip.to_string());
+            inherited.insert(format!("NOMAD_ALLOC_ADDR_{label}"), address.to_string());
+            inherited.insert(format!("NOMAD_ALLOC_INTERFACE_{label}"), "eth0".into());
+        }
+    }
+    let site = Site {
+        node,
+        region: &config.region,
+        alloc_dir: &shared.to_string_lossy(),
+        local_dir: &local.to_string_lossy(),
+        secrets_dir: &secrets.to_string_lossy(),
+        inherited,
+    };
+    let mut environment = Environment::new(allocation, task, site);
+    environment.extend(variables.clone());
+    environment
+}
+
+/// The agent's own variables mean nothing inside an image.
+fn inherited(config: &Config, task: &Task) -> TextMap {
+    if task.driver == "docker" {
+        return TextMap::new();
+    }
+    let mut variables: TextMap = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .filter(|(name, _)| !is_denied(name, &config.denied_variables))
+        .collect();
+    if let Ok(Some(login)) = login(config, task) {
+        variables.insert("USER".into(), login.name.clone());
+        variables.insert("LOGNAME".into(), login.name);
+        variables.insert("HOME".into(), login.home);
+    }
+    if is_isolated(task) {
+        variables.insert("TMPDIR".into(), "/tmp".into());
+    }
+    variables
+}
+
+pub(super) fn is_denied(name: &str, patterns: &[String]) -> bool {
+    patterns.iter().any(|pattern| matches_glob(pattern, name))
+}
+
+/// What is worked out before each start, whatever the driver.
+pub(super) struct Plan<'a> {
+    pub(super) environment: Environment<'a>,
+    pub(super) config: Block,
+    pub(super) devices: Access,
+    pub(super) sandbox: Option<Sandbox>,
+}
+
+impl<'a> Launch<'a> {
+    pub(super) fn environment(&self) -> Environment<'a> {
+        environment(
+            self.config,
+            self.node,
+            self.allocation,
+            self.task,
+            self.dir,
+            self.variables,
+        )
+    }
+
+    pub(super) fn plan(&self) -> Result<Plan<'a>, Failure> {
+        let mut environment = self.environment();
+        let devices = self.devices.access(self.allocation, self.task);
+        let devices = devices.map_err(Failure::Setup)?;
+        environment.extend(devices.variables.clone());
+        Ok(Plan {
+            config: Block::read(self.task, &environment).map_err(Failure::Config)?,
+            sandbox: Sandbox::of(self.config, self.allocation).map_err(Failure::Setup)?,
+            environment,
+            devices,
+        })
+    }
+
+    pub(super) fn allotment(&self) -> Allotment {
+        let resources = self.task.resources();
+        let mut grants = self.allocation.grant().cores.iter();
+        let own = grants.find(|grant| grant.task == self.task.name);
+        let bytes = |mb: i64| mb.saturating_mul(MIB.cast_signed());
+        let reserved = resources.memory_mb();
+        let most = match resources.memory_max_mb() {
+            most if most != 0 && self.allocation.template.oversubscribed => most,
+            _ => reserved,
+        };
+        Allotment {
+            mhz: own.map_or(resources.cpu(), |grant| grant.mhz),
+            mhz_per_core: self.node.mhz_per_core(),
+            hard_cpu: false,
+            cores: own.map(|grant| grant.cores.clone()).unwrap_or_default(),
+            memory_reserved: bytes(reserved),
+            memory_limit: (most > 0).then(|| bytes(most)),
+        }
+    }
+
+    pub(super) fn log_limits(&self) -> Option<Limits> {
+        let logs = self.task.logs();
+        (!logs.disabled()).then(|| Limits {
+            files: logs.max_files().into(),
+            file_bytes: u64::from(logs.max_file_size_mb()) * MIB,
+        })
+    }
+
+    /// The task's `volume_mount` blocks, parents before what lies in them.
+    pub(super) fn volumes(&self, environment: &Environment<'_>) -> Result<Vec<Mount>, String> {
+        let mut mounts = Vec::new();
+        for wanted in &self.task.volume_mounts {
+            let name = environment.interpolate(wanted.volume());
+            let request = self.allocation.group().volumes.get(&name);
+            let request = request.ok_or_else(|| format!("the group has no volume {name:?}"))?;
+            let mut source = request.source.clone();
+            if request.per_alloc {
+                source += &format!("[{}]", self.allocation.index());
+            }
+            let volume = self.config.host_volumes.get(&source);
+            let volume = volume.ok_or_else(|| format!("this node has no volume {source:?}"))?;
+            let destination = environment.interpolate(wanted.destination());
+            let target = normalize(destination.as_ref()).filter(|path| path != Path::new(""));
+            let target = target
+                .ok_or_else(|| format!("volume {name:?} cannot be mounted at {destination:?}"))?;
+            mounts.push(Mount {
+                source: volume.path.clone().into(),
+                target: Path::new("/").join(target),
+                read_only: volume.read_only || request.read_only || wanted.read_only(),
+                propagation: match wanted.propagation_mode() {
+                    "host-to-task" => Propagation::HostToTask,
+                    "bidirectional" => Propagation::Bidirectional,
+                    _ => Propagation::Private,
+                },
+                selinux_label: wanted.selinux_label().into(),
+            });
+        }
+        mounts.sort_by(|a, b| a.target.cmp(&b.target));
+        Ok(mounts)
+    }
+
+    /// Lets any user write to a directory of the allocation's. A link in its place is refused.
+    pub(super) fn open_to_all(&self, path: &Path) -> Result<(), String> {
+        self.set_mode(path, OPEN_TO_ALL)
+    }
+
+    pub(super) fn set_mode(&self, path: &Path, mode: u32) -> Result<(), String> {
+        let change =
+            || crate::files::open_directory(path)?.set_permissions(Permissions::from_mode(mode));
+        change().map_err(|error| failed("set the mode of", path)(error).to_string())
+    }
+
+    /// The group's tasks may run as different users. They may also have removed what is below `alloc/`.
+    pub(super) fn share_alloc_dir(&self) -> Result<(), String> {
+        let shared = self.dir.shared();
+        for name in ["data", "logs", "tmp"] {
+            let _ = self.open_to_all(&shared.join(name));
+        }
+        self.open_to_all(&shared)
+    }
+
+    /// For the drivers that run a command of the host's: all but where it runs.
+    pub(super) fn spec(&self, plan: Plan<'_>) -> Result<Spec, Failure> {
+        Ok(Spec {
+            task: self.task.name.clone(),
+            program: (plan.config.required("command").map_err(Failure::Config)?).into(),
+            arguments: plan.config.texts("args").map_err(Failure::Config)?,
+            environment: plan.environment.into_variables().into_iter().collect(),
+            work_dir: (plan.config.absolute_path("work_dir"))
+                .map_err(Failure::Config)?
+                .unwrap_or_else(|| match is_isolated(self.task) {
+                    true => "/".into(),
+                    false => self.dir.task(&self.task.name),
+                }),
+            account: super::owner(self.config, self.task).map_err(Failure::Setup)?,
+            log_dir: self.dir.logs(),
+            log_limits: self.log_limits(),
+            open_files: self.config.task_open_files,
+            oom_score_adjustment: None,
+            network: plan.sandbox.map(|sandbox| sandbox.namespace),
+            jail: None,
+        })
+    }
+
+    pub(super) async fn supervise(&self, spec: &Spec) -> Result<Arc<dyn Process>, Failure> {
+        let tether = if self.config.ephemeral {
+            Tether::DieWithAgent
+        } else {
+            Tether::Outlive
+        };
+        match Supervised::start(self.allocation.id(), self.run_dir, spec, tether).await {
+            Ok(process) => Ok(Arc::new(process)),
+            Err(reason) => Err(Failure::Driver(reason)),
+        }
+    }
+
+    /// An artifact, a template or a dispatch payload may lack the permission to be run.
+    /// Says whether `path` is a file inside the allocation's directory.
+    pub(super) fn make_executable(&self, path: &Path) -> bool {
+        let Ok(inside) = path.strip_prefix(self.dir.root()) else {
+            return false;
+        };
+        let Ok(file) = self.dir.find(inside).and_then(|found| found.open()) else {
+            return false;
+        };
+        if file.metadata().is_ok_and(|it| !is_executable(&it)) {
+            let _ = file.set_permissions(Permissions::from_mode(0o755));
+        }
+        true
+    }
+}
+
+pub(super) fn is_executable(file: &fs::Metadata) -> bool {
+    file.is_file() && file.permissions().mode() & 0o111 != 0
+}

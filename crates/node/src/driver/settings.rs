@@ -1,0 +1,210 @@
+//! Reading a task's `config`. As in Nomad, a number or a truth value may be written in quotes.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use muster_model::environment::Environment;
+use muster_model::job::{Task, check_driver_keys};
+use muster_model::suggest::did_you_mean;
+use serde_json::{Map, Value};
+
+/// The `config` block, or one inside it, with every `${…}` filled in.
+#[derive(Default)]
+pub(super) struct Block {
+    path: String,
+    values: Map<String, Value>,
+}
+
+impl Block {
+    pub(super) fn read(task: &Task, environment: &Environment<'_>) -> Result<Self, String> {
+        check_driver_keys(&task.driver, &task.config)?;
+        let mut block = Self {
+            path: "config".into(),
+            values: task.config.clone().into_iter().collect(),
+        };
+        for (key, value) in &mut block.values {
+            fill(value, environment).map_err(|why| format!("config.{key}: {why}"))?;
+        }
+        Ok(block)
+    }
+
+    pub(super) fn fault(&self, key: &str, why: impl Display) -> String {
+        format!("{}.{key}: {why}", self.path)
+    }
+
+    fn get(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    fn scalar(&self, key: &str, value: &Value) -> Result<String, String> {
+        match value {
+            Value::String(text) if text.contains('\0') => Err(self.fault(key, "holds a NUL")),
+            Value::String(text) => Ok(text.clone()),
+            Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+            _ => Err(self.fault(key, "expected text")),
+        }
+    }
+
+    /// Empty text counts as not set.
+    pub(super) fn text(&self, key: &str) -> Result<Option<String>, String> {
+        let text = self.get(key).map(|value| self.scalar(key, value));
+        Ok(text.transpose()?.filter(|text| !text.is_empty()))
+    }
+
+    pub(super) fn required(&self, key: &str) -> Result<String, String> {
+        let missing = || format!("{}.{key} is required", self.path);
+        self.text(key)?.ok_or_else(missing)
+    }
+
+    pub(super) fn flag(&self, key: &str) -> Result<bool, String> {
+        match self.text(key)?.as_deref() {
+            Some("true" | "1") => Ok(true),
+            Some("false" | "0") | None => Ok(false),
+            _ => Err(self.fault(key, "must be true or false")),
+        }
+    }
+
+    /// Zero counts as not set.
+    pub(super) fn number(
+        &self,
+        key: &str,
+        range: RangeInclusive<i64>,
+    ) -> Result<Option<i64>, String> {
+        match self.text(key)?.map(|text| text.parse()) {
+            None | Some(Ok(0)) => Ok(None),
+            Some(Ok(number)) if range.contains(&number) => Ok(Some(number)),
+            _ => {
+                let (low, high) = range.into_inner();
+                Err(self.fault(key, format!("must be a whole number from {low} to {high}")))
+            }
+        }
+    }
+
+    pub(super) fn absolute_path(&self, key: &str) -> Result<Option<PathBuf>, String> {
+        match self.text(key)?.map(PathBuf::from) {
+            Some(path) if !path.is_absolute() => Err(self.fault(key, "must be an absolute path")),
+            path => Ok(path),
+        }
+    }
+
+    pub(super) fn texts(&self, key: &str) -> Result<Vec<String>, String> {
+        match self.get(key) {
+            None => Ok(Vec::new()),
+            Some(Value::Array(items)) => items.iter().map(|it| self.scalar(key, it)).collect(),
+            Some(_) => Err(self.fault(key, "expected a list")),
+        }
+    }
+
+    /// Blocks arrive as a list of objects, and an attribute as one object.
+    fn objects(&self, key: &str) -> Result<Vec<&Map<String, Value>>, String> {
+        let items = match self.get(key) {
+            Some(Value::Array(items)) => items.iter().collect(),
+            other => Vec::from_iter(other),
+        };
+        let objects: Option<_> = items.into_iter().map(Value::as_object).collect();
+        objects.ok_or_else(|| self.fault(key, "expected a block"))
+    }
+
+    pub(super) fn map(&self, key: &str) -> Result<BTreeMap<String, String>, String> {
+        let entries = self.objects(key)?.into_iter().flatten();
+        entries
+            .map(|(name, value)| Ok((name.clone(), self.scalar(key, value)?)))
+            .collect()
+    }
+
+    /// `keys` are what each may hold, separated by spaces.
+    pub(super) fn blocks(&self, key: &str, keys: &str) -> Result<Vec<Self>, String> {
+        let checked = |values: &Map<String, Value>| {
+            let block = Self {
+                path: format!("{}.{key}", self.path),
+                values: values.clone(),
+            };
+            let is_known = |name: &&String| keys.split(' ').any(|each| each == *name);
+            match values.keys().find(|name| !is_known(name)) {
+                None => Ok(block),
+                Some(name) => {
+                    let hint = did_you_mean(name, keys.split(' '));
+                    let hint = hint.unwrap_or(format!("it takes {}", keys.replace(' ', ", ")));
+                    Err(block.fault(name, format!("no such setting; {hint}")))
+                }
+            }
+        };
+        self.objects(key)?.into_iter().map(checked).collect()
+    }
+
+    /// An absent block reads like an empty one.
+    pub(super) fn block(&self, key: &str, keys: &str) -> Result<Self, String> {
+        let mut blocks = self.blocks(key, keys)?;
+        match (blocks.pop(), blocks.is_empty()) {
+            (block, true) => Ok(block.unwrap_or_default()),
+            _ => Err(self.fault(key, "may be given only once")),
+        }
+    }
+}
+
+fn fill(value: &mut Value, environment: &Environment<'_>) -> Result<(), String> {
+    match value {
+        Value::String(text) => {
+            *text = (environment.interpolate_strictly(text)).map_err(|error| error.to_string())?;
+            Ok(())
+        }
+        Value::Array(items) => items.iter_mut().try_for_each(|it| fill(it, environment)),
+        Value::Object(map) => map.values_mut().try_for_each(|it| fill(it, environment)),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+impl Block {
+    pub(super) fn of(config: Value) -> Self {
+        Self {
+            path: "config".into(),
+            values: serde_json::from_value(config).unwrap(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn values_may_be_written_either_way() {
+        let config = Block::of(json!({
+            "args": [5, true, "x"], "tty": "true", "shm_size": "64",
+            "labels": [{"a": 1}, {"b": "2"}], "sysctl": {"c": "3"},
+        }));
+        assert_eq!(config.texts("args").unwrap(), ["5", "true", "x"]);
+        assert_eq!(config.flag("tty"), Ok(true));
+        assert_eq!(config.number("shm_size", 1..=99), Ok(Some(64)));
+        assert_eq!(config.map("labels").unwrap().len(), 2);
+        assert_eq!(config.map("sysctl").unwrap()["c"], "3");
+    }
+
+    #[test]
+    fn a_bad_setting_is_named() {
+        let config =
+            Block::of(json!({"args": "-v", "work_dir": "local", "auth": [{"pasword": ""}]}));
+        for (fault, expected) in [
+            (
+                config.required("command").err(),
+                "config.command is required",
+            ),
+            (config.texts("args").err(), "config.args: expected a list"),
+            (
+                config.absolute_path("work_dir").err(),
+                "config.work_dir: must be an absolute path",
+            ),
+            (
+                config.block("auth", "username password").err(),
+                "config.auth.pasword: no such setting; did you mean \"password\"?",
+            ),
+        ] {
+            assert_eq!(fault.as_deref(), Some(expected));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! `alloc exec`: a command inside a task, over a WebSocket.
+
+use axum::extract::{Query, Request as HttpRequest};
+use axum::http::StatusCode;
+use axum::response::Response;
+use futures::StreamExt;
+use muster_api::exec::{self, Chunk, Frame, Receiver, Sender, Status};
+use serde::Deserialize;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use super::{Answer, Refusal, Target};
+use crate::driver::Process;
+use crate::driver::command::{Command, Piece, Session};
+use crate::runner::{Request, TaskError};
+
+/// What ends input on a terminal, which cannot be half closed.
+const END_OF_TRANSMISSION: u8 = 4;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Wish {
+    task: String,
+    /// A JSON list.
+    command: String,
+    /// The name of one of the task's `action` blocks, in place of a command.
+    action: String,
+    tty: String,
+}
+
+pub(super) async fn exec(
+    target: Target,
+    Query(wish): Query<Wish>,
+    mut request: HttpRequest,
+) -> Answer<Response> {
+    if target.node.config.plugins.no_remote_exec {
+        let message = "this node has client.disable_remote_exec set";
+        return Err(Refusal(StatusCode::FORBIDDEN, message.into()));
+    }
+    let (response, socket) = exec::accept(&mut request).map_err(Refusal::bad_request)?;
+    // Nomad's command line shows why a session was closed, but not why a handshake was refused.
+    tokio::spawn(async move {
+        let Ok((mut sender, mut receiver)) = socket.await else {
+            return;
+        };
+        let outcome = attend(&target, wish, &mut sender, &mut receiver).await;
+        sender.close(receiver, outcome.err().as_deref()).await;
+    });
+    Ok(response)
+}
+
+fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, String> {
+    let allocation = target.node.allocations.allocation(target.id);
+    let task = allocation
+        .as_ref()
+        .and_then(|it| it.group().task(&wish.task));
+    let task = task.ok_or_else(|| TaskError::UnknownTask(wish.task.clone()).to_string())?;
+    if !wish.action.is_empty() {
+        let action = task.actions.iter().find(|it| it.name == wish.action);
+        let action = action.ok_or_else(|| format!("the task has no action {:?}", wish.action))?;
+        return Ok([&action.command]
+            .into_iter()
+            .chain(&action.args)
+            .cloned()
+            .collect());
+    }
+    let words = serde_json::from_str::<Vec<String>>(&wish.command).ok();
+    let malformed = || "command must be a JSON list of a program and its arguments".into();
+    words.filter(|it| !it.is_empty()).ok_or_else(malformed)
+}
+
+async fn attend(
+    target: &Target,
+    wish: Wish,
+    sender: &mut Sender,
+    receiver: &mut Receiver,
+) -> Result<(), String> {
+    let (words, terminal) = (words(target, &wish)?, matches!(&*wish.tty, "true" | "1"));
+    let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
+    let process = processes.remove(&wish.task);
+    let process = process.ok_or_else(|| format!("task {:?} is not running", wish.task))?;
+    tracing::info!(
+        "running a command in task {:?} of allocation {}",
+        wish.task,
+        target.id
+    );
+    let session = process.enter(Command { words, terminal }).await?;
+    converse(&*process, session, terminal, sender, receiver).await
+}
+
+async fn converse(
+    process: &dyn Process,
+    session: Session,
+    terminal: bool,
+    sender: &mut Sender,
+    receiver: &mut Receiver,
+) -> Result<(), String> {
+    let Session {
+        input,
+        mut output,
+        resize,
+    } = session;
+    let listen = async {
+        let mut input = Some(input);
+        while let Some(frame) = receiver.receive().await? {
+            if let Some(size) = frame.tty_size {
+                resize(size.height, size.width).await;
+            }
+            if let Some(chunk) = frame.stdin {
+                feed(&mut input, chunk, terminal).await;
+            }
+        }
+        Ok(())
+    };
+    let tell = async {
+        while let Some(piece) = output.next().await {
+            let mut frame = Frame::default();
+            match piece {
+                Piece::Stdout(bytes) => frame.stdout = Some(Chunk::of(&bytes)),
+                Piece::Stderr(bytes) => frame.stderr = Some(Chunk::of(&bytes)),
+                Piece::Exited(exit_code) => {
+                    (frame.exited, frame.result) = (true, Some(Status { exit_code }))
+                }
+            }
+            sender.send(&frame).await?;
+            if frame.exited {
+                return Ok(());
+            }
+        }
+        Err("contact with the command was lost".into())
+    };
+    tokio::select! {
+        biased;
+        outcome = tell => outcome,
+        outcome = listen => outcome,
+        _ = process.wait() => Err("the task has ended".into()),
+    }
+}
+
+/// A command need not read its input, so failing to write it is no error.
+async fn feed(input: &mut Option<impl AsyncWrite + Unpin>, mut chunk: Chunk, terminal: bool) {
+    let Some(writer) = input else { return };
+    chunk
+        .data
+        .extend((chunk.close && terminal).then_some(END_OF_TRANSMISSION));
+    let _ = writer.write_all(&chunk.data).await;
+    let _ = writer.flush().await;
+    if chunk.close && !terminal {
+        let _ = writer.shutdown().await;
+        *input = None;
+    }
+}

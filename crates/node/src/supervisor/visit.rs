@@ -1,0 +1,222 @@
+//! Running a command inside a supervised task.
+//!
+//! The agent has threads, so it cannot change namespaces. It starts this program in a hidden mode,
+//! as a guide that takes the command in, waits for it, and exits with its status.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use futures::{FutureExt, StreamExt, stream};
+use nix::fcntl::OFlag;
+use nix::libc;
+use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::unistd::Pid;
+use tokio::net::unix::pipe;
+use tokio::process::Child;
+use tokio_util::io::ReaderStream;
+
+use super::settle::{Way, spawn};
+use super::{GUIDE_MODE, SPEC, STARTED, Spec, Started};
+use crate::driver::command::{Command, Piece, Session};
+use crate::{files, processes};
+
+/// As a shell reports a command that it could not start.
+const NOT_STARTED: i32 = 127;
+/// Once the command has ended, how long to wait for output, which what it left behind may keep open.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+/// More than its pipes can hold.
+const MAX_LAST_PIECES: usize = 1024;
+const TERMINAL: &str = "terminal";
+
+/// Inside the guide. `arguments` are the kind of its streams, then the command.
+pub(super) fn guide(directory: &Path, mut arguments: impl Iterator<Item = OsString>) -> i32 {
+    let terminal = arguments.next().is_some_and(|kind| kind == TERMINAL);
+    let mut command = std::process::Command::new(arguments.next().unwrap_or_default());
+    command.args(arguments);
+    accompany(directory, command, terminal).unwrap_or_else(|problem| {
+        let _ = writeln!(io::stderr(), "{problem}");
+        NOT_STARTED
+    })
+}
+
+fn accompany(
+    directory: &Path,
+    command: std::process::Command,
+    terminal: bool,
+) -> Result<i32, String> {
+    super::close_inherited_files();
+    let awaited: SigSet = [Signal::SIGTERM, Signal::SIGCHLD].into_iter().collect();
+    (awaited.thread_block())
+        .and_then(|()| prctl::set_pdeathsig(Signal::SIGTERM))
+        .map_err(|error| error.to_string())?;
+    let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
+    let started: Option<Started> = files::load(&directory.join(STARTED)).unwrap_or(None);
+    let (spec, started) = spec.zip(started).ok_or("the task is not running")?;
+    let namespaces =
+        namespaces(&spec, &started).map_err(|e| format!("cannot enter the task: {e}"))?;
+    if let Some(account) = &spec.account {
+        // Or else the command could not open `/dev/stdout`.
+        for path in ["0", "1", "2"].map(|fd| Path::new("/proc/self/fd").join(fd)) {
+            let _ = std::os::unix::fs::chown(path, Some(account.user), None);
+        }
+    }
+    let (mut child, _) = spawn(command, spec, Way::Join(namespaces, terminal))?;
+    loop {
+        if let Some(status) = child.try_wait().map_err(|error| error.to_string())? {
+            return Ok(code(status));
+        }
+        if awaited.wait() == Ok(Signal::SIGTERM) {
+            let _ = killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL);
+        }
+    }
+}
+
+/// Those that the command has to join itself. A PID namespace is joined by being born into it.
+fn namespaces(spec: &Spec, started: &Started) -> io::Result<Vec<File>> {
+    let open = |kind: &&str| File::open(format!("/proc/{}/ns/{kind}", started.task));
+    let kinds: &[_] = match (&spec.jail, &spec.network) {
+        (Some(_), _) => &["cgroup", "ipc", "net", "uts", "mnt", "pid"],
+        (None, Some(_)) => &["net"],
+        (None, None) => &[],
+    };
+    let mut namespaces = kinds.iter().map(open).collect::<io::Result<Vec<_>>>()?;
+    // The id may have gone to another process since.
+    let task = processes::find(Pid::from_raw(started.task));
+    if task.is_none_or(|task| task.parent.as_raw() != started.supervisor) {
+        return Err(io::Error::other("it has ended"));
+    }
+    if let Some(pids) = namespaces.pop_if(|_| spec.jail.is_some()) {
+        setns(pids, CloneFlags::CLONE_NEWPID)?;
+    }
+    Ok(namespaces)
+}
+
+fn code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0))
+}
+
+/// Inside the agent.
+pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
+    let mut guide = super::handle::own_program(GUIDE_MODE, directory);
+    guide.arg(if command.terminal { TERMINAL } else { "pipes" });
+    guide.args(command.words).process_group(0);
+    let (input, output, control);
+    if command.terminal {
+        let (near, far) = open_terminal()?;
+        guide
+            .stdin(far.try_clone()?)
+            .stdout(far.try_clone()?)
+            .stderr(far);
+        input = pipe::Sender::from_owned_fd_unchecked(near.try_clone()?)?;
+        output = pieces(
+            pipe::Receiver::from_owned_fd_unchecked(near.try_clone()?)?,
+            Piece::Stdout,
+        )
+        .boxed();
+        control = Some(near);
+    } else {
+        let [
+            (stdin, to_stdin),
+            (from_stdout, stdout),
+            (from_stderr, stderr),
+        ] = [io::pipe()?, io::pipe()?, io::pipe()?];
+        guide
+            .stdin(Stdio::from(stdin))
+            .stdout(stdout)
+            .stderr(stderr);
+        input = pipe::Sender::from_owned_fd(to_stdin.into())?;
+        let stdout = pieces(
+            pipe::Receiver::from_owned_fd(from_stdout.into())?,
+            Piece::Stdout,
+        );
+        let stderr = pieces(
+            pipe::Receiver::from_owned_fd(from_stderr.into())?,
+            Piece::Stderr,
+        );
+        output = stream::select(stdout, stderr).boxed();
+        control = None;
+    }
+    let visit = Visit {
+        guide: guide.spawn()?,
+        output: output.fuse(),
+        last_pieces: 0,
+    };
+    let resize = move |rows, columns| {
+        let size = libc::winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        if let Some(terminal) = &control {
+            // SAFETY: this request reads one `winsize`.
+            unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
+        }
+        async {}.boxed()
+    };
+    Ok(Session {
+        input: Box::pin(input),
+        output: stream::unfold(Some(visit), Visit::next).boxed(),
+        resize: Box::new(resize),
+    })
+}
+
+fn open_terminal() -> io::Result<(OwnedFd, File)> {
+    let near =
+        posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+    grantpt(&near)?;
+    unlockpt(&near)?;
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NOCTTY);
+    let far = options.open(ptsname_r(&near)?)?;
+    Ok((near.into(), far))
+}
+
+/// A terminal says that its other side has closed with an error.
+fn pieces(
+    source: pipe::Receiver,
+    kind: fn(bytes::Bytes) -> Piece,
+) -> impl futures::Stream<Item = Piece> {
+    ReaderStream::new(source).filter_map(move |read| std::future::ready(read.ok().map(kind)))
+}
+
+struct Visit {
+    guide: Child,
+    output: stream::Fuse<stream::BoxStream<'static, Piece>>,
+    last_pieces: usize,
+}
+
+impl Visit {
+    async fn next(visit: Option<Self>) -> Option<(Piece, Option<Self>)> {
+        let mut visit = visit?;
+        let status = tokio::select! {
+            biased;
+            status = visit.guide.wait() => status.ok()?,
+            Some(piece) = visit.output.next() => return Some((piece, Some(visit))),
+        };
+        visit.last_pieces += 1;
+        match tokio::time::timeout(LAST_WORDS, visit.output.next()).await {
+            Ok(Some(piece)) if visit.last_pieces <= MAX_LAST_PIECES => Some((piece, Some(visit))),
+            _ => Some((Piece::Exited(code(status)), None)),
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        // It has an id only until it has been waited for.
+        if let Some(id) = self.guide.id() {
+            let _ = kill(Pid::from_raw(id.cast_signed()), Signal::SIGTERM);
+        }
+    }
+}
