@@ -1,7 +1,9 @@
 //! The `muster` binary: the command line, and the wiring of an agent.
 
+mod acl;
 mod agent;
 mod alloc;
+mod cluster;
 mod connection;
 mod deployment;
 mod dev;
@@ -63,6 +65,8 @@ enum Command {
     Status(status::Status),
     /// Manage namespaces, which keep teams' jobs apart
     Namespace(Remote<namespace::Command>),
+    /// Manage who may do what: policies, roles and tokens
+    Acl(Remote<acl::Command>),
     /// Watch the cluster's events
     Event(Remote<operator::Event>),
     /// Change cluster-wide settings
@@ -73,6 +77,9 @@ enum Command {
     System(Remote<operator::System>),
     /// Run a server, a node or both
     Agent(Box<agent::Args>),
+    /// Write the certificates and configuration of a secure cluster
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Simulate parts of a cluster
     #[command(subcommand)]
     Sim(sim::Command),
@@ -119,6 +126,8 @@ fn run(command: Command) -> miette::Result<ExitCode> {
             .connection
             .session(async |client| status.run(client).await),
         Command::Namespace(remote) => remote.run(namespace::Command::run),
+        Command::Acl(remote) => remote.run(acl::Command::run),
+        Command::Cluster(command) => command.run().map(Termination::report),
         Command::Event(remote) => remote.run(operator::Event::run),
         Command::Operator(remote) => remote.run(operator::Operator::run),
         Command::Server(remote) => remote.run(operator::Server::run),

@@ -46,6 +46,7 @@ pub struct Config {
     /// The agent has every request for the node's routes checked by a server.
     pub acl: bool,
     pub http_address: String,
+    pub https: bool,
     /// By default the one with the default route, or else loopback.
     pub network_interface: Option<String>,
     pub prefer_ipv6: bool,
@@ -111,6 +112,7 @@ impl Config {
             transport: Transport::default(),
             acl: false,
             http_address: String::new(),
+            https: false,
             network_interface: None,
             prefer_ipv6: false,
             host_networks: BTreeMap::new(),

@@ -198,6 +198,10 @@ fn derived_attributes(node: &Fingerprint, config: &Config) -> Attributes {
         ),
         ("cpu.usablecompute", node.usable(&Resource::CPU).to_string()),
         ("memory.totalbytes", bytes(Resource::MEMORY).to_string()),
+        (
+            muster_model::node::HTTPS_ATTRIBUTE,
+            config.https.to_string(),
+        ),
         ("unique.advertise.address", node.http_address.clone()),
         ("unique.storage.volume", host::mount_of(&config.alloc_dir).0),
         ("unique.network.ip-address", address.unwrap_or_default()),

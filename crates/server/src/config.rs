@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use muster_api::transport::Transport;
+use muster_model::node::SecretHash;
 use muster_model::scheduler_config::SchedulerConfig;
 
 use crate::Keyring;
@@ -66,6 +67,8 @@ impl Config {
 #[derive(Clone, Copy, Debug)]
 pub struct Acl {
     pub enabled: bool,
+    /// `initial_token_sha256`: the management token that a new cluster starts with.
+    pub initial_token: Option<SecretHash>,
     /// `token_min_expiration_ttl`
     pub min_lifetime: Duration,
     /// `token_max_expiration_ttl`. A token need not expire at all.
@@ -76,6 +79,7 @@ impl Default for Acl {
     fn default() -> Self {
         Self {
             enabled: false,
+            initial_token: None,
             min_lifetime: Duration::from_mins(1),
             max_lifetime: Duration::from_hours(24),
         }

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
 
+use rustls::CertificateError::{Expired, ExpiredContext};
 use rustls::client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -60,6 +62,8 @@ pub(super) struct Configs {
     pub(super) dialling: Arc<ClientConfig>,
     pub(super) agents: Arc<ServerConfig>,
     pub(super) users: Arc<ServerConfig>,
+    chain: Vec<CertificateDer<'static>>,
+    verifier: Arc<dyn ClientCertVerifier>,
 }
 
 impl fmt::Debug for Credentials {
@@ -93,6 +97,22 @@ impl Credentials {
         let configs = Configs::load(settings, self.role, &self.region)?;
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(configs);
         Ok(())
+    }
+
+    pub fn expires_within(&self, time: Duration) -> bool {
+        let Configs {
+            chain, verifier, ..
+        } = &*self.current();
+        let then =
+            UnixTime::since_unix_epoch(Duration::from_secs(UnixTime::now().as_secs()) + time);
+        chain.split_first().is_some_and(|(leaf, rest)| {
+            matches!(
+                verifier.verify_client_cert(leaf, rest, then),
+                Err(rustls::Error::InvalidCertificate(
+                    Expired | ExpiredContext { .. }
+                ))
+            )
+        })
     }
 
     pub(super) fn current(&self) -> Arc<Configs> {
@@ -129,7 +149,7 @@ impl Configs {
         pem::add_authorities(&settings.ca_file, &mut roots)?;
         let (roots, provider) = (Arc::new(roots), provider());
         let chain = pem::certificates(&settings.cert_file)?;
-        let own = CertifiedKey::from_der(chain, pem::key(&settings.key_file)?, &provider);
+        let own = CertifiedKey::from_der(chain.clone(), pem::key(&settings.key_file)?, &provider);
         let own = own.map_err(|error| {
             let certificate = settings.cert_file.display();
             let problem = format!("not a usable key for {certificate}: {error}");
@@ -175,8 +195,10 @@ impl Configs {
         dialling.resumption = Resumption::disabled();
         Ok(Self {
             dialling: Arc::new(dialling),
-            agents: listening(&[&version::TLS13], verifier)?,
+            agents: listening(&[&version::TLS13], verifier.clone())?,
             users: listening(user_versions, user_verifier)?,
+            chain,
+            verifier,
         })
     }
 }

@@ -179,7 +179,8 @@ impl From<&model::Node> for Node {
                 ..NodeStub::from(node).with_resources(print)
             },
             http_address: print.http_address.clone(),
-            tls_enabled: false,
+            tls_enabled: (print.attributes.get(model::HTTPS_ATTRIBUTE))
+                .is_some_and(|it| it == "true"),
             meta: print.meta.clone(),
             links: BTreeMap::new(),
             host_networks: networks

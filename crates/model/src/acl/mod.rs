@@ -86,6 +86,37 @@ pub struct Terms {
 }
 
 impl Token {
+    /// One that never expires.
+    pub fn new(
+        accessor: AccessorId,
+        secret_hash: SecretHash,
+        terms: Terms,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            accessor,
+            secret_hash,
+            terms,
+            global: false,
+            create_time: now,
+            expiry: None,
+            create_index: 0,
+            modify_index: 0,
+        }
+    }
+
+    pub fn bootstrap(accessor: AccessorId, secret_hash: SecretHash, now: Timestamp) -> Self {
+        let terms = Terms {
+            name: "Bootstrap Token".into(),
+            management: true,
+            ..Terms::default()
+        };
+        Self {
+            global: true,
+            ..Self::new(accessor, secret_hash, terms, now)
+        }
+    }
+
     pub fn has_expired(&self, now: Timestamp) -> bool {
         self.expiry.is_some_and(|expiry| expiry <= now)
     }

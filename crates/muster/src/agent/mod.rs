@@ -38,6 +38,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let reload = || agent.tls.reload(args.clone().into_settings());
     let outcome = tokio::select! {
         () = signals.stop_request(reload) => Ok(()),
+        never = agent.tls.warn_of_expiry() => match never {},
         reason = agent.failed() => Err(miette!("the server stopped: {reason}")),
     };
     tracing::info!("shutting down");

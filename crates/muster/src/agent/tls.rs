@@ -1,11 +1,16 @@
 //! The agent's certificates: loading them, and loading them again on SIGHUP.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
 use muster_api::transport::{Credentials, Role, Transport};
 
 use super::config::Settings;
+
+const DAY: Duration = Duration::from_hours(24);
+const NOTICE_DAYS: u32 = 30;
 
 pub(super) struct Tls {
     credentials: Option<Arc<Credentials>>,
@@ -43,6 +48,20 @@ impl Tls {
     fn transport(&self, secured: bool) -> Transport {
         let credentials = self.credentials.clone().filter(|_| secured);
         credentials.map(Transport::secured).unwrap_or_default()
+    }
+
+    /// Once a day, because an expired certificate cuts the agent off at its next connection.
+    pub(super) async fn warn_of_expiry(&self) -> Infallible {
+        loop {
+            let expires =
+                |days: &u32| (self.credentials.iter()).any(|it| it.expires_within(DAY * *days));
+            if let Some(days) = (0..=NOTICE_DAYS).find(expires) {
+                tracing::warn!(
+                    "tls.cert_file expires within {days} days; replace it and send SIGHUP"
+                );
+            }
+            tokio::time::sleep(DAY).await;
+        }
     }
 
     /// `settings` have just been read again. A mistake in them leaves everything as it was.

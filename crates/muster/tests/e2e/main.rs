@@ -9,5 +9,6 @@ mod docker;
 mod exec;
 mod machine;
 mod recovery;
+mod security;
 mod shell;
 mod tasks;

@@ -4,6 +4,7 @@
 //! from one term to the next: it rebuilds itself from the state.
 
 mod collection;
+mod first_token;
 mod heartbeats;
 mod lookups;
 mod orders;
@@ -43,6 +44,7 @@ fn start(tools: &Tools, term: u64) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
     duties.spawn(planner::run(tools.clone(), term));
+    duties.spawn(first_token::run(tools.clone()));
     duties.spawn(upkeep::run(tools.clone()));
     duties.spawn(sessions::run(tools.clone()));
     duties.spawn(periodic::run(tools.clone()));

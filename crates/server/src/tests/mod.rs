@@ -1,5 +1,6 @@
 //! Whole servers, seen through their routes, their RPC port and their files.
 
+mod access;
 mod nodes;
 mod routes;
 mod storage;

@@ -19,7 +19,7 @@ use crate::Server;
 
 const NODE: NodeId = NodeId::from_bits(1);
 
-fn fingerprint() -> Fingerprint {
+pub(super) fn fingerprint() -> Fingerprint {
     let driver = Driver {
         detected: true,
         healthy: true,

@@ -11,7 +11,8 @@ use super::plugins::{
     docker_endpoint, docker_tls,
 };
 use super::security::{
-    audit_delivery, audit_format, audit_type, tls_version, upgrade_mode, verify_hostname,
+    audit_delivery, audit_format, audit_type, initial_token, tls_version, upgrade_mode,
+    verify_hostname,
 };
 use super::settings::{RPC_PORT, Settings};
 use super::unused::ignored;
@@ -55,6 +56,7 @@ const RULES: &[(&str, Rule)] = rules! {
     "allow_insecure_network" => (security.allow_insecure_network = flag),
     "http_allowed_hosts" => (security.allowed_hosts = texts),
     "acl.enabled" => (server.acl.enabled = flag),
+    "acl.initial_token_sha256" => (initial_token),
     "acl.token_min_expiration_ttl" => (server.acl.min_lifetime = period),
     "acl.token_max_expiration_ttl" => (server.acl.max_lifetime = period),
     "server.acl_token_gc_threshold" => (server.collection.tokens = duration),

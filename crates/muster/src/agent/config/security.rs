@@ -4,6 +4,7 @@ use std::path::Path;
 
 use miette::{Result, bail, ensure};
 use muster_api::transport::TlsSettings;
+use muster_model::node::SecretHash;
 use muster_server::{Audit, HostNames};
 
 use super::settings::Settings;
@@ -34,7 +35,7 @@ impl Default for Security {
 impl Settings {
     pub(super) fn check_security(&mut self) -> Result<()> {
         let (tls, acl) = (&self.security.tls, self.server.acl);
-        self.node.acl = acl.enabled;
+        (self.node.acl, self.node.https) = (acl.enabled, tls.http);
         for (key, path) in [
             ("ca_file", &tls.ca_file),
             ("cert_file", &tls.cert_file),
@@ -104,6 +105,18 @@ impl Settings {
         });
         HostNames::Only(given.chain([machine]).collect())
     }
+}
+
+pub(super) fn initial_token(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let text = field.text()?;
+    let digits: Option<Vec<_>> = text.chars().map(|digit| digit.to_digit(16)).collect();
+    let byte = |pair: &[u32]| u8::try_from(pair[0] << 4 | pair.get(1)?).ok();
+    let bytes: Option<Vec<_>> = digits.and_then(|digits| digits.chunks(2).map(byte).collect());
+    let Some(hash) = bytes.and_then(|bytes| bytes.try_into().ok()) else {
+        return invalid("must be the 64 hex digits of a SHA-256");
+    };
+    settings.server.acl.initial_token = Some(SecretHash(hash));
+    Ok(())
 }
 
 pub(super) fn verify_hostname(_: &mut Settings, field: Field<'_>) -> Outcome {

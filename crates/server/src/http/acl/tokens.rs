@@ -126,19 +126,15 @@ pub(super) async fn bootstrap(mut call: Call) -> Result<Response> {
     };
     let reset = reset_index(&call).await?;
     // Asked here too, so that strangers cannot have the log written to.
-    let open = call.state().access().check_reset(reset);
-    open.map_err(Error::bad_request)?;
+    let state = call.state();
+    (state.access().check_reset(reset)).map_err(Error::bad_request)?;
+    if call.api.config.acl.initial_token.is_some() && state.access().check_reset(None).is_ok() {
+        let message = "ACL bootstrap already done, by acl.initial_token_sha256";
+        return Err(Error::bad_request(message));
+    }
     call.put_on_record()?;
-    let terms = Terms {
-        name: "Bootstrap Token".into(),
-        management: true,
-        ..Terms::default()
-    };
-    let token = Token {
-        global: true,
-        ..new_token(&secret, terms)
-    };
-    let accessor = token.accessor;
+    let accessor = AccessorId::from_bits(rand::random());
+    let token = Token::bootstrap(accessor, hash_secret(secret.as_bytes()), now());
     let index = write(&call, AccessCommand::Bootstrap { token, reset });
     respond(&call, index.await?.index, accessor, secret)
 }
@@ -165,10 +161,13 @@ pub(super) async fn create(mut call: Call) -> Result<Response> {
         return Err(Error::bad_request("a token's secret cannot be chosen"));
     }
     let secret = new_secret();
-    let mut token = new_token(&secret, terms_of(&call.state(), &given)?);
+    let (accessor, terms) = (
+        AccessorId::from_bits(rand::random()),
+        terms_of(&call.state(), &given)?,
+    );
+    let mut token = Token::new(accessor, hash_secret(secret.as_bytes()), terms, now());
     token.global = given.global;
     token.expiry = expiry_of(&call, &given, token.create_time)?;
-    let accessor = token.accessor;
     let index = write(&call, AccessCommand::CreateToken(token)).await?.index;
     respond(&call, index, accessor, secret)
 }
@@ -208,19 +207,6 @@ pub(super) async fn delete(call: Call, accessor: AccessorId) -> Result<Response>
 /// `rand`'s default generator is cryptographic, and seeded by the system.
 fn new_secret() -> String {
     AccessorId::from_bits(rand::random()).to_string()
-}
-
-fn new_token(secret: &str, terms: Terms) -> Token {
-    Token {
-        accessor: AccessorId::from_bits(rand::random()),
-        secret_hash: hash_secret(secret.as_bytes()),
-        terms,
-        global: false,
-        create_time: now(),
-        expiry: None,
-        create_index: 0,
-        modify_index: 0,
-    }
 }
 
 fn stored(state: &State, accessor: AccessorId) -> Result<&Arc<Token>> {

@@ -1,0 +1,313 @@
+//! Clusters from `muster cluster init`: TLS, ACLs and the commands for them.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::{Child, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use muster_api::transport::{Credentials, Peer, Role, TlsSettings, Transport};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::cluster::{send, until};
+use crate::shell::{NO_RETRIES, Run, job, muster};
+
+const RAW_EXEC: &str = "plugin \"raw_exec\" {\n config { enabled = true }\n}\n\
+    client { network_interface = \"lo\" }";
+
+/// The files of a server `s1` and nodes `n1` and `n2`, on an address of their own.
+struct Site {
+    directory: TempDir,
+    ip: String,
+    port: u16,
+}
+
+struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    #[track_caller]
+    fn logs(&self, text: &str) {
+        let seen = || fs::read_to_string(&self.log).unwrap();
+        until(|| Some(seen()).filter(|log| !log.contains(text)), None);
+    }
+
+    fn reload(&self) {
+        send(Signal::SIGHUP, &self.child.id().to_string());
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Site {
+    fn new() -> Self {
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
+        let [_, a, b, c] = std::process::id().to_be_bytes();
+        let site = Self {
+            // A quote and a space, which the files must carry as text.
+            directory: TempDir::with_prefix("it's a ").unwrap(),
+            ip: format!("127.{}.{b}.{c}", a + 64),
+            port: NEXT_PORT.fetch_add(10, Ordering::Relaxed),
+        };
+        let [s1, n1, n2] = [0, 3, 6].map(|offset| site.address(offset));
+        let line = format!("cluster init -in-place -server s1={s1} -node n1={n1} -node n2={n2} c");
+        site.local(&line).exits(0);
+        site
+    }
+
+    fn address(&self, offset: u16) -> String {
+        format!("{}:{}", self.ip, self.port + offset)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join("c").join(name)
+    }
+
+    fn local(&self, line: &str) -> Run {
+        let mut command = muster(line);
+        command.current_dir(self.directory.path());
+        Run::of(command, "")
+    }
+
+    fn start(&self, name: &str, more: &str) -> Process {
+        let home = self.path("agents").join(name);
+        fs::write(home.join("more.hcl"), more).unwrap();
+        let log = home.join("log");
+        let mut command = muster("agent -config");
+        command.arg(home).stdout(Stdio::null());
+        let child = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
+        Process { child, log }
+    }
+
+    /// Runs a command as the administrator would, after `. admin/env.sh`.
+    fn feed(&self, line: &str, input: &str) -> Run {
+        let mut command = std::process::Command::new("/bin/sh");
+        command.args(["-c", ". \"$0\" && exec \"$@\""]).env_clear();
+        command
+            .arg(self.path("admin/env.sh"))
+            .arg(env!("CARGO_BIN_EXE_muster"));
+        command.args(line.split(' ')).current_dir(self.path(""));
+        Run::of(command, input)
+    }
+
+    fn run(&self, line: &str) -> Run {
+        self.feed(line, "")
+    }
+
+    #[track_caller]
+    fn awaits(&self, line: &str, text: &str) {
+        until(
+            || {
+                Some(self.run(line))
+                    .filter(|run| !run.stdout.contains(text))
+                    .map(|run| run.stderr)
+            },
+            None,
+        );
+    }
+
+    fn settings(&self, name: &str) -> TlsSettings {
+        let file = |file| self.path("agents").join(name).join(file);
+        TlsSettings {
+            ca_file: file("ca.pem"),
+            cert_file: file("cert.pem"),
+            key_file: file("key.pem"),
+            ..TlsSettings::default()
+        }
+    }
+}
+
+#[test]
+fn one_command_makes_a_cluster_in_which_tokens_decide() {
+    let site = Site::new();
+    for secret in ["authority/ca-key.pem", "admin/env.sh", "agents/n1/key.pem"] {
+        let mode = fs::metadata(site.path(secret))
+            .unwrap()
+            .permissions()
+            .mode();
+        assert_eq!(mode & 0o077, 0, "{secret}");
+    }
+    let _agents = [site.start("s1", ""), site.start("n1", RAW_EXEC)];
+    site.awaits("node status", "ready");
+    site.run("acl bootstrap").exits(1).complains("already done");
+
+    let rules = "namespace \"default\" { policy = \"write\" }";
+    site.feed("acl policy apply dev -", rules).exits(0);
+    site.run("acl policy info dev").prints(rules);
+    site.run("acl role create -name web -policy dev").exits(0);
+    let created = site.run("acl token create -json -name ada -role-name web -ttl 1h");
+    let token: Value = serde_json::from_str(&created.exits(0).stdout).unwrap();
+    let [secret, accessor] = ["SecretID", "AccessorID"].map(|key| token[key].as_str().unwrap());
+    assert!(
+        !site
+            .run("acl token list -json")
+            .prints("ada")
+            .stdout
+            .contains(secret)
+    );
+
+    let (node, ada) = (
+        format!("-address https://{}", site.address(3)),
+        format!("-token {secret}"),
+    );
+    let file = job("hi", "batch", NO_RETRIES, "echo hello");
+    site.feed(&format!("job run {ada} {node} -"), &file)
+        .exits(0);
+    site.awaits(&format!("alloc logs -job hi {ada} {node}"), "hello");
+    site.awaits(&format!("job status hi {ada}"), "complete");
+    let id = site.run("job allocs -t {{range.}}{{.ID}}{{end}} hi").stdout;
+    for line in ["alloc status", "status", "alloc logs", "alloc fs"] {
+        site.run(&format!("{line} {} {ada}", id.trim())).exits(0);
+    }
+    site.run(&format!("node meta read {node}")).exits(0);
+    for line in [
+        "node status",
+        "node meta read",
+        "node status -self",
+        "acl token list",
+    ] {
+        let denied = site.run(&format!("{line} {ada} {node}"));
+        denied.exits(1).complains("Permission denied");
+    }
+    site.run(&format!("acl token delete {accessor}")).exits(0);
+    site.run(&format!("job status {ada}"))
+        .exits(1)
+        .complains("the token is not known");
+    let audit = fs::read_to_string(site.path("agents/s1/data/audit/audit.log")).unwrap();
+    let line = audit
+        .lines()
+        .find(|line| line.contains(r#""job":"hi""#))
+        .unwrap();
+    assert!(
+        line.contains(r#""user":"ada""#) && line.contains(r#""address":"127."#),
+        "{line}"
+    );
+
+    let plain = format!("job status -address http://{}", site.address(0));
+    site.run(&plain).exits(1).complains("use https://");
+    let misnamed = "job status -tls-server-name client.global.nomad";
+    site.run(misnamed)
+        .exits(1)
+        .complains("no secure connection");
+    site.run(&format!("{misnamed} -tls-skip-verify")).exits(0);
+}
+
+#[test]
+fn a_nodes_certificate_serves_no_other_node_and_no_server() {
+    let site = Site::new();
+    let _server = site.start("s1", "");
+    let node = site.start("n1", "name = \"n2\"");
+    node.logs("its certificate is for the node \"n1\"");
+    assert!(!site.run("node status").exits(0).stdout.contains("n2"));
+    let pretender = site.start("n2", "server { enabled = true }");
+    pretender.logs("would not take it as server.global.nomad");
+}
+
+#[tokio::test]
+async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() {
+    let (site, foreign) = (Site::new(), Site::new());
+    let transport = |settings: TlsSettings| {
+        // It trusts this cluster, whoever vouches for it.
+        let settings = TlsSettings {
+            ca_file: site.path("admin/ca.pem"),
+            ..settings
+        };
+        let credentials = Credentials::load(&settings, Role::Client, "global");
+        Transport::secured(Arc::new(credentials.unwrap()))
+    };
+    let [server, node] = ["s1", "n1"].map(|name| transport(site.settings(name)));
+    let (stranger, plain) = (transport(foreign.settings("s1")), Transport::default());
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    for (caller, callee, seen_as) in [
+        (&server, &server, Some(Peer::Server)),
+        (&node, &server, Some(Peer::Node(Some("n1".into())))),
+        (&stranger, &server, None),
+        (&plain, &server, None),
+        (&server, &node, None),
+        (&node, &stranger, None),
+    ] {
+        let accepted = async { callee.accept(listener.accept().await?.0).await };
+        let dialled = async {
+            caller
+                .dial(&address)
+                .await
+                .ok()
+                .filter(|_| caller.is_secured())
+        };
+        let (_socket, accepted) = tokio::join!(dialled, accepted);
+        assert_eq!(accepted.ok().map(|it| it.peer().clone()), seen_as);
+    }
+}
+
+#[test]
+fn sighup_takes_up_a_new_tls_block_but_not_a_broken_one() {
+    let site = Site::new();
+    site.local("cluster add -server s1 -days 3 c").exits(0);
+    let server = site.start("s1", "");
+    server.logs("expires within 3 days");
+    site.awaits("acl token self", "management");
+
+    fs::write(site.path("agents/s1/key.pem"), "half a file").unwrap();
+    server.reload();
+    server.logs("nothing was reloaded");
+    site.run("job status").exits(0);
+
+    // Only the renewed certificate has this name.
+    let roster = site.path("authority/cluster.json");
+    let text = fs::read_to_string(&roster).unwrap();
+    fs::write(
+        roster,
+        text.replace("\"dns_names\": []", "\"dns_names\": [\"new.test\"]"),
+    )
+    .unwrap();
+    site.local("cluster add -server s1 c").exits(0);
+    let renamed = "job status -tls-server-name new.test";
+    site.run(renamed).exits(1);
+    fs::write(
+        site.path("agents/s1/more.hcl"),
+        "tls { verify_https_client = true }",
+    )
+    .unwrap();
+    server.reload();
+    server.logs("reloaded the tls block");
+    site.run(renamed).exits(1);
+    let certificate = "-client-cert agents/n1/cert.pem -client-key agents/n1/key.pem";
+    site.run(&format!("{renamed} {certificate}")).exits(0);
+}
+
+#[test]
+fn a_slip_in_a_clusters_description_writes_nothing() {
+    let site = Site::new();
+    for (line, complaint) in [
+        ("init -server a=127.0.0.1 c", "exists already"),
+        ("init -node a new", "needs a server"),
+        ("init -server a new", "needs an address"),
+        (
+            "init -server a=127.0.0.1 -node a new",
+            "two agents are called",
+        ),
+        (
+            "init -server a=127.0.0.1 -node b=127.0.0.1:4648 new",
+            "share a port",
+        ),
+        ("add -node ../new c", "must be a host name"),
+        ("add -node new -server n1 c", "two agents are called"),
+    ] {
+        site.local(&format!("cluster {line}"))
+            .exits(1)
+            .complains(complaint);
+    }
+    assert_eq!(fs::read_dir(site.directory.path()).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(site.path("agents")).unwrap().count(), 3);
+}
