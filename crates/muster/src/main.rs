@@ -9,6 +9,7 @@ mod deployment;
 mod dev;
 mod eval;
 mod failures;
+mod faults;
 mod flags;
 mod input;
 mod job;
@@ -19,7 +20,9 @@ mod namespace;
 mod node;
 mod operator;
 mod output;
+mod servers;
 mod sim;
+mod snapshot;
 mod spec;
 mod status;
 
@@ -69,10 +72,10 @@ enum Command {
     Acl(Remote<acl::Command>),
     /// Watch the cluster's events
     Event(Remote<operator::Event>),
-    /// Change cluster-wide settings
+    /// Change cluster-wide settings, back the cluster up, and mend it
     Operator(Remote<operator::Operator>),
-    /// Inspect the servers
-    Server(Remote<operator::Server>),
+    /// List, add and remove servers
+    Server(Remote<servers::Server>),
     /// Clear away what has finished
     System(Remote<operator::System>),
     /// Run a server, a node or both
@@ -130,7 +133,7 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Cluster(command) => command.run().map(Termination::report),
         Command::Event(remote) => remote.run(operator::Event::run),
         Command::Operator(remote) => remote.run(operator::Operator::run),
-        Command::Server(remote) => remote.run(operator::Server::run),
+        Command::Server(remote) => remote.run(servers::Server::run),
         Command::System(remote) => remote.run(operator::System::run),
         Command::Agent(args) => agent::on_all_cores(agent::run(*args)).map(Termination::report),
         Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),

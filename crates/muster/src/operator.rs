@@ -1,21 +1,26 @@
-//! Commands about the cluster as a whole: `operator`, `server`, `system` and `event`.
+//! Commands about the cluster as a whole: `operator`, `system` and `event`.
 
 use clap::{Args, Subcommand};
 use miette::{Result, bail};
 use muster_api::client::Client;
-use muster_api::view::{Member, SchedulerConfigResponse};
+use muster_api::view::SchedulerConfigResponse;
 use muster_model::Index;
 use muster_model::scheduler_config::Algorithm;
 
 use crate::listing::Format;
-use crate::output::units::Detail;
-use crate::output::{self, Pairs, Table, row, say};
+use crate::output::{self, Pairs, say};
 
 #[derive(Subcommand)]
 pub(crate) enum Operator {
     /// Read or change the scheduler's settings
     #[command(subcommand)]
     Scheduler(Scheduler),
+    /// List or remove the servers that share the log, or recover from losing most of them
+    #[command(subcommand)]
+    Raft(crate::servers::Raft),
+    /// Save, inspect or restore a backup of the whole state
+    #[command(subcommand)]
+    Snapshot(crate::snapshot::Command),
 }
 
 #[derive(Subcommand)]
@@ -72,6 +77,8 @@ impl Operator {
                 format.show(client.scheduler_config(), print_config).await
             }
             Self::Scheduler(Scheduler::SetConfig(settings)) => settings.apply(client).await,
+            Self::Raft(command) => command.run(client).await,
+            Self::Snapshot(command) => command.run(client).await,
         }
     }
 }
@@ -155,59 +162,6 @@ impl Settings {
         say!("Scheduler configuration updated!");
         Ok(())
     }
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Server {
-    /// List the servers, and show which leads
-    Members {
-        #[command(flatten)]
-        format: Format,
-        #[command(flatten)]
-        detail: Detail,
-    },
-}
-
-impl Server {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        let Self::Members { format, detail } = self;
-        let members = client.members().await?.members;
-        if format.is_data() {
-            return format.print(&members);
-        }
-        // The list matters most when there is no leader to name.
-        let leader = client.leader().await.unwrap_or_default();
-        let rows = members.iter().map(|member| member_row(member, &leader));
-        Table::new(
-            "Name|Address|Port|Status|Leader|Raft Version|Build|Datacenter|Region|Tags",
-            rows,
-        )
-        .only_if(detail.verbose, "Tags")
-        .print();
-        Ok(())
-    }
-}
-
-fn member_row(member: &Member, leader: &str) -> Vec<String> {
-    let tag = |name| member.tags.get(name).map_or("", String::as_str);
-    let leads = leader.replace(['[', ']'], "") == format!("{}:{}", member.addr, tag("port"));
-    let tags: Vec<_> = member
-        .tags
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"))
-        .collect();
-    row![
-        member.name,
-        member.addr,
-        member.port,
-        member.status,
-        leads,
-        tag("raft_vsn"),
-        tag("build"),
-        tag("dc"),
-        tag("region"),
-        tags.join(",")
-    ]
 }
 
 #[derive(Subcommand)]

@@ -14,6 +14,8 @@ const MAX_NODES: i64 = 1_000_000;
 pub(crate) enum Command {
     /// Join simulated nodes to a cluster; they pretend to run whatever they are given
     Nodes(Nodes),
+    /// Run the real scheduler and leader under random faults, and check every step
+    Faults(crate::faults::Faults),
 }
 
 #[derive(clap::Args)]
@@ -35,7 +37,14 @@ pub(crate) struct Nodes {
     batch_time: Span,
 }
 
-pub(crate) async fn run(Command::Nodes(options): Command) -> Result<()> {
+pub(crate) async fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Nodes(options) => join(options).await,
+        Command::Faults(faults) => faults.run(),
+    }
+}
+
+async fn join(options: Nodes) -> Result<()> {
     let nodes = match &options.file {
         Some(path) => muster_sim::load(path).into_diagnostic()?,
         None => muster_sim::generate(options.count.unwrap_or(0)),

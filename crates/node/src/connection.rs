@@ -1,5 +1,6 @@
 //! Staying in touch with a server: registering, heartbeats, reports, and finding another.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +16,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// How long a server may take over an answer before another is tried.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Where heartbeats are frequent, a silent server is left sooner, but not sooner than this.
+const SHORTEST_ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 /// Even where servers ask for less, so that a dead connection is noticed.
 const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
@@ -27,7 +30,7 @@ enum Break {
     Refused(String),
     #[error("it is in region {0:?}, and this node is not")]
     Region(String),
-    #[error("it did not answer within {ANSWER_TIMEOUT:?}")]
+    #[error("it did not answer in time")]
     Silent,
 }
 
@@ -37,6 +40,8 @@ struct Contact {
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Timestamp,
     retry: Duration,
+    /// The servers as the last leader listed them, which may be others than were configured.
+    learnt: Vec<String>,
 }
 
 pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
@@ -44,20 +49,23 @@ pub(crate) async fn maintain(node: Arc<Shared>, router: Router) {
         node: node.clone(),
         heartbeat_due: now(),
         retry: FIRST_RETRY,
+        learnt: Vec::new(),
     };
-    let servers = &node.config.servers;
-    let mut complaints = vec![String::new(); servers.len()];
-    let first = rand::random_range(0..servers.len().max(1));
-    for turn in (0..servers.len()).cycle().skip(first) {
-        let Err(problem) = contact.converse(&servers[turn], router.clone()).await;
+    let mut complaints = BTreeMap::new();
+    for turn in usize::from(rand::random::<u16>()).. {
+        let servers: BTreeSet<_> = node.config.servers.iter().chain(&contact.learnt).collect();
+        let Some(server) = servers.iter().cycle().nth(turn % servers.len().max(1)) else {
+            return;
+        };
+        let server = String::clone(server);
+        let Err(problem) = contact.converse(&server, router.clone()).await;
         if node.tunnel.send_replace(None).is_some() {
             node.allocations
                 .set_contact(&node, Some(contact.heartbeat_due.min(now())));
-            complaints.fill(String::new());
+            complaints.clear();
         }
-        if complaints[turn] != problem.to_string() {
-            tracing::warn!("no contact with the server at {}: {problem}", servers[turn]);
-            complaints[turn] = problem.to_string();
+        if complaints.insert(server.clone(), problem.to_string()) != Some(problem.to_string()) {
+            tracing::warn!("no contact with the servers through {server}: {problem}");
         }
         sleep(contact.retry.mul_f64(rand::random_range(0.5..1.0))).await;
         contact.retry = (contact.retry * 2).min(LONGEST_RETRY);
@@ -70,6 +78,7 @@ struct Session {
     /// When to send the next heartbeat or, while `awaiting`, to give up on the server.
     deadline: Instant,
     awaiting: bool,
+    patience: Duration,
     sequence: u64,
     /// Reports that arise while others are in flight go together in the next message.
     in_flight: bool,
@@ -82,8 +91,11 @@ impl Contact {
         router: Router,
     ) -> Result<std::convert::Infallible, Break> {
         let node = self.node.clone();
+        let (link, servers) = link::connect(&node.config.transport, address, router).await?;
+        self.learnt = servers;
         let mut session = Session {
-            link: link::connect(&node.config.transport, address, router).await?,
+            link,
+            patience: ANSWER_TIMEOUT,
             deadline: Instant::now() + ANSWER_TIMEOUT,
             awaiting: true,
             sequence: 0,
@@ -154,12 +166,13 @@ impl Session {
             .to_duration()
             .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
         self.deadline = Instant::now() + interval;
+        self.patience = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
         self.awaiting = false;
         now() + interval.into()
     }
 
     async fn beat(&mut self) -> Result<(), Break> {
-        self.deadline = Instant::now() + ANSWER_TIMEOUT;
+        self.deadline = Instant::now() + self.patience;
         self.awaiting = true;
         self.send(&ToServer::Heartbeat).await
     }

@@ -19,13 +19,15 @@ pub struct Config {
     pub datacenter: String,
     /// The server's own directory, such as `<data_dir>/server`. It is created if missing.
     pub data_dir: PathBuf,
-    /// Where nodes connect. Port 0 picks a free one.
+    /// Where nodes and other servers connect. Port 0 picks a free one.
     pub rpc_address: SocketAddr,
-    /// Shown as the member's address. Nothing listens there while a cluster has one server.
+    /// Where Nomad's configurations tell servers to join. It answers as `rpc_address` does.
     pub serf_address: SocketAddr,
     pub transport: Transport,
     pub acl: Acl,
     pub audit: Option<Audit>,
+    pub servers: Servers,
+    pub load: Load,
     pub heartbeats: Heartbeats,
     pub jobs: JobLimits,
     pub collection: Collection,
@@ -52,6 +54,8 @@ impl Config {
             transport: Transport::default(),
             acl: Acl::default(),
             audit: None,
+            servers: Servers::default(),
+            load: Load::default(),
             heartbeats: Heartbeats::default(),
             jobs: JobLimits::default(),
             collection: Collection::default(),
@@ -60,6 +64,53 @@ impl Config {
             keyring: Keyring::default(),
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
+        }
+    }
+}
+
+/// How this server finds the others, and they it.
+#[derive(Clone, Debug)]
+pub struct Servers {
+    /// `bootstrap_expect`: how many found a new cluster together. With 0 this one only joins.
+    pub expect: usize,
+    /// `retry_join`: addresses to call on, as `host:port`.
+    pub join: Vec<String>,
+    pub retry_interval: Duration,
+    /// `advertise.rpc`, as `host:port`; by default the address that is bound.
+    pub rpc_address: Option<String>,
+    pub serf_address: Option<String>,
+    /// Lengthens heartbeats and elections, for a slow network.
+    pub raft_multiplier: u32,
+}
+
+impl Default for Servers {
+    fn default() -> Self {
+        Self {
+            expect: 1,
+            join: Vec::new(),
+            retry_interval: Duration::from_secs(2),
+            rpc_address: None,
+            serf_address: None,
+            raft_multiplier: 1,
+        }
+    }
+}
+
+/// How much a server takes on at once. A request beyond any of these is answered with 429.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    /// Blocking queries included.
+    pub reads: usize,
+    pub writes: usize,
+    pub body_bytes: usize,
+}
+
+impl Default for Load {
+    fn default() -> Self {
+        Self {
+            reads: 32_768,
+            writes: 2048,
+            body_bytes: 128 * MIB,
         }
     }
 }

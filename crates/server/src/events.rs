@@ -112,11 +112,15 @@ impl Events {
         if capacity > 0 {
             let events = Arc::downgrade(&events);
             store.follow(move |batch| {
-                let happenings = batch.entries.iter().filter_map(Happening::of);
-                events
-                    .upgrade()
-                    .map(|events| events.add(happenings))
-                    .is_some()
+                let Some(events) = events.upgrade() else {
+                    return false;
+                };
+                // Subscribers are cut off rather than left with a gap.
+                if batch.is_jump {
+                    *events.buffer.locked() = Buffer::default();
+                }
+                events.add(batch.entries.iter().filter_map(Happening::of));
+                true
             });
         }
         events

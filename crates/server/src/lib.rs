@@ -9,12 +9,20 @@ mod keyring;
 mod locking;
 mod raft;
 mod registry;
+mod rpc;
 mod server;
 mod store;
 #[cfg(test)]
 mod tests;
 
-pub use config::{Acl, Audit, Collection, Config, Heartbeats, JobLimits};
+pub use config::{Acl, Audit, Collection, Config, Heartbeats, JobLimits, Load, Servers};
 pub use http::{CALLER_HEADER, HostNames, refuse_browsers};
 pub use keyring::Keyring;
+pub use raft::backup::Backup;
+pub use raft::{MAX_SERVERS, Recovery};
 pub use server::{Server, StartError, listen};
+
+/// What the leader's duties decide, apart from their timers and sockets, for the simulator to drive.
+pub mod decisions {
+    pub use crate::duties::{Calendar, Deadlines, Orders, garbage};
+}

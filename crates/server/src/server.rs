@@ -4,24 +4,29 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
-use muster_state::Command;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::{Semaphore, watch};
-use tokio::task::JoinHandle;
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
 
 use crate::Config;
 use crate::access::AuditLog;
 use crate::duties::{self, Tools, Tunnels};
 use crate::events::Events;
-use crate::http::{self, Api};
-use crate::raft::{Leadership, Replica};
+use crate::http::{self, Api, Forwarder};
+use crate::raft::{Leader, Member, Replica};
+use crate::rpc::{Door, Reception};
 use crate::store::Store;
 
 /// A whole fleet reconnects at once after a restart.
 const BACKLOG: u32 = 4096;
+/// How long a server that is shutting down waits for the requests that it has taken on.
+const LAST_REQUESTS: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -40,7 +45,7 @@ pub enum StartError {
     Corrupt { path: PathBuf, cause: io::Error },
     #[error("cannot use {}: {cause}", path.display())]
     Storage { path: PathBuf, cause: io::Error },
-    #[error("cannot listen for nodes on {address}: {cause}")]
+    #[error("cannot listen for other agents on {address}: {cause}")]
     Listen {
         address: SocketAddr,
         cause: io::Error,
@@ -67,64 +72,105 @@ impl StartError {
 
 pub struct Server {
     replica: Replica,
-    leadership: Leadership,
     router: Router,
     rpc_address: SocketAddr,
-    duties: JoinHandle<()>,
-    failure: watch::Receiver<Option<String>>,
-    stop: DropGuard,
+    forwarder: Arc<Forwarder>,
+    /// Other servers' connections for forwarded requests.
+    forwarding: TaskTracker,
+    /// The listeners, and whatever runs the duties.
+    tasks: JoinSet<()>,
+    /// Set when the duties have ended for good, to the reason if they failed.
+    ending: watch::Receiver<Option<Result<(), String>>>,
+    /// Ends the duties.
+    retiring: CancellationToken,
+    /// Ends blocking queries and streams.
+    stopping: CancellationToken,
+    _stop: DropGuard,
 }
 
 impl Server {
-    /// Returns once the log is replayed and the server leads.
+    /// A cluster's only server returns once it has replayed its log and leads. One of several
+    /// returns at once, and finds the others in the background.
     pub async fn start(mut config: Config) -> Result<Self, StartError> {
-        let address = config.rpc_address;
-        let cannot_listen = |cause| StartError::Listen { address, cause };
-        let listener = listen(address).map_err(cannot_listen)?;
-        config.rpc_address = listener.local_addr().map_err(cannot_listen)?;
+        let listeners = bind(&mut config)?;
+        let me = Member::of(&config);
+        Self::start_as(me, config, listeners).await
+    }
 
+    pub(crate) async fn start_as(
+        me: Member,
+        config: Config,
+        listeners: Vec<TcpListener>,
+    ) -> Result<Self, StartError> {
         let open = |audit: &crate::Audit| {
             AuditLog::open(audit.clone()).map_err(|cause| StartError::storage(&audit.path, cause))
         };
         let audit = config.audit.as_ref().map(open).transpose()?.map(Arc::new);
-        let replica = Replica::start(&config).await?;
-        let store = Store::new(replica.proposer.clone(), replica.publisher.clone());
-        adopt_default_scheduler_config(&store, &config).await?;
-
         let (config, tunnels) = (Arc::new(config), Arc::new(Tunnels::default()));
-        let stopping = CancellationToken::new();
-        let router = http::router(Api {
+        let replica = Replica::start(config.clone(), me).await?;
+        let cluster = replica.cluster.clone();
+        let store = Store::new(cluster.proposer.clone(), cluster.publisher.clone());
+        let (stop, door) = (CancellationToken::new(), Arc::new(Door::default()));
+        let (retiring, stopping) = (stop.child_token(), stop.child_token());
+        let transport = config.transport.clone();
+        let forwarder = Forwarder::new(cluster.clone(), transport.clone(), stopping.clone());
+        let (forwarder, (restores, backups)) = (Arc::new(forwarder), mpsc::channel(1));
+        let api = Api {
             events: Events::record(&store, config.event_buffer_size),
             store: store.clone(),
             config: config.clone(),
             tunnels: tunnels.clone(),
+            cluster: cluster.clone(),
             audit,
-            server_id: replica.id(),
+            restores,
             stopping: stopping.clone(),
             computing: Arc::new(Semaphore::new(http::MAX_COMPUTATIONS)),
+        };
+        let router = http::router(api, forwarder.clone());
+
+        let (mut tasks, forwarding) = (JoinSet::new(), TaskTracker::new());
+        let reception = Arc::new(Reception {
+            cluster: cluster.clone(),
+            transport,
+            door: door.clone(),
+            router: router.clone(),
+            forwarding: forwarding.clone(),
+            stopping: stopping.clone(),
         });
+        for listener in listeners {
+            tasks.spawn(reception.clone().listen(listener));
+        }
         let rpc_address = config.rpc_address;
         let tools = Tools {
             store,
             config,
             tunnels,
-            listener: Arc::new(listener),
             router: router.clone(),
+            planning: CancellationToken::new(),
         };
-        let (report, failure) = watch::channel(None);
-        let performing = duties::perform(replica.leadership(), tools, stopping.clone());
-        let duties = tokio::spawn(async move {
-            report.send_replace(performing.await.err());
-        });
-        Ok(Self {
-            leadership: replica.leadership(),
+        let (report, ending) = watch::channel(None);
+        let performing = duties::perform(cluster.clone(), tools, door, backups, retiring.clone());
+        tasks.spawn(async move { drop(report.send_replace(Some(performing.await))) });
+        let server = Self {
             replica,
             router,
             rpc_address,
-            duties,
-            failure,
-            stop: stopping.drop_guard(),
-        })
+            forwarder,
+            forwarding,
+            tasks,
+            ending,
+            retiring,
+            stopping,
+            _stop: stop.drop_guard(),
+        };
+        if cluster.is_alone() {
+            let mut leader = cluster.leader();
+            tokio::select! {
+                _ = leader.wait_for(|leader| *leader != Leader::Unknown) => {}
+                reason = server.failed() => return Err(StartError::Raft(reason)),
+            }
+        }
+        Ok(server)
     }
 
     /// The HTTP API. It has no routes but a fallback, so any other router can be merged with it.
@@ -132,32 +178,86 @@ impl Server {
         self.router.clone()
     }
 
+    #[cfg(test)]
+    pub(crate) fn cluster(&self) -> &crate::raft::Cluster {
+        &self.replica.cluster
+    }
+
+    /// As it is bound.
     pub fn rpc_address(&self) -> SocketAddr {
         self.rpc_address
     }
 
+    /// The leader's RPC address, while this server is in touch with one.
+    pub fn leader(&self) -> Option<String> {
+        self.replica.cluster.leader_address()
+    }
+
+    pub fn leads(&self) -> bool {
+        self.replica.cluster.leads()
+    }
+
     /// Whether writes can be committed and scheduled.
     pub fn is_healthy(&self) -> bool {
-        self.failure.borrow().is_none() && self.leadership.term().is_some()
+        self.ending.borrow().is_none() && self.leader().is_some()
     }
 
     /// Ends, with the reason, if the server can no longer do its job, as when its disk is full.
     pub async fn failed(&self) -> String {
-        let mut failure = self.failure.clone();
-        let reason = failure.wait_for(Option::is_some).await;
-        reason
-            .ok()
-            .and_then(|reason| reason.clone())
-            .unwrap_or_else(|| "the leader's duties ended".into())
+        let mut ending = self.ending.clone();
+        let failure = ending.wait_for(|it| matches!(it, Some(Err(_)))).await;
+        let reason = failure.ok().and_then(|it| it.clone()?.err());
+        reason.unwrap_or_else(|| "the leader's duties ended".into())
     }
 
-    /// Ends blocking queries, hangs up on nodes and unlocks the data directory.
-    pub async fn shutdown(self) {
-        drop(self.stop);
-        self.duties.await.ok();
-        drop(self.leadership);
+    /// The first half of shutting down, while requests are still answered: hands the lead over to
+    /// another server, and ends blocking queries.
+    pub async fn retire(&self) {
+        let cluster = &self.replica.cluster;
+        if !cluster.is_alone() {
+            self.retiring.cancel();
+            self.ending.clone().wait_for(Option::is_some).await.ok();
+            timeout(LAST_REQUESTS, self.forwarder.settled()).await.ok();
+            cluster.hand_over().await;
+        }
+        self.stopping.cancel();
+    }
+
+    /// Retires, hangs up on other agents and unlocks the data directory.
+    pub async fn shutdown(mut self) {
+        if !self.stopping.is_cancelled() {
+            self.retire().await;
+        }
+        self.retiring.cancel();
+        self.ending.wait_for(Option::is_some).await.ok();
+        self.forwarding.close();
+        timeout(LAST_REQUESTS, self.forwarding.wait()).await.ok();
+        self.tasks.shutdown().await;
         self.replica.shutdown().await;
     }
+}
+
+/// Both ports speak the same protocol; the second is where Nomad's configurations point joins.
+/// Any port 0 in `config` is replaced by the one that was picked.
+pub(crate) fn bind(config: &mut Config) -> Result<Vec<TcpListener>, StartError> {
+    let open = |address: &mut SocketAddr| {
+        let bound = listen(*address).and_then(|it| Ok((it.local_addr()?, it)));
+        let (local, listener) = bound.map_err(|cause| StartError::Listen {
+            address: *address,
+            cause,
+        })?;
+        *address = local;
+        Ok(listener)
+    };
+    let mut listeners = vec![open(&mut config.rpc_address)?];
+    match open(&mut config.serf_address) {
+        Ok(listener) => listeners.push(listener),
+        Err(error) if config.servers.expect == 1 => {
+            tracing::info!("{error}; a server that wants to join has to name the RPC port");
+        }
+        Err(error) => return Err(error),
+    }
+    Ok(listeners)
 }
 
 /// Binds a port that can be bound again at once after a restart.
@@ -169,16 +269,4 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
-}
-
-async fn adopt_default_scheduler_config(store: &Store, config: &Config) -> Result<(), StartError> {
-    if store.state().scheduler_config().modify_index == 0 {
-        let config = config.default_scheduler_config;
-        let command = Command::SetSchedulerConfig {
-            config,
-            check_index: None,
-        };
-        store.write(command).await.map_err(StartError::raft)?;
-    }
-    Ok(())
 }

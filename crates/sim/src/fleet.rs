@@ -45,7 +45,7 @@ pub fn generate(count: u32) -> Vec<Fingerprint> {
     (1..=count).map(generated).collect()
 }
 
-fn generated(number: u32) -> Fingerprint {
+pub(crate) fn generated(number: u32) -> Fingerprint {
     let name = format!("sim-{number:06}");
     let healthy = Driver {
         detected: true,

@@ -1,5 +1,6 @@
 //! Simulated nodes. They speak the real node protocol, and only pretend to run their tasks.
 
+pub mod faults;
 mod fleet;
 mod node;
 

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use axum::Router;
 use axum::http::StatusCode;
 use muster_api::link::{self, NodeEnd, Registration, Secret, ToNode, ToServer};
+use muster_api::transport::Transport;
 use muster_model::allocation::{Allocation, ClientStatus, Health, Report};
 use muster_model::id::AllocId;
 use muster_model::job::HealthCheck;
@@ -28,6 +29,7 @@ pub(crate) struct FakeNode {
 /// It keeps nothing across connections: each new one brings all of the node's allocations again.
 pub(crate) struct Connection {
     link: NodeEnd,
+    servers: Vec<String>,
     heartbeat: Duration,
     sequence: u64,
     /// Batch allocations that are running, and the order in which they finish.
@@ -51,17 +53,14 @@ impl FakeNode {
 
     pub(crate) async fn connect(&self) -> Result<Connection, Break> {
         let nothing = || async { (StatusCode::NOT_FOUND, "this node is simulated") };
-        let mut link = link::connect(
-            &Default::default(),
-            &self.address,
-            Router::new().fallback(nothing),
-        )
-        .await?;
+        let (plain, router) = (Transport::default(), Router::new().fallback(nothing));
+        let (mut link, servers) = link::connect(&plain, &self.address, router).await?;
         let register = ToServer::Register(self.registration.clone());
         link.sender.send(&register).await?;
         match link.receiver.receive().await? {
             ToNode::Welcome { heartbeat, .. } => Ok(Connection {
                 link,
+                servers,
                 heartbeat: heartbeat.to_duration(),
                 sequence: 0,
                 working: BTreeMap::new(),
@@ -72,11 +71,15 @@ impl FakeNode {
         }
     }
 
-    pub(crate) async fn live(self, first: Connection, batch_time: Duration) {
-        let mut connection = Ok(first);
-        loop {
-            if let Ok(connection) = connection {
+    pub(crate) async fn live(mut self, first: Connection, batch_time: Duration) {
+        let (mut connection, mut servers) = (Ok(first), Vec::new());
+        for attempt in 0.. {
+            if let Ok(mut connection) = connection {
+                servers = std::mem::take(&mut connection.servers);
                 let _broken = connection.serve(batch_time).await;
+            }
+            if let Some(next) = servers.get(attempt % servers.len().max(1)) {
+                self.address = next.as_str().into();
             }
             sleep(RETRY).await;
             connection = self.connect().await;

@@ -12,6 +12,7 @@ mod deployments;
 mod evaluations;
 mod hand_over;
 mod job_record;
+mod kinds;
 mod plan;
 mod snapshot;
 mod state;

@@ -83,6 +83,12 @@ impl<T> Call<T> {
         self
     }
 
+    /// A body that is not JSON.
+    pub fn content(mut self, bytes: Vec<u8>) -> Self {
+        self.body = Ok(bytes.into());
+        self
+    }
+
     /// Adds a query parameter.
     pub fn with(mut self, name: &str, value: impl Display) -> Self {
         let separator = if self.target.contains('?') { '&' } else { '?' };

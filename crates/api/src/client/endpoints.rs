@@ -136,7 +136,18 @@ endpoints! {
 
     search() PUT ["search"] (SearchRequest) -> SearchResponse;
     members() GET ["agent", "members"] -> Members;
-    /// The leader's RPC address.
+    /// Takes `address`, any number of times.
+    join() PUT ["agent", "join"] -> JoinResponse;
+    /// Takes `node`.
+    force_leave() PUT ["agent", "force-leave"] -> IgnoredAny;
+    raft_configuration() GET ["operator", "raft", "configuration"] -> RaftConfiguration;
+    /// Takes `id` or `address`.
+    remove_peer() DELETE ["operator", "raft", "peer"] -> IgnoredAny;
+    /// A stream of bytes.
+    save_snapshot() GET ["operator", "snapshot"] -> ();
+    /// Takes the snapshot as its `content`.
+    restore_snapshot() PUT ["operator", "snapshot"] -> IgnoredAny;
+    /// The leader's RPC address; empty if there is none.
     leader() GET ["status", "leader"] -> String;
     /// What the agent says about itself.
     agent() GET ["agent", "self"] -> serde_json::Value;

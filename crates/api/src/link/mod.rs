@@ -1,6 +1,6 @@
 //! The connection between a node and a server.
 //!
-//! The node dials. After a short preamble each way, the socket carries one yamux session. Its
+//! The node dials, and is directed to the leader. The socket then carries one yamux session. Its
 //! first stream is for [messages](ToServer); every later one is an HTTP/1.1 exchange, which
 //! either side may start through its [`Tunnel`] and the other answers with its `Router`.
 
@@ -8,6 +8,7 @@ mod frames;
 mod hand_over;
 mod lookup;
 mod message;
+mod preamble;
 mod session;
 mod tunnel;
 
@@ -16,21 +17,20 @@ use std::time::Duration;
 
 use axum::Router;
 use futures::AsyncReadExt as _;
-use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use yamux::Mode;
-
-use crate::transport::{Peer, Socket, Transport};
 
 pub use frames::{MAX_MESSAGE_BYTES, Receiver, Sender};
 pub use hand_over::{DiskGrant, DiskSource, Estate, Succession};
 pub use lookup::{Answer, Asker, MAX_QUERIES, Query};
 pub use message::{Assignments, Registration, Secret, ToNode, ToServer};
-pub use tunnel::{Tunnel, Until};
+pub use preamble::{Directions, Purpose, Route, dial, direct, greet};
+pub use tunnel::{Tunnel, Until, relay};
 
-const MAGIC: [u8; 4] = *b"MSTR";
-const VERSION: u8 = 1;
-const NODE: u8 = b'n';
-const SERVER: u8 = b's';
+use self::preamble::VERSION;
+use crate::transport::{Peer, Socket, Transport};
+
+/// Servers may briefly disagree about who leads.
+const MAX_REDIRECTS: usize = 3;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +43,10 @@ pub enum Error {
     Version(u8),
     #[error("the other side did not answer within {HANDSHAKE_TIMEOUT:?}")]
     Silent,
+    #[error("the other side's certificate is not a server's")]
+    NotAServer,
+    #[error("the servers have no leader")]
+    NoLeader,
     #[error("the connection is closed")]
     Closed,
     #[error("a message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
@@ -68,38 +72,42 @@ pub struct Link<Out, In> {
 pub type NodeEnd = Link<ToServer, ToNode>;
 pub type ServerEnd = Link<ToNode, ToServer>;
 
-/// Dials a server's RPC address. `router` answers the requests that the server forwards.
+/// Dials a server's RPC address, and follows its directions to the leader. `router` answers the
+/// requests that the leader forwards. Also returns the addresses of all the servers.
 pub async fn connect(
     transport: &Transport,
     address: &str,
     router: Router,
-) -> Result<NodeEnd, Error> {
-    handshake(async {
-        let mut socket = transport.dial(address).await?;
-        exchange_preambles(&mut socket, NODE, SERVER).await?;
-        session::start(socket, Mode::Client, router).await
-    })
-    .await
+) -> Result<(NodeEnd, Vec<String>), Error> {
+    let mut address = address.to_owned();
+    for _ in 0..=MAX_REDIRECTS {
+        let mut socket = dial(transport, &address, Purpose::Node).await?;
+        let directions = in_time(preamble::read_directions(&mut socket)).await?;
+        match directions.route {
+            Route::Here => {
+                return Ok((
+                    start(socket, Mode::Client, router).await?,
+                    directions.servers,
+                ));
+            }
+            Route::There(leader) => address = leader,
+            Route::NoLeader => break,
+        }
+    }
+    Err(Error::NoLeader)
 }
 
-/// Takes up a connection to the RPC port. `router` answers the requests that the node forwards.
-pub async fn accept(mut socket: Socket, router: Router) -> Result<ServerEnd, Error> {
-    handshake(async {
-        exchange_preambles(&mut socket, SERVER, NODE).await?;
-        session::start(socket, Mode::Server, router).await
-    })
-    .await
+/// Takes up a node's connection, after [`greet`] and [`direct`]. `router` answers the requests
+/// that the node forwards.
+pub async fn accept(socket: Socket, router: Router) -> Result<ServerEnd, Error> {
+    start(socket, Mode::Server, router).await
 }
 
-async fn handshake<Out, In>(
-    steps: impl Future<Output = Result<session::Session, Error>>,
-) -> Result<Link<Out, In>, Error>
+async fn start<Out, In>(socket: Socket, mode: Mode, router: Router) -> Result<Link<Out, In>, Error>
 where
     In: serde::de::DeserializeOwned + Send + 'static,
 {
-    let session = tokio::time::timeout(HANDSHAKE_TIMEOUT, steps)
-        .await
-        .map_err(|_| Error::Silent)??;
+    let session = in_time(session::start(socket, mode, router)).await?;
     let (reader, writer) = session.control.split();
     Ok(Link {
         sender: Sender::new(writer),
@@ -109,28 +117,9 @@ where
     })
 }
 
-/// The side that dialled speaks first.
-async fn exchange_preambles(socket: &mut Socket, own: u8, expected: u8) -> Result<(), Error> {
-    let preamble = [&MAGIC[..], &[VERSION, own]].concat();
-    if own == NODE {
-        socket.write_all(&preamble).await?;
-        socket.flush().await?;
-    }
-    let mut theirs = [0; MAGIC.len() + 2];
-    socket.read_exact(&mut theirs).await?;
-    let [magic @ .., version, kind] = theirs;
-    if magic != MAGIC || kind != expected {
-        return Err(Error::Foreign);
-    }
-    if own == SERVER {
-        socket.write_all(&preamble).await?;
-        socket.flush().await?;
-    }
-    if version == VERSION {
-        Ok(())
-    } else {
-        Err(Error::Version(version))
-    }
+async fn in_time<T>(step: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let outcome = tokio::time::timeout(HANDSHAKE_TIMEOUT, step).await;
+    outcome.map_err(|_| Error::Silent)?
 }
 
 #[cfg(test)]
@@ -138,6 +127,7 @@ mod tests {
     use axum::body::{Body, to_bytes};
     use axum::routing::post;
     use http::Request;
+    use tokio::io::AsyncWriteExt;
     use tokio::net::{TcpListener, TcpStream};
 
     use super::*;
@@ -148,17 +138,27 @@ mod tests {
         (listener, address)
     }
 
-    async fn next(listener: &TcpListener) -> Socket {
-        let (tcp, _) = listener.accept().await.unwrap();
-        Transport::default().accept(tcp).await.unwrap()
+    async fn receive(listener: &TcpListener, route: Route) -> Result<Socket, Error> {
+        let (tcp, _) = listener.accept().await?;
+        let mut socket = Transport::default().accept(tcp).await?;
+        assert_eq!(greet(&mut socket).await?, Purpose::Node);
+        let servers = Vec::new();
+        direct(&mut socket, &Directions { route, servers }).await?;
+        Ok(socket)
     }
 
+    /// By way of a follower.
     async fn pair() -> (NodeEnd, ServerEnd) {
         let echo = || Router::new().route("/echo", post(|body: Body| async { body }));
-        let (listener, address) = listen().await;
-        let server = async { accept(next(&listener).await, echo()).await };
+        let ((follower, address), (leader, leaders_address)) = (listen().await, listen().await);
+        let server = async {
+            receive(&follower, Route::There(leaders_address)).await?;
+            accept(receive(&leader, Route::Here).await?, echo()).await
+        };
         let plain = Transport::default();
-        tokio::try_join!(connect(&plain, &address, echo()), server).unwrap()
+        let ((node, _), server) =
+            tokio::try_join!(connect(&plain, &address, echo()), server).unwrap();
+        (node, server)
     }
 
     #[tokio::test]
@@ -208,7 +208,7 @@ mod tests {
         let (listener, address) = listen().await;
         let mut stranger = TcpStream::connect(address).await.unwrap();
         stranger.write_all(b"GET / HTTP/1.1\r\n").await.unwrap();
-        let accepted = accept(next(&listener).await, Router::new()).await;
+        let accepted = receive(&listener, Route::Here).await;
         assert!(matches!(accepted, Err(Error::Foreign)));
     }
 }

@@ -61,7 +61,8 @@ impl Tunnel {
     }
 }
 
-async fn relay(caller: OnUpgrade, callee: OnUpgrade) {
+/// Joins two connections once both have been upgraded.
+pub async fn relay(caller: OnUpgrade, callee: OnUpgrade) {
     if let Ok((caller, callee)) = tokio::try_join!(caller, callee) {
         let (mut caller, mut callee) = (TokioIo::new(caller), TokioIo::new(callee));
         // Either side hanging up is the ordinary end.

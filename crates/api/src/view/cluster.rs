@@ -52,6 +52,26 @@ shapes! {
         status: String,
     }
 
+    pub struct JoinResponse {
+        joined as "num_joined": usize,
+        error as "error": String,
+    }
+
+    pub struct RaftConfiguration {
+        index: Index,
+        servers: Vec<RaftServer>,
+    }
+
+    pub struct RaftServer {
+        id as "ID": String,
+        /// `NAME.REGION`.
+        node: String,
+        address: String,
+        leader: bool,
+        voter: bool,
+        raft_protocol: String,
+    }
+
     pub struct SchedulerConfigResponse {
         scheduler_config: SchedulerConfig,
         index: Index,

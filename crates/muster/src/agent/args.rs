@@ -62,9 +62,12 @@ pub(crate) struct Args {
     /// trace, debug, info, warn, error or off [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<String>,
-    /// The number of servers in the cluster, which must be 1
+    /// How many servers found a new cluster together
     #[arg(long, value_name = "N")]
     bootstrap_expect: Option<u32>,
+    /// Another server to join, tried until it answers; may be repeated
+    #[arg(long, visible_alias = "join", value_name = "HOST:PORT")]
+    retry_join: Vec<String>,
 }
 
 impl Args {
@@ -103,7 +106,9 @@ impl Args {
         ];
         let servers = self.servers.into_iter();
         let servers = servers.map(|address| ("-servers", "client.servers", Some(address)));
-        for (flag, key, value) in keyed.into_iter().chain(servers) {
+        let joins = self.retry_join.into_iter();
+        let joins = joins.map(|address| ("-retry-join", "server.retry_join", Some(address)));
+        for (flag, key, value) in keyed.into_iter().chain(servers).chain(joins) {
             if let Some(value) = value {
                 config::set(key, value, settings).map_err(|why| miette!("{flag}: {why}"))?;
             }

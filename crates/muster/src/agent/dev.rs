@@ -17,7 +17,7 @@ impl DevCluster {
     pub(crate) async fn start() -> Result<Self> {
         super::start_logging(LevelFilter::WARN);
         let mut settings = Settings::dev();
-        (settings.http.port, settings.rpc.port) = (0, 0);
+        (settings.http.port, settings.rpc.port, settings.serf.port) = (0, 0, 0);
         // Following the output of many tasks takes two connections for each.
         settings.http_connections_per_client = 0;
         // No task's output may go before it has been shown.

@@ -126,6 +126,9 @@ impl Agent {
         if let Some(node) = &self.roles.node {
             node.shutdown().await;
         }
+        if let Some(server) = &self.roles.server {
+            server.retire().await;
+        }
         self.stop_serving.cancel();
         let _ = self.serving.await;
         if let Some(server) = Arc::into_inner(self.roles).and_then(|roles| roles.server) {
@@ -146,8 +149,8 @@ fn node_config(
     config.alloc_dir = place(&settings.alloc_dir, config.alloc_dir);
     config.http_address = settings.advertised_http(http_address);
     if let Some(server) = server {
-        // A cluster has one server, and this is it.
-        config.servers = vec![server.rpc_address().to_string()];
+        // It directs the node to the leader, which names the others.
+        config.servers.push(server.rpc_address().to_string());
     }
     config
 }

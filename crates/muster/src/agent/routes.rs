@@ -82,7 +82,8 @@ async fn forward(State(roles): State<Arc<Roles>>, request: Request) -> Response 
         let response = tunnel.forward(request).await;
         response.map_err(|error| format!("cannot pass the request to a server: {error}"))
     };
-    let unavailable = |problem| (StatusCode::SERVICE_UNAVAILABLE, problem);
+    let again = [("retry-after", "1")];
+    let unavailable = |problem| (StatusCode::SERVICE_UNAVAILABLE, again, problem);
     forwarded.await.map_err(unavailable).into_response()
 }
 
@@ -127,9 +128,10 @@ async fn describe(State(roles): State<Arc<Roles>>) -> Json<Value> {
     let mut member = json!({"Name": config.name, "Status": "none", "Tags": {}});
     if let Some(server) = &roles.server {
         stats["nomad"] = json!({
-            "server": "true", "bootstrap": "true", "known_regions": "1",
-            "leader": server.is_healthy().to_string(),
-            "leader_addr": server.rpc_address().to_string(),
+            "server": "true", "known_regions": "1",
+            "bootstrap": (config.servers.expect == 1).to_string(),
+            "leader": server.leads().to_string(),
+            "leader_addr": server.leader().unwrap_or_default(),
         });
         member = json!({
             "Name": format!("{}.{}", config.name, config.region), "Status": "alive",

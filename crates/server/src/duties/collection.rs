@@ -105,6 +105,12 @@ async fn collect_tokens(store: &Store, cutoff: Timestamp) -> Result<(), WriteErr
     Ok(())
 }
 
+/// The commands that forget what is old enough at `now`.
+pub fn garbage(state: &State, now: Timestamp, thresholds: &config::Collection) -> Vec<Command> {
+    let pieces = in_pieces(&choose(state, &Cutoffs::at(now, thresholds))).into_iter();
+    pieces.map(|it| Command::Collect(Box::new(it))).collect()
+}
+
 /// Jobs go first: a batch job that outlived its finished allocations would run again.
 fn in_pieces(all: &Collection) -> Vec<Collection> {
     let (none, size) = (Collection::default, MAX_COLLECTED_PER_ENTRY);

@@ -22,7 +22,7 @@ const MAX_NODES_PER_ENTRY: usize = 256;
 const MAX_WAIT: Duration = Duration::from_hours(24 * 365);
 
 /// By when each node must be heard from.
-struct Deadlines {
+pub struct Deadlines {
     settings: Heartbeats,
     by_node: HashMap<NodeId, Instant>,
     by_time: BTreeSet<(Instant, NodeId)>,
@@ -35,6 +35,16 @@ impl Deadlines {
             by_node: HashMap::default(),
             by_time: BTreeSet::new(),
         }
+    }
+
+    /// Nodes cannot be blamed for the time without a leader: each gets the failover TTL.
+    pub fn inherit(settings: Heartbeats, state: &State, now: Instant) -> Self {
+        let mut deadlines = Self::new(settings);
+        let deadline = now + settings.failover_ttl.min(MAX_WAIT);
+        for node in state.nodes(..).filter(|it| it.status == NodeStatus::Ready) {
+            deadlines.expect(node.id(), deadline);
+        }
+        deadlines
     }
 
     fn expect(&mut self, node: NodeId, deadline: Instant) {
@@ -52,7 +62,7 @@ impl Deadlines {
     }
 
     /// Returns how soon the node should be heard from again.
-    fn heard(&mut self, node: NodeId, now: Instant) -> Duration {
+    pub fn heard(&mut self, node: NodeId, now: Instant) -> Duration {
         let ttl = self.ttl();
         self.expect(node, now + ttl + self.settings.grace.min(MAX_WAIT));
         ttl
@@ -69,7 +79,7 @@ impl Deadlines {
             .collect();
     }
 
-    fn take_overdue(&mut self, now: Instant) -> Vec<NodeId> {
+    pub fn take_overdue(&mut self, now: Instant) -> Vec<NodeId> {
         let mut overdue = Vec::new();
         while let Some(&(_, node)) = self
             .by_time
@@ -87,17 +97,8 @@ impl Deadlines {
 pub(super) struct Monitor(Mutex<Deadlines>);
 
 impl Monitor {
-    /// Nodes cannot be blamed for the time without a leader: each gets the failover TTL.
     pub(super) fn new(settings: Heartbeats, state: &State) -> Self {
-        let mut deadlines = Deadlines::new(settings);
-        let deadline = Instant::now() + settings.failover_ttl.min(MAX_WAIT);
-        for node in state
-            .nodes(..)
-            .filter(|node| node.status == NodeStatus::Ready)
-        {
-            deadlines.expect(node.id(), deadline);
-        }
-        Self(Mutex::new(deadlines))
+        Self(Deadlines::inherit(settings, state, Instant::now()).into())
     }
 
     /// Returns how soon the node should be heard from again.

@@ -1,7 +1,7 @@
 //! What only the leader does.
 //!
-//! A duty is a future that runs for one term and is dropped when the term ends. It keeps nothing
-//! from one term to the next: it rebuilds itself from the state.
+//! A duty is a future that runs for one reign and is dropped when that ends. It keeps nothing
+//! from one reign to the next: it rebuilds itself from the state.
 
 mod collection;
 mod first_token;
@@ -18,16 +18,22 @@ mod upkeep;
 use std::sync::Arc;
 
 use axum::Router;
-use tokio::net::TcpListener;
+use muster_state::{Command, Outcome};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
+pub use self::collection::garbage;
 pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
+pub use self::heartbeats::Deadlines;
+pub use self::orders::Orders;
+pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
-use crate::raft::Leadership;
-use crate::store::Store;
+use crate::raft::Cluster;
+use crate::rpc::Door;
+use crate::store::{Store, WriteError};
 
 /// What duties work with.
 #[derive(Clone)]
@@ -35,52 +41,117 @@ pub(crate) struct Tools {
     pub(crate) store: Store,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
-    pub(crate) listener: Arc<TcpListener>,
     /// Answers the requests that nodes forward.
     pub(crate) router: Router,
+    /// Set off once the planner has taken stock.
+    pub(crate) planning: CancellationToken,
 }
 
-fn start(tools: &Tools, term: u64) -> JoinSet<()> {
+/// An operator's wish to replace the whole state, which no duty may outlive.
+pub(crate) struct Restore {
+    pub(crate) backup: Vec<u8>,
+    pub(crate) reply: oneshot::Sender<Result<Outcome, WriteError>>,
+}
+
+/// Nodes are let in at once, as their heartbeats must not wait. The planner takes stock of what
+/// runs and then of what waits, and only then do the duties start that change what should run.
+fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
+    duties.spawn(sessions::run(tools.clone(), door.open()));
     duties.spawn(planner::run(tools.clone(), term));
-    duties.spawn(first_token::run(tools.clone()));
-    duties.spawn(upkeep::run(tools.clone()));
-    duties.spawn(sessions::run(tools.clone()));
-    duties.spawn(periodic::run(tools.clone()));
-    duties.spawn(collection::run(tools.clone()));
+    duties.spawn(once_planning(tools, upkeep::run(tools.clone())));
+    duties.spawn(once_planning(tools, periodic::run(tools.clone())));
+    duties.spawn(once_planning(tools, collection::run(tools.clone())));
     duties
 }
 
-/// Runs the duties whenever this server leads, until `stopping`.
+fn once_planning<F: Future<Output = ()>>(
+    tools: &Tools,
+    duty: F,
+) -> impl Future<Output = ()> + use<F> {
+    let planning = tools.planning.clone();
+    async move {
+        planning.cancelled().await;
+        duty.await;
+    }
+}
+
+/// Runs the duties whenever this server leads, until `retiring`.
 ///
 /// A server whose log or whose duty has failed would go on accepting work that it cannot do, so
 /// either ends this with the reason.
 pub(crate) async fn perform(
-    leadership: Leadership,
+    cluster: Arc<Cluster>,
     tools: Tools,
-    stopping: CancellationToken,
+    door: Arc<Door>,
+    mut restores: mpsc::Receiver<Restore>,
+    retiring: CancellationToken,
 ) -> Result<(), String> {
-    while let Some(won) = stopping.run_until_cancelled(leadership.won()).await {
-        let term = won.ok_or_else(|| log_failure(&leadership))?;
-        let mut duties = start(&tools, term);
-        tokio::select! {
-            () = stopping.cancelled() => {}
-            () = leadership.lost(term) => {}
-            Some(panic) = first_panic(&mut duties) => {
-                return Err(format!("a leader's duty failed: {panic}"));
+    while let Some(won) = retiring.run_until_cancelled(cluster.win()).await {
+        let (reign, since) = won.ok_or_else(|| log_failure(&cluster))?;
+        let tools = Tools {
+            store: tools.store.during(&reign),
+            planning: CancellationToken::new(),
+            ..tools.clone()
+        };
+        let (mut duties, mut restore) = (JoinSet::new(), None);
+        let reigning = async {
+            adopt_default_scheduler_config(&tools).await;
+            first_token::run(tools.clone()).await;
+            duties = start(&tools, reign.term(), &door);
+            duties.spawn(cluster.clone().finish_change());
+            cluster.proclaim(since);
+            loop {
+                tokio::select! {
+                    Some(panic) = first_panic(&mut duties) => break Some(panic),
+                    Some(wish) = restores.recv() => restore = Some(wish),
+                }
+                // Whoever asked an earlier reign has been told that it failed.
+                if restore.as_ref().is_some_and(|it| !it.reply.is_closed()) {
+                    break None;
+                }
+                restore = None;
             }
-        }
+        };
+        let panic = tokio::select! {
+            () = retiring.cancelled() => None,
+            () = cluster.lost(&reign) => None,
+            panic = reigning => panic,
+        };
+        reign.end();
         duties.shutdown().await;
+        if let Some(Restore { backup, reply }) = restore {
+            tracing::warn!(bytes = backup.len(), "replacing the state with a snapshot");
+            let restoring = retiring.run_until_cancelled(cluster.restore(&reign, backup));
+            restoring.await.map(|outcome| reply.send(outcome));
+        }
+        cluster.abdicate();
+        tracing::info!(term = reign.term(), "the leader's duties have stopped");
+        if let Some(panic) = panic {
+            return Err(format!("a leader's duty failed: {panic}"));
+        }
     }
     Ok(())
 }
 
-fn log_failure(leadership: &Leadership) -> String {
-    format!("the replicated log failed: {}", leadership.failure())
+/// If this fails, so does the reign.
+async fn adopt_default_scheduler_config(Tools { store, config, .. }: &Tools) {
+    if store.state().scheduler_config().modify_index == 0 {
+        let command = Command::SetSchedulerConfig {
+            config: config.default_scheduler_config,
+            check_index: None,
+        };
+        store.write(command).await.ok();
+    }
 }
 
-/// A duty may simply end, when it notices before `perform` does that the term is over.
+fn log_failure(cluster: &Cluster) -> String {
+    let reason = cluster.failure().unwrap_or_else(|| "it stopped".into());
+    format!("the replicated log failed: {reason}")
+}
+
+/// A duty may simply end, when it notices before `perform` does that the reign is over.
 async fn first_panic(duties: &mut JoinSet<()>) -> Option<JoinError> {
     loop {
         if let Err(panic) = duties.join_next().await? {

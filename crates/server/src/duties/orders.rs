@@ -12,7 +12,7 @@ use super::succession::{is_over, succession};
 use crate::store::Topic;
 
 /// What one connection has carried so far.
-pub(super) struct Orders {
+pub struct Orders {
     node: NodeId,
     /// `None` until the first, complete, message.
     sent_index: Option<Index>,
@@ -27,7 +27,7 @@ pub(super) struct Orders {
 }
 
 impl Orders {
-    pub(super) fn new(node: NodeId) -> Self {
+    pub fn new(node: NodeId) -> Self {
         Self {
             node,
             sent_index: None,
@@ -47,7 +47,7 @@ impl Orders {
     }
 
     /// The message that brings the node up to date with `state`, unless it already is.
-    pub(super) fn next(&mut self, state: &State) -> Option<Assignments> {
+    pub fn next(&mut self, state: &State) -> Option<Assignments> {
         let mut message = Assignments {
             index: state.index(),
             complete: self.sent_index.is_none(),

@@ -66,13 +66,27 @@ fn periodic_jobs(batch: &Batch) -> impl Iterator<Item = &JobRecord> {
 }
 
 /// When to look at which job. An entry may be out of date: `decide` has the last word.
-#[derive(Default)]
-struct Calendar(BTreeSet<(Timestamp, JobKey)>);
+pub struct Calendar(BTreeSet<(Timestamp, JobKey)>);
 
 impl Calendar {
-    fn note(&mut self, record: &JobRecord) {
+    pub fn of(state: &State) -> Self {
+        let mut calendar = Self(BTreeSet::new());
+        state.jobs(..).for_each(|record| calendar.note(record));
+        calendar
+    }
+
+    pub fn note(&mut self, record: &JobRecord) {
         self.0
             .extend(next_launch(record).map(|due| (due, record.key.clone())));
+    }
+
+    /// What to do about each job that is due. Either outcome changes the job's record, which puts
+    /// its next launch on the calendar.
+    pub fn launches(&mut self, state: &State, now: Timestamp) -> Vec<(JobKey, Command)> {
+        let due: BTreeSet<_> = self.take_due(now).into_iter().collect();
+        let decided = |job| Some((decide(state, state.job(&job)?, now)?, job));
+        let commands = due.into_iter().filter_map(decided);
+        commands.map(|(command, job)| (job, command)).collect()
     }
 
     fn take_due(&mut self, now: Timestamp) -> Vec<JobKey> {
@@ -92,13 +106,12 @@ impl Calendar {
 
 pub(super) async fn run(Tools { store, .. }: Tools) {
     let (state, mut batches) = store.feed(|batch| periodic_jobs(batch).next().is_some());
-    let mut calendar = Calendar::default();
-    state.jobs(..).for_each(|record| calendar.note(record));
+    let mut calendar = Calendar::of(&state);
     drop(state);
     loop {
         let time = now();
-        for job in calendar.take_due(time) {
-            act(&store, job, time).await;
+        for (job, command) in calendar.launches(&store.state(), time) {
+            act(&store, job, command, time).await;
         }
         tokio::select! {
             batch = batches.recv() => match batch {
@@ -110,15 +123,7 @@ pub(super) async fn run(Tools { store, .. }: Tools) {
     }
 }
 
-/// Either outcome changes the job's record, which puts its next launch on the calendar.
-async fn act(store: &Store, job: JobKey, launch: Timestamp) {
-    let state = store.state();
-    let Some(command) = state
-        .job(&job)
-        .and_then(|record| decide(&state, record, launch))
-    else {
-        return;
-    };
+async fn act(store: &Store, job: JobKey, command: Command, launch: Timestamp) {
     if let Err(WriteError::Refused(refusal)) = store.write(command).await {
         tracing::warn!(?job, %refusal, "cannot launch a periodic job");
         store.submit(Command::SkipLaunch { job, launch });

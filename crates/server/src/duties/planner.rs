@@ -25,12 +25,19 @@ impl Drop for StopOnDrop {
     }
 }
 
-pub(super) async fn run(Tools { store, .. }: Tools, term: u64) {
+pub(super) async fn run(
+    Tools {
+        store, planning, ..
+    }: Tools,
+    term: u64,
+) {
     let (sender, messages) = mpsc::channel();
     let _stop = StopOnDrop(sender.clone());
     let state = store.follow(move |batch| sender.send(Some(batch.clone())).is_ok());
     let thread = tokio::task::spawn_blocking(move || {
-        plan(Planner::new(state, term, rand::random()), &store, &messages)
+        let planner = Planner::new(state, term, rand::random());
+        planning.cancel();
+        plan(planner, &store, &messages)
     });
     if let Err(error) = thread.await
         && let Ok(panic) = error.try_into_panic()

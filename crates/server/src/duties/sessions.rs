@@ -9,14 +9,14 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesOrdered;
 use muster_api::identity::hash_secret;
 use muster_api::link::{self, Registration, ServerEnd, ToNode, ToServer, Tunnel};
-use muster_api::transport::Peer;
+use muster_api::transport::{Peer, Socket};
 use muster_model::id::NodeId;
 use muster_model::node::{Fingerprint, NodeStatus, SecretHash};
 
 use muster_state::Command;
-use tokio::net::TcpStream;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::Tools;
@@ -28,8 +28,6 @@ use crate::locking::Lock;
 use crate::store::{Topic, Watch, WriteError};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
-/// Accepting fails while the process is out of file descriptors.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// A node with this many messages of reports outstanding is not read until one commits.
 const MAX_UNCOMMITTED: usize = 16;
 
@@ -91,7 +89,7 @@ struct Shared {
     mailbox: Mailbox,
 }
 
-pub(super) async fn run(tools: Tools) {
+pub(super) async fn run(tools: Tools, arrivals: mpsc::UnboundedReceiver<Socket>) {
     let (mailbox, committing) = Mailbox::new(tools.store.clone());
     let monitor = Monitor::new(tools.config.heartbeats, &tools.store.state());
     let shared = Arc::new(Shared {
@@ -100,32 +98,20 @@ pub(super) async fn run(tools: Tools) {
         mailbox,
     });
     let monitoring = shared.monitor.run(&shared.tools.store);
-    tokio::join!(accept(&shared), committing, monitoring);
+    tokio::join!(accept(&shared, arrivals), committing, monitoring);
 }
 
-async fn accept(shared: &Arc<Shared>) {
+async fn accept(shared: &Arc<Shared>, mut arrivals: mpsc::UnboundedReceiver<Socket>) {
     let mut sessions = JoinSet::new();
-    loop {
-        tokio::select! {
-            accepted = shared.tools.listener.accept() => match accepted {
-                Ok((socket, _)) => drop(sessions.spawn(serve(shared.clone(), socket))),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a node's connection");
-                    sleep(ACCEPT_RETRY).await;
-                }
-            },
-            Some(_) = sessions.join_next() => {}
-        }
+    while let Some(socket) = arrivals.recv().await {
+        while sessions.try_join_next().is_some() {}
+        sessions.spawn(serve(shared.clone(), socket));
     }
 }
 
-async fn serve(shared: Arc<Shared>, socket: TcpStream) {
-    let peer = socket.peer_addr().ok();
-    let accepting = async {
-        let socket = shared.tools.config.transport.accept(socket).await?;
-        link::accept(socket, shared.tools.router.clone()).await
-    };
-    let mut link = match accepting.await {
+async fn serve(shared: Arc<Shared>, socket: Socket) {
+    let peer = socket.peer().clone();
+    let mut link = match link::accept(socket, shared.tools.router.clone()).await {
         Ok(link) => link,
         Err(error) => return tracing::debug!(?peer, %error, "refused a connection"),
     };

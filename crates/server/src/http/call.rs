@@ -32,8 +32,8 @@ const BODY_TIMEOUT: Duration = Duration::from_mins(1);
 const ALL_NAMESPACES: &str = "*";
 
 const INDEX: HeaderName = HeaderName::from_static("x-nomad-index");
-const KNOWN_LEADER: HeaderName = HeaderName::from_static("x-nomad-knownleader");
-const LAST_CONTACT: HeaderName = HeaderName::from_static("x-nomad-lastcontact");
+pub(super) const KNOWN_LEADER: HeaderName = HeaderName::from_static("x-nomad-knownleader");
+pub(super) const LAST_CONTACT: HeaderName = HeaderName::from_static("x-nomad-lastcontact");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -376,7 +376,7 @@ pub(super) fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>>
     serde_json::from_slice(text).map_err(invalid)
 }
 
-async fn read_at_most(body: Body, limit: usize) -> Result<Vec<u8>> {
+pub(super) async fn read_at_most(body: Body, limit: usize) -> Result<Vec<u8>> {
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
     while let Some(chunk) = chunks.try_next().await.map_err(Error::bad_request)? {
         if bytes.len() + chunk.len() > limit {

@@ -1,78 +1,193 @@
 //! The servers, and housekeeping on request.
 
+use axum::http::StatusCode;
 use axum::response::Response;
-use muster_api::view::{Member, Members};
+use futures::future::join_all;
+use muster_api::view::{self, JoinResponse, Members, RaftConfiguration, RaftServer};
 use muster_model::acl::Level;
 use muster_model::id::NodeId;
-use serde_json::{Value, json};
 
-use super::call::Call;
+use super::call::{Call, Verb};
 use super::gate::Gate;
-use super::{Api, Error, Result};
+use super::{Api, Error, Result, backups};
 use crate::access::Rule;
 use crate::duties::{self, Cutoffs};
+use crate::raft::{MAX_SERVERS, Seat};
 
 /// The version of Raft's protocol that Nomad's tools expect of a current server.
 const RAFT_PROTOCOL: &str = "3";
+const SERF_PORT: u16 = 4648;
 
-pub(super) fn describe(gate: Gate, first: &str, rest: &[&str]) -> Result<Response> {
-    let (rule, value): (_, fn(&Api) -> Value) = match (first, rest) {
-        ("status", ["leader"]) => (Rule::Anyone, |api| json!(api.config.rpc_address)),
-        ("status", ["peers"]) => (Rule::Anyone, |api| json!([api.config.rpc_address])),
-        ("regions", []) => (Rule::Anyone, |api| json!([api.config.region])),
-        ("agent", ["members"]) => (Rule::Node(Level::Read), |api| json!(members(api))),
-        ("operator", ["raft", "configuration"]) => (Rule::Management, raft_configuration),
-        _ => return Err(Error::no_route()),
-    };
-    let call = gate.get(rule)?;
-    Ok(call.json(&value(&call.api)))
-}
-
-fn member_name(api: &Api) -> String {
-    format!("{}.{}", api.config.name, api.config.region)
-}
-
-/// Nomad's tools expect a server's id to look like a UUID.
-fn member_id(api: &Api) -> String {
-    NodeId::from_bits(u128::from(api.server_id) << 64).to_string()
-}
-
-fn members(api: &Api) -> Members {
-    let config = &api.config;
-    let tags = [
-        ("role", "nomad".to_owned()),
-        ("region", config.region.clone()),
-        ("dc", config.datacenter.clone()),
-        ("id", member_id(api)),
-        ("build", env!("CARGO_PKG_VERSION").to_owned()),
-        ("raft_vsn", RAFT_PROTOCOL.to_owned()),
-        ("rpc_addr", config.rpc_address.ip().to_string()),
-        ("port", config.rpc_address.port().to_string()),
-    ];
-    Members {
-        server_name: config.name.clone(),
-        server_region: config.region.clone(),
-        server_datacenter: config.datacenter.clone(),
-        members: vec![Member {
-            name: member_name(api),
-            addr: config.serf_address.ip().to_string(),
-            port: config.serf_address.port(),
-            tags: tags.map(|(key, value)| (key.to_owned(), value)).into(),
-            status: "alive".into(),
-        }],
+pub(super) async fn route(gate: Gate, first: &str, rest: &[&str]) -> Result<Response> {
+    match (first, rest) {
+        ("status", ["leader"]) => Ok(leader(&gate.get(Rule::Anyone)?)),
+        ("status", ["peers"]) => Ok(peers(&gate.get(Rule::Anyone)?)),
+        ("regions", []) => Ok(regions(&gate.get(Rule::Anyone)?)),
+        ("agent", ["members"]) => Ok(members(gate.get(Rule::Node(Level::Read))?).await),
+        ("agent", ["join"]) => join(gate.put(Rule::Agent(Level::Write))?).await,
+        ("agent", ["force-leave"]) => force_leave(gate.put(Rule::Management)?).await,
+        ("operator", ["raft", "configuration"]) => {
+            Ok(raft_configuration(&gate.get(Rule::Management)?))
+        }
+        ("operator", ["raft", "peer"]) => {
+            remove_peer(gate.only(Verb::Delete)?.allow(Rule::Management)?).await
+        }
+        ("operator", ["snapshot"]) if gate.verb() == Verb::Put => {
+            backups::restore(gate.put(Rule::Management)?).await
+        }
+        ("operator", ["snapshot"]) => {
+            backups::save(gate.get(Rule::Operator(Level::SnapshotSave))?).await
+        }
+        _ => Err(Error::no_route()),
     }
 }
 
-fn raft_configuration(api: &Api) -> Value {
-    let server = json!({
-        "ID": member_id(api),
-        "Node": member_name(api),
-        "Address": api.config.rpc_address,
-        "Leader": true,
-        "Voter": true,
-        "RaftProtocol": RAFT_PROTOCOL,
-    });
-    json!({"Index": 0, "Servers": [server]})
+fn leader(call: &Call) -> Response {
+    call.json(&call.api.cluster.leader_address().unwrap_or_default())
+}
+
+fn peers(call: &Call) -> Response {
+    let seats = call.api.cluster.servers().into_iter();
+    let voters = seats.filter(|seat| seat.votes);
+    call.json(&voters.map(|seat| seat.member.address).collect::<Vec<_>>())
+}
+
+fn regions(call: &Call) -> Response {
+    call.json(&[&call.api.config.region])
+}
+
+fn full_name(api: &Api, seat: &Seat) -> String {
+    format!("{}.{}", seat.member.name, api.config.region)
+}
+
+/// Nomad's tools expect a server's id to look like a UUID.
+fn id_of(seat: &Seat) -> String {
+    NodeId::from_bits(u128::from(seat.id) << 64).to_string()
+}
+
+fn host_and_port(address: &str) -> (String, String) {
+    let (host, port) = address.rsplit_once(':').unwrap_or((address, ""));
+    (host.trim_matches(['[', ']']).into(), port.into())
+}
+
+async fn members(call: Call) -> Response {
+    let (api, config) = (&call.api, &call.api.config);
+    let describe = |(seat, answers): (Seat, bool)| {
+        let (host, rpc_port) = host_and_port(&seat.member.address);
+        let (addr, port) = host_and_port(&seat.member.serf_address);
+        let tags = [
+            ("role", "nomad".to_owned()),
+            ("region", config.region.clone()),
+            ("dc", seat.member.datacenter.clone()),
+            ("id", id_of(&seat)),
+            ("build", seat.member.build.clone()),
+            ("raft_vsn", RAFT_PROTOCOL.to_owned()),
+            ("rpc_addr", host),
+            ("port", rpc_port),
+        ];
+        view::Member {
+            name: full_name(api, &seat),
+            addr,
+            port: port.parse().unwrap_or_default(),
+            tags: tags.map(|(key, value)| (key.to_owned(), value)).into(),
+            status: if answers { "alive" } else { "failed" }.into(),
+        }
+    };
+    let present = api.cluster.roll_call().await;
+    call.json(&Members {
+        server_name: config.name.clone(),
+        server_region: config.region.clone(),
+        server_datacenter: config.datacenter.clone(),
+        members: present.into_iter().map(describe).collect(),
+    })
+}
+
+fn raft_configuration(call: &Call) -> Response {
+    let (api, leader) = (&call.api, call.api.cluster.leader_address());
+    let describe = |seat: Seat| RaftServer {
+        id: id_of(&seat),
+        node: full_name(api, &seat),
+        leader: leader.as_ref() == Some(&seat.member.address),
+        address: seat.member.address,
+        voter: seat.votes,
+        raft_protocol: RAFT_PROTOCOL.into(),
+    };
+    call.json(&RaftConfiguration {
+        index: call.state().index(),
+        servers: api.cluster.servers().into_iter().map(describe).collect(),
+    })
+}
+
+async fn join(call: Call) -> Result<Response> {
+    let addresses: Vec<_> = call.all("address").filter(|it| !it.is_empty()).collect();
+    if !(1..=MAX_SERVERS).contains(&addresses.len()) {
+        let message = format!("name between 1 and {MAX_SERVERS} addresses to join");
+        return Err(Error::bad_request(message));
+    }
+    let introduce = async |address: String| {
+        let introduced = call.api.cluster.introduce_to(&address).await;
+        introduced.err().map(|error| format!("{address}: {error}"))
+    };
+    let with_port = |address: &&str| match address.parse::<std::net::IpAddr>() {
+        Ok(ip) => std::net::SocketAddr::new(ip, SERF_PORT).to_string(),
+        Err(_) if address.contains(':') => (*address).to_owned(),
+        Err(_) => format!("{address}:{SERF_PORT}"),
+    };
+    let addresses: Vec<String> = addresses.iter().map(with_port).collect();
+    let mut attempts = Vec::new();
+    for address in addresses {
+        attempts.push(introduce(address));
+    }
+    let outcomes = join_all(attempts).await;
+    let errors: Vec<_> = outcomes.iter().flatten().cloned().collect();
+    Ok(call.json(&JoinResponse {
+        joined: outcomes.len() - errors.len(),
+        error: errors.join("; "),
+    }))
+}
+
+async fn remove_peer(call: Call) -> Result<Response> {
+    let seats = call.api.cluster.servers();
+    let (named, seat) = match (call.text("id"), call.text("address")) {
+        (Some(id), None) => (id, seats.iter().find(|it| id_of(it) == id)),
+        (None, Some(address)) => (
+            address,
+            seats.iter().find(|it| it.member.address == address),
+        ),
+        _ => {
+            return Err(Error::bad_request(
+                "give either ?id or ?address of the peer to remove",
+            ));
+        }
+    };
+    remove(&call, named, seat).await
+}
+
+async fn force_leave(call: Call) -> Result<Response> {
+    let name = call.text("node");
+    let name = name.ok_or_else(|| Error::bad_request("missing node to force leave"))?;
+    let mut seats = call.api.cluster.servers();
+    seats.retain(|seat| seat.member.name == name || full_name(&call.api, seat) == name);
+    if seats.len() > 1 {
+        let message = format!(
+            "{} servers are called {name:?}: remove one by its id",
+            seats.len()
+        );
+        return Err(Error::bad_request(message));
+    }
+    remove(&call, name, seats.first()).await
+}
+
+async fn remove(call: &Call, named: &str, seat: Option<&Seat>) -> Result<Response> {
+    let unknown = || {
+        Error::new(
+            StatusCode::NOT_FOUND,
+            format!("no server is known as {named:?}"),
+        )
+    };
+    let removed = call.api.cluster.remove(seat.ok_or_else(unknown)?.id).await;
+    removed.map_err(|reason| Error::refused(format!("cannot remove {named}: {reason}")))?;
+    Ok(Response::default())
 }
 
 pub(super) async fn maintain(call: Call, rest: &[&str]) -> Result<Response> {

@@ -48,6 +48,24 @@ impl Error {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "Invalid method")
     }
 
+    /// Nothing was done. Nomad's clients know the first words.
+    pub(super) fn no_leader(failure: Option<String>) -> Self {
+        let reason = failure.map(|reason| format!(": this server's log has failed: {reason}"));
+        let message = format!("No cluster leader{}", reason.unwrap_or_default());
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub(super) fn outcome_unknown() -> Self {
+        let message = "No cluster leader: it was lost while the request was under way, \
+            which may or may not take effect";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub(super) fn overloaded(what: &str) -> Self {
+        let message = format!("the server has too many {what} under way; try again shortly");
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
     /// For the routes on which Nomad blames a refusal on the request.
     pub(super) fn blaming_request(error: WriteError) -> Self {
         match error {
@@ -69,7 +87,10 @@ impl Error {
 
 impl From<WriteError> for Error {
     fn from(error: WriteError) -> Self {
-        Self::refused(error)
+        match error {
+            WriteError::Refused(refusal) => Self::refused(refusal),
+            WriteError::NoLeader => Self::outcome_unknown(),
+        }
     }
 }
 
@@ -82,7 +103,10 @@ impl From<Denial> for Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let headers = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-        let response = (self.status, headers, self.message).into_response();
+        let mut response = (self.status, headers, self.message).into_response();
+        if let StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE = self.status {
+            response.headers_mut().insert(header::RETRY_AFTER, 1.into());
+        }
         match self.index {
             Some(index) => with_index(response, index),
             None => response,

@@ -2,6 +2,7 @@
 
 mod acl;
 mod allocations;
+mod backups;
 mod browsers;
 mod call;
 mod cluster;
@@ -9,10 +10,12 @@ mod deployments;
 mod error;
 mod evaluations;
 mod event_stream;
+mod forward;
 mod gate;
 mod jobs;
 mod list;
 mod nodes;
+mod overload;
 mod proxy;
 mod scaling;
 mod search;
@@ -24,21 +27,23 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use muster_model::acl::Capability::ReadJob;
 use muster_model::acl::Level;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
 pub use self::browsers::{HostNames, refuse_browsers};
 use self::call::decode;
 use self::error::{Error, Result};
+pub(crate) use self::forward::{Forwarder, LEADER_TIMEOUT};
 use self::gate::Gate;
 use crate::Config;
 use crate::access::{AuditLog, Rule};
-use crate::duties::Tunnels;
+use crate::duties::{Restore, Tunnels};
 use crate::events::Events;
-use crate::raft::ServerId;
+use crate::raft::Cluster;
 use crate::store::Store;
 
 /// How many plans, parses, filters and searches are worked on at once; more wait their turn.
@@ -54,7 +59,9 @@ pub(crate) struct Api {
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) events: Arc<Events>,
     pub(crate) audit: Option<Arc<AuditLog>>,
-    pub(crate) server_id: ServerId,
+    pub(crate) cluster: Arc<Cluster>,
+    /// Has room for one.
+    pub(crate) restores: mpsc::Sender<Restore>,
     /// Ends blocking queries and streams.
     pub(crate) stopping: CancellationToken,
     /// Has [`MAX_COMPUTATIONS`] permits.
@@ -62,8 +69,13 @@ pub(crate) struct Api {
 }
 
 /// Paths are matched here rather than by axum, because a job's id may contain slashes.
-pub(crate) fn router(api: Api) -> Router {
-    Router::new().fallback(answer).with_state(Arc::new(api))
+pub(crate) fn router(api: Api, forwarder: Arc<Forwarder>) -> Router {
+    let limits = Arc::new(overload::Limits::new(&api.config));
+    Router::new()
+        .fallback(answer)
+        .with_state(Arc::new(api))
+        .layer(from_fn_with_state(forwarder, forward::route))
+        .layer(from_fn_with_state(limits, overload::admit))
 }
 
 async fn answer(State(api): State<Arc<Api>>, request: Request) -> Result<Response> {
@@ -122,6 +134,6 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("var", path) => variables::route(gate, &path.join("/")).await,
         // Nomad's command line asks for these beside nodes and allocations.
         ("volumes" | "plugins", []) => Ok(gate.get(Rule::Filtered)?.nothing()),
-        (first, rest) => cluster::describe(gate, first, rest),
+        (first, rest) => cluster::route(gate, first, rest).await,
     }
 }

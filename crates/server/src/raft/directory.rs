@@ -3,6 +3,8 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Weak;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,10 +12,11 @@ use super::{ServerId, frame};
 use crate::server::StartError;
 
 /// Raise this when an older release could no longer read what this one writes.
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 1;
 const IDENTITY: &str = "server.json";
 const LOG: &str = "log";
 const SNAPSHOT: &str = "snapshot";
+const WATERMARK: &str = "synced";
 
 /// Read before the rest of the identity, which a newer format is free to change.
 #[derive(Deserialize)]
@@ -49,6 +52,26 @@ impl Directory {
             id: identify(path)?,
             _lock: lock,
         })
+    }
+
+    pub(super) fn exists(path: &Path) -> bool {
+        path.join(IDENTITY).exists()
+    }
+
+    /// openraft cannot be asked when its workers, one of which may be writing a snapshot, end.
+    pub(super) async fn released(directory: &Weak<Self>) {
+        while directory.strong_count() > 0 {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// Takes effect when the directory is next opened.
+    pub(super) fn change_id(&self, id: ServerId) -> io::Result<()> {
+        write_identity(&self.path, id)
+    }
+
+    pub(super) fn watermark(&self) -> PathBuf {
+        self.path.join(WATERMARK)
     }
 
     pub(super) fn log(&self) -> PathBuf {
@@ -91,14 +114,15 @@ fn create_identity(directory: &Path) -> io::Result<ServerId> {
     if directory.join(LOG).exists() || directory.join(SNAPSHOT).exists() {
         return Err(frame::damaged("it is missing, but the log is not"));
     }
-    let identity = Identity {
-        format: FORMAT,
-        id: rand::random(),
-    };
+    let id = rand::random();
+    write_identity(directory, id).map(|()| id)
+}
+
+fn write_identity(directory: &Path, id: ServerId) -> io::Result<()> {
+    let identity = Identity { format: FORMAT, id };
     replace(&directory.join(IDENTITY), |file| {
         writeln!(file, "{}", serde_json::to_string(&identity)?)
-    })?;
-    Ok(identity.id)
+    })
 }
 
 /// Creates a directory and its parents, only for this user, in a way that survives a power cut.

@@ -6,6 +6,8 @@
 use std::io::{self, Read, Write};
 
 const HEADER_BYTES: usize = 8;
+/// A buffer is at most this large at first, and grows only as bytes really arrive.
+pub(super) const TRUSTED_LENGTH: usize = 1 << 20;
 
 pub(super) fn damaged(what: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.to_string())
@@ -29,7 +31,10 @@ pub(super) fn read(mut input: impl Read) -> io::Result<Vec<u8>> {
     if crc32fast::hash(&length) != u32::from_be_bytes(checksum) {
         return Err(damaged("a record's length does not match its checksum"));
     }
-    let mut content = vec![0; u32::from_be_bytes(length) as usize];
-    input.read_exact(&mut content)?;
+    let length = u32::from_be_bytes(length) as usize;
+    let mut content = Vec::with_capacity(length.min(TRUSTED_LENGTH));
+    if input.take(length as u64).read_to_end(&mut content)? < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     Ok(content)
 }

@@ -11,12 +11,15 @@ use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
 use raft_log::api::raft_log_writer::RaftLogWriter;
-use raft_log::{RaftLog, codeq};
+use raft_log::codeq::OffsetSize;
+use raft_log::{RaftLog, RaftLogRecord, codeq};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{LogEntry, LogId, Payload, Types, Vote, directory, frame};
+use super::directory::{self, Directory};
+use super::tail::{self, Watermark};
+use super::{LogEntry, LogId, Payload, Types, Vote, frame};
 use crate::locking::Lock;
 
 /// The size of one file of the log. The newest is also held in memory, and little else is.
@@ -24,6 +27,9 @@ const CHUNK_BYTES: usize = 2 << 20;
 const READ_BUFFER_BYTES: usize = 64 << 10;
 /// How many entries are read at a time when many are applied, as after a restart.
 const READ_AHEAD: u64 = 16;
+/// A message to a follower takes no further entry once it is this large.
+const MESSAGE_BYTES: u64 = 1 << 20;
+const WATERMARK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A value in the log's files: MessagePack with named fields, in a frame.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,19 +72,25 @@ impl raft_log::Types for Records {
     }
 
     fn payload_size(payload: &Self::LogPayload) -> u64 {
-        match &payload.0 {
-            EntryPayload::Normal(proposal) => proposal.size(),
-            _ => 0,
-        }
+        size_of(&payload.0)
+    }
+}
+
+fn size_of(payload: &Payload) -> u64 {
+    match payload {
+        EntryPayload::Normal(proposal) => proposal.size(),
+        _ => 0,
     }
 }
 
 type Files = Arc<Mutex<RaftLog<Records>>>;
+/// Whom to tell once it is synced, and the offset at which it ends.
+type Append = (IOFlushed<Types>, u64);
 
 #[derive(Clone)]
 pub(super) struct Log {
     files: Files,
-    unsynced: mpsc::UnboundedSender<IOFlushed<Types>>,
+    unsynced: mpsc::UnboundedSender<Append>,
 }
 
 impl Log {
@@ -88,22 +100,46 @@ impl Log {
         files.any(|file| file.path().extension().is_some_and(|it| it == "wal"))
     }
 
-    /// Reads and checks the whole log, dropping a last record that a crash cut short.
+    /// Reads and checks the whole log, dropping a last write that a crash cut short.
     /// The future does the syncing, and ends with the files closed once every handle is gone.
-    pub(super) fn open(path: &Path) -> io::Result<(Self, impl Future<Output = ()> + use<>)> {
-        directory::create_durably(path)?;
+    pub(super) fn open(
+        directory: &Directory,
+    ) -> io::Result<(Self, impl Future<Output = ()> + use<>)> {
+        let (path, watermark) = (directory.log(), Watermark::at(directory.watermark()));
+        directory::create_durably(&path)?;
+        tail::mend::<RaftLogRecord<Records>>(&path, &watermark)?;
         let name = path.to_str();
         let name = name.ok_or_else(|| io::Error::other("the path is not valid UTF-8"))?;
         let mut config = raft_log::Config::new(name);
         config.log_cache_capacity = Some(CHUNK_BYTES);
         config.wal.chunk_max_size = Some(CHUNK_BYTES);
         config.wal.read_buffer_size = Some(READ_BUFFER_BYTES);
+        config.wal.truncate_incomplete_record = Some(false);
         // `sync_in_groups` gathers writes without waiting for more.
         config.wal.flush_batch_wait = Some(Duration::ZERO);
         let files = Arc::new(Mutex::new(RaftLog::open(Arc::new(config))?));
         let (unsynced, waiting) = mpsc::unbounded_channel();
-        let syncing = sync_in_groups(files.clone(), waiting);
+        let syncing = sync_in_groups(files.clone(), waiting, watermark);
         Ok((Self { files, unsynced }, syncing))
+    }
+
+    pub(super) fn last(&self) -> Option<LogId> {
+        self.files.locked().log_state().last().map(|id| id.0)
+    }
+
+    pub(super) fn vote(&self) -> Option<Vote> {
+        self.files.locked().log_state().vote().map(|vote| vote.0)
+    }
+
+    /// Adds an entry behind Raft's back. `after` is the end of the log, or of a later snapshot.
+    pub(super) async fn force(&self, after: LogId, vote: Vote, entry: LogEntry) -> io::Result<()> {
+        if self.last() < Some(after) {
+            self.files.locked().purge(Stored(after))?;
+        }
+        self.files.locked().save_vote(Stored(vote))?;
+        let record = (Stored(entry.log_id), Stored(entry.payload));
+        self.files.locked().append([record])?;
+        sync(&self.files).await
     }
 
     /// Whether the log holds every entry after `applied`.
@@ -144,12 +180,32 @@ async fn sync(files: &Files) -> io::Result<()> {
 }
 
 /// Keeps one fsync in flight; whatever is appended meanwhile shares the next.
-async fn sync_in_groups(files: Files, mut unsynced: mpsc::UnboundedReceiver<IOFlushed<Types>>) {
-    let mut group = Vec::new();
-    while unsynced.recv_many(&mut group, usize::MAX).await > 0 {
+async fn sync_in_groups(
+    files: Files,
+    mut unsynced: mpsc::UnboundedReceiver<Append>,
+    watermark: Watermark,
+) {
+    let (mut group, mut unmarked) = (Vec::new(), None);
+    let mut marks = tokio::time::interval(WATERMARK_INTERVAL);
+    marks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    loop {
+        let is_closed = tokio::select! {
+            count = unsynced.recv_many(&mut group, usize::MAX) => count == 0,
+            _ = marks.tick(), if unmarked.is_some() => false,
+        };
+        let Some(&(_, end)) = group.last() else {
+            unmarked.take().inspect(|end| watermark.raise(*end));
+            match is_closed {
+                true => return,
+                false => continue,
+            }
+        };
         let result = sync(&files).await;
+        if result.is_ok() {
+            unmarked = Some(end);
+        }
         // Newest first: it covers the others, and Raft is woken once.
-        for append in group.drain(..).rev() {
+        for (append, _) in group.drain(..).rev() {
             append.io_completed(match &result {
                 Ok(()) => Ok(()),
                 Err(error) => Err(io::Error::new(error.kind(), error.to_string())),
@@ -184,7 +240,20 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.files.locked().log_state().vote().map(|vote| vote.0))
+        Ok(self.vote())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<LogEntry>> {
+        let (files, mut entries, mut bytes) = (self.files.locked(), Vec::new(), 0);
+        for record in files.read(start, end.max(start)) {
+            let (Stored(log_id), Stored(payload)) = record?;
+            bytes += size_of(&payload);
+            entries.push(LogEntry { log_id, payload });
+            if bytes >= MESSAGE_BYTES {
+                break;
+            }
+        }
+        Ok(entries)
     }
 }
 
@@ -215,8 +284,8 @@ impl RaftLogStorage<Types> for Log {
     {
         let record = |entry: LogEntry| (Stored(entry.log_id), Stored(entry.payload));
         let records = entries.into_iter().map(record);
-        self.files.locked().append(records)?;
-        let queued = self.unsynced.send(synced);
+        let last = self.files.locked().append(records)?;
+        let queued = self.unsynced.send((synced, last.end().0));
         queued.map_err(|_| io::Error::other("the log is closed"))
     }
 

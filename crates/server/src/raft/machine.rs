@@ -3,20 +3,23 @@
 use std::fs::File;
 use std::io::{self, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use futures::{Stream, TryStreamExt};
-use muster_state::{Command, State};
+use muster_model::Index;
+use muster_state::{Command, Entry, Outcome, State};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
-use openraft::type_config::alias::StoredMembershipOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use super::directory::{self, Directory};
-use super::{LogEntry, LogId, Reply, Snapshot, SnapshotMeta, Types, snapshot};
+use super::proposal::Content;
+use super::snapshot::{self, Paced, Position};
+use super::{LogEntry, LogId, Membership, Reply, Snapshot, SnapshotMeta, Types, backup};
 use crate::events;
+use crate::locking::Lock;
 use crate::store::{Applied, Publisher};
 
 /// A long run of entries is published in pieces, so that its first writers need not wait for it all.
@@ -27,6 +30,8 @@ pub(super) struct Compaction {
     min_log_bytes: u64,
     snapshot_bytes: AtomicU64,
     pub(super) due: Notify,
+    /// Held while the file is replaced: one from the leader may arrive while another is written.
+    saving: Mutex<()>,
 }
 
 impl Compaction {
@@ -34,12 +39,32 @@ impl Compaction {
         let snapshot_bytes = self.snapshot_bytes.load(Ordering::Relaxed);
         snapshot_bytes.max(self.min_log_bytes)
     }
+
+    /// Replaces the snapshot, unless it is a later one than `meta`. Returns the one that stands.
+    fn save(
+        &self,
+        directory: &Directory,
+        meta: &SnapshotMeta,
+        fill: impl FnOnce(Paced) -> io::Result<()>,
+    ) -> io::Result<Snapshot> {
+        let (_saving, path) = (self.saving.locked(), directory.snapshot());
+        let saved = snapshot::open(&path)?.and_then(|(saved, _)| saved.meta.last_log_id);
+        if saved <= meta.last_log_id {
+            directory::replace(&path, |file| fill(Paced::new(file)))?;
+        }
+        let (Position { meta, .. }, snapshot) =
+            snapshot::open(&path)?.ok_or(io::ErrorKind::NotFound)?;
+        let bytes = snapshot.metadata()?.len();
+        self.snapshot_bytes.store(bytes, Ordering::Relaxed);
+        tracing::info!(bytes, "saved a snapshot");
+        Ok(Snapshot { meta, snapshot })
+    }
 }
 
 pub(super) struct Machine {
     state: State,
     /// The last entry that was applied, and the membership as of then.
-    position: SnapshotMeta,
+    position: Position,
     directory: Arc<Directory>,
     publisher: Arc<Publisher>,
     pub(super) compaction: Arc<Compaction>,
@@ -58,8 +83,8 @@ impl Machine {
     /// Starts from the directory's snapshot, if it has one.
     pub(super) fn load(directory: Arc<Directory>, min_log_bytes: u64) -> io::Result<Self> {
         let (position, state, bytes) = match snapshot::open(&directory.snapshot())? {
-            Some((meta, file)) => (meta, snapshot::load(&file)?, file.metadata()?.len()),
-            None => (SnapshotMeta::default(), State::new(), 0),
+            Some((position, file)) => (position, snapshot::read(&file)?.1, file.metadata()?.len()),
+            None => (Position::default(), State::new(), 0),
         };
         Ok(Self {
             publisher: Arc::new(Publisher::new(state.clone())),
@@ -70,6 +95,7 @@ impl Machine {
                 min_log_bytes,
                 snapshot_bytes: bytes.into(),
                 due: Notify::new(),
+                saving: Mutex::default(),
             }),
             bytes_since_snapshot: 0,
         })
@@ -80,38 +106,50 @@ impl Machine {
     }
 
     pub(super) fn last_applied(&self) -> Option<LogId> {
-        self.position.last_log_id
+        self.position.meta.last_log_id
     }
 
-    fn apply_one(&mut self, entry: LogEntry) -> io::Result<Option<Applied>> {
-        let id = entry.log_id;
-        self.position.last_log_id = Some(id);
-        let proposal = match entry.payload {
-            EntryPayload::Normal(proposal) => proposal,
-            EntryPayload::Membership(members) => {
-                self.position.last_membership = StoredMembership::new(Some(id), members);
-                return Ok(None);
+    /// `None` for Raft's own entries.
+    fn advance(&mut self, entry: LogEntry) -> io::Result<Option<Content>> {
+        let meta = &mut self.position.meta;
+        meta.last_log_id = Some(entry.log_id);
+        match entry.payload {
+            EntryPayload::Normal(proposal) => {
+                self.bytes_since_snapshot += proposal.size();
+                return proposal.into_content().map(Some);
             }
-            EntryPayload::Blank => return Ok(None),
-        };
-        self.bytes_since_snapshot += proposal.size();
-        let entry = proposal.into_entry()?;
+            EntryPayload::Membership(members) => {
+                meta.last_membership = StoredMembership::new(Some(entry.log_id), members);
+            }
+            EntryPayload::Blank => {}
+        }
+        Ok(None)
+    }
+
+    /// Indexes go on from the higher of the two states', so that they never go back.
+    fn adopt(&mut self, restored: State, id: LogId) -> Index {
+        let index = (id.index + self.position.index_offset).max(restored.index() + 1);
+        self.position.index_offset = index - id.index;
+        self.state = restored.resumed_at(index);
+        self.publisher.reset(self.state.clone());
+        index
+    }
+
+    fn apply_command(&mut self, index: Index, term: u64, entry: Entry) -> Applied {
         let plan = match &entry.command {
             Command::Plan(plan) => Some(plan.clone()),
             _ => None,
         };
         let event_type = events::type_of(&entry.command);
         let mut changes = Vec::new();
-        let result = self
-            .state
-            .apply(id.index, id.leader_id.term, entry, &mut changes);
-        Ok(Some(Applied {
-            index: id.index,
+        let result = self.state.apply(index, term, entry, &mut changes);
+        Applied {
+            index,
             plan,
             event_type,
             result,
             changes,
-        }))
+        }
     }
 
     /// Writers are answered last, so that each can read what it wrote.
@@ -127,8 +165,9 @@ impl RaftStateMachine<Types> for Machine {
     type SnapshotData = File;
     type SnapshotBuilder = Frozen;
 
-    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
-        Ok((self.last_applied(), self.position.last_membership.clone()))
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, Membership)> {
+        let meta = self.position.meta.clone();
+        Ok((meta.last_log_id, meta.last_membership))
     }
 
     async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
@@ -137,19 +176,38 @@ impl RaftStateMachine<Types> for Machine {
     {
         let mut batch = Unpublished::default();
         while let Some((entry, responder)) = entries.try_next().await? {
-            // Raft would not notice a panic here, and writers would wait for ever.
-            let index = entry.log_id.index;
-            let applied = catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
-                .map_err(|_| io::Error::other(format!("applying entry {index} panicked")))??;
-            if let Some(responder) = responder {
-                let reply = applied.as_ref().map(|applied| applied.result.clone());
-                batch.replies.push((responder, reply));
-            }
-            // While the log is replayed nobody listens, and publishing would only slow it down.
-            if let Some(applied) = applied.filter(|_| self.publisher.is_open()) {
-                batch.changes += applied.changes.len();
-                batch.entries.push(applied);
-            }
+            let id = entry.log_id;
+            let index = id.index + self.position.index_offset;
+            let done_at = |index| {
+                Some(Ok(Outcome {
+                    index,
+                    ..Outcome::default()
+                }))
+            };
+            let reply = match self.advance(entry)? {
+                Some(Content::Command(entry)) => {
+                    // Raft would not notice a panic here, and writers would wait for ever.
+                    let apply = || self.apply_command(index, id.leader_id.term, entry);
+                    let applied = catch_unwind(AssertUnwindSafe(apply)).map_err(|_| {
+                        io::Error::other(format!("applying entry {index} panicked"))
+                    })?;
+                    let reply = responder.is_some().then(|| applied.result.clone());
+                    // While the log is replayed nobody listens, and publishing would slow it down.
+                    if self.publisher.is_open() {
+                        batch.changes += applied.changes.len();
+                        batch.entries.push(applied);
+                    }
+                    reply
+                }
+                Some(Content::Backup(bytes)) => {
+                    self.publish(std::mem::take(&mut batch));
+                    let restored = spawn_blocking(move || backup::read(&*bytes)).await??;
+                    done_at(self.adopt(restored, id))
+                }
+                Some(Content::Barrier) => done_at(index),
+                None => None,
+            };
+            batch.replies.extend(responder.map(|to| (to, reply)));
             if batch.changes >= MAX_BATCH_CHANGES {
                 self.publish(std::mem::take(&mut batch));
                 tokio::task::yield_now().await;
@@ -166,22 +224,23 @@ impl RaftStateMachine<Types> for Machine {
         self.bytes_since_snapshot = 0;
         Frozen {
             state: self.state.clone(),
-            meta: self.position.clone(),
+            position: self.position.clone(),
             directory: self.directory.clone(),
             compaction: self.compaction.clone(),
         }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, mut file: File) -> io::Result<()> {
-        let path = self.directory.snapshot();
+        let (directory, compaction) = (self.directory.clone(), self.compaction.clone());
+        let meta = meta.clone();
         let install = move || {
-            let state = snapshot::load(&file)?;
+            let content = snapshot::read(&file)?;
             file.rewind()?;
-            directory::replace(&path, |copy| io::copy(&mut file, copy).map(drop))?;
-            io::Result::Ok(state)
+            let copy = |mut out: Paced| io::copy(&mut file, &mut out).map(drop);
+            compaction.save(&directory, &meta, copy).map(|_| content)
         };
-        self.state = spawn_blocking(install).await??;
-        self.position = meta.clone();
+        (self.position, self.state) = spawn_blocking(install).await??;
+        tracing::info!(index = self.state.index(), "took in the leader's snapshot");
         self.bytes_since_snapshot = 0;
         self.publisher.reset(self.state.clone());
         Ok(())
@@ -189,7 +248,7 @@ impl RaftStateMachine<Types> for Machine {
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let found = snapshot::open(&self.directory.snapshot())?;
-        Ok(found.map(|(meta, snapshot)| Snapshot { meta, snapshot }))
+        Ok(found.map(|(Position { meta, .. }, snapshot)| Snapshot { meta, snapshot }))
     }
 }
 
@@ -197,25 +256,15 @@ impl RaftStateMachine<Types> for Machine {
 #[derive(Clone)]
 pub(super) struct Frozen {
     state: State,
-    meta: SnapshotMeta,
+    position: Position,
     directory: Arc<Directory>,
     compaction: Arc<Compaction>,
 }
 
 impl Frozen {
     fn save(self) -> io::Result<Snapshot> {
-        let path = self.directory.snapshot();
-        snapshot::save(&path, &self.meta, &self.state)?;
-        let file = File::open(path)?;
-        let bytes = file.metadata()?.len();
-        self.compaction
-            .snapshot_bytes
-            .store(bytes, Ordering::Relaxed);
-        tracing::info!(index = self.state.index(), bytes, "saved a snapshot");
-        Ok(Snapshot {
-            meta: self.meta,
-            snapshot: file,
-        })
+        let write = |out: Paced| snapshot::write(out, &self.position, &self.state);
+        (self.compaction).save(&self.directory, &self.position.meta, write)
     }
 }
 

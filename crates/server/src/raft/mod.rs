@@ -1,193 +1,229 @@
-//! The replicated log: openraft, its storage, and starting it from a data directory.
+//! The replicated log: openraft, its storage, and the servers that share it.
 
+pub(crate) mod backup;
 mod directory;
 mod frame;
+mod joining;
+mod leadership;
 mod log;
 mod machine;
+mod member;
+mod membership;
 mod network;
 mod proposal;
+mod proposer;
+mod recovery;
+mod service;
 mod snapshot;
+mod tail;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use muster_state::{Outcome, Refusal};
-use openraft::async_runtime::WatchReceiver;
-use openraft::impls::ProgressResponder;
-use openraft::raft::ClientWriteResult;
 use openraft::type_config::alias;
-use openraft::{BasicNode, ReadPolicy, SnapshotPolicy};
-use tokio::sync::mpsc;
+use openraft::{SnapshotPolicy, impls};
+use tokio::sync::{Notify, watch};
 use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep};
 
 use self::directory::Directory;
+use self::joining::Acquaintances;
+pub(crate) use self::leadership::{Leader, Reign};
 use self::log::Log;
 use self::machine::{Compaction, Machine};
+pub(crate) use self::member::Member;
+pub use self::membership::MAX_SERVERS;
+pub(crate) use self::membership::Seat;
+use self::network::{Network, Peers};
 pub(crate) use self::proposal::Proposal;
+pub(crate) use self::proposer::Proposer;
+pub use self::recovery::Recovery;
 use crate::Config;
 use crate::server::StartError;
-use crate::store::{Publisher, WriteError};
+use crate::store::Publisher;
+
+/// With `raft_multiplier = 1`. A follower stands for election once the leader has been silent for
+/// the lease and then for between half of it and all of it again.
+const HEARTBEAT_MILLISECONDS: u64 = 200;
+const LEASE_MILLISECONDS: u64 = 1000;
+/// Entries outlast their snapshot by this long, so that a follower a moment behind needs none.
+const PURGE_DELAY: Duration = Duration::from_secs(2);
 
 pub(crate) type ServerId = u64;
 /// `None` for Raft's own entries.
 type Reply = Option<Result<Outcome, Refusal>>;
 
-openraft::declare_raft_types!(Types: D = Proposal, R = Reply);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Types;
+
+impl openraft::RaftTypeConfig for Types {
+    type D = Proposal;
+    type R = Reply;
+    type NodeId = ServerId;
+    type Node = Member;
+    type Term = u64;
+    type LeaderId = LeaderId;
+    type Vote = impls::Vote<LeaderId>;
+    type Payload = openraft::EntryPayload<Proposal, ServerId, Member>;
+    type Entry = openraft::Entry<LeaderId, Self::Payload>;
+    type Responder<T: Send + 'static> = proposer::Callback<T>;
+    type Batch<T: Send + 'static> = impls::InlineBatch<T>;
+    type AsyncRuntime = impls::TokioRuntime;
+    type ErrorSource = impls::BoxedErrorSource;
+}
 
 type Raft = openraft::Raft<Types, Machine>;
+type LeaderId = impls::leader_id_adv::LeaderId<u64, ServerId>;
 type LogEntry = alias::EntryOf<Types>;
 type LogId = alias::LogIdOf<Types>;
 type Payload = alias::PayloadOf<Types>;
 type Vote = alias::VoteOf<Types>;
+type Membership = alias::StoredMembershipOf<Types>;
 type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 type Snapshot = alias::SnapshotOf<Types, File>;
-type Queued = (Proposal, ProgressResponder<Types, ClientWriteResult<Types>>);
 
-/// The way into the log. Proposals are appended in the order in which they are made.
-#[derive(Clone)]
-pub(crate) struct Proposer(mpsc::UnboundedSender<Queued>);
+/// This server's part in the cluster. Its methods are spread over the modules here, by subject.
+pub(crate) struct Cluster {
+    raft: Raft,
+    config: Arc<Config>,
+    pub(crate) me: Member,
+    pub(crate) proposer: Proposer,
+    pub(crate) publisher: Arc<Publisher>,
+    peers: Arc<Peers>,
 
-impl Proposer {
-    /// The proposal is on its way whether or not the future is awaited.
-    pub(crate) fn propose(
-        &self,
-        proposal: Proposal,
-    ) -> impl Future<Output = Result<Outcome, WriteError>> + use<> {
-        let (responder, reply) = ProgressResponder::complete_only();
-        self.0.send((proposal, responder)).ok();
-        async {
-            match reply.await.ok().and_then(|reply| reply.ok()?.data) {
-                Some(result) => Ok(result?),
-                None => Err(WriteError::NoLeader),
-            }
-        }
+    leader: watch::Sender<Leader>,
+    contact: Mutex<Option<Instant>>,
+    last_at_start: Option<LogId>,
+    leader_spoke: Notify,
+    leader_hung_up: Notify,
+
+    acquaintances: Mutex<Acquaintances>,
+    met_someone: Notify,
+    /// Held through a change to the list of servers.
+    changing: tokio::sync::Mutex<()>,
+    /// What the next two were worked out from.
+    noted_membership: Mutex<Option<Arc<Membership>>>,
+    alone: AtomicBool,
+    /// Each kind of command that some server lacks, and that server's name.
+    unknown_commands: Mutex<BTreeMap<String, String>>,
+}
+
+impl Cluster {
+    pub(crate) fn id(&self) -> ServerId {
+        *self.raft.node_id()
     }
 }
 
 /// This server's copy of the log and the state.
 pub(crate) struct Replica {
-    raft: Raft,
-    pub(crate) proposer: Proposer,
-    pub(crate) publisher: Arc<Publisher>,
+    pub(crate) cluster: Arc<Cluster>,
     directory: Weak<Directory>,
-    /// Tasks that hold a handle to `raft`, and so would not end by themselves.
+    /// Tasks that hold a handle to the cluster, and so would not end by themselves.
     helpers: JoinSet<()>,
 }
 
 impl Replica {
-    /// Returns once the log is replayed.
-    pub(crate) async fn start(config: &Config) -> Result<Self, StartError> {
+    pub(crate) async fn start(config: Arc<Config>, me: Member) -> Result<Self, StartError> {
         let (path, min_log_bytes) = (config.data_dir.clone(), config.min_snapshot_log_bytes);
         let opened = spawn_blocking(move || open_storage(Directory::open(&path)?, min_log_bytes));
         let (directory, log, machine) = opened.await.map_err(StartError::raft)??;
         let (publisher, compaction) = (machine.publisher(), machine.compaction.clone());
-        let raft = Raft::new(directory.id, settings(), network::NoPeers, log, machine);
-        let raft = raft.await.map_err(StartError::raft)?;
-
-        let (proposals, queue) = mpsc::unbounded_channel();
-        let mut helpers = JoinSet::new();
-        helpers.spawn(append_in_order(raft.clone(), queue));
-        helpers.spawn(snapshot_when_due(raft.clone(), compaction));
-        let replica = Self {
-            raft,
-            proposer: Proposer(proposals),
+        let (peers, last_at_start) = (Arc::new(Peers::new(config.transport.clone())), log.last());
+        let network = Network(peers.clone());
+        let raft = Raft::new(directory.id, settings(&config), network, log, machine);
+        let (proposer, queue) = Proposer::new();
+        let cluster = Arc::new(Cluster {
+            raft: raft.await.map_err(StartError::raft)?,
+            config,
+            me,
+            proposer,
             publisher,
+            peers,
+            leader: watch::Sender::new(Leader::Unknown),
+            contact: Mutex::default(),
+            last_at_start,
+            leader_spoke: Notify::new(),
+            leader_hung_up: Notify::new(),
+            acquaintances: Mutex::default(),
+            met_someone: Notify::new(),
+            changing: tokio::sync::Mutex::default(),
+            noted_membership: Mutex::default(),
+            alone: AtomicBool::new(false),
+            unknown_commands: Mutex::default(),
+        });
+        cluster.wake().await?;
+
+        let mut helpers = JoinSet::new();
+        helpers.spawn(proposer::append_in_order(cluster.clone(), queue));
+        helpers.spawn(snapshot_when_due(cluster.clone(), compaction));
+        helpers.spawn(purge_after_snapshots(cluster.clone()));
+        helpers.spawn(cluster.clone().track());
+        helpers.spawn(cluster.clone().replace_dead_leaders());
+        helpers.spawn(cluster.clone().join());
+        Ok(Self {
+            cluster,
             directory: Arc::downgrade(&directory),
             helpers,
-        };
-        replica.elect_self(config).await?;
-        let leading = replica.leadership().won().await;
-        leading.ok_or_else(|| StartError::raft(replica.leadership().failure()))?;
-        replica.publisher.open();
-        Ok(replica)
-    }
-
-    /// The only voter has nobody to wait for.
-    async fn elect_self(&self, config: &Config) -> Result<(), StartError> {
-        if self.raft.is_initialized().await.map_err(StartError::raft)? {
-            let elected = self.raft.trigger().elect(false).await;
-            return elected.map_err(StartError::raft);
-        }
-        let members = BTreeMap::from([(self.id(), BasicNode::new(config.rpc_address))]);
-        self.raft
-            .initialize(members)
-            .await
-            .map_err(StartError::raft)
-    }
-
-    pub(crate) fn id(&self) -> ServerId {
-        *self.raft.node_id()
-    }
-
-    pub(crate) fn leadership(&self) -> Leadership {
-        Leadership(self.raft.clone())
+        })
     }
 
     /// Returns once the files are closed and the directory is unlocked.
     pub(crate) async fn shutdown(mut self) {
         self.helpers.shutdown().await;
-        self.raft.shutdown().await.ok();
-        drop(self.raft);
-        // openraft cannot be asked when its workers, one of which may be writing a snapshot, end.
-        while self.directory.strong_count() > 0 {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
+        self.cluster.raft.shutdown().await.ok();
+        self.cluster.leader.send_replace(Leader::Unknown);
+        Directory::released(&self.directory).await;
     }
 }
 
-/// Tells when this server leads.
-#[derive(Clone)]
-pub(crate) struct Leadership(Raft);
-
-impl Leadership {
-    /// The term, while this server leads.
-    pub(crate) fn term(&self) -> Option<u64> {
-        let metrics = self.0.server_metrics();
-        let metrics = metrics.borrow_watched();
-        metrics
-            .state
-            .is_leader()
-            .then_some(metrics.vote.leader_id.term)
-    }
-
-    /// Waits until this server leads and has applied all that earlier leaders committed.
-    /// `None` means that Raft has stopped.
-    pub(crate) async fn won(&self) -> Option<u64> {
-        let mut metrics = self.0.server_metrics();
-        loop {
-            if let Some(term) = self.term()
-                && self
-                    .0
-                    .ensure_linearizable(ReadPolicy::ReadIndex)
-                    .await
-                    .is_ok()
-            {
-                return Some(term);
-            }
-            metrics.changed().await.ok()?;
+impl Cluster {
+    /// A server that is on its own has nobody to wait for.
+    async fn wake(&self) -> Result<(), StartError> {
+        let is_new = !self.raft.is_initialized().await.map_err(StartError::raft)?;
+        let servers = &self.config.servers;
+        if is_new && servers.expect == 1 && servers.join.is_empty() {
+            let alone = BTreeMap::from([(self.id(), self.me.clone())]);
+            let founded = self.raft.initialize(alone).await;
+            founded.map_err(StartError::raft)?;
         }
-    }
-
-    pub(crate) async fn lost(&self, term: u64) {
-        let mut metrics = self.0.server_metrics();
-        while self.term() == Some(term) && metrics.changed().await.is_ok() {}
-    }
-
-    /// Why Raft stopped.
-    pub(crate) fn failure(&self) -> String {
-        match &self.0.metrics().borrow_watched().running_state {
-            Ok(()) => "it stopped".to_owned(),
-            Err(fatal) => fatal.to_string(),
+        // Raft publishes its view between two messages.
+        let published = self
+            .raft
+            .with_raft_state(|it| it.membership_state.effective().clone());
+        let members = published.await.map_err(StartError::raft)?.nodes().count();
+        let waiting = self.raft.wait(None);
+        let has_them = waiting.metrics(
+            |it| it.membership_config.nodes().count() == members,
+            "its members",
+        );
+        has_them.await.map_err(StartError::raft)?;
+        self.note_membership();
+        if !is_new && self.is_alone() {
+            let elected = self.raft.trigger().elect(false).await;
+            elected.map_err(StartError::raft)?;
         }
+        Ok(())
     }
 }
 
-fn settings() -> Arc<openraft::Config> {
+fn settings(config: &Config) -> Arc<openraft::Config> {
+    let multiplier = u64::from(config.servers.raft_multiplier);
     Arc::new(openraft::Config {
+        heartbeat_interval: HEARTBEAT_MILLISECONDS * multiplier,
+        election_timeout_min: LEASE_MILLISECONDS * multiplier / 2,
+        election_timeout_max: LEASE_MILLISECONDS * multiplier,
+        // A server that was cut off must not depose a leader with which the others are content.
+        enable_pre_vote: Some(true),
+        // A leader that can send but not hear must let the others replace it.
+        quorum_loss_probe_interval: Some(3 * LEASE_MILLISECONDS * multiplier),
+        backoff: "50ms 100ms 200ms ...500ms".into(),
         snapshot_policy: SnapshotPolicy::Never,
-        max_in_snapshot_log_to_keep: 0,
+        max_in_snapshot_log_to_keep: u64::MAX,
         // A new term for each start, so that a restarted leader is not taken for the earlier one.
         enable_leader_restore: Some(false),
         ..openraft::Config::default()
@@ -208,7 +244,7 @@ fn open_storage(
             "it is missing, but the snapshot is not",
         )));
     }
-    let (log, syncing) = Log::open(&directory.log()).map_err(in_log)?;
+    let (log, syncing) = Log::open(&directory).map_err(in_log)?;
     let held = directory.clone();
     tokio::spawn(async move {
         syncing.await;
@@ -221,16 +257,21 @@ fn open_storage(
     Ok((directory, log, machine))
 }
 
-async fn append_in_order(raft: Raft, mut queue: mpsc::UnboundedReceiver<Queued>) {
-    while let Some((proposal, responder)) = queue.recv().await {
-        // If Raft has stopped, dropping the responder tells the writer.
-        raft.client_write_ff(proposal, Some(responder)).await.ok();
+async fn snapshot_when_due(cluster: Arc<Cluster>, compaction: Arc<Compaction>) {
+    loop {
+        compaction.due.notified().await;
+        cluster.raft.trigger().snapshot().await.ok();
     }
 }
 
-async fn snapshot_when_due(raft: Raft, compaction: Arc<Compaction>) {
-    loop {
-        compaction.due.notified().await;
-        raft.trigger().snapshot().await.ok();
+async fn purge_after_snapshots(cluster: Arc<Cluster>) {
+    let mut snapshots = cluster.raft.watch_snapshot_progress();
+    while let Ok(snapshot) = snapshots.next().await {
+        if !cluster.is_alone() {
+            sleep(PURGE_DELAY).await;
+        }
+        if let Some(last) = snapshot {
+            cluster.raft.trigger().purge_log(last.index).await.ok();
+        }
     }
 }

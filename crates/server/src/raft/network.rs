@@ -1,58 +1,245 @@
-//! How Raft reaches other servers. A cluster has one server, so none can be reached.
+//! How a server reaches the others.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use foldhash::HashMap;
+use muster_api::link::{self, Purpose};
+use muster_api::transport::{Socket, Transport};
+use openraft::RaftNetworkFactory;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::network::v2::RaftNetworkV2;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use openraft::{BasicNode, RaftNetworkFactory};
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::time::timeout;
 
-use super::{ServerId, Snapshot, Types, Vote};
+use super::wire::{self, Message, Request, Response};
+use super::{Member, ServerId, Snapshot, Types, Vote};
+use crate::locking::Lock;
 
-pub(super) struct NoPeers;
+/// A connection that takes longer than this, and than its bytes need, is given up for dead.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
+const SLOWEST_BYTES_PER_SECOND: f64 = 500_000.0;
+const MAX_IDLE_PER_SERVER: usize = 4;
+const COPY_BUFFER_BYTES: usize = 256 << 10;
 
-fn unreachable() -> Unreachable<Types> {
-    Unreachable::new(&io::Error::other("this server has no peers"))
+type Connection = BufReader<Socket>;
+
+/// Raft gives up on a heartbeat quickly. An exchange therefore runs in a task of its own, which
+/// keeps the connection for the next, and a slow one holds no other up.
+pub(super) struct Peers {
+    transport: Transport,
+    idle: Mutex<HashMap<String, Vec<Connection>>>,
+    /// Raft's own copy of an address is not updated when a server moves.
+    pub(super) addresses: Mutex<BTreeMap<ServerId, String>>,
 }
 
-impl RaftNetworkFactory<Types> for NoPeers {
-    type Network = Self;
+impl Peers {
+    pub(super) fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            idle: Mutex::default(),
+            addresses: Mutex::default(),
+        }
+    }
 
-    async fn new_client(&mut self, _: ServerId, _: &BasicNode) -> Self {
-        Self
+    pub(super) async fn ask(
+        self: &Arc<Self>,
+        address: &str,
+        request: &Request,
+    ) -> io::Result<Response> {
+        let (peers, address, encoded) = (self.clone(), address.to_owned(), wire::encode(request)?);
+        let exchange = tokio::spawn(async move {
+            let limit = time_for(encoded.len() as u64);
+            let answered = timeout(limit, peers.exchange(&address, &encoded)).await;
+            if answered.is_err() {
+                peers.idle.locked().remove(&address);
+            }
+            answered?
+        });
+        accepted(exchange.await??)
+    }
+
+    /// What the server with this id says of itself, if it is at that address.
+    pub(super) async fn ping(self: &Arc<Self>, id: ServerId, address: &str) -> io::Result<Member> {
+        match self.ask(address, &Request::To(id, Message::Ping)).await? {
+            Response::Pong(member) => Ok(member),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Every request is safe to repeat, as it is when the other end has closed an idle connection.
+    async fn exchange(&self, address: &str, encoded: &[u8]) -> io::Result<Response> {
+        let idle = self.idle.locked().get_mut(address).and_then(Vec::pop);
+        if let Some(connection) = idle {
+            if let Ok(response) = self.exchange_on(connection, address, encoded).await {
+                return Ok(response);
+            }
+            self.idle.locked().remove(address);
+        }
+        let connection = self.dial(address).await?;
+        self.exchange_on(connection, address, encoded).await
+    }
+
+    async fn exchange_on(
+        &self,
+        mut connection: Connection,
+        address: &str,
+        encoded: &[u8],
+    ) -> io::Result<Response> {
+        wire::send(&mut connection, encoded).await?;
+        let response = wire::receive(&mut connection).await?;
+        let mut idle = self.idle.locked();
+        let idle = idle.entry(address.to_owned()).or_default();
+        if idle.len() < MAX_IDLE_PER_SERVER {
+            idle.push(connection);
+        }
+        Ok(response)
+    }
+
+    async fn dial(&self, address: &str) -> io::Result<Connection> {
+        let socket = link::dial(&self.transport, address, Purpose::Raft).await?;
+        Ok(BufReader::new(socket))
     }
 }
 
-impl RaftNetworkV2<Types> for NoPeers {
+fn time_for(bytes: u64) -> Duration {
+    ANSWER_TIMEOUT + Duration::from_secs_f64(bytes as f64 / SLOWEST_BYTES_PER_SECOND)
+}
+
+fn accepted(response: Response) -> io::Result<Response> {
+    match response {
+        Response::Failed(reason) => Err(io::Error::other(reason)),
+        response => Ok(response),
+    }
+}
+
+pub(super) fn unexpected() -> io::Error {
+    io::Error::other("the answer is to another question")
+}
+
+fn unreachable(error: io::Error) -> RPCError<Types> {
+    Unreachable::new(&error).into()
+}
+
+pub(super) struct Network(pub(super) Arc<Peers>);
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: ServerId, member: &Member) -> Peer {
+        Peer {
+            peers: self.0.clone(),
+            id,
+            first_address: member.address.clone(),
+        }
+    }
+}
+
+pub(super) struct Peer {
+    peers: Arc<Peers>,
+    id: ServerId,
+    first_address: String,
+}
+
+impl Peer {
+    fn address(&self) -> String {
+        let addresses = self.peers.addresses.locked();
+        (addresses.get(&self.id).unwrap_or(&self.first_address)).clone()
+    }
+
+    async fn ask(&self, message: Message) -> Result<Response, RPCError<Types>> {
+        let request = Request::To(self.id, message);
+        let answer = self.peers.ask(&self.address(), &request).await;
+        answer.map_err(unreachable)
+    }
+
+    async fn poll(&self, message: Message) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        match self.ask(message).await? {
+            Response::Vote(response) => Ok(response),
+            _ => Err(unreachable(unexpected())),
+        }
+    }
+
+    async fn send_snapshot(&self, vote: Vote, file: File) -> io::Result<SnapshotResponse<Types>> {
+        let (address, bytes) = (self.address(), file.metadata()?.len());
+        // The file is large, and would be sent again and again to a server that is not there.
+        self.peers.ping(self.id, &address).await?;
+        tracing::info!(address, bytes, "sending a snapshot to a server that lags");
+        let request = wire::encode(&Request::To(self.id, Message::Snapshot { vote, bytes }))?;
+        let mut file = BufReader::with_capacity(COPY_BUFFER_BYTES, tokio::fs::File::from(file));
+        let transfer = async {
+            let mut connection = self.peers.dial(&address).await?;
+            connection.write_all(&request).await?;
+            tokio::io::copy_buf(&mut file, &mut connection).await?;
+            connection.flush().await?;
+            wire::receive(&mut connection).await
+        };
+        match accepted(timeout(5 * ANSWER_TIMEOUT + time_for(bytes), transfer).await??)? {
+            Response::Snapshot(response) => Ok(response),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+impl RaftNetworkV2<Types> for Peer {
     type SnapshotData = File;
 
     async fn append_entries(
         &mut self,
-        _: AppendEntriesRequest<Types>,
+        request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Err(unreachable().into())
+        match self.ask(Message::Append(request)).await? {
+            Response::Append(response) => Ok(response),
+            _ => Err(unreachable(unexpected())),
+        }
     }
 
     async fn vote(
         &mut self,
-        _: VoteRequest<Types>,
+        request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(unreachable().into())
+        self.poll(Message::Vote(request)).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.poll(Message::PreVote(request)).await
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        match self.ask(Message::TakeOver(request)).await? {
+            Response::TakeOver(response) => Ok(response),
+            _ => Err(unreachable(unexpected())),
+        }
     }
 
     async fn full_snapshot(
         &mut self,
-        _: Vote,
-        _: Snapshot,
-        _: impl Future<Output = ReplicationClosed> + Send + 'static,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        Err(unreachable().into())
+        tokio::select! {
+            closed = cancelled => Err(closed.into()),
+            sent = self.send_snapshot(vote, snapshot.snapshot) => Ok(sent.map_err(unreachable)?),
+        }
     }
 }

@@ -1,14 +1,19 @@
 //! A command on its way through the log.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use bytes::Bytes;
-use muster_state::Entry;
+use muster_state::{Command, Entry};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::frame;
 use crate::locking::Lock;
+
+/// MessagePack has no use for this byte, so no command starts with it.
+const BACKUP_MARK: u8 = 0xc1;
 
 /// Raft copies entries freely, so this holds the encoded form, which is cheap to share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,6 +25,13 @@ pub(crate) struct Proposal {
     original: Option<Arc<Mutex<Option<Box<Entry>>>>>,
 }
 
+pub(super) enum Content {
+    Command(Entry),
+    /// To take the place of the whole state.
+    Backup(Bytes),
+    Barrier,
+}
+
 impl Proposal {
     pub(crate) fn new(entry: Entry) -> Self {
         let encoded = rmp_serde::to_vec_named(&entry).expect("commands are plain data");
@@ -29,14 +41,62 @@ impl Proposal {
         }
     }
 
+    /// Changes nothing. Once it is applied, so is everything that was proposed before it.
+    pub(super) fn barrier() -> Self {
+        Self {
+            encoded: Bytes::new(),
+            original: None,
+        }
+    }
+
+    pub(super) fn restore(mut backup: Vec<u8>) -> Self {
+        backup.insert(0, BACKUP_MARK);
+        Self {
+            encoded: backup.into(),
+            original: None,
+        }
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.encoded.len() as u64
     }
 
-    pub(super) fn into_entry(self) -> io::Result<Entry> {
-        match self.original.and_then(|slot| slot.locked().take()) {
-            Some(entry) => Ok(*entry),
-            None => rmp_serde::from_slice(&self.encoded).map_err(frame::damaged),
+    /// Known only where it was proposed, and until it is applied.
+    pub(super) fn is_plan(&self) -> bool {
+        let is_plan = |entry: &Entry| matches!(entry.command, Command::Plan(_));
+        (self.original.as_ref()).is_some_and(|slot| slot.locked().as_deref().is_some_and(is_plan))
+    }
+
+    /// Which of [`Command::kinds`] it is.
+    pub(super) fn kind(&self) -> Option<String> {
+        #[derive(Deserialize)]
+        struct With<C> {
+            command: C,
+        }
+        match rmp_serde::from_slice::<With<BTreeMap<String, IgnoredAny>>>(&self.encoded) {
+            Ok(with_fields) => with_fields.command.into_keys().next(),
+            Err(_) => Some(
+                rmp_serde::from_slice::<With<_>>(&self.encoded)
+                    .ok()?
+                    .command,
+            ),
+        }
+    }
+
+    pub(super) fn into_content(self) -> io::Result<Content> {
+        if let Some(entry) = self.original.and_then(|slot| slot.locked().take()) {
+            return Ok(Content::Command(*entry));
+        }
+        match self.encoded.first() {
+            None => Ok(Content::Barrier),
+            Some(&BACKUP_MARK) => Ok(Content::Backup(self.encoded.slice(1..))),
+            Some(_) => rmp_serde::from_slice(&self.encoded)
+                .map(Content::Command)
+                .map_err(|error| {
+                    frame::damaged(format!(
+                        "cannot read a command, which a newer muster may have written: {error}"
+                    ))
+                }),
         }
     }
 }

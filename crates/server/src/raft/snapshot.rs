@@ -1,59 +1,108 @@
 //! The snapshot file: the whole state at one index, as a series of checksummed blocks.
 //!
-//! The first block says where in the log it was taken. Each of the next holds many records, and an
-//! empty one marks the end, so that a file cut short is never taken for a smaller state.
+//! The first block is a header. Each of the next holds many records, and an empty one marks the
+//! end, so that a file cut short is never taken for a smaller state. A backup has the same form.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
 
+use muster_model::Index;
 use muster_state::{Restore, State};
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::{SnapshotMeta, directory, frame};
+use super::{SnapshotMeta, frame};
 
 const BLOCK_BYTES: usize = 256 << 10;
 /// Unsynced data is kept below this, or the final sync would hold up those of the log.
-const SYNC_EVERY_BLOCKS: usize = 16;
+const SYNC_EVERY_BYTES: usize = 4 << 20;
 
-/// Replaces the snapshot at `path`.
-pub(super) fn save(path: &Path, meta: &SnapshotMeta, state: &State) -> io::Result<()> {
-    directory::replace(path, |file| {
-        let header = rmp_serde::to_vec_named(meta).map_err(io::Error::other)?;
-        write_block(file, &header)?;
-        let (mut block, mut blocks) = (Vec::new(), 0);
-        for record in state.records() {
-            rmp_serde::encode::write_named(&mut block, &record).map_err(io::Error::other)?;
-            if block.len() >= BLOCK_BYTES {
-                write_block(file, &block)?;
-                block.clear();
-                blocks += 1;
-                if blocks % SYNC_EVERY_BLOCKS == 0 {
-                    file.sync_data()?;
-                }
-            }
-        }
-        if !block.is_empty() {
-            write_block(file, &block)?;
-        }
-        write_block(file, &[])
-    })
+/// The header of a server's own snapshot: where in the log it was taken.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Position {
+    #[serde(flatten)]
+    pub(super) meta: SnapshotMeta,
+    /// How far the state's indexes are ahead of the log's, since a backup was restored.
+    #[serde(default)]
+    pub(super) index_offset: Index,
 }
 
-/// The snapshot at `path`, if there is one, and where in the log it was taken.
-pub(super) fn open(path: &Path) -> io::Result<Option<(SnapshotMeta, File)>> {
+pub(super) fn write(mut out: impl Write, header: &impl Serialize, state: &State) -> io::Result<()> {
+    let header = rmp_serde::to_vec_named(header).map_err(io::Error::other)?;
+    write_block(&mut out, &header)?;
+    let mut block = Vec::new();
+    for record in state.records() {
+        rmp_serde::encode::write_named(&mut block, &record).map_err(io::Error::other)?;
+        if block.len() >= BLOCK_BYTES {
+            write_block(&mut out, &block)?;
+            block.clear();
+        }
+    }
+    if !block.is_empty() {
+        write_block(&mut out, &block)?;
+    }
+    write_block(&mut out, &[])
+}
+
+/// A file that is synced as it grows.
+pub(super) struct Paced<'a> {
+    file: &'a mut File,
+    unsynced: usize,
+}
+
+impl<'a> Paced<'a> {
+    pub(super) fn new(file: &'a mut File) -> Self {
+        Self { file, unsynced: 0 }
+    }
+}
+
+impl Write for Paced<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= SYNC_EVERY_BYTES {
+            self.flush()?;
+        }
+        let written = self.file.write(bytes)?;
+        self.unsynced += written;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.unsynced = 0;
+        self.file.sync_data()
+    }
+}
+
+/// The snapshot at `path`, if there is one.
+pub(super) fn open(path: &Path) -> io::Result<Option<(Position, File)>> {
     let mut file = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         other => other?,
     };
-    let meta = rmp_serde::from_slice(&read_block(&mut file)?).map_err(frame::damaged)?;
+    let position = read_header(&mut file)?;
     file.rewind()?;
-    Ok(Some((meta, file)))
+    Ok(Some((position, file)))
 }
 
-pub(super) fn load(file: &File) -> io::Result<State> {
-    let mut input = BufReader::new(file);
-    read_block(&mut input)?;
+pub(super) fn read_header<H: DeserializeOwned>(input: impl Read) -> io::Result<H> {
+    rmp_serde::from_slice(&read_block(input)?).map_err(frame::damaged)
+}
+
+/// Checks that the file is whole, without building its state.
+pub(super) fn verify(input: impl Read) -> io::Result<Position> {
+    let mut input = BufReader::new(input);
+    let header = read_header(&mut input)?;
+    while !read_block(&mut input)?.is_empty() {}
+    Ok(header)
+}
+
+pub(super) fn read(mut input: impl Read) -> io::Result<(Position, State)> {
+    Ok((read_header(&mut input)?, read_state(input)?))
+}
+
+/// Reads what follows the header.
+pub(super) fn read_state(input: impl Read) -> io::Result<State> {
+    let mut input = BufReader::new(input);
     let mut restore = Restore::default();
     loop {
         let block = read_block(&mut input)?;
@@ -68,9 +117,9 @@ pub(super) fn load(file: &File) -> io::Result<State> {
     }
 }
 
-fn write_block(file: &mut File, block: &[u8]) -> io::Result<()> {
-    frame::write(&mut *file, block)?;
-    file.write_all(&crc32fast::hash(block).to_be_bytes())
+fn write_block(mut out: impl Write, block: &[u8]) -> io::Result<()> {
+    frame::write(&mut out, block)?;
+    out.write_all(&crc32fast::hash(block).to_be_bytes())
 }
 
 fn read_block(mut input: impl Read) -> io::Result<Vec<u8>> {

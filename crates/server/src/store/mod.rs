@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 
 pub(crate) use self::publisher::{Applied, Batch, Publisher};
 pub(crate) use self::watch::{Topic, Watch};
-use crate::raft::{Proposal, Proposer};
+use crate::raft::{Proposal, Proposer, Reign};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum WriteError {
@@ -41,7 +41,12 @@ impl Store {
         }
     }
 
-    /// An immutable snapshot that includes every write that has been answered.
+    /// One whose writes count only as long as the reign lasts.
+    pub(crate) fn during(&self, reign: &Reign) -> Self {
+        Self::new(self.proposer.during(reign), self.publisher.clone())
+    }
+
+    /// An immutable snapshot that includes every write that this server has answered.
     pub(crate) fn state(&self) -> Arc<State> {
         self.publisher.state()
     }

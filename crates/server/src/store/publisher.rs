@@ -13,6 +13,8 @@ use crate::locking::Lock;
 pub(crate) struct Batch {
     pub(crate) state: Arc<State>,
     pub(crate) entries: Vec<Applied>,
+    /// The state was replaced whole, and there are no changes that lead to it.
+    pub(crate) is_jump: bool,
 }
 
 impl Batch {
@@ -61,24 +63,28 @@ impl Publisher {
     }
 
     pub(crate) fn publish(&self, state: State, entries: Vec<Applied>) {
+        let batch = self.announce(state, entries, false);
+        self.watchers.wake(batch.changes());
+    }
+
+    /// No duty runs at such a time.
+    pub(crate) fn reset(&self, state: State) {
+        self.announce(state, Vec::new(), true);
+        self.watchers.wake_all();
+    }
+
+    fn announce(&self, state: State, entries: Vec<Applied>, is_jump: bool) -> Arc<Batch> {
         let batch = Arc::new(Batch {
             state: Arc::new(state),
             entries,
+            is_jump,
         });
         let mut followers = self.followers.locked();
         // Freeing the old snapshot takes a while, so it waits until everyone has been told.
         let _old = std::mem::replace(&mut *self.state.locked(), batch.state.clone());
         followers.retain_mut(|follower| follower(&batch));
         drop(followers);
-        self.watchers.wake(batch.changes());
-    }
-
-    /// Jumps to a state without the changes that led there, which ends every feed.
-    pub(crate) fn reset(&self, state: State) {
-        let mut followers = self.followers.locked();
-        *self.state.locked() = Arc::new(state);
-        followers.clear();
-        self.watchers.wake_all();
+        batch
     }
 
     pub(super) fn state(&self) -> Arc<State> {

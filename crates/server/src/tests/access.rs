@@ -110,7 +110,7 @@ impl Guarded {
             Body::from_stream(stream::iter([first]).chain(stream::pending()))
         });
         let (plain, address) = (Default::default(), self.server.rpc_address().to_string());
-        let mut node = link::connect(&plain, &address, routes).await.unwrap();
+        let (mut node, _) = link::connect(&plain, &address, routes).await.unwrap();
         let registration = Registration {
             fingerprint: Arc::new(fingerprint()),
             secret: Secret::new(NODE_SECRET.into()),

@@ -2,7 +2,10 @@
 
 mod access;
 mod nodes;
+mod overload;
+mod power_cuts;
 mod routes;
+mod servers;
 mod storage;
 
 use std::path::Path;
@@ -22,6 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 fn config(directory: &Path) -> Config {
     let mut config = Config::new("test", directory);
     config.rpc_address.set_port(0);
+    config.serf_address.set_port(0);
     config
 }
 

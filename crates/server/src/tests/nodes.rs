@@ -51,7 +51,7 @@ pub(super) fn fingerprint() -> Fingerprint {
     }
 }
 
-struct FakeNode(NodeEnd);
+pub(super) struct FakeNode(NodeEnd);
 
 impl FakeNode {
     /// Its own routes answer with the path that they were asked for.
@@ -60,7 +60,8 @@ impl FakeNode {
         let mut node = Self(
             link::connect(&Default::default(), &server.rpc_address().to_string(), echo)
                 .await
-                .unwrap(),
+                .unwrap()
+                .0,
         );
         let (fingerprint, secret) = (Arc::new(fingerprint()), Secret::new(secret.into()));
         node.send(ToServer::Register(Registration {
@@ -72,7 +73,7 @@ impl FakeNode {
         node
     }
 
-    async fn join(server: &Server) -> (Self, Assignments) {
+    pub(super) async fn join(server: &Server) -> (Self, Assignments) {
         let mut node = Self::dial(server, "secret").await;
         assert!(matches!(node.receive().await, ToNode::Welcome { .. }));
         let first = node.assignments().await;
@@ -243,8 +244,7 @@ async fn collection_keeps_what_would_otherwise_run_again() {
     until(async || server.get("/v1/evaluations?status=pending").await == json!([])).await;
     server.put("/v1/system/gc", json!({})).await;
     assert_eq!(ids(&server.get("/v1/jobs").await), ["failed", "tagged"]);
-    let mut kept = [failed.to_string(), tagged.to_string()];
-    kept.sort();
+    let kept = [failed.to_string(), tagged.to_string()];
     assert_eq!(ids(&server.get("/v1/allocations").await), kept);
     assert_eq!(node.assignments().await.removed, [done]);
 }

@@ -27,14 +27,14 @@ fn files(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     paths.filter_map(content).collect()
 }
 
-fn log_files(directory: &Path) -> Vec<PathBuf> {
+pub(super) fn log_files(directory: &Path) -> Vec<PathBuf> {
     let names = files(directory).into_keys();
     let logs = names.filter(|name| name.extension().is_some_and(|it| it == "wal"));
     logs.map(|name| directory.join(name)).collect()
 }
 
 /// The directory as `kill -9` would leave it at this moment.
-fn crash_copy(directory: &Path) -> TempDir {
+pub(super) fn crash_copy(directory: &Path) -> TempDir {
     let copy = tempdir().unwrap();
     fs::create_dir(copy.path().join("log")).unwrap();
     for (name, content) in files(directory) {
@@ -43,14 +43,14 @@ fn crash_copy(directory: &Path) -> TempDir {
     copy
 }
 
-fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+pub(super) fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut content = fs::read(path).unwrap();
     change(&mut content);
     fs::write(path, content).unwrap();
 }
 
 /// Jobs that never launch, so that nothing is written but what the test writes.
-async fn register_idle(server: &Server, id: &str, padding: usize) {
+pub(super) async fn register_idle(server: &Server, id: &str, padding: usize) {
     let mut job = job(id);
     job["ParameterizedJob"] = serde_json::json!({});
     job["Meta"] = serde_json::json!({"padding": "x".repeat(padding)});
@@ -87,7 +87,7 @@ async fn compacted_directory() -> TempDir {
 }
 
 /// Why a server will not start there, having changed nothing.
-async fn refusal(directory: &Path) -> StartError {
+pub(super) async fn refusal(directory: &Path) -> StartError {
     let before = files(directory);
     let error = Server::start(config(directory))
         .await
@@ -125,25 +125,10 @@ async fn a_restart_after_compaction_has_the_same_state() {
 }
 
 #[tokio::test]
-async fn a_torn_last_record_is_dropped() {
-    let original = directory_with_jobs(3).await;
-    for (cut, zeros, kept) in [(1, 0, 2), (200, 0, 2), (0, 4096, 3)] {
-        let directory = crash_copy(original.path());
-        edit(&log_files(directory.path())[0], |log| {
-            log.resize(log.len() - cut + zeros, 0)
-        });
-        let server = start(directory.path()).await;
-        assert_eq!(ids(&server.get("/v1/jobs").await).len(), kept);
-        server.register(job("next")).await;
-        server.shutdown().await;
-        let server = start(directory.path()).await;
-        assert_eq!(ids(&server.get("/v1/jobs").await).len(), kept + 1);
-    }
-}
-
-#[tokio::test]
 async fn no_damaged_byte_passes_for_a_torn_tail() {
     let directory = directory_with_jobs(2).await;
+    // Even if nothing is known of how far the log had been synced.
+    fs::remove_file(directory.path().join("synced")).unwrap();
     let log = log_files(directory.path()).remove(0);
     // The first records, which are of every kind, and a sample of the rest.
     let length = fs::read(&log).unwrap().len();

@@ -227,10 +227,11 @@ mod tests {
                 "192.0.2.1:4647 without tls.http and tls.rpc",
             ),
             (
-                "server { bootstrap_expect = 3 }",
+                "server { bootstrap_expect = 30 }",
                 "server.bootstrap_expect: ",
             ),
-            ("server { server_join { retry_join = [\"a\"] } }", "join"),
+            ("server { retry_join = [\"provider=aws\"] }", "discovery"),
+            ("advertise { rpc = \"0.0.0.0\" }", "advertise.rpc: "),
             ("client { min_dynamic_port = 40000 }", "min_dynamic_port"),
         ] {
             assert!(complaint(text).contains(expected), "{}", complaint(text));

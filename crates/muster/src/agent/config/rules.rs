@@ -14,7 +14,7 @@ use super::security::{
     audit_delivery, audit_format, audit_type, initial_token, tls_version, upgrade_mode,
     verify_hostname,
 };
-use super::settings::{RPC_PORT, Settings};
+use super::settings::{RPC_PORT, SERF_PORT, Settings};
 use super::unused::ignored;
 use super::value::{Field, Outcome, Problem, invalid, refuse_if, with_port};
 
@@ -78,7 +78,10 @@ const RULES: &[(&str, Rule)] = rules! {
     "audit.sink.*.rotate_max_files" => (security.audit.rotate_files = count),
 
     "server.enabled" => (runs_server = flag),
-    "server.bootstrap_expect" => (bootstrap_expect),
+    "server.bootstrap_expect" => (bootstrap_expect = number(0..=muster_server::MAX_SERVERS)),
+    "server.raft_multiplier" => (server.servers.raft_multiplier = number(1..=10_u32)),
+    "server.retry_interval" => (server.servers.retry_interval = period),
+    "server.server_join.retry_interval" => (server.servers.retry_interval = period),
     "server.retry_join" => (join_servers),
     "server.start_join" => (join_servers),
     "server.server_join.retry_join" => (join_servers),
@@ -233,21 +236,12 @@ fn user_restriction(_: &mut Settings, field: Field<'_>) -> Outcome {
     )
 }
 
-fn bootstrap_expect(settings: &mut Settings, field: Field<'_>) -> Outcome {
-    let expected = field.count()?;
-    settings.bootstraps = expected == 1;
-    refuse_if(
-        expected > 1,
-        "a muster cluster has one server, so this must be 1",
-    )
-}
-
 fn join_servers(settings: &mut Settings, field: Field<'_>) -> Outcome {
-    if field.texts()?.is_empty() {
-        return Ok(());
+    for address in field.texts()? {
+        let address = with_port(&address, SERF_PORT)?;
+        settings.server.servers.join.push(address);
     }
-    settings.joins_servers = true;
-    ignored()
+    Ok(())
 }
 
 fn introduction(_: &mut Settings, field: Field<'_>) -> Outcome {

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use miette::{Result, bail, ensure};
+use miette::{Result, bail, ensure, miette};
+use nix::net::if_::InterfaceFlags;
 use tracing::level_filters::LevelFilter;
 
 use super::security::Security;
 use super::value::with_port;
 
 pub(super) const RPC_PORT: u16 = 4647;
+pub(super) const SERF_PORT: u16 = 4648;
 
 /// One of the agent's ports.
 pub(crate) struct Endpoint {
@@ -44,14 +46,13 @@ pub(crate) struct Settings {
     pub(super) bind: IpAddr,
     pub(crate) http: Endpoint,
     pub(crate) rpc: Endpoint,
-    pub(super) serf: Endpoint,
+    pub(crate) serf: Endpoint,
     /// Zero for no limit.
     pub(crate) http_connections_per_client: usize,
     pub(crate) security: Security,
     pub(crate) log_level: LevelFilter,
     pub(super) streams_events: bool,
-    pub(super) bootstraps: bool,
-    pub(super) joins_servers: bool,
+    pub(super) bootstrap_expect: Option<usize>,
     pub(super) also_denied_variables: Vec<String>,
     pub(crate) warnings: Vec<String>,
     /// By key. Each is an error unless something later sets that key again.
@@ -74,13 +75,12 @@ impl Default for Settings {
             bind: Ipv4Addr::LOCALHOST.into(),
             http: Endpoint::at(4646),
             rpc: Endpoint::at(RPC_PORT),
-            serf: Endpoint::at(4648),
+            serf: Endpoint::at(SERF_PORT),
             http_connections_per_client: 100,
             security: Security::default(),
             log_level: LevelFilter::INFO,
             streams_events: true,
-            bootstraps: false,
-            joins_servers: false,
+            bootstrap_expect: None,
             also_denied_variables: Vec::new(),
             warnings: Vec::new(),
             refusals: BTreeMap::new(),
@@ -110,7 +110,10 @@ impl Settings {
     pub(crate) fn advertised_http(&self, bound: SocketAddr) -> String {
         let given = self.http.advertised.as_ref();
         let given = given.and_then(|address| with_port(address, bound.port()).ok());
-        given.unwrap_or_else(|| bound.to_string())
+        let own = || bound.ip().is_unspecified().then(own_address).flatten();
+        given.unwrap_or_else(|| {
+            SocketAddr::new(own().unwrap_or(bound.ip()), bound.port()).to_string()
+        })
     }
 
     pub(super) fn address_of(&self, endpoint: &Endpoint) -> SocketAddr {
@@ -142,7 +145,7 @@ impl Settings {
         }
         self.server.rpc_address = self.address_of(&self.rpc);
         self.server.serf_address = self.address_of(&self.serf);
-        self.warn_of_advertisements();
+        self.settle_servers()?;
         if !self.streams_events {
             self.server.event_buffer_size = 0;
         }
@@ -169,23 +172,52 @@ impl Settings {
             self.runs_server || !self.node.servers.is_empty(),
             "a client needs a server to connect to: set client.servers, or pass -servers"
         );
-        // Starting a second cluster instead would split the work between the two.
-        ensure!(
-            !self.runs_server || !self.joins_servers || self.bootstraps,
-            "this server is told to join others, but a muster cluster has one server; \
-            remove the addresses to join, or set server.bootstrap_expect = 1"
-        );
         Ok(())
     }
 
-    fn warn_of_advertisements(&mut self) {
-        for (key, endpoint) in [("rpc", &self.rpc), ("serf", &self.serf)] {
-            let bound = self.address_of(endpoint);
-            let spellings = [bound.to_string(), bound.ip().to_string()];
-            if (endpoint.advertised.as_ref()).is_some_and(|given| !spellings.contains(given)) {
-                let warning = format!("advertise.{key}: muster advertises {bound}, as it is bound");
-                self.warnings.push(warning);
-            }
+    fn settle_servers(&mut self) -> Result<()> {
+        let rpc = self.advertised("rpc", &self.rpc)?;
+        let serf = self.advertised("serf", &self.serf)?;
+        let servers = &mut self.server.servers;
+        (servers.rpc_address, servers.serf_address) = (rpc, serf);
+        // One that is told to join others must not start a second cluster instead.
+        let unless_given = usize::from(servers.join.is_empty());
+        servers.expect = self.bootstrap_expect.unwrap_or(unless_given);
+        if self.runs_server && servers.expect > 0 && servers.expect.is_multiple_of(2) {
+            let count = servers.expect;
+            self.warnings.push(format!(
+                "server.bootstrap_expect: {count} servers survive no more failures than {}",
+                count - 1
+            ));
         }
+        Ok(())
     }
+
+    /// Where others reach a port, unless that is where it is bound.
+    fn advertised(&self, key: &str, endpoint: &Endpoint) -> Result<Option<String>> {
+        let bound = self.address_of(endpoint);
+        let Some(given) = &endpoint.advertised else {
+            let own = bound.ip().is_unspecified().then(own_address).flatten();
+            let own = own.filter(|_| bound.port() != 0);
+            return Ok(own.map(|ip| SocketAddr::new(ip, bound.port()).to_string()));
+        };
+        let address = with_port(given, bound.port());
+        let address = address.map_err(|why| miette!("advertise.{key}: {}", why.into_message()))?;
+        ensure!(
+            !address
+                .parse()
+                .is_ok_and(|it: SocketAddr| it.ip().is_unspecified()),
+            "advertise.{key}: no other agent can reach {address}"
+        );
+        Ok(Some(address))
+    }
+}
+
+/// The first IPv4 address of this machine that is not its loopback, a private one if there is any.
+fn own_address() -> Option<IpAddr> {
+    let interfaces = nix::ifaddrs::getifaddrs().ok()?;
+    let up = interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_RUNNING));
+    let addresses = up.filter_map(|it| Some(it.address?.as_sockaddr_in()?.ip()));
+    let usable = addresses.filter(|ip| !ip.is_loopback() && !ip.is_link_local());
+    usable.min_by_key(|ip| !ip.is_private()).map(IpAddr::from)
 }

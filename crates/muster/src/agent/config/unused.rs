@@ -28,12 +28,12 @@ const IGNORED: &str = "
     server.deploy_query_rate_limit server.enabled_schedulers server.encrypt
     server.job_tracked_versions server.license_path server.non_voting_server server.num_schedulers
     server.oidc_issuer server.plan_rejection_tracker server.protocol_version server.raft_boltdb
-    server.raft_logstore server.raft_multiplier server.raft_protocol server.raft_snapshot_interval
+    server.raft_logstore server.raft_protocol server.raft_snapshot_interval
     server.raft_snapshot_threshold server.raft_trailing_logs server.redundancy_zone
-    server.rejoin_after_leave server.retry_interval server.retry_max server.root_key_gc_interval
+    server.rejoin_after_leave server.retry_max server.root_key_gc_interval
     server.root_key_gc_threshold server.root_key_rotation_threshold server.search
     server.start_timeout server.upgrade_version
-    server.server_join.retry_interval server.server_join.retry_max
+    server.server_join.retry_max
     server.client_introduction.default_identity_ttl server.client_introduction.max_identity_ttl
 
     client.alloc_mounts_dir client.artifact client.bind_wildcard_default_host_network

@@ -1,0 +1,235 @@
+//! How servers find each other, and found a cluster or ask to be let into one.
+//!
+//! A server that has never been part of a cluster founds one only if every server that it has
+//! heard of has just said the same of itself, there are enough of them, and its own id is the
+//! lowest. Greetings pass on whom one has heard of, so two would-be founders who have greeted a
+//! server in common cannot both go ahead: one of them hears of the other first.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::timeout;
+
+use super::network::unexpected;
+use super::wire::{Greeting, Hello, Request, Response, Verdict};
+use super::{Cluster, Member, ServerId};
+use crate::locking::Lock;
+
+/// The first rounds come sooner than `retry_interval`, as servers tend to start together.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const MAX_ACQUAINTANCES: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Acquaintances {
+    /// RPC addresses, as their servers advertise them.
+    addresses: BTreeSet<String>,
+    /// Set from the moment of the decision, which is before Raft knows.
+    founded: BTreeSet<ServerId>,
+}
+
+impl Acquaintances {
+    fn add(&mut self, address: String) -> bool {
+        self.addresses.len() < MAX_ACQUAINTANCES && self.addresses.insert(address)
+    }
+}
+
+/// What one round of greetings brought.
+#[derive(Default)]
+struct Round {
+    met: BTreeMap<ServerId, Hello>,
+    verdict: Option<Verdict>,
+    heard_of_more: bool,
+    problems: BTreeSet<String>,
+}
+
+impl Cluster {
+    fn hello(&self, founded: &BTreeSet<ServerId>) -> Hello {
+        let mut cluster: BTreeSet<_> = self.servers().iter().map(|it| it.id).collect();
+        if cluster.is_empty() {
+            cluster.clone_from(founded);
+        }
+        Hello {
+            id: self.id(),
+            member: self.me.clone(),
+            region: self.config.region.clone(),
+            expect: self.config.servers.expect,
+            cluster,
+        }
+    }
+
+    fn introduction(&self) -> Hello {
+        self.hello(&self.acquaintances.locked().founded)
+    }
+
+    /// Answers another server's hello.
+    pub(super) async fn greet(self: &Arc<Self>, hello: Hello) -> io::Result<Greeting> {
+        let region = &self.config.region;
+        if hello.region != *region {
+            return Err(io::Error::other(format!(
+                "region {:?} cannot join region {region:?}: a muster cluster is one region",
+                hello.region
+            )));
+        }
+        let (from, others) = {
+            let mut known = self.acquaintances.locked();
+            let from = self.hello(&known.founded);
+            if from.cluster.is_empty() && known.add(hello.member.address.clone()) {
+                self.met_someone.notify_one();
+            }
+            let others = match from.cluster.is_empty() {
+                true => known.addresses.clone(),
+                false => self.addresses().into_iter().collect(),
+            };
+            (from, others)
+        };
+        let verdict = match self.leads() {
+            true => Some(self.consider(hello).await),
+            false => None,
+        };
+        Ok(Greeting {
+            from,
+            others,
+            verdict,
+        })
+    }
+
+    async fn call_on(&self, address: &str) -> io::Result<Greeting> {
+        let hello = Request::Hello(self.introduction());
+        match self.peers.ask(address, &hello).await? {
+            Response::Greeting(greeting) => Ok(greeting),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// An operator's `server join`: whichever of the two is in no cluster does the rest.
+    pub(crate) async fn introduce_to(&self, address: &str) -> io::Result<()> {
+        let (ours, theirs) = (self.introduction(), self.call_on(address).await?.from);
+        let both_founded = !ours.cluster.is_empty() && !theirs.cluster.is_empty();
+        if both_founded && ours.cluster.is_disjoint(&theirs.cluster) {
+            return Err(io::Error::other("it belongs to another cluster"));
+        }
+        self.acquaintances.locked().add(theirs.member.address);
+        self.met_someone.notify_one();
+        Ok(())
+    }
+
+    /// Ends once this server is a voter with an up-to-date record. If it is removed later, it
+    /// stays out until it is started again.
+    pub(super) async fn join(self: Arc<Self>) {
+        let (mut pause, mut reported) = (FIRST_PAUSE, BTreeSet::new());
+        let mut leader = self.leader();
+        loop {
+            let mut round = self.make_round().await;
+            match round.verdict.take() {
+                Some(Verdict::Admitted) => return,
+                Some(Verdict::Underway) => pause = FIRST_PAUSE,
+                Some(Verdict::Refused(reason)) => {
+                    round
+                        .problems
+                        .insert(format!("the leader refuses: {reason}"));
+                }
+                None if round.heard_of_more => continue,
+                None => {
+                    let obstacle = self.found(&round.met).await.err();
+                    round.problems.extend(obstacle);
+                }
+            }
+            if pause
+                >= self
+                    .config
+                    .servers
+                    .retry_interval
+                    .min(Duration::from_secs(1))
+            {
+                for problem in round.problems.difference(&reported) {
+                    tracing::warn!("joining the cluster: {problem}");
+                }
+                reported = round.problems;
+            }
+            let news = async {
+                tokio::select! {
+                    () = self.met_someone.notified() => {}
+                    _ = leader.changed() => {}
+                }
+            };
+            pause = match timeout(pause, news).await {
+                Ok(()) => FIRST_PAUSE,
+                Err(_) => (pause * 2).min(self.config.servers.retry_interval),
+            };
+        }
+    }
+
+    async fn make_round(self: &Arc<Self>) -> Round {
+        let mut round = Round::default();
+        if self.leads() {
+            round.verdict = Some(self.consider(self.introduction()).await);
+            return round;
+        }
+        let mut targets = self.acquaintances.locked().addresses.clone();
+        targets.extend(self.config.servers.join.iter().cloned());
+        targets.extend(self.addresses());
+        targets.remove(&self.me.address);
+        let greetings = join_all(targets.iter().map(|address| self.call_on(address))).await;
+        let mut known = self.acquaintances.locked();
+        for (address, greeting) in targets.iter().zip(greetings) {
+            match greeting {
+                Ok(greeting) => {
+                    let from = greeting.from;
+                    for other in greeting
+                        .others
+                        .into_iter()
+                        .chain([from.member.address.clone()])
+                    {
+                        round.heard_of_more |= other != self.me.address && known.add(other);
+                    }
+                    round.verdict = round.verdict.or(greeting.verdict);
+                    round.met.insert(from.id, from);
+                }
+                Err(error) => drop(round.problems.insert(format!("{address}: {error}"))),
+            }
+        }
+        round
+    }
+
+    /// Founds the cluster if that falls to this server. An error says what it is waiting for.
+    async fn found(&self, met: &BTreeMap<ServerId, Hello>) -> Result<(), String> {
+        let expect = self.config.servers.expect;
+        let mut founders = BTreeMap::<ServerId, Member>::from([(self.id(), self.me.clone())]);
+        {
+            let mut known = self.acquaintances.locked();
+            let exists = |hello: &Hello| !hello.cluster.is_empty();
+            if expect == 0 || exists(&self.hello(&known.founded)) || met.values().any(exists) {
+                return Ok(());
+            }
+            for other in met.values().filter(|it| it.expect != 0) {
+                if other.expect != expect {
+                    return Err(format!(
+                        "bootstrap_expect is {expect} here, but {} on {}",
+                        other.expect, other.member.name
+                    ));
+                }
+                founders.entry(other.id).or_insert(other.member.clone());
+            }
+            let has_answered = |address: &String| {
+                *address == self.me.address || met.values().any(|it| it.member.address == *address)
+            };
+            if let Some(silent) = known.addresses.iter().find(|it| !has_answered(it)) {
+                return Err(format!("waiting to hear from the server at {silent}"));
+            }
+            if founders.len() < expect {
+                let found = founders.len();
+                return Err(format!("found {found} of the {expect} servers expected"));
+            }
+            if founders.keys().next() != Some(&self.id()) {
+                return Ok(());
+            }
+            known.founded = founders.keys().copied().collect();
+        }
+        tracing::info!(servers = founders.len(), "founding the cluster");
+        let founded = self.raft.initialize(founders).await;
+        founded.map_err(|error| error.to_string())
+    }
+}

@@ -1,0 +1,100 @@
+//! The way into the log.
+
+use std::sync::Arc;
+
+use muster_state::{Outcome, Refusal};
+use openraft::raft::ClientWriteResult;
+use openraft::raft::responder::Responder;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Cluster, Proposal, Reign, Types};
+use crate::store::WriteError;
+
+/// Runs inside Raft, before it looks at the next proposal.
+pub(super) struct Callback<T>(Box<dyn FnOnce(T) + Send + Sync>);
+
+impl<T: Send + 'static> Responder<Types, T> for Callback<T> {
+    fn on_complete(self, result: T) {
+        self.0(result)
+    }
+}
+
+pub(super) struct Queued {
+    proposal: Proposal,
+    reign: Option<Reign>,
+    reply: oneshot::Sender<Result<Outcome, WriteError>>,
+}
+
+/// Proposals are appended in the order in which they are made. The queue is bounded by those who
+/// fill it: requests are limited, and each duty has only a few proposals outstanding.
+#[derive(Clone)]
+pub(crate) struct Proposer {
+    queue: mpsc::UnboundedSender<Queued>,
+    reign: Option<Reign>,
+}
+
+impl Proposer {
+    pub(super) fn new() -> (Self, mpsc::UnboundedReceiver<Queued>) {
+        let (queue, queued) = mpsc::unbounded_channel();
+        (Self { queue, reign: None }, queued)
+    }
+
+    /// One whose proposals go nowhere once the reign is over, and end it if they fail.
+    pub(crate) fn during(&self, reign: &Reign) -> Self {
+        Self {
+            queue: self.queue.clone(),
+            reign: Some(reign.clone()),
+        }
+    }
+
+    /// The proposal is on its way whether or not the future is awaited.
+    pub(crate) fn propose(
+        &self,
+        proposal: Proposal,
+    ) -> impl Future<Output = Result<Outcome, WriteError>> + use<> {
+        let (reply, result) = oneshot::channel();
+        let queued = Queued {
+            proposal,
+            reign: self.reign.clone(),
+            reply,
+        };
+        self.queue.send(queued).ok();
+        async { result.await.unwrap_or(Err(WriteError::NoLeader)) }
+    }
+}
+
+/// Dropping a proposal, here or in Raft, tells its writer that there is no leader.
+pub(super) async fn append_in_order(
+    cluster: Arc<Cluster>,
+    mut queue: mpsc::UnboundedReceiver<Queued>,
+) {
+    while let Some(Queued {
+        proposal,
+        reign,
+        reply,
+    }) = queue.recv().await
+    {
+        // A leader that is out of touch turns proposals away, and may then take the next. A plan
+        // builds on those before it, so it waits to see that none of them met that fate.
+        if proposal.is_plan() && !cluster.is_alone() {
+            cluster.raft.with_raft_state(|_| ()).await.ok();
+        }
+        if reign.as_ref().is_some_and(Reign::is_over) {
+            continue;
+        }
+        if let Some(reason) = cluster.objection_to(&proposal) {
+            reply.send(Err(Refusal::Invalid(reason).into())).ok();
+            continue;
+        }
+        let mut write = cluster.raft.write(proposal);
+        if let Some(reign) = &reign {
+            write = write.with_leader(reign.leader);
+        }
+        let answer =
+            move |result: ClientWriteResult<Types>| match result.ok().and_then(|it| it.data) {
+                Some(result) => drop(reply.send(result.map_err(WriteError::from))),
+                None => reign.iter().for_each(Reign::end),
+            };
+        write.responder(Callback(Box::new(answer))).await.ok();
+    }
+}

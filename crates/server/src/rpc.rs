@@ -1,0 +1,125 @@
+//! The ports on which other agents call: nodes, and servers that replicate, forward or join.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use muster_api::link::{self, Directions, Purpose, Route};
+use muster_api::transport::{Socket, Transport};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::http::LEADER_TIMEOUT;
+use crate::locking::Lock;
+use crate::raft::{Cluster, Leader};
+
+/// Accepting fails while the process is out of file descriptors.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Hands nodes' connections to the duty that serves them, while there is one.
+#[derive(Default)]
+pub(crate) struct Door(Mutex<Option<mpsc::UnboundedSender<Socket>>>);
+
+impl Door {
+    /// It closes when the receiver is dropped.
+    pub(crate) fn open(&self) -> mpsc::UnboundedReceiver<Socket> {
+        let (sender, arrivals) = mpsc::unbounded_channel();
+        *self.0.locked() = Some(sender);
+        arrivals
+    }
+
+    fn pass(&self, socket: Socket) {
+        if let Some(sender) = &*self.0.locked() {
+            sender.send(socket).ok();
+        }
+    }
+}
+
+pub(crate) struct Reception {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) transport: Transport,
+    pub(crate) door: Arc<Door>,
+    /// Answers the requests that other servers forward.
+    pub(crate) router: Router,
+    pub(crate) forwarding: TaskTracker,
+    pub(crate) stopping: CancellationToken,
+}
+
+impl Reception {
+    pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
+        let mut calls = JoinSet::new();
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((tcp, peer)) => {
+                        let reception = self.clone();
+                        calls.spawn(async move {
+                            if let Err(error) = reception.receive(tcp).await {
+                                tracing::debug!(%peer, %error, "refused a connection");
+                            }
+                        });
+                    }
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot accept an agent's connection");
+                        sleep(ACCEPT_RETRY).await;
+                    }
+                },
+                Some(_) = calls.join_next() => {}
+            }
+        }
+    }
+
+    async fn receive(&self, tcp: TcpStream) -> Result<(), link::Error> {
+        let mut socket = self.transport.accept(tcp).await?;
+        match link::greet(&mut socket).await? {
+            Purpose::Node => self.direct(socket).await?,
+            Purpose::Raft => self.cluster.serve(socket).await,
+            Purpose::Forward => self.answer(socket).await?,
+        }
+        Ok(())
+    }
+
+    /// During an election the node is kept waiting, so that it is the first to know.
+    async fn direct(&self, mut socket: Socket) -> Result<(), link::Error> {
+        let mut leader = self.cluster.leader();
+        let elected = leader.wait_for(|leader| *leader != Leader::Unknown);
+        let route = match timeout(LEADER_TIMEOUT, elected)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .as_deref()
+        {
+            Some(Leader::Here(_)) => Route::Here,
+            Some(Leader::There { address, .. }) => Route::There(address.to_string()),
+            _ => Route::NoLeader,
+        };
+        let directions = Directions {
+            route,
+            servers: self.cluster.addresses(),
+        };
+        link::direct(&mut socket, &directions).await?;
+        if directions.route == Route::Here {
+            self.door.pass(socket);
+        }
+        Ok(())
+    }
+
+    async fn answer(&self, socket: Socket) -> hyper::Result<()> {
+        let _open = self.forwarding.token();
+        let service = TowerToHyperService::new(self.router.clone());
+        let connection = http1::Builder::new().serve_connection(TokioIo::new(socket), service);
+        let mut connection = std::pin::pin!(connection.with_upgrades());
+        if let Some(ended) = self.stopping.run_until_cancelled(connection.as_mut()).await {
+            return ended;
+        }
+        connection.as_mut().graceful_shutdown();
+        connection.await
+    }
+}

@@ -1,0 +1,313 @@
+//! The rules that are checked beside the scheduler's own checker. None uses the scheduler's code.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use muster_model::allocation::{Allocation, ClientStatus};
+use muster_model::deployment::{Deployment, DeploymentStatus};
+use muster_model::evaluation::{EvalStatus, Evaluation};
+use muster_model::job::TaskGroup;
+use muster_model::node::{Node, NodeStatus};
+use muster_model::resources::Resource;
+use muster_state::{Change, Delta, JobRecord, State};
+
+use super::machine::Machine;
+use super::users::RACK;
+
+/// An error names the rule that was broken.
+pub(super) type Verdict = Result<(), String>;
+
+macro_rules! ensure {
+    ($holds:expr, $($complaint:tt)+) => {
+        if !$holds {
+            return Err(format!($($complaint)+));
+        }
+    };
+}
+pub(super) use ensure;
+
+/// Nothing that has ended or been given up comes back: its room may be another's by now.
+pub(super) fn step(change: &Change) -> Verdict {
+    if let Change::Allocation(Delta::Updated { old, new }) = change {
+        let name = || label(new);
+        ensure!(
+            !old.has_ended() || new.has_ended(),
+            "{} is back from its end",
+            name()
+        );
+        ensure!(
+            old.is_wanted() || !new.is_wanted(),
+            "{} is wanted again",
+            name()
+        );
+    }
+    Ok(())
+}
+
+/// No task runs that the servers do not want, and none is missing.
+pub(super) fn machines_match_the_state(state: &State, machines: &[Machine]) -> Verdict {
+    for machine in machines {
+        let (id, name) = (machine.fingerprint.id, &machine.fingerprint.name);
+        let node = state
+            .node(id)
+            .filter(|node| node.status == NodeStatus::Ready);
+        ensure!(node.is_some(), "{name} is connected, but not ready");
+        ensure!(
+            node.is_some_and(|it| it.drain.is_none()),
+            "the drain of {name} never ends"
+        );
+        let mut running: BTreeSet<_> = machine.running().map(|it| it.id()).collect();
+        for allocation in state.allocations().on_node(id).filter(|it| !it.has_ended()) {
+            let is_settled = allocation.is_wanted() && allocation.status() == ClientStatus::Running;
+            ensure!(is_settled, "{} is stuck on {name}", label(allocation));
+            let runs = running.remove(&allocation.id());
+            ensure!(
+                runs,
+                "{} is said to run on {name}, but does not",
+                label(allocation)
+            );
+        }
+        ensure!(
+            running.is_empty(),
+            "{name} runs what the servers gave up: {running:?}"
+        );
+    }
+    let mut evaluations = state.evaluations().by_age(..);
+    let pending = evaluations.find(|it| it.status == EvalStatus::Pending);
+    ensure!(
+        pending.is_none(),
+        "an evaluation stays pending: {:?}",
+        pending.map(|it| &it.job)
+    );
+    Ok(())
+}
+
+pub(super) fn current_rollout<'a>(
+    state: &'a State,
+    record: &'a JobRecord,
+) -> Option<&'a Arc<Deployment>> {
+    let all = state.deployments().of_job(&record.key);
+    let latest = all.max_by_key(|it| it.create_index)?;
+    let job = record.job();
+    ((latest.job_create_index, latest.job_version) == (job.create_index(), job.version()))
+        .then_some(latest)
+}
+
+fn live<'a>(state: &'a State, record: &'a JobRecord) -> impl Iterator<Item = &'a Arc<Allocation>> {
+    state
+        .allocations()
+        .of_job(&record.key)
+        .filter(|it| it.is_live())
+}
+
+/// Whether a job that is not stopped has fewer copies than it asks for, running or done.
+fn lacks_copies(state: &State, record: &JobRecord) -> bool {
+    let job = record.job();
+    let counts = |it: &&Arc<Allocation>| {
+        it.is_live() || (job.job_type().is_batch() && it.status() == ClientStatus::Complete)
+    };
+    let copies = state.allocations().of_job(&record.key).filter(counts);
+    copies.count() < job.groups[0].count() as usize
+}
+
+fn wanted_jobs(state: &State) -> impl Iterator<Item = &Arc<JobRecord>> {
+    state.jobs(..).filter(|it| !it.job().is_stopped())
+}
+
+/// Knows only the few rules that the simulated users write.
+fn has_room(state: &State, node: &Node, record: &JobRecord, group: &TaskGroup) -> bool {
+    let residents = || {
+        state
+            .allocations()
+            .on_node(node.id())
+            .filter(|it| !it.has_ended())
+    };
+    let asked = group.tasks[0].resources();
+    let fits = [
+        (Resource::CPU, asked.cpu()),
+        (Resource::MEMORY, asked.memory_mb()),
+    ];
+    let fits = fits.iter().all(|(resource, amount)| {
+        let used: i64 = residents().map(|it| it.template.demand.get(resource)).sum();
+        used + amount <= node.fingerprint.usable(resource)
+    });
+    let is_alone = !residents().any(|it| *it.key() == record.key);
+    let is_allowed = group
+        .constraints
+        .iter()
+        .all(|rule| match rule.value.as_str() {
+            "" => is_alone,
+            rack => node.fingerprint.meta[RACK] == rack,
+        });
+    let has_port = group.networks.is_empty() || residents().all(|it| it.grant().ports.is_empty());
+    node.eligible && fits && is_allowed && has_port
+}
+
+/// A rollout that has failed holds its job back on purpose.
+pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
+    for record in wanted_jobs(state) {
+        let (job, name) = (record.job(), record.key.id());
+        if current_rollout(state, record)
+            .is_some_and(|it| it.status != DeploymentStatus::Successful)
+        {
+            continue;
+        }
+        for node in state.nodes(..) {
+            let is_wanting = match job.job_type().is_system() {
+                // A copy that failed or was stopped by hand is not put back.
+                true => !state
+                    .allocations()
+                    .on_node(node.id())
+                    .any(|it| *it.key() == record.key),
+                false => lacks_copies(state, record),
+            };
+            let could_run = is_wanting && has_room(state, node, record, &job.groups[0]);
+            ensure!(
+                !could_run,
+                "{name} waits, though it fits on {}",
+                node.fingerprint.name
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Given room, each service has its count of the current version, and batch work is done.
+pub(super) fn everything_runs(state: &State) -> Verdict {
+    all_that_fits_runs(state)?;
+    for record in wanted_jobs(state).filter(|it| !it.job().job_type().is_system()) {
+        let (job, name) = (record.job(), record.key.id());
+        let rollout = current_rollout(state, record).map(|it| it.status);
+        let is_rolled_out = rollout.is_none_or(|it| it == DeploymentStatus::Successful);
+        ensure!(is_rolled_out, "the rollout of {name} stays {rollout:?}");
+        let expected = if job.job_type().is_batch() {
+            0
+        } else {
+            job.groups[0].count() as usize
+        };
+        let indexes: BTreeSet<_> = live(state, record).map(|it| it.index()).collect();
+        let found = live(state, record).count();
+        ensure!(
+            (found, indexes.len()) == (expected, expected),
+            "{name} runs {found} copies with {} names, not {expected}",
+            indexes.len()
+        );
+        let is_current = |it: &Arc<Allocation>| it.job().version() == job.version() && !it.canary;
+        ensure!(
+            live(state, record).all(is_current),
+            "{name} keeps an old copy or a canary"
+        );
+    }
+    for allocation in state.allocations().range(..).filter(|it| !it.has_ended()) {
+        let is_owned = state
+            .job(allocation.key())
+            .is_some_and(|it| !it.job().is_stopped());
+        ensure!(is_owned, "{} outlives its job", label(allocation));
+    }
+    Ok(())
+}
+
+fn label(allocation: &Allocation) -> String {
+    format!("{} {:.8}", allocation.name(), allocation.id().to_string())
+}
+
+fn describe_allocation(state: &State, it: &Allocation) -> String {
+    let node = state
+        .node(it.node())
+        .map_or("a purged node", |it| &it.fingerprint.name);
+    let (cpu, memory) = (
+        it.template.demand.get(&Resource::CPU),
+        it.template.demand.get(&Resource::MEMORY),
+    );
+    let (version, status, progress) = (it.job().version(), it.status(), it.progress());
+    let notes = [
+        it.canary.then(|| "canary".into()),
+        it.is_healthy().map(|healthy| format!("healthy={healthy}")),
+        progress.transition.migrate.then(|| "migrate".into()),
+        progress.stop.map(|reason| format!("stop={reason:?}")),
+        (it.origin().previous).map(|id| format!("after={:.8}", id.to_string())),
+    ];
+    let notes: Vec<String> = notes.into_iter().flatten().collect();
+    format!(
+        "{} v{version} {cpu}/{memory} on {node}: {status} {}",
+        label(it),
+        notes.join(" ")
+    )
+}
+
+fn describe_evaluation(it: &Evaluation) -> String {
+    format!(
+        "evaluation of {} for {}: {}",
+        it.job.id(),
+        it.trigger,
+        it.status
+    )
+}
+
+fn describe_deployment(it: &Deployment) -> String {
+    format!(
+        "deployment of {} v{}: {}",
+        it.job.id(),
+        it.job_version,
+        it.status
+    )
+}
+
+fn describe_node(it: &Node) -> String {
+    let (machine, draining) = (&it.fingerprint, it.drain.is_some());
+    let (cpu, memory) = (
+        machine.usable(&Resource::CPU),
+        machine.usable(&Resource::MEMORY),
+    );
+    let (name, rack) = (&machine.name, &machine.meta[RACK]);
+    format!(
+        "{name} {cpu}/{memory} in rack {rack}: {} eligible={} draining={draining}",
+        it.status, it.eligible
+    )
+}
+
+pub(super) fn describe_change(state: &State, change: &Change) -> Option<String> {
+    Some(match change {
+        Change::Allocation(delta) => describe_allocation(state, delta.after()?),
+        Change::Evaluation(delta) => describe_evaluation(delta.after()?),
+        Change::Deployment(delta) => describe_deployment(delta.after()?),
+        Change::Node(delta) => describe_node(delta.after()?),
+        _ => return None,
+    })
+}
+
+pub(super) fn describe(state: &State) -> Vec<String> {
+    let jobs = state.jobs(..).map(|record| {
+        let (job, name) = (record.job(), record.key.id());
+        let (group, version) = (&job.groups[0], job.version());
+        let asked = group.tasks[0].resources();
+        let rules: Vec<_> = group.constraints.iter().map(|it| &it.operator).collect();
+        format!(
+            "job {name} v{version}: {} of {}/{}, rules {rules:?}, port={} stopped={}",
+            group.count(),
+            asked.cpu(),
+            asked.memory_mb(),
+            !group.networks.is_empty(),
+            job.is_stopped()
+        )
+    });
+    let open = state
+        .evaluations()
+        .by_age(..)
+        .filter(|it| it.status.is_open());
+    jobs.chain(state.nodes(..).map(|it| describe_node(it)))
+        .chain(
+            state
+                .allocations()
+                .job_by_job()
+                .map(|it| describe_allocation(state, it)),
+        )
+        .chain(
+            state
+                .deployments()
+                .range(..)
+                .map(|it| describe_deployment(it)),
+        )
+        .chain(open.map(|it| describe_evaluation(it)))
+        .collect()
+}

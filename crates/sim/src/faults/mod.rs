@@ -1,0 +1,74 @@
+//! The real state machine, scheduler and leader's duties, on a simulated clock and under faults.
+//!
+//! One seed decides everything: the nodes, what users ask for, and what goes wrong when. Raft
+//! itself is not simulated, only what it promises: a leader's proposals commit in order, late,
+//! and, if it is replaced, only up to some point.
+
+mod clock;
+mod judge;
+mod leader;
+mod log;
+mod machine;
+#[cfg(test)]
+mod tests;
+mod users;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use self::world::World;
+
+/// What a seed put the cluster through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub entries: u64,
+    pub allocations: u64,
+    pub evictions: u64,
+    pub refused_plans: u64,
+    pub leader_changes: u64,
+    pub nodes_lost: u64,
+    pub lost_proposals: u64,
+    pub broken_connections: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.entries += other.entries;
+        self.allocations += other.allocations;
+        self.evictions += other.evictions;
+        self.refused_plans += other.refused_plans;
+        self.leader_changes += other.leader_changes;
+        self.nodes_lost += other.nodes_lost;
+        self.lost_proposals += other.lost_proposals;
+        self.broken_connections += other.broken_connections;
+    }
+}
+
+/// Runs one seed, and tells `trace` of each step. An error says which rule was broken.
+pub fn run(seed: u64, trace: Option<&mut dyn FnMut(&str)>) -> Result<Tally, String> {
+    run_flawed(seed, None, trace)
+}
+
+/// A mistake in the parts that are simulated, for tests to show that the checks can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(test), expect(dead_code))]
+enum Flaw {
+    NodesDoNotWaitForRoom,
+    NodesDoNotRepeatReports,
+    LeadersBlameNodesForTheirAbsence,
+    ThePlannerMissesEntries,
+}
+
+fn run_flawed(
+    seed: u64,
+    flaw: Option<Flaw>,
+    trace: Option<&mut dyn FnMut(&str)>,
+) -> Result<Tally, String> {
+    let trace = trace.map(|trace| trace as &mut dyn FnMut(&str));
+    let story = AssertUnwindSafe(move || World::new(seed, flaw, trace).live());
+    catch_unwind(story).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied());
+        Err(format!("a panic: {}", text.unwrap_or_default()))
+    })
+}

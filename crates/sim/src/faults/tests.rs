@@ -1,0 +1,44 @@
+use super::{Flaw, Tally, run, run_flawed};
+
+#[test]
+fn a_few_seeds_pass_and_meet_every_kind_of_fault() {
+    let mut all = Tally::default();
+    for seed in 0..25 {
+        all += run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+    }
+    let counts = [
+        all.evictions,
+        all.refused_plans,
+        all.leader_changes,
+        all.nodes_lost,
+        all.lost_proposals,
+        all.broken_connections,
+    ];
+    assert!(!counts.contains(&0), "{all:?}");
+}
+
+#[test]
+fn a_seed_tells_the_same_story_every_time() {
+    let story = |seed| {
+        let mut lines = Vec::new();
+        run(seed, Some(&mut |line| lines.push(line.to_owned()))).unwrap();
+        lines
+    };
+    for seed in 0..4 {
+        assert_eq!(story(seed), story(seed));
+    }
+    assert_ne!(story(0), story(1));
+}
+
+#[test]
+fn planted_flaws_are_caught() {
+    for (flaw, complaint) in [
+        (Flaw::NodesDoNotWaitForRoom, "really"),
+        (Flaw::NodesDoNotRepeatReports, "is stuck"),
+        (Flaw::LeadersBlameNodesForTheirAbsence, "silent too early"),
+        (Flaw::ThePlannerMissesEntries, ""),
+    ] {
+        let mut failures = (0..60).filter_map(|seed| run_flawed(seed, Some(flaw), None).err());
+        assert!(failures.any(|it| it.contains(complaint)), "{flaw:?}");
+    }
+}
