@@ -107,9 +107,9 @@ impl Gate {
             Rule::Services => call.pass.listing = None,
             _ => {}
         }
-        // Strangers must not be able to push the rest out of the log.
-        let stranger = matches!(rule, Rule::Anyone) && !call.caller().is_authenticated();
-        if !stranger {
+        // Strangers must not be able to push the rest out of the log, so such a handler does this
+        // itself, once it knows that it will act.
+        if !matches!(rule, Rule::Anyone) {
             call.put_on_record()?;
         }
         Ok(call)
