@@ -19,6 +19,13 @@ pub(crate) struct Format {
 }
 
 impl Format {
+    pub(crate) fn through(template: Option<String>) -> Self {
+        Self {
+            json: false,
+            template,
+        }
+    }
+
     /// Whether a program will read the output.
     pub(crate) fn is_data(&self) -> bool {
         self.json || self.template.is_some()

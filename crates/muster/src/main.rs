@@ -21,10 +21,12 @@ mod node;
 mod operator;
 mod output;
 mod servers;
+mod service;
 mod sim;
 mod snapshot;
 mod spec;
 mod status;
+mod var;
 
 use std::process::{ExitCode, Termination};
 
@@ -66,6 +68,10 @@ enum Command {
     Eval(Remote<eval::Command>),
     /// Show the job, allocation, node, evaluation or deployment that an id names
     Status(status::Status),
+    /// Look up services in the registry
+    Service(Remote<service::Command>),
+    /// Manage variables: secrets and settings that templates read
+    Var(Remote<var::Command>),
     /// Manage namespaces, which keep teams' jobs apart
     Namespace(Remote<namespace::Command>),
     /// Manage who may do what: policies, roles and tokens
@@ -128,6 +134,8 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Status(status) => status
             .connection
             .session(async |client| status.run(client).await),
+        Command::Service(remote) => remote.run(service::Command::run),
+        Command::Var(remote) => remote.run(var::Command::run),
         Command::Namespace(remote) => remote.run(namespace::Command::run),
         Command::Acl(remote) => remote.run(acl::Command::run),
         Command::Cluster(command) => command.run().map(Termination::report),

@@ -1,6 +1,7 @@
-//! The small files that describe a namespace or a node pool.
+//! The small files that describe a namespace, a node pool or a variable.
 
 use miette::{IntoDiagnostic, Result, WrapErr};
+use muster_api::view::Variable;
 use muster_jobspec::Source;
 use muster_jobspec::config::{self, Entry, Node, Value};
 use muster_model::namespace::Namespace;
@@ -51,6 +52,17 @@ const SCHEDULING: Shape = Shape::Block(&[
         Shape::Flag,
     ),
 ]);
+
+const VARIABLE: Shape = Shape::Block(&[
+    ("path", "Path", Shape::Text),
+    ("namespace", "Namespace", Shape::Text),
+    ("items", "Items", Shape::Map),
+]);
+
+pub(crate) fn variable(source: &Source) -> Result<Variable> {
+    let json = convert(source, &config::parse(source)?, &VARIABLE)?;
+    in_file(source, serde_json::from_value(json))
+}
 
 pub(crate) fn from_json<T: DeserializeOwned>(source: &Source) -> Result<T> {
     in_file(source, serde_json::from_str(source.text()))

@@ -12,9 +12,13 @@ use nix::libc;
 use crate::files::{FileError, PRIVATE, create_dir, failed};
 use crate::supervisor::Account;
 
-const SHARED: &str = "alloc";
-const SECRETS: &str = "secrets";
-const READABLE: u32 = 0o755;
+pub(crate) const SHARED: &str = "alloc";
+pub(crate) const SECRETS: &str = "secrets";
+/// Where a disk from another node gathers until it is whole.
+const STAGING: &str = ".incoming";
+/// Marks an allocation whose disk has been renamed into another's directory.
+pub(crate) const MOVED: &str = ".moved";
+pub(crate) const READABLE: u32 = 0o755;
 const OPEN_TO_ALL: u32 = 0o777;
 
 #[derive(Clone, Debug)]
@@ -64,9 +68,13 @@ impl AllocDir {
         self.task(task).join(SECRETS)
     }
 
+    pub(crate) fn staging(&self) -> PathBuf {
+        self.0.join(STAGING)
+    }
+
     /// Whether a task of this name can have a directory of its own.
     pub(crate) fn admits(task: &str) -> bool {
-        !matches!(task, "" | "." | ".." | SHARED) && !task.contains(['/', '\0'])
+        !matches!(task, "" | "." | ".." | SHARED | STAGING | MOVED) && !task.contains(['/', '\0'])
     }
 
     /// Tasks of different users can only share what everyone may write to.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use muster_api::link::Assignments;
+use muster_api::link::{Assignments, Succession};
 use muster_model::allocation::{Allocation, Report};
 use muster_model::id::AllocId;
 use muster_model::task_state::TaskState;
@@ -67,6 +67,15 @@ impl Entry {
         !self.has_ended() && (self.removed || self.orders.borrow().allocation.has_ended())
     }
 
+    /// Its directory stays, however short the node is of room, until the servers say that nothing
+    /// will come for its data.
+    fn is_bequeathing(&self) -> bool {
+        let orders = self.orders.borrow();
+        orders.allocation.group().ephemeral_disk().is_sticky()
+            && !orders.succession.released
+            && !self.removed
+    }
+
     fn finish_time(&self) -> Option<Timestamp> {
         let tasks = self.report.as_ref()?.tasks.values();
         tasks.filter_map(|task| task.finished).max()
@@ -80,7 +89,7 @@ impl Allocations {
         table.cut_off_since = Some(now());
         for id in Store::ids(&node.config.state_dir) {
             match Store::new(&node.config.state_dir, id).allocation() {
-                Ok(Some(allocation)) => table.admit(node, allocation),
+                Ok(Some(allocation)) => table.admit(node, allocation, Succession::default()),
                 Ok(None) => table.unreadable.push(id),
                 Err(error) => {
                     tracing::warn!("{error}; a server will be asked about this allocation");
@@ -104,16 +113,36 @@ impl Allocations {
             table.collected.remove(&id);
             table.entries.entry(id).and_modify(|e| e.removed = true);
         }
+        let mut successions: BTreeMap<_, _> = assignments.successions.into_iter().collect();
         let mut fresh = Vec::new();
         for allocation in assignments.allocations {
-            match table.entries.get(&allocation.id()) {
-                Some(entry) => entry.orders.send_modify(|o| o.allocation = allocation),
-                None if allocation.has_ended() || table.collected.contains(&allocation.id()) => {}
-                None => fresh.push(allocation),
+            let id = allocation.id();
+            let succession = successions
+                .remove(&id)
+                .or(assignments.complete.then(Succession::default));
+            // Its record was lost, but not its data.
+            let is_heirloom =
+                table.unreadable.contains(&id) && allocation.group().ephemeral_disk().is_sticky();
+            match table.entries.get(&id) {
+                // Both at once, or a stop could be seen without the word to linger.
+                Some(entry) => entry.orders.send_modify(|orders| {
+                    orders.allocation = allocation;
+                    orders.succession = succession.unwrap_or_else(|| orders.succession.clone());
+                }),
+                None if (allocation.has_ended() && !is_heirloom)
+                    || table.collected.contains(&id) => {}
+                None => fresh.push((allocation, succession.unwrap_or_default())),
             }
         }
-        for allocation in fresh {
-            table.admit(node, allocation);
+        for (id, succession) in successions {
+            if let Some(entry) = table.entries.get(&id) {
+                entry
+                    .orders
+                    .send_modify(|orders| orders.succession = succession);
+            }
+        }
+        for (allocation, succession) in fresh {
+            table.admit(node, allocation, succession);
         }
         if assignments.complete {
             table.discard_unreadable(node);
@@ -172,8 +201,12 @@ impl Allocations {
     /// Removes the directory of one finished allocation, or of all. Says whether there was any.
     pub(crate) async fn collect(&self, node: &Arc<Shared>, only: Option<AllocId>) -> bool {
         let mut paths = Vec::new();
+        let closing = lock(&self.table).closing;
         for (id, entry) in &mut lock(&self.table).entries {
-            if entry.has_ended() && only.is_none_or(|only| only == *id) {
+            if entry.has_ended()
+                && (closing || !entry.is_bequeathing())
+                && only.is_none_or(|only| only == *id)
+            {
                 entry.has_directory = false;
                 paths.push(directory(node, *id));
             }
@@ -191,6 +224,15 @@ impl Allocations {
     pub(crate) fn allocation(&self, id: AllocId) -> Option<Allocation> {
         let table = lock(&self.table);
         Some(table.entries.get(&id)?.orders.borrow().allocation.clone())
+    }
+
+    /// Whether an allocation's tasks have ended. `None` if its directory is gone, or going.
+    pub(crate) fn has_let_go(&self, id: AllocId) -> Option<bool> {
+        let table = lock(&self.table);
+        match table.entries.get(&id) {
+            Some(entry) => entry.has_directory.then(|| entry.has_ended()),
+            None => table.unreadable.contains(&id).then_some(false),
+        }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -212,13 +254,16 @@ impl Allocations {
 }
 
 impl Table {
-    fn admit(&mut self, node: &Arc<Shared>, allocation: Allocation) {
+    fn admit(&mut self, node: &Arc<Shared>, allocation: Allocation, succession: Succession) {
         let id = allocation.id();
-        let standing = self.standing(&allocation, false, self.has_trespasser());
-        let (orders, watched) = watch::channel(Orders {
+        let mut orders = Orders {
             allocation,
-            standing,
-        });
+            succession,
+            standing: Standing::default(),
+            awaited: Vec::new(),
+        };
+        (orders.standing, orders.awaited) = self.standing(&orders, false, self.has_trespasser());
+        let (orders, watched) = watch::channel(orders);
         let (requests, queued) = mpsc::channel(MAX_QUEUED_REQUESTS);
         node.tasks.spawn(Runner::run(node.clone(), watched, queued));
         let entry = Entry {
@@ -236,17 +281,25 @@ impl Table {
         self.entries.values().any(Entry::is_trespassing)
     }
 
-    fn standing(&self, allocation: &Allocation, removed: bool, trespasser: bool) -> Standing {
+    /// With the allocations that it still waits for.
+    fn standing(
+        &self,
+        orders: &Orders,
+        removed: bool,
+        trespasser: bool,
+    ) -> (Standing, Vec<AllocId>) {
         let has_ended = |id: AllocId| match self.entries.get(&id) {
             Some(local) => local.has_ended(),
             None => self.ended.contains(&id) || self.collected.contains(&id),
         };
-        Standing {
+        let awaited: BTreeSet<_> = awaited(orders).filter(|id| !has_ended(*id)).collect();
+        let standing = Standing {
             confirmed: self.confirmed,
-            cleared: !trespasser && awaited(allocation).all(has_ended),
+            cleared: !trespasser && awaited.is_empty(),
             abandoned: removed || self.closing,
             cut_off_since: self.cut_off_since,
-        }
+        };
+        (standing, awaited.into_iter().collect())
     }
 
     /// Tells each runner where it now stands.
@@ -254,12 +307,13 @@ impl Table {
         let trespasser = self.has_trespasser();
         let mut still_awaited = BTreeSet::new();
         for entry in self.entries.values().filter(|entry| !entry.has_ended()) {
-            let allocation = entry.orders.borrow().allocation.clone();
-            let standing = self.standing(&allocation, entry.removed, trespasser);
-            let update =
-                |orders: &mut Orders| std::mem::replace(&mut orders.standing, standing) != standing;
-            entry.orders.send_if_modified(update);
-            still_awaited.extend(awaited(&allocation));
+            let (standing, left) = self.standing(&entry.orders.borrow(), entry.removed, trespasser);
+            entry.orders.send_if_modified(|orders| {
+                let is_news = (orders.standing, &orders.awaited) != (standing, &left);
+                (orders.standing, orders.awaited) = (standing, left);
+                still_awaited.extend(awaited(orders));
+                is_news
+            });
         }
         self.ended.retain(|id| still_awaited.contains(id));
         // A local predecessor may be cleaned up before its successor has started.
@@ -283,7 +337,7 @@ impl Table {
         let mut kept: Vec<_> = self.entries.iter_mut().collect();
         kept.retain(|(_, entry)| entry.has_directory);
         let surplus = kept.len().saturating_sub(node.config.gc_max_allocs);
-        kept.retain(|(_, entry)| entry.has_ended());
+        kept.retain(|(_, entry)| entry.has_ended() && !entry.is_bequeathing());
         kept.sort_by_key(|(_, entry)| (!entry.removed, entry.finish_time()));
         for (position, (id, entry)) in kept.into_iter().enumerate() {
             if entry.removed || position < surplus {
@@ -318,9 +372,14 @@ impl Table {
     }
 }
 
-fn awaited(allocation: &Allocation) -> impl Iterator<Item = AllocId> {
-    let origin = allocation.origin();
-    origin.previous.iter().chain(&origin.waits_for).copied()
+fn awaited(orders: &Orders) -> impl Iterator<Item = AllocId> {
+    let origin = orders.allocation.origin();
+    origin
+        .previous
+        .iter()
+        .chain(&origin.waits_for)
+        .chain(&orders.succession.earlier)
+        .copied()
 }
 
 fn directory(node: &Shared, id: AllocId) -> PathBuf {

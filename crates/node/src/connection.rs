@@ -118,6 +118,10 @@ impl Contact {
                 message = session.link.receiver.receive() => self.hear(message?, &mut session)?,
                 () = sleep_until(session.deadline), if session.awaiting => return Err(Break::Silent),
                 () = node.allocations.reported.notified() => {}
+                () = node.lookups.changed.notified() => {}
+            }
+            if node.tunnel.borrow().is_some() {
+                session.look_up(&node).await?;
             }
             if !session.in_flight && node.tunnel.borrow().is_some() {
                 session.report(&node).await?;
@@ -137,6 +141,7 @@ impl Contact {
                 if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
                     tracing::info!("node is registered");
                     node.allocations.set_contact(node, None);
+                    node.lookups.reconnected();
                 }
             }
             ToNode::Alive { heartbeat } => self.heartbeat_due = session.schedule(heartbeat),
@@ -144,7 +149,8 @@ impl Contact {
                 session.in_flight = false;
                 node.allocations.committed(node);
             }
-            ToNode::Committed { .. } | ToNode::Answers(_) => {}
+            ToNode::Committed { .. } => {}
+            ToNode::Answers(news) => node.lookups.hear(news),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 node.allocations.assign(node, assignments);
@@ -175,6 +181,14 @@ impl Session {
         self.deadline = Instant::now() + self.patience;
         self.awaiting = true;
         self.send(&ToServer::Heartbeat).await
+    }
+
+    async fn look_up(&mut self, node: &Shared) -> Result<(), Break> {
+        let changes = node.lookups.take_changes();
+        if changes.is_empty() {
+            return Ok(());
+        }
+        self.send(&ToServer::Lookups(changes)).await
     }
 
     async fn report(&mut self, node: &Shared) -> Result<(), Break> {

@@ -5,15 +5,21 @@
 
 mod alloc_dir;
 mod allocations;
+mod artifact;
 mod cgroup;
+mod check;
 mod config;
+mod confined;
 mod connection;
 mod devices;
+mod disk;
 mod driver;
 mod files;
 mod fingerprint;
+pub mod fuzzing;
 mod host;
 mod log_files;
+mod lookups;
 mod node;
 pub mod plugins;
 mod processes;
@@ -21,6 +27,8 @@ mod routes;
 mod runner;
 mod sandbox;
 pub mod supervisor;
+mod template;
+mod web;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
@@ -32,6 +40,10 @@ pub use node::{Node, StartError};
 
 fn now() -> Timestamp {
     SystemTime::now().into()
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// One allocation's panic should not take the others down with it.

@@ -20,6 +20,7 @@ use crate::config::Config;
 use crate::devices::Devices;
 use crate::driver::{self, Drivers, health};
 use crate::files::{self, FileError, Outlast, PRIVATE, failed};
+use crate::lookups::Lookups;
 use crate::{connection, fingerprint, lock, routes};
 
 const IDENTITY_FILE: &str = "identity";
@@ -61,6 +62,7 @@ pub(crate) struct Shared {
     pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
     pub(crate) dynamic_meta: Mutex<DynamicMeta>,
     pub(crate) allocations: Allocations,
+    pub(crate) lookups: Lookups,
     /// Set while the node is registered over a live connection.
     pub(crate) tunnel: watch::Sender<Option<Tunnel>>,
     /// Runners, and the removal of directories.
@@ -93,6 +95,7 @@ impl Node {
             fingerprint: watch::Sender::new(Arc::new(fingerprint)),
             dynamic_meta: Mutex::new(dynamic_meta),
             allocations: Allocations::default(),
+            lookups: Lookups::default(),
             tunnel: watch::Sender::new(None),
             tasks: TaskTracker::new(),
             leaving: CancellationToken::new(),

@@ -14,10 +14,12 @@ use muster_api::client::{Call, Client};
 use muster_api::view::{AllocationStub, RestartRequest, SignalRequest};
 use serde::de::DeserializeOwned;
 
+use crate::listing::Format;
 use crate::lookup;
 use crate::monitor::Monitor;
 use crate::output::units::Detail;
 use crate::output::{Table, row, say};
+use crate::service::print_checks;
 
 pub(crate) use status::Status;
 
@@ -33,6 +35,13 @@ pub(crate) enum Command {
     Fs(files::Fs),
     /// Run a command inside a task
     Exec(exec::Exec),
+    /// Show what its services' checks last found
+    Checks {
+        /// The allocation's id, or a prefix of it
+        id: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Stop an allocation, which is then replaced
     Stop {
         /// The allocation's id, or a prefix of it
@@ -91,6 +100,10 @@ impl Command {
             Self::Logs(logs) => logs.run(client).await?,
             Self::Fs(fs) => fs.run(client).await?,
             Self::Exec(exec) => return exec.run(client).await,
+            Self::Checks { id, format } => {
+                let (client, found) = lookup::allocation(client, &id).await?;
+                format.show(client.checks(&found.id), print_checks).await?;
+            }
             Self::Stop {
                 id,
                 no_shutdown_delay,

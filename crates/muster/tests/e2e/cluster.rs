@@ -230,6 +230,26 @@ impl Cluster {
         }
     }
 
+    /// Another node, whose data is in `$SCRATCH/name`. `settings` go at the top of its file.
+    pub(crate) fn add_node(&self, name: &str, settings: &str) -> Agent {
+        let data_dir = self.scratch(name);
+        let config = format!(
+            "data_dir = {data_dir:?}\nplugin \"raw_exec\" {{\n config {{ enabled = true }}\n}}\n{settings}"
+        );
+        let flags = [
+            "-client",
+            "-servers",
+            &self.server.fact("Server"),
+            "-network-interface=lo",
+        ];
+        let node = Agent::start(self.directory.path(), name, &config, &flags);
+        until(
+            || self.server.get(&format!("/v1/node/{}", node.fact("Node")))["Status"].clone(),
+            "ready",
+        );
+        node
+    }
+
     pub(crate) fn scratch(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
@@ -289,11 +309,8 @@ impl Drop for Cluster {
     /// Tasks outlive their agent, but not their supervisor, whose arguments name this directory.
     fn drop(&mut self) {
         let _ = self.node.process.kill();
-        let runs = self
-            .scratch("node/client")
-            .canonicalize()
-            .unwrap_or_default();
-        let own = format!("--supervise-task\0{}/", runs.join("allocations").display());
+        let root = self.directory.path().canonicalize().unwrap();
+        let own = format!("--supervise-task\0{}/", root.display());
         for process in fs::read_dir("/proc").unwrap().flatten() {
             let arguments = fs::read_to_string(process.path().join("cmdline"));
             if let (Ok(arguments), Ok(pid)) =

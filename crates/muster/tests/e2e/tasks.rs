@@ -56,14 +56,18 @@ fn a_task_that_cannot_run_as_written_says_why() {
     let cluster = Cluster::start();
     let mut absent = single("absent", "batch", "", json!({}));
     absent["TaskGroups"][0]["Tasks"][0]["Config"] = json!({"command": "/no/such"});
-    let template = json!({"Templates": [{"EmbeddedTmpl": "x", "DestPath": "local/x"}]});
+    let template =
+        json!({"Templates": [{"EmbeddedTmpl": "{{ sockaddr }}", "DestPath": "local/x"}]});
     for (job, expected) in [
         (absent, "\"/no/such\" could not be found"),
         (
             single("typo", "batch", "echo ${NOMAD_DX}", json!({})),
             "did you mean \"NOMAD_DC\"?",
         ),
-        (single("template", "batch", "true", template), "`template`"),
+        (
+            single("template", "batch", "true", template),
+            "no function `sockaddr`",
+        ),
         (
             single("user", "batch", "true", json!({"User": "no-such"})),
             "no user \"no-such\"",
@@ -188,7 +192,7 @@ fn a_replacement_waits_for_its_predecessor() {
     let new = cluster.place(&single("relay", "service", &script, json!({})));
     until(
         || cluster.events(&new, "main", "Type"),
-        ["Received", "Task Setup"],
+        ["Received", "Task Setup", "Waiting"],
     );
     cluster.touch("release");
     until(|| cluster.words("log"), ["old", "gone", "new"]);

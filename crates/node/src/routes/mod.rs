@@ -13,7 +13,7 @@ use axum::extract::{FromRequestParts, Path, Query, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{any, get, post};
+use axum::routing::{any, get, post, put};
 use axum::{Json, Router};
 use muster_api::view::{NodeMeta, NodeMetaRequest, RestartRequest, SignalRequest};
 use muster_model::id::AllocId;
@@ -43,6 +43,7 @@ pub(crate) fn router(node: Arc<Shared>) -> Router {
         .route("/allocation/{id}/restart", post(restart).put(restart))
         .route("/allocation/{id}/gc", any(collect_one))
         .route("/allocation/{id}/exec", any(exec::exec))
+        .route("/allocation/{id}/disk", put(crate::disk::serve))
         .route("/stats", get(stats::host))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
@@ -197,15 +198,17 @@ async fn restart(target: Target, body: Bytes) -> Answer {
         .await
 }
 
-/// Nodes run no service checks, so there are no results.
-async fn checks(_: Target) -> Json<Value> {
-    Json(json!({}))
+async fn checks(target: Target) -> Json<Value> {
+    Json(json!(target.ask(Request::Checks).await.unwrap_or_default()))
 }
 
 async fn collect_one(Target { node, id }: Target) -> Answer<()> {
     let collected = node.allocations.collect(&node, Some(id)).await;
-    let refusal =
-        || Refusal::bad_request("the allocation has not ended, so it is not eligible for GC");
+    let refusal = || {
+        Refusal::bad_request(
+            "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
+        )
+    };
     collected.then_some(()).ok_or_else(refusal)
 }
 

@@ -22,7 +22,7 @@ fn telling(kind: &str, key: &str, message: &str) -> TaskEvent {
     event(kind, message, &[(key, &message)])
 }
 
-fn failing(mut event: TaskEvent) -> TaskEvent {
+pub(super) fn failing(mut event: TaskEvent) -> TaskEvent {
     event.fails_task = true;
     event.details.insert("fails_task".into(), "true".into());
     event
@@ -48,6 +48,74 @@ pub(super) fn not_started(failure: &Failure) -> TaskEvent {
 
 pub(super) fn driver(message: &str) -> TaskEvent {
     telling("Driver", "driver_message", message)
+}
+
+pub(super) fn downloading() -> TaskEvent {
+    event(
+        "Downloading Artifacts",
+        "Client is downloading artifacts",
+        &[],
+    )
+}
+
+pub(super) fn not_downloaded(problem: &str) -> TaskEvent {
+    telling("Failed Artifact Download", "download_error", problem)
+}
+
+pub(super) fn template_waits(what: &str) -> TaskEvent {
+    event("Template", format!("Missing: {what}"), &[])
+}
+
+pub(super) fn template_failed(problem: &str) -> TaskEvent {
+    telling(
+        "Killing",
+        "kill_reason",
+        &format!("Template failed: {problem}"),
+    )
+}
+
+pub(super) fn template_signal(signal: &str) -> TaskEvent {
+    event(
+        "Signaling",
+        "Template re-rendered",
+        &[("task_signal", &signal)],
+    )
+}
+
+pub(super) fn change_script(outcome: &Result<i32, String>) -> TaskEvent {
+    match outcome {
+        Ok(0) => event("Task hook message", "A template's change_script ran", &[]),
+        Ok(code) => event(
+            "Task hook failed",
+            format!("A template's change_script exited with {code}"),
+            &[],
+        ),
+        Err(problem) => event(
+            "Task hook failed",
+            format!("A template's change_script failed: {problem}"),
+            &[],
+        ),
+    }
+}
+
+pub(super) fn waiting(message: &str) -> TaskEvent {
+    event("Waiting", message, &[])
+}
+
+pub(super) fn migrating(message: &str) -> TaskEvent {
+    event("Migrating Disk", message, &[])
+}
+
+pub(super) fn disk_arrived(message: &str) -> TaskEvent {
+    event("Disk Inherited", message, &[])
+}
+
+pub(super) fn starting_empty(problem: &str) -> TaskEvent {
+    event(
+        "Disk Not Inherited",
+        format!("Starting with an empty disk, as {problem}"),
+        &[],
+    )
 }
 
 pub(super) fn started() -> TaskEvent {

@@ -18,6 +18,8 @@ pub(super) struct Trial {
 }
 
 struct Terms {
+    /// The services' checks have to pass too.
+    with_checks: bool,
     min_healthy_time: Span,
     deadline: Span,
 }
@@ -31,10 +33,12 @@ enum Finding {
 
 impl Trial {
     /// Brings the verdict up to date. Returns when to look again, if it is still open.
+    /// `checks` says since when all checks pass, or names one that does not.
     pub(super) fn review(
         &mut self,
         allocation: &Allocation,
         records: &mut Records,
+        checks: &Result<Timestamp, String>,
         now: Timestamp,
     ) -> Option<Timestamp> {
         let deployment = allocation.template.deployment;
@@ -47,7 +51,7 @@ impl Trial {
         }
         let since = *self.since.get_or_insert(now);
         let tasks = Tasks(allocation.group(), records);
-        let healthy = match examine(tasks, &terms(allocation)?, since, now) {
+        let healthy = match examine(tasks, &terms(allocation)?, checks, since, now) {
             Finding::Undecided(until) => return Some(until),
             Finding::Healthy => true,
             Finding::Unhealthy(reason) => {
@@ -89,12 +93,19 @@ fn terms(allocation: &Allocation) -> Option<Terms> {
         None => return None,
     };
     (check != HealthCheck::Manual).then_some(Terms {
+        with_checks: check == HealthCheck::Checks,
         min_healthy_time,
         deadline,
     })
 }
 
-fn examine(tasks: Tasks<'_>, terms: &Terms, since: Timestamp, now: Timestamp) -> Finding {
+fn examine(
+    tasks: Tasks<'_>,
+    terms: &Terms,
+    checks: &Result<Timestamp, String>,
+    since: Timestamp,
+    now: Timestamp,
+) -> Finding {
     // When the last of the tasks came up, if all are up or have done their part.
     let mut up_since = Some(since);
     for (task, record) in tasks.working() {
@@ -110,6 +121,17 @@ fn examine(tasks: Tasks<'_>, terms: &Terms, since: Timestamp, now: Timestamp) ->
         }
     }
     let deadline = since + terms.deadline;
+    match checks {
+        _ if !terms.with_checks || up_since.is_none() => {}
+        Ok(passing) => up_since = up_since.max(Some(*passing)),
+        Err(_) if now < deadline => return Finding::Undecided(deadline),
+        Err(name) => {
+            let limit = terms.deadline;
+            return Finding::Unhealthy(format!(
+                "Check {name:?} not passing by healthy_deadline of {limit}"
+            ));
+        }
+    }
     match up_since.map(|time| time + terms.min_healthy_time) {
         Some(healthy_at) if healthy_at <= now => Finding::Healthy,
         healthy_at if now < deadline => {

@@ -3,14 +3,19 @@
 //! A runner sleeps until something happens, then moves each task as far as it can go, saves what
 //! changed and reports it. After a restart of the agent it carries on from what was saved.
 
+mod errands;
 mod events;
 mod health;
 mod lifecycle;
+mod offers;
+mod provision;
 mod requests;
 mod restart;
+mod services;
 mod setup;
 mod steps;
 mod store;
+mod succession;
 mod task;
 
 use std::collections::BTreeMap;
@@ -20,16 +25,20 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use muster_api::link::Succession;
 use muster_model::allocation::{Allocation, ClientStatus, Report};
+use muster_model::id::AllocId;
+use muster_model::is_default;
 use muster_model::time::{Span, Timestamp};
 use tokio::sync::{mpsc, watch};
 
 pub(crate) use requests::{Request, RestartScope, TaskError};
 pub(crate) use store::Store;
 
+use self::errands::{Errand, Errands, News};
 use self::store::Progress;
 use self::task::TaskRecord;
-use crate::alloc_dir::AllocDir;
+use crate::alloc_dir::{AllocDir, SECRETS};
 use crate::driver::{Exit, Process};
 use crate::node::Shared;
 use crate::now;
@@ -41,7 +50,10 @@ const LONGEST_SLEEP: Duration = Duration::from_mins(1);
 #[derive(Clone)]
 pub(crate) struct Orders {
     pub(crate) allocation: Allocation,
+    pub(crate) succession: Succession,
     pub(crate) standing: Standing,
+    /// The allocations that it waits for, and that have not ended.
+    pub(crate) awaited: Vec<AllocId>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -65,6 +77,12 @@ pub(crate) struct Runner {
     saved: Option<Progress>,
     processes: BTreeMap<String, Arc<dyn Process>>,
     exits: FuturesUnordered<BoxFuture<'static, (String, Option<Exit>)>>,
+    errands: Errands,
+    /// By task.
+    supplies: BTreeMap<String, provision::Supply>,
+    /// By id.
+    checks: BTreeMap<String, services::Watch>,
+    transfer: Option<succession::Transfer>,
     /// Tasks were found as an earlier agent left them, so restarts need no server's word.
     reattached: bool,
     /// The earliest time at which something is due.
@@ -98,6 +116,7 @@ impl Runner {
                 Some((task, exit)) = runner.exits.next() => runner.exited(&task, exit),
                 Ok(()) = orders.changed() => runner.obey(orders.borrow_and_update().clone()),
                 Some(request) = requests.recv() => runner.answer(request),
+                (errand, news) = runner.errands.next() => runner.hear(errand, news),
                 () = tokio::time::sleep(sleep.unwrap_or_default().min(LONGEST_SLEEP)),
                     if sleep.is_some() => {}
             }
@@ -120,6 +139,10 @@ impl Runner {
             saved: None,
             processes: BTreeMap::new(),
             exits: FuturesUnordered::new(),
+            errands: Errands::new(),
+            supplies: BTreeMap::new(),
+            checks: BTreeMap::new(),
+            transfer: None,
             reattached: false,
             alarm: None,
         };
@@ -142,7 +165,14 @@ impl Runner {
                     self.reattached = true;
                     self.adopt(&task.name, process);
                 }
-                None if record.is_running() => record.vanished(),
+                None if record.is_running() => {
+                    record.vanished(now());
+                    // The memory that held its secrets may have gone too.
+                    record.has_artifacts &= !task
+                        .artifacts
+                        .iter()
+                        .any(|it| it.destination().to_lowercase().contains(SECRETS));
+                }
                 None => {}
             }
         }
@@ -162,6 +192,32 @@ impl Runner {
     fn record(&mut self, task: &str) -> &mut TaskRecord {
         let record = self.progress.tasks.entry(task.into());
         record.or_insert_with(|| TaskRecord::new(now()))
+    }
+
+    fn hear(&mut self, errand: Errand, news: News) {
+        let allocation = self.orders.allocation.clone();
+        match (errand, news) {
+            (Errand::Check(id), News::Check(finding, is_regular)) => {
+                self.hear_of_check(&id, finding, is_regular)
+            }
+            (_, News::Disk(stage)) => self.hear_of_disk(stage),
+            (Errand::Task(name, chore), news) => {
+                if let Some(task) = allocation.group().task(&name) {
+                    self.hear_of_chore(task, chore, news);
+                }
+            }
+            (Errand::Check(_) | Errand::Disk, _) => {}
+        }
+    }
+
+    /// Takes in the news that is there already, and says whether there was any.
+    fn hear_errands(&mut self) -> bool {
+        let mut heard = false;
+        while let Some((errand, news)) = self.errands.next().now_or_never() {
+            self.hear(errand, news);
+            heard = true;
+        }
+        heard
     }
 
     fn obey(&mut self, orders: Orders) {
@@ -199,7 +255,7 @@ impl Runner {
                 tracing::error!("{error}");
             }
             self.saved = Some(self.progress.clone());
-            let tasks = self.progress.tasks.iter();
+            let (tasks, hand_over) = (self.progress.tasks.iter(), &self.progress.hand_over);
             self.node.allocations.report(
                 &self.node,
                 Report {
@@ -208,8 +264,8 @@ impl Runner {
                     prepared: self.progress.prepared,
                     tasks: (tasks.map(|(name, task)| (name.clone(), task.state.clone()))).collect(),
                     health: self.progress.trial.verdict,
-                    services: Vec::new(),
-                    hand_over: None,
+                    services: self.progress.services.clone(),
+                    hand_over: (!is_default(hand_over)).then(|| Box::new(hand_over.clone())),
                 },
             );
         }

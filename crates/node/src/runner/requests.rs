@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use muster_api::view::CheckResult;
 use tokio::sync::oneshot;
 
 use super::lifecycle::is_poststop;
@@ -21,6 +22,7 @@ pub(crate) enum Request {
         scope: RestartScope,
         reply: oneshot::Sender<Result<(), TaskError>>,
     },
+    Checks(oneshot::Sender<BTreeMap<String, CheckResult>>),
     Processes(oneshot::Sender<BTreeMap<String, Arc<dyn Process>>>),
 }
 
@@ -53,6 +55,7 @@ impl Runner {
                 reply,
             } => drop(reply.send(self.signal(task, &signal))),
             Request::Restart { scope, reply } => drop(reply.send(self.restart(scope))),
+            Request::Checks(reply) => drop(reply.send(self.check_results())),
             Request::Processes(reply) => drop(reply.send(self.processes.clone())),
         }
     }
@@ -89,8 +92,12 @@ impl Runner {
             RestartScope::All => (self.rewind(), "all tasks"),
         };
         let reason = format!("User requested {subject} to restart");
-        for name in names {
-            self.record(&name).restart(&reason, now());
+        let allocation = self.orders.allocation.clone();
+        for task in names
+            .iter()
+            .filter_map(|name| allocation.group().task(name))
+        {
+            self.record(&task.name).restart(&reason, task, now());
         }
         Ok(())
     }

@@ -1,19 +1,15 @@
 //! What has to be in place before a task starts.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::{fchown, lchown};
-use std::path::Path;
-
 use muster_model::allocation::Allocation;
 use muster_model::job::Task;
 
-use crate::alloc_dir::{AllocDir, normalize};
+use crate::alloc_dir::AllocDir;
 use crate::config::Config;
+use crate::confined::{Owner, TaskFiles};
 use crate::driver;
-use crate::files::failed;
 use crate::sandbox::secrets;
-use crate::supervisor::Account;
+
+const PAYLOAD_MODE: u32 = 0o644;
 
 /// Builds a task's directories. This is done for every task before the first one starts.
 pub(super) fn prepare(
@@ -40,14 +36,28 @@ pub(super) fn prepare(
     let payload = &allocation.job().payload.0;
     match &task.dispatch_payload {
         Some(wanted) if !wanted.file.is_empty() && !payload.is_empty() => {
-            let file = normalize(&Path::new("local").join(wanted.file.trim_start_matches('/')));
-            let file = file.ok_or("dispatch_payload.file escapes the task's directory")?;
-            let path = dir.task(&task.name).join(file);
-            write_payload(&path, payload, account.as_ref())
-                .map_err(|error| failed("write", &path)(error).to_string())
+            let files = files(config, task, dir)?;
+            let place = files.place(&format!("local/{}", wanted.file));
+            let written =
+                place.and_then(|place| files.write(&place, PAYLOAD_MODE, &mut &payload[..]));
+            written
+                .map_err(|error| format!("cannot write the payload to {:?}: {error}", wanted.file))
         }
         _ => Ok(()),
     }
+}
+
+pub(super) fn files(config: &Config, task: &Task, dir: &AllocDir) -> Result<TaskFiles, String> {
+    let account = driver::owner(config, task)?;
+    Ok(TaskFiles {
+        dir: dir.clone(),
+        task: task.name.clone(),
+        isolated: driver::is_isolated(task),
+        owner: Owner {
+            user: account.as_ref().map(|it| it.user),
+            group: account.as_ref().map(|it| it.group),
+        },
+    })
 }
 
 /// Something that the task's author counts on, and without which it must not run.
@@ -57,8 +67,6 @@ fn missing_feature(task: &Task) -> Option<&'static str> {
         .iter()
         .chain(task.default_identity.as_deref());
     let needs = [
-        (!task.templates.is_empty(), "`template`"),
-        (!task.artifacts.is_empty(), "`artifact`"),
         (!task.secrets.is_empty(), "`secret`"),
         (task.vault.is_some(), "`vault`"),
         (task.csi_plugin.is_some(), "`csi_plugin`"),
@@ -71,15 +79,4 @@ fn missing_feature(task: &Task) -> Option<&'static str> {
     needs
         .into_iter()
         .find_map(|(needed, name)| needed.then_some(name))
-}
-
-fn write_payload(path: &Path, payload: &[u8], owner: Option<&Account>) -> std::io::Result<()> {
-    let (user, group) = (owner.map(|o| o.user), owner.map(|o| o.group));
-    if let Some(parent) = path.parent() {
-        fs::create_dir_all(parent)?;
-        lchown(parent, user, group)?;
-    }
-    let mut file = File::create(path)?;
-    fchown(&file, user, group)?;
-    file.write_all(payload)
 }

@@ -6,77 +6,97 @@ use muster_model::task_state::TaskEvent;
 use muster_model::time::{Span, Timestamp};
 
 use super::lifecycle::{Tasks, is_poststop};
+use super::task::TaskRecord;
 use super::{Runner, events, setup};
-use crate::driver::{Exit, Failure, Launch, signal_number};
-use crate::{files, lock, now, sandbox};
+use crate::driver::{Exit, Failure, signal_number};
+use crate::{files, now};
 
 impl Runner {
     /// Makes every move that is possible now.
     pub(super) async fn advance(&mut self) {
         let allocation = self.orders.allocation.clone();
         if self.saved.is_none() {
-            self.prepare(&allocation);
+            self.build(&allocation);
         }
         loop {
             let before = self.progress.clone();
+            self.take_over(&allocation);
             self.consider_teardown(&allocation);
             for task in &allocation.group().tasks {
                 self.step(&allocation, task).await;
+                self.tend(task);
                 // A task that could not start spares its siblings the attempt.
                 self.consider_teardown(&allocation);
             }
-            if self.progress == before {
+            self.review_services(&allocation);
+            if !self.hear_errands() && self.progress == before {
                 break;
             }
         }
         if self.is_wanted() && self.is_free_to_start() {
-            let progress = &mut self.progress;
-            if let Some(time) = progress
-                .trial
-                .review(&allocation, &mut progress.tasks, now())
+            self.progress.prepared |= self.is_prepared(&allocation);
+            let (checks, progress) = (self.checks_pass_since(), &mut self.progress);
+            if let Some(time) =
+                progress
+                    .trial
+                    .review(&allocation, &mut progress.tasks, &checks, now())
             {
                 self.wake_at(time);
             }
         }
     }
 
-    fn is_wanted(&self) -> bool {
+    pub(super) fn is_wanted(&self) -> bool {
         self.orders.allocation.is_live() && !self.orders.standing.abandoned
     }
 
-    fn has_begun(&self) -> bool {
+    pub(super) fn has_begun(&self) -> bool {
         let mut tasks = self.progress.tasks.values();
         tasks.any(|task| task.state.started.is_some())
     }
 
-    fn is_free_to_start(&self) -> bool {
+    pub(super) fn is_free_to_start(&self) -> bool {
         let standing = self.orders.standing;
-        self.reattached || (standing.confirmed && (standing.cleared || self.has_begun()))
+        self.reattached
+            || (standing.confirmed && (standing.cleared || self.has_begun()) && self.has_disk())
     }
 
-    fn prepare(&mut self, allocation: &Allocation) {
+    /// Whether the tasks that come first have all that they need.
+    fn is_prepared(&self, allocation: &Allocation) -> bool {
+        let tasks = Tasks(allocation.group(), &self.progress.tasks);
+        let is_set = |(task, record): (&Task, &TaskRecord)| {
+            record.had_turn || !tasks.may_start(task) || self.is_provided(task)
+        };
+        self.progress.built && self.progress.teardown.is_none() && tasks.working().all(is_set)
+    }
+
+    /// Makes the directories. That is done again after a reboot, which took what was in memory.
+    fn build(&mut self, allocation: &Allocation) {
         // A task that the next agent could not find again must not start.
         let saved = self.store.save_allocation(allocation);
         let saved = saved.map_err(|error| error.to_string());
-        if self.progress.prepared || self.progress.teardown.is_some() || !self.is_wanted() {
+        if self.progress.teardown.is_some() || !self.is_wanted() {
             return;
         }
         if self.reattached {
-            self.progress.prepared = true;
+            self.progress.built = true;
             return;
         }
-        let mut prepared = true;
+        let is_first = !std::mem::replace(&mut self.progress.built, true);
         for task in &allocation.group().tasks {
             let built = (saved.clone())
                 .and_then(|()| setup::prepare(&self.node.config, allocation, task, &self.dir));
             let record = self.record(&task.name);
-            record.state.record(events::setup());
-            if let Err(problem) = built {
+            if is_first {
+                record.state.record(events::setup());
+            }
+            if let Err(problem) = built
+                && !record.is_dead()
+            {
                 record.not_started(&Failure::Setup(problem), now());
-                prepared = false;
+                self.progress.built = false;
             }
         }
-        self.progress.prepared = prepared;
     }
 
     pub(super) fn tell_living(&mut self, event: &TaskEvent) {
@@ -98,9 +118,11 @@ impl Runner {
             let cause = Tasks(group, &self.progress.tasks).cause_to_stop();
             match cause.or_else(|| self.cut_off_too_long(allocation)) {
                 Some(event) => self.tell_living(&event),
-                None if self.progress.prepared => return,
+                None if self.progress.built => return,
                 None => {}
             }
+        } else if Tasks(group, &self.progress.tasks).cause_to_stop().is_none() && self.lingers() {
+            return;
         }
         self.progress.teardown = Some(now() + self.delay(group.shutdown_delay()));
     }
@@ -137,7 +159,9 @@ impl Runner {
                 self.record(&task.name).finish(now());
             }
             Some(time) if !is_poststop(task) => self.stop_in_turn(allocation, task, time),
-            _ if self.is_ready(allocation, task) => self.start(allocation, task).await,
+            _ if self.is_ready(allocation, task) && self.provide(allocation, task).await => {
+                self.start(task).await;
+            }
             _ => {}
         }
         if let Some(ending) = self.record(&task.name).ending
@@ -181,44 +205,6 @@ impl Runner {
         }
     }
 
-    async fn start(&mut self, allocation: &Allocation, task: &Task) {
-        let (node, dir) = (self.node.clone(), self.dir.clone());
-        let fingerprint = node.fingerprint.borrow().clone();
-        let run_dir = self.store.run_dir(&task.name);
-        let notices = std::sync::Mutex::new(Vec::new());
-        let started = async {
-            let driver = node.drivers.get(task.driver.as_str()).ok_or_else(|| {
-                Failure::Driver(format!("driver {:?} is not enabled here", task.driver))
-            })?;
-            let launch = Launch {
-                config: &node.config,
-                node: &fingerprint,
-                allocation,
-                task,
-                devices: &node.devices,
-                variables: &Default::default(),
-                dir: &dir,
-                run_dir: &run_dir,
-            };
-            let network = sandbox::establish(&node, allocation).await;
-            network.map_err(Failure::Setup)?;
-            let notice = |text: String| lock(&notices).push(events::driver(&text));
-            driver.fetch(&launch, &notice).await?;
-            driver.start(launch).await
-        };
-        let started = started.await;
-        for event in lock(&notices).drain(..) {
-            self.record(&task.name).state.record(event);
-        }
-        match started {
-            Err(failure @ Failure::Passing(_)) => {
-                self.record(&task.name).stumbled(&failure, task, now())
-            }
-            Ok(process) => self.adopt(&task.name, process),
-            Err(failure) => self.record(&task.name).not_started(&failure, now()),
-        }
-    }
-
     pub(super) fn exited(&mut self, name: &str, exit: Option<Exit>) {
         self.processes.remove(name);
         let allocation = self.orders.allocation.clone();
@@ -230,6 +216,7 @@ impl Runner {
         record.exited(exit, (task, allocation.job().job_type()), wanted, now());
         if !record.is_dead() {
             self.forget_run(name);
+            self.prepare_restart(task);
         }
     }
 

@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_model::allocation::{Allocation, Template};
+use muster_model::allocation::{Allocation, HandOver, Template};
 use muster_model::id::AllocId;
 use muster_model::job::packed::Packed;
+use muster_model::service::Instance;
 use muster_model::time::Timestamp;
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
 use super::health::Trial;
 use super::lifecycle::Records;
+use crate::disk::Donor;
 use crate::driver::Drivers;
 use crate::files::{self, FileError, Outlast, PRIVATE};
 
@@ -28,7 +30,14 @@ const RUNS: &str = "runs";
 #[serde(default)]
 pub(super) struct Progress {
     pub(super) tasks: Records,
+    /// The directories are there.
+    pub(super) built: bool,
+    /// All is done but starting the tasks.
     pub(super) prepared: bool,
+    pub(super) hand_over: HandOver,
+    /// Set while an inherited disk is being put in place.
+    pub(super) installing: Option<Donor>,
+    pub(super) services: Vec<Instance>,
     /// Set once the allocation is ending: when its tasks may be stopped.
     pub(super) teardown: Option<Timestamp>,
     pub(super) trial: Trial,
@@ -91,6 +100,11 @@ impl Store {
 
     pub(super) fn save_progress(&self, progress: &Progress) -> Result<(), FileError> {
         files::save(&self.path.join(PROGRESS), progress, Outlast::Process)
+    }
+
+    /// For what has to be finished even after a power cut.
+    pub(super) fn save_intent(&self, progress: &Progress) -> Result<(), FileError> {
+        files::save(&self.path.join(PROGRESS), progress, Outlast::PowerLoss)
     }
 
     /// Kills whatever still runs, for when nothing else is known about the allocation.

@@ -1,7 +1,7 @@
 //! One task's passage from pending to dead, over as many runs as it takes.
 
 use muster_model::job::{JobType, Task};
-use muster_model::task_state::{TaskPhase, TaskState};
+use muster_model::task_state::{TaskEvent, TaskPhase, TaskState};
 use muster_model::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,9 @@ pub(super) struct TaskRecord {
     pub(super) state: TaskState,
     /// It has had its turn in the group's start order, so restarts need not wait for others.
     pub(super) had_turn: bool,
+    pub(super) has_artifacts: bool,
+    /// Its templates' files have been written.
+    pub(super) has_templates: bool,
     pub(super) start_after: Option<Timestamp>,
     pub(super) ending: Option<Ending>,
     attempts: Attempts,
@@ -23,11 +26,20 @@ pub(super) struct TaskRecord {
 /// The agent is ending the current run.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ending {
-    pub(super) restart: bool,
+    sequel: Sequel,
     pub(super) signal_at: Timestamp,
     /// Not stored: a restarted agent cannot know whether its order arrived.
     #[serde(skip)]
     pub(super) signalled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Sequel {
+    Stop,
+    Restart,
+    /// A restart that counts as a failure, so it is up to the `restart` block.
+    Retry,
 }
 
 impl TaskRecord {
@@ -62,16 +74,32 @@ impl TaskRecord {
     }
 
     /// For a failure that may not happen again.
-    pub(super) fn stumbled(&mut self, failure: &Failure, task: &Task, now: Timestamp) {
-        self.state.record(events::not_started(failure));
+    pub(super) fn stumbled(&mut self, event: TaskEvent, task: &Task, now: Timestamp) {
+        self.state.record(event);
         self.retry(task, now, now);
     }
 
+    /// Ends the task for good, whether or not it runs.
+    pub(super) fn fail(&mut self, event: TaskEvent, now: Timestamp) {
+        self.state.record(events::failing(event));
+        if !self.is_running() {
+            self.finish(now);
+        } else if self
+            .ending
+            .is_none_or(|ending| ending.sequel != Sequel::Stop)
+        {
+            self.end_run(Sequel::Stop, now);
+        }
+    }
+
     /// Its process went with the machine, or with its supervisor, while no agent was watching.
-    pub(super) fn vanished(&mut self) {
+    pub(super) fn vanished(&mut self, now: Timestamp) {
         self.state.record(events::not_restored());
         self.state.phase = TaskPhase::Pending;
         self.ending = None;
+        if self.state.failed {
+            self.finish(now);
+        }
     }
 
     pub(super) fn stop(&mut self, timeout: Span, delay: Span, now: Timestamp) {
@@ -79,19 +107,22 @@ impl TaskRecord {
         if !self.is_running() {
             return self.finish(now);
         }
-        if delay > Span::ZERO {
-            self.state.record(events::shutdown_delay(delay));
-        }
-        self.end_run(false, now + delay);
+        self.end_run_after(Sequel::Stop, delay, now);
     }
 
-    pub(super) fn restart(&mut self, reason: &str, now: Timestamp) {
+    pub(super) fn restart(&mut self, reason: &str, task: &Task, now: Timestamp) {
         self.state.record(events::restart_requested(reason));
         if self.is_running() {
-            self.end_run(true, now);
+            self.end_run_after(Sequel::Restart, task.shutdown_delay, now);
         } else {
             self.run_again(Span::ZERO, "", false, now);
         }
+    }
+
+    /// For a task that runs, but not well.
+    pub(super) fn restart_as_failed(&mut self, reason: &str, task: &Task, now: Timestamp) {
+        self.state.record(events::restart_requested(reason));
+        self.end_run_after(Sequel::Retry, task.shutdown_delay, now);
     }
 
     /// `wanted` is false while the allocation is being torn down.
@@ -106,8 +137,9 @@ impl TaskRecord {
         let time = exit.map_or(now, |exit| exit.time);
         let meant_to_end = !task.is_sidecar() && (job_type.is_batch() || task.hook().is_some());
         let done = meant_to_end && exit.is_some_and(|exit| exit.code == 0);
-        match self.ending.take() {
-            Some(ending) if ending.restart && wanted => self.run_again(Span::ZERO, "", false, now),
+        match self.ending.take().map(|ending| ending.sequel) {
+            Some(Sequel::Restart) if wanted => self.run_again(Span::ZERO, "", false, now),
+            Some(Sequel::Retry) if wanted => self.retry(task, time, now),
             Some(_) => {
                 self.state.record(events::killed());
                 self.finish(time);
@@ -137,9 +169,17 @@ impl TaskRecord {
         self.start_after = None;
     }
 
-    fn end_run(&mut self, restart: bool, signal_at: Timestamp) {
+    /// The task's services are withdrawn at once, so its traffic can drain during `delay`.
+    fn end_run_after(&mut self, sequel: Sequel, delay: Span, now: Timestamp) {
+        if delay > Span::ZERO {
+            self.state.record(events::shutdown_delay(delay));
+        }
+        self.end_run(sequel, now + delay);
+    }
+
+    fn end_run(&mut self, sequel: Sequel, signal_at: Timestamp) {
         self.ending = Some(Ending {
-            restart,
+            sequel,
             signal_at,
             signalled: false,
         });

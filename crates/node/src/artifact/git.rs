@@ -1,0 +1,171 @@
+//! Checking a repository out with the machine's `git`, in a directory that no task can reach.
+
+use std::fs::{OpenOptions, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::process::Stdio;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, copy, sink};
+use tokio::process::Command;
+
+use super::Source;
+use crate::files::PRIVATE;
+
+pub(super) const WORK_TREE: &str = "tree";
+const KEY_FILE: &str = "key";
+/// Leaves out those that read the node's own files or run commands.
+const PROTOCOLS: &str = "http:https:git:ssh";
+const INHERITED: [&str; 9] = [
+    "PATH",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+];
+const MAX_COMPLAINT_BYTES: u64 = 2048;
+
+/// The checkout is at [`WORK_TREE`] in the directory that is returned.
+pub(super) async fn check_out(
+    source: &Source,
+    insecure: bool,
+    scratch: &Path,
+) -> Result<TempDir, String> {
+    let mut builder = tempfile::Builder::new();
+    let home = builder
+        .prefix(".git")
+        .permissions(Permissions::from_mode(PRIVATE))
+        .tempdir_in(scratch);
+    let home = home.map_err(|error| format!("cannot store it: {error}"))?;
+    let git = Git {
+        home: home.path(),
+        source,
+        insecure,
+    };
+    if let Some(key) = source.option("sshkey") {
+        let key = STANDARD
+            .decode(key.trim())
+            .map_err(|_| "its sshkey is not base64")?;
+        let file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(git.home.join(KEY_FILE));
+        file.and_then(|mut file| file.write_all(&key))
+            .map_err(|error| format!("cannot store its sshkey: {error}"))?;
+    }
+    let (reference, depth) = (
+        source.option("ref"),
+        source.option("depth").filter(|depth| *depth != "0"),
+    );
+    if reference.is_some_and(|reference| reference.starts_with('-')) {
+        return Err("its ref cannot start with a dash".into());
+    }
+    let mut clone = vec!["clone", "--quiet"];
+    if let Some(depth) = depth {
+        clone.extend(["--depth", depth]);
+        clone.extend(
+            reference
+                .into_iter()
+                .flat_map(|reference| ["--branch", reference]),
+        );
+    }
+    clone.extend(["--", source.url.as_str(), WORK_TREE]);
+    git.run(&clone).await?;
+    if let Some(reference) = reference.filter(|_| depth.is_none()) {
+        git.run(&["-C", WORK_TREE, "checkout", "--quiet", reference, "--"])
+            .await?;
+    }
+    git.run(&[
+        "-C",
+        WORK_TREE,
+        "submodule",
+        "--quiet",
+        "update",
+        "--init",
+        "--recursive",
+    ])
+    .await?;
+    Ok(home)
+}
+
+struct Git<'a> {
+    home: &'a Path,
+    source: &'a Source,
+    insecure: bool,
+}
+
+/// Git's helpers outlive it if it alone is killed.
+struct ProcessGroup(Option<Pid>);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0 {
+            let _ = killpg(leader, Signal::SIGKILL);
+        }
+    }
+}
+
+impl Git<'_> {
+    async fn run(&self, arguments: &[&str]) -> Result<(), String> {
+        let mut command = Command::new("git");
+        command.args(arguments).current_dir(self.home).env_clear();
+        command.envs(
+            INHERITED
+                .iter()
+                .filter_map(|name| Some((name, std::env::var_os(name)?))),
+        );
+        command
+            .env("HOME", self.home)
+            .env("GIT_TERMINAL_PROMPT", "0")
+            .env("GIT_ALLOW_PROTOCOL", PROTOCOLS);
+        let identity = self
+            .source
+            .option("sshkey")
+            .map(|_| format!(" -i \"$HOME/{KEY_FILE}\""));
+        command.env(
+            "GIT_SSH_COMMAND",
+            format!("ssh -o BatchMode=yes{}", identity.unwrap_or_default()),
+        );
+        command.envs(self.insecure.then_some(("GIT_SSL_NO_VERIFY", "1")));
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .process_group(0);
+        let broken = |error| format!("cannot run git: {error}");
+        let mut child = command.spawn().map_err(broken)?;
+        let mut group = ProcessGroup(
+            child
+                .id()
+                .and_then(|id| id.try_into().ok())
+                .map(Pid::from_raw),
+        );
+        let mut complaint = Vec::new();
+        if let Some(mut stderr) = child.stderr.take() {
+            (&mut stderr)
+                .take(MAX_COMPLAINT_BYTES)
+                .read_to_end(&mut complaint)
+                .await
+                .map_err(broken)?;
+            copy(&mut stderr, &mut sink()).await.map_err(broken)?;
+        }
+        let status = child.wait().await.map_err(broken)?;
+        group.0 = None;
+        if status.success() {
+            return Ok(());
+        }
+        let complaint = String::from_utf8_lossy(&complaint)
+            .replace(self.source.url.as_str(), &self.source.shown());
+        Err(format!("git failed: {}", complaint.trim()))
+    }
+}

@@ -1,0 +1,155 @@
+//! `artifact` blocks: fetching files, archives and repositories into a task's directory.
+
+mod download;
+mod git;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use muster_model::job::{Artifact, TextMap};
+use percent_encoding::percent_decode_str;
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use self::unpack::{Format, Unpacker};
+use crate::alloc_dir::normalize;
+use crate::confined::TaskFiles;
+
+/// For one artifact, from its first request to its last file.
+const TIMEOUT: Duration = Duration::from_mins(30);
+/// For a download, and again for what it unpacks to.
+const MAX_BYTES: u64 = 100 << 30;
+const MAX_ENTRIES: u64 = 100_000;
+/// Hosts whose addresses name git repositories even without `git::`.
+const FORGES: [&str; 3] = ["github.com/", "gitlab.com/", "bitbucket.org/"];
+/// What is meant for the node, even if it is written in the URL's query.
+const OPTIONS: [&str; 6] = ["archive", "checksum", "filename", "ref", "depth", "sshkey"];
+
+/// An `artifact` block's `source`, taken apart.
+struct Source {
+    url: Url,
+    is_git: bool,
+    /// What follows `//`: the one directory of an archive or repository that is wanted.
+    part: PathBuf,
+    options: TextMap,
+}
+
+impl Source {
+    fn parse(artifact: &Artifact) -> Result<Self, String> {
+        let written = artifact.source().trim();
+        let (forced, address) = match written.split_once("::") {
+            Some((getter, rest)) if getter.chars().all(char::is_alphanumeric) => (getter, rest),
+            _ => ("", written),
+        };
+        let on_forge = FORGES.iter().any(|forge| address.starts_with(forge));
+        let scp_like = address
+            .split_once(':')
+            .filter(|(host, _)| host.contains('@') && !host.contains('/'));
+        let url = match scp_like {
+            Some((host, path)) => {
+                Url::parse(&format!("ssh://{host}/{}", path.trim_start_matches('/')))
+            }
+            None if on_forge => Url::parse(&format!("https://{address}")),
+            None => Url::parse(address),
+        };
+        let mut url = url.map_err(|error| format!("its source is not a URL: {error}"))?;
+        let is_git = forced == "git" || on_forge || matches!(url.scheme(), "git" | "ssh");
+        if !matches!(forced, "" | "git" | "http" | "https") {
+            return Err(format!("muster fetches with HTTP and git, not {forced}"));
+        }
+        let mut part = PathBuf::new();
+        if let Some((path, below)) = url.path().to_owned().split_once("//") {
+            let below = percent_decode_str(below).decode_utf8_lossy();
+            part = normalize(Path::new(&*below))
+                .ok_or("what follows // in its source leads out of it")?;
+            url.set_path(path);
+        }
+        let mut options: TextMap = url.query_pairs().into_owned().collect();
+        options.extend(artifact.options.clone());
+        options.retain(|name, _| OPTIONS.contains(&name.as_str()));
+        // The rest of the query stays as it was written, which a signature in it may depend on.
+        let pairs = url.query().unwrap_or_default().split('&');
+        let is_foreign = |pair: &&str| {
+            !pair.is_empty() && !OPTIONS.contains(&pair.split('=').next().unwrap_or(pair))
+        };
+        let query = pairs.filter(is_foreign).collect::<Vec<_>>().join("&");
+        url.set_query(Some(query.as_str()).filter(|query| !query.is_empty()));
+        for (name, value) in artifact
+            .options
+            .iter()
+            .filter(|(name, _)| !OPTIONS.contains(&name.as_str()))
+        {
+            url.query_pairs_mut().append_pair(name, value);
+        }
+        Ok(Self {
+            url,
+            is_git,
+            part,
+            options,
+        })
+    }
+
+    fn option(&self, name: &str) -> Option<&str> {
+        self.options
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
+    }
+
+    /// The last part of the URL's path.
+    fn file_name(&self) -> String {
+        let last = self.url.path().rsplit('/').next().unwrap_or_default();
+        percent_decode_str(last).decode_utf8_lossy().into_owned()
+    }
+
+    /// Without the credentials and the query, which may be secrets.
+    fn shown(&self) -> String {
+        let url = &self.url;
+        format!(
+            "{}://{}",
+            url.scheme(),
+            &url[url::Position::BeforeHost..url::Position::AfterPath]
+        )
+    }
+}
+
+/// `artifact` has its `${…}` filled in. Dropping the future stops the work.
+pub(crate) async fn fetch(artifact: &Artifact, files: TaskFiles) -> Result<(), String> {
+    let source = Source::parse(artifact)
+        .map_err(|problem| format!("cannot fetch an artifact: {problem}"))?;
+    let fetched = tokio::time::timeout(TIMEOUT, install(artifact, &source, files)).await;
+    let fetched = fetched.unwrap_or_else(|_| Err(format!("it took more than {TIMEOUT:?}")));
+    fetched.map_err(|problem| format!("cannot fetch {}: {problem}", source.shown()))
+}
+
+async fn install(artifact: &Artifact, source: &Source, files: TaskFiles) -> Result<(), String> {
+    let destination = files.place(artifact.destination());
+    let destination = destination.map_err(|error| format!("its destination: {error}"))?;
+    let stop = CancellationToken::new();
+    let _stop_when_dropped = stop.clone().drop_guard();
+    let scratch = files.dir.root().to_owned();
+    let mut unpacker = Unpacker::new(files, destination, source.part.clone(), stop);
+    let unpacked = if source.is_git {
+        let checkout = git::check_out(source, artifact.insecure(), &scratch).await?;
+        spawn_blocking(move || unpacker.tree(&checkout.path().join(git::WORK_TREE))).await
+    } else {
+        let url_name = source.file_name();
+        let (format, stem) = Format::of(&url_name, source.option("archive"))?;
+        let name = match source.option("filename").unwrap_or(stem) {
+            _ if artifact.mode() == "file" => None,
+            "" if !format.is_archive() => {
+                return Err("its URL names no file; set mode = \"file\"".into());
+            }
+            name => Some(name.to_owned()),
+        };
+        let file = download::download(source, artifact, &scratch).await?;
+        spawn_blocking(move || unpacker.download(file, format, name.as_deref())).await
+    };
+    unpacked
+        .map_err(|error| error.to_string())?
+        .map_err(|error| error.to_string())
+}

@@ -1,0 +1,344 @@
+//! Asking another node for passes until one is final: ahead of time, after breaks, and for only so long.
+
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::http::{Request, Response, StatusCode, header};
+use bytes::{Buf, Bytes};
+use futures::StreamExt;
+use muster_api::link::DiskSource;
+use muster_model::allocation::Allocation;
+use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, interval_at, timeout};
+
+use super::receive::Break;
+use super::serve::CHUNKS_IN_FLIGHT;
+use super::{Gauge, Staging, TOKEN_HEADER, Wish};
+use crate::alloc_dir::AllocDir;
+use crate::node::Shared;
+use crate::web;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A source sends something every second unless it waits for its own disk.
+const MAX_SILENCE: Duration = Duration::from_mins(1);
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+/// A pass ahead that takes longer leaves enough changes behind to be worth another.
+const QUICK_PASS: Duration = Duration::from_secs(1);
+const MAX_PASSES_AHEAD: u32 = 3;
+const MAX_REFUSAL_BYTES: usize = 1024;
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct Terms {
+    pub(crate) source: DiskSource,
+    /// The predecessors have ended, so the source is the right one and should have stopped writing.
+    pub(crate) settled: bool,
+}
+
+pub(crate) enum Stage {
+    /// What has crossed the network so far.
+    Moving {
+        files: u64,
+        bytes: u64,
+    },
+    /// Nothing more is gained by the predecessor's running on.
+    CopiedAhead,
+    /// It is being tried again.
+    Interrupted(String),
+    /// All is staged and synced. `last_bytes` of `bytes` were sent after the predecessor's end.
+    Arrived {
+        files: usize,
+        bytes: u64,
+        last_bytes: u64,
+    },
+    Unavailable(String),
+    /// This node cannot store it.
+    Failed(String),
+}
+
+pub(crate) struct Fetch {
+    node: Arc<Shared>,
+    heir: Allocation,
+    files: u64,
+    bytes: u64,
+    last_bytes: u64,
+    /// The last pass over a direct connection broke, so the next goes through a server.
+    relayed: bool,
+}
+
+enum Setback {
+    Passing(String),
+    Gone(String),
+    Disk(String),
+}
+
+impl Fetch {
+    pub(crate) fn new(node: Arc<Shared>, heir: Allocation) -> Self {
+        Self {
+            node,
+            heir,
+            files: 0,
+            bytes: 0,
+            last_bytes: 0,
+            relayed: false,
+        }
+    }
+
+    pub(crate) async fn run<F: Future<Output = ()>>(
+        mut self,
+        terms: watch::Receiver<Terms>,
+        tell: impl Fn(Stage) -> F,
+    ) {
+        let end = self.persist(terms, &tell).await;
+        tell(end.unwrap_or_else(Stage::Failed)).await;
+    }
+
+    async fn persist<F: Future<Output = ()>>(
+        &mut self,
+        mut watched: watch::Receiver<Terms>,
+        tell: &impl Fn(Stage) -> F,
+    ) -> Result<Stage, String> {
+        let path = AllocDir::new(&self.node.config.alloc_dir, self.heir.id()).staging();
+        let mut staging = blocking(move || Staging::open(&path))
+            .await?
+            .map_err(|error| error.to_string())?;
+        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
+        let (mut passes_ahead, mut retry) = (0, FIRST_RETRY);
+        // The allocation of which the staged copy is a final one, and since when nothing has come.
+        let (mut whole, mut stalled) = (None, None);
+        loop {
+            let Terms { source, settled } = watched.borrow_and_update().clone();
+            let is_whole = whole == Some(source.allocation);
+            if settled && is_whole {
+                let (files, bytes, last_bytes) =
+                    (staging.inventory.len(), self.bytes, self.last_bytes);
+                return Ok(Stage::Arrived {
+                    files,
+                    bytes,
+                    last_bytes,
+                });
+            }
+            if !settled && (is_whole || passes_ahead >= MAX_PASSES_AHEAD) {
+                tell(Stage::CopiedAhead).await;
+                watched.changed().await.map_err(|error| error.to_string())?;
+                continue;
+            }
+            let (began, gauge) = (Instant::now(), Arc::new(Gauge::default()));
+            let result;
+            (staging, result) = self.pass(staging, &source, &gauge, tell).await?;
+            let (is_final, files, bytes) = (
+                gauge.is_final.load(Relaxed),
+                gauge.files.load(Relaxed),
+                gauge.bytes.load(Relaxed),
+            );
+            self.files += files;
+            self.bytes += bytes;
+            self.last_bytes += if is_final { bytes } else { 0 };
+            whole = (is_final && result.is_ok()).then_some(source.allocation);
+            let problem = match result {
+                Ok(()) if is_final => continue,
+                Ok(()) if !settled => {
+                    passes_ahead += if began.elapsed() < QUICK_PASS {
+                        MAX_PASSES_AHEAD
+                    } else {
+                        1
+                    };
+                    continue;
+                }
+                Ok(()) => "its tasks are still running".into(),
+                Err(Setback::Disk(problem)) => return Err(problem),
+                Err(Setback::Gone(problem)) if settled => return Ok(Stage::Unavailable(problem)),
+                Err(Setback::Passing(problem) | Setback::Gone(problem)) => problem,
+            };
+            if is_final && files + bytes > 0 {
+                (stalled, retry) = (Some(Instant::now()), FIRST_RETRY);
+            }
+            if !settled {
+                // The predecessor is not kept running for a copy that does not work.
+                tell(Stage::CopiedAhead).await;
+            } else if stalled.get_or_insert(began).elapsed() >= patience.to_duration() {
+                return Ok(Stage::Unavailable(format!(
+                    "nothing came within the migrate_timeout of {patience}: {problem}"
+                )));
+            } else {
+                tell(Stage::Interrupted(problem)).await;
+            }
+            let _ = timeout(retry, watched.changed()).await;
+            retry = (retry * 2).min(LONGEST_RETRY);
+        }
+    }
+
+    async fn pass<F: Future<Output = ()>>(
+        &mut self,
+        staging: Staging,
+        source: &DiskSource,
+        gauge: &Arc<Gauge>,
+        tell: &impl Fn(Stage) -> F,
+    ) -> Result<(Staging, Result<(), Setback>), String> {
+        let tasks = self
+            .heir
+            .group()
+            .tasks
+            .iter()
+            .map(|task| task.name.clone())
+            .collect();
+        let encode = move || {
+            (
+                rmp_serde::to_vec_named(&Wish {
+                    tasks,
+                    inventory: &staging.inventory,
+                }),
+                staging,
+            )
+        };
+        let (wish, mut staging) = blocking(encode).await?;
+        let body = match self
+            .ask(source, wish.map_err(|error| error.to_string())?.into())
+            .await
+        {
+            Ok(body) => body,
+            Err(setback) => return Ok((staging, Err(setback))),
+        };
+        let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let silence = self.silence();
+        let feed = async move {
+            let mut body = body.into_data_stream();
+            while let Ok(Some(Ok(chunk))) = timeout(silence, body.next()).await
+                && sender.send(chunk).await.is_ok()
+            {}
+        };
+        let narrate = async {
+            let mut ticks = interval_at(Instant::now() + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
+            loop {
+                ticks.tick().await;
+                let (files, bytes) = (
+                    self.files + gauge.files.load(Relaxed),
+                    self.bytes + gauge.bytes.load(Relaxed),
+                );
+                tell(Stage::Moving { files, bytes }).await;
+            }
+        };
+        let shared = gauge.clone();
+        let receive = blocking(move || {
+            (
+                staging.receive(Chunks(chunks, Bytes::new()), &shared),
+                staging,
+            )
+        });
+        let (received, staging) = tokio::select! {
+            received = receive => received?,
+            ((), never) = futures::future::join(feed, narrate) => never,
+        };
+        self.relayed = received.is_err() && !self.relayed;
+        Ok((
+            staging,
+            received.map_err(|broken| match broken {
+                Break::Stream(problem) => Setback::Passing(problem),
+                Break::Disk(error) => Setback::Disk(error.to_string()),
+            }),
+        ))
+    }
+
+    fn silence(&self) -> Duration {
+        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
+        patience.to_duration().clamp(CONNECT_TIMEOUT, MAX_SILENCE)
+    }
+
+    /// Straight from the source if it can be reached, or else through a server.
+    async fn ask(&self, source: &DiskSource, wish: Bytes) -> Result<Body, Setback> {
+        let request = || {
+            Request::put(format!(
+                "/v1/client/allocation/{}/disk?heir={}",
+                source.allocation,
+                self.heir.id()
+            ))
+            .header(header::HOST, &source.address)
+            .header(TOKEN_HEADER, source.token.as_bytes())
+            .body(Body::from(wish.clone()))
+            .map_err(|error| error.to_string())
+        };
+        let direct = async {
+            let dialled = timeout(
+                CONNECT_TIMEOUT,
+                self.node.config.transport.dial_node(&source.address),
+            )
+            .await;
+            let socket = dialled
+                .map_err(io::Error::from)
+                .flatten()
+                .map_err(|error| error.to_string())?;
+            web::exchange(socket, request()?).await
+        };
+        let relayed = async {
+            let tunnel = self
+                .node
+                .tunnel
+                .borrow()
+                .clone()
+                .ok_or("no server can be reached")?;
+            tunnel
+                .forward(request()?)
+                .await
+                .map_err(|error| error.to_string())
+        };
+        let has_server = self.node.tunnel.borrow().is_some();
+        if !(self.relayed && has_server)
+            && let Ok(body) = self.answer(direct).await
+        {
+            return Ok(body);
+        }
+        self.answer(relayed).await
+    }
+
+    async fn answer(
+        &self,
+        asking: impl Future<Output = Result<Response<Body>, String>>,
+    ) -> Result<Body, Setback> {
+        let answered = async {
+            let response = asking.await.map_err(Setback::Passing)?;
+            let status = response.status();
+            if status == StatusCode::OK {
+                return Ok(response.into_body());
+            }
+            let reason = to_bytes(response.into_body(), MAX_REFUSAL_BYTES)
+                .await
+                .unwrap_or_default();
+            let reason = String::from_utf8_lossy(&reason).into_owned();
+            Err(if status == StatusCode::GONE {
+                Setback::Gone(reason)
+            } else {
+                Setback::Passing(reason)
+            })
+        };
+        let answered = timeout(self.silence(), answered).await;
+        answered.unwrap_or_else(|_| Err(Setback::Passing("its node does not answer".into())))
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, String> {
+    spawn_blocking(work)
+        .await
+        .map_err(|error| error.to_string())
+}
+
+/// What has arrived, and the rest of the chunk that is being read.
+struct Chunks(mpsc::Receiver<Bytes>, Bytes);
+
+impl Read for Chunks {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.1.is_empty() {
+            match self.0.blocking_recv() {
+                Some(chunk) => self.1 = chunk,
+                None => return Ok(0),
+            }
+        }
+        (&mut self.1).reader().read(buffer)
+    }
+}

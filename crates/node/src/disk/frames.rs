@@ -1,0 +1,156 @@
+//! The stream of a pass. Each frame is a 32-bit length, MessagePack, and the digest of all frames so
+//! far, so that nothing damaged, missing or out of order is ever acted on.
+
+use std::fs::Metadata;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::blocks::BLOCK_BYTES;
+use super::{Digest, digest};
+
+/// Holds the longest path that there can be.
+const MAX_FRAME_BYTES: usize = 128 << 10;
+
+/// Names are those of entries of the directory that was last entered. What a directory held before,
+/// and is not named between `Enter` and `Leave`, no longer exists.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Frame {
+    /// `is_final`: the source's tasks had ended before the pass began.
+    Begin {
+        is_final: bool,
+    },
+    Enter(Bytes),
+    Leave(Attributes),
+    /// A file of which the destination has the present version.
+    Unchanged(Bytes),
+    /// Followed by the blocks that differ, and then by `Close`.
+    Open(Bytes),
+    /// Followed by `length` bytes. The rest of the block is zeros.
+    Block {
+        index: u64,
+        length: usize,
+        digest: Digest,
+    },
+    Erase(u64),
+    Close {
+        size: u64,
+        attributes: Attributes,
+        stamp: Option<Digest>,
+    },
+    /// Another name for a file that came earlier.
+    Alias {
+        name: Bytes,
+        path: Bytes,
+    },
+    Link {
+        name: Bytes,
+        target: Bytes,
+        attributes: Attributes,
+    },
+    Pipe {
+        name: Bytes,
+        attributes: Attributes,
+    },
+    /// The source is busy, but has nothing to send.
+    Pulse,
+    /// The source cannot go on.
+    Fault(String),
+    End,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Attributes {
+    pub(super) mode: u32,
+    pub(super) user: u32,
+    pub(super) group: u32,
+    /// Seconds and nanoseconds.
+    pub(super) accessed: (i64, i64),
+    pub(super) modified: (i64, i64),
+}
+
+impl From<&Metadata> for Attributes {
+    fn from(metadata: &Metadata) -> Self {
+        Self {
+            mode: metadata.mode() & 0o7777,
+            user: metadata.uid(),
+            group: metadata.gid(),
+            accessed: (metadata.atime(), metadata.atime_nsec()),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+        }
+    }
+}
+
+pub(crate) struct Writer<W> {
+    pub(crate) stream: W,
+    so_far: blake3::Hasher,
+}
+
+impl<W: Write> Writer<W> {
+    pub(crate) fn new(stream: W) -> Self {
+        Self {
+            stream,
+            so_far: blake3::Hasher::new(),
+        }
+    }
+
+    pub(super) fn frame(&mut self, frame: &Frame) -> io::Result<()> {
+        self.body(&rmp_serde::to_vec_named(frame).map_err(io::Error::other)?)
+    }
+
+    pub(crate) fn body(&mut self, body: &[u8]) -> io::Result<()> {
+        let length = u32::try_from(body.len()).map_err(io::Error::other)?;
+        self.stream.write_all(&length.to_be_bytes())?;
+        self.stream.write_all(body)?;
+        self.stream
+            .write_all(&digest(self.so_far.update(body).finalize()).to_be_bytes())
+    }
+}
+
+pub(super) struct Reader<R> {
+    stream: R,
+    so_far: blake3::Hasher,
+    buffer: Vec<u8>,
+}
+
+impl<R: Read> Reader<R> {
+    pub(super) fn new(stream: R) -> Self {
+        Self {
+            stream,
+            so_far: blake3::Hasher::new(),
+            buffer: vec![0; BLOCK_BYTES],
+        }
+    }
+
+    pub(super) fn frame(&mut self) -> Result<Frame, String> {
+        let (mut length, mut check) = ([0; size_of::<u32>()], [0; size_of::<Digest>()]);
+        self.stream.read_exact(&mut length).map_err(cut_short)?;
+        let length = u32::from_be_bytes(length) as usize;
+        let body = self.buffer[..MAX_FRAME_BYTES]
+            .get_mut(..length)
+            .ok_or("a frame is too long")?;
+        self.stream.read_exact(body).map_err(cut_short)?;
+        self.stream.read_exact(&mut check).map_err(cut_short)?;
+        if digest(self.so_far.update(body).finalize()) != Digest::from_be_bytes(check) {
+            return Err("a frame fails its checksum".into());
+        }
+        rmp_serde::from_slice(body).map_err(|error| format!("a frame cannot be read: {error}"))
+    }
+
+    /// What follows a [`Frame::Block`].
+    pub(super) fn content(&mut self, length: usize, expected: Digest) -> Result<&[u8], String> {
+        let content = self.buffer.get_mut(..length).ok_or("a block is too long")?;
+        self.stream.read_exact(content).map_err(cut_short)?;
+        if digest(blake3::hash(content)) != expected {
+            return Err("a block fails its checksum".into());
+        }
+        Ok(content)
+    }
+}
+
+fn cut_short(_: io::Error) -> String {
+    "the stream broke off".into()
+}

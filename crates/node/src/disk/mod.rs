@@ -1,0 +1,72 @@
+//! Handing `alloc/data` and each task's `local/` from one allocation to the next.
+//!
+//! Between nodes there is one exchange, a *pass*: the destination lists the blocks that it has, and
+//! the source streams the tree with only the blocks that differ. The first copy, a copy that resumes
+//! and the changes after a copy ahead are all passes, and neither side keeps a journal.
+
+mod blocks;
+mod fetch;
+mod frames;
+mod install;
+mod receive;
+mod send;
+mod serve;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::fetch::{Fetch, Stage, Terms};
+pub(crate) use self::frames::Writer;
+pub(crate) use self::install::{Donor, install};
+pub(crate) use self::receive::{Gauge, Staging};
+pub(crate) use self::serve::serve;
+use crate::alloc_dir::SHARED;
+
+const TOKEN_HEADER: &str = "x-muster-disk-token";
+/// Files, directories and links in one disk.
+const MAX_ENTRIES: usize = 1_000_000;
+
+/// The first 128 bits of a BLAKE3 hash.
+type Digest = u128;
+
+fn digest(hash: blake3::Hash) -> Digest {
+    let mut first = [0; size_of::<Digest>()];
+    first.copy_from_slice(&hash.as_bytes()[..size_of::<Digest>()]);
+    Digest::from_le_bytes(first)
+}
+
+/// By each file's path in the stream.
+type Inventory = BTreeMap<Bytes, Held>;
+
+/// What the destination has of one file.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Held {
+    /// The source's name for the version that it has whole, if the source can tell when that changes.
+    stamp: Option<Digest>,
+    /// By position, without those that hold only zeros.
+    blocks: BTreeMap<u64, Digest>,
+}
+
+/// The request for a pass.
+#[derive(Serialize, Deserialize)]
+struct Wish<I> {
+    tasks: Vec<String>,
+    inventory: I,
+}
+
+/// Each directory that is handed over, as two names below the allocation's. In the stream, and
+/// while it is staged, it goes by the first.
+fn parts(tasks: &[String]) -> impl Iterator<Item = (&str, &str)> {
+    let locals = tasks.iter().map(|task| (task.as_str(), "local"));
+    [(SHARED, "data")].into_iter().chain(locals)
+}
+
+/// A path in the stream.
+fn join(directory: &[u8], name: &[u8]) -> Bytes {
+    [directory, b"/", name].concat().into()
+}

@@ -1,0 +1,38 @@
+//! The readers of what others wrote, callable on bytes.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use muster_model::job::Template;
+
+use crate::disk::{Gauge, Staging};
+use crate::template::{Setting, render};
+
+/// Renders a template that has no variables, files or answers to draw on.
+pub fn render_template(source: &[u8]) -> Option<String> {
+    let setting = Arc::new(Setting::default());
+    render(&Template::default(), source, &setting, &Arc::default())
+        .result
+        .ok()
+}
+
+/// Applies a disk's stream to `directory`, and must touch nothing outside it.
+pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), String> {
+    let mut staging = Staging::open(directory).map_err(|error| error.to_string())?;
+    staging
+        .receive(stream, &Gauge::default())
+        .map_err(|error| error.to_string())
+}
+
+/// Makes a stream whose checksums hold from arbitrary frames, which a fuzzer could not do by chance.
+/// Each frame is a byte for its length, then MessagePack.
+pub fn seal_frames(mut frames: &[u8]) -> Vec<u8> {
+    let mut writer = crate::disk::Writer::new(Vec::new());
+    while let Some((length, rest)) = frames.split_first()
+        && let Some((body, rest)) = rest.split_at_checked((*length).into())
+        && writer.body(body).is_ok()
+    {
+        frames = rest;
+    }
+    writer.stream
+}

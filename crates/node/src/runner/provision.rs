@@ -1,0 +1,416 @@
+//! What a task needs before each start, in order: its network, artifacts, templates and image.
+//! Templates are then kept up to date for as long as the task lives.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use muster_api::link::Asker;
+use muster_model::allocation::Allocation;
+use muster_model::environment::Environment;
+use muster_model::job::{Artifact, Task, Template, TextMap};
+use muster_model::node::Fingerprint;
+
+use super::errands::{Chore, Errand, News};
+use super::{Runner, events, setup};
+use crate::alloc_dir::AllocDir;
+use crate::confined::Owner;
+use crate::driver::{self, Failure, Launch, Process, signal_number};
+use crate::node::Shared;
+use crate::template::{Setting, Templates, Update};
+use crate::{artifact, now, sandbox};
+
+/// What a task has been provided with since the agent started.
+#[derive(Default)]
+pub(super) struct Supply {
+    has_network: bool,
+    /// From its templates, once all of them are rendered.
+    rendered: Option<TextMap>,
+    has_image: bool,
+}
+
+/// What a [`Launch`] borrows.
+struct Departure {
+    node: Arc<Shared>,
+    fingerprint: Arc<Fingerprint>,
+    allocation: Allocation,
+    task: Task,
+    variables: TextMap,
+    dir: AllocDir,
+    run_dir: PathBuf,
+}
+
+impl Departure {
+    fn launch(&self) -> Result<(&dyn driver::Driver, Launch<'_>), Failure> {
+        let (node, name) = (&self.node, self.task.driver.as_str());
+        let absent = || Failure::Driver(format!("driver {name:?} is not enabled here"));
+        let launch = Launch {
+            config: &node.config,
+            node: &self.fingerprint,
+            devices: &node.devices,
+            allocation: &self.allocation,
+            task: &self.task,
+            variables: &self.variables,
+            dir: &self.dir,
+            run_dir: &self.run_dir,
+        };
+        Ok((&**node.drivers.get(name).ok_or_else(absent)?, launch))
+    }
+}
+
+fn chore(task: &Task, chore: Chore) -> Errand {
+    Errand::Task(task.name.clone(), chore)
+}
+
+impl Runner {
+    fn supply(&mut self, task: &Task) -> &mut Supply {
+        self.supplies.entry(task.name.clone()).or_default()
+    }
+
+    /// Those that override the task's `env`.
+    pub(super) fn variables(&self, task: &Task) -> TextMap {
+        let supply = self.supplies.get(&task.name);
+        supply
+            .and_then(|it| it.rendered.clone())
+            .unwrap_or_default()
+    }
+
+    /// Runs `read` on the task's variables, as the task itself sees them.
+    pub(super) fn with_environment<T>(
+        &self,
+        task: &Task,
+        read: impl FnOnce(Environment<'_>) -> T,
+    ) -> T {
+        let (node, allocation) = (
+            self.node.fingerprint.borrow().clone(),
+            &self.orders.allocation,
+        );
+        read(driver::environment(
+            &self.node.config,
+            &node,
+            allocation,
+            task,
+            &self.dir,
+            &self.variables(task),
+        ))
+    }
+
+    /// Says whether the task can start now. If not, what it lacks is on its way.
+    pub(super) async fn provide(&mut self, allocation: &Allocation, task: &Task) -> bool {
+        if !self.supply(task).has_network {
+            if let Err(problem) = sandbox::establish(&self.node, allocation).await {
+                self.record(&task.name)
+                    .not_started(&Failure::Setup(problem), now());
+                return false;
+            }
+            self.supply(task).has_network = true;
+        }
+        let next = if !self.has_artifacts(task) {
+            Chore::Artifacts
+        } else if !task.templates.is_empty() && self.supply(task).rendered.is_none() {
+            Chore::Templates
+        } else if !self.supply(task).has_image {
+            Chore::Image
+        } else {
+            return true;
+        };
+        if !self.errands.has(&chore(task, next)) {
+            let begun = match next {
+                Chore::Artifacts => self.fetch_artifacts(task),
+                Chore::Templates => self.watch_templates(task),
+                _ => {
+                    self.fetch_image(task);
+                    Ok(())
+                }
+            };
+            if let Err(problem) = begun {
+                self.record(&task.name)
+                    .not_started(&Failure::Setup(problem), now());
+            }
+        }
+        false
+    }
+
+    fn has_artifacts(&self, task: &Task) -> bool {
+        task.artifacts.is_empty()
+            || self
+                .progress
+                .tasks
+                .get(&task.name)
+                .is_some_and(|it| it.has_artifacts)
+    }
+
+    /// Templates do not count, as they may wait for the very peers that wait for this. Nor does an
+    /// image that comes after them.
+    pub(super) fn is_provided(&self, task: &Task) -> bool {
+        let has_image = self.supplies.get(&task.name).is_some_and(|it| it.has_image);
+        self.has_artifacts(task) && (has_image || !task.templates.is_empty())
+    }
+
+    pub(super) async fn start(&mut self, task: &Task) {
+        let departure = self.departure(task);
+        let started = async {
+            let network = sandbox::establish(&departure.node, &departure.allocation).await;
+            network.map_err(Failure::Setup)?;
+            let (driver, launch) = departure.launch()?;
+            driver.start(launch).await
+        };
+        let started = started.await;
+        self.supply(task).has_image = false;
+        match started {
+            Ok(process) => self.adopt(&task.name, process),
+            Err(failure) => self.could_not_start(task, &failure),
+        }
+    }
+
+    fn could_not_start(&mut self, task: &Task, failure: &Failure) {
+        let record = self.record(&task.name);
+        match failure {
+            Failure::Passing(_) => record.stumbled(events::not_started(failure), task, now()),
+            _ => record.not_started(failure, now()),
+        }
+    }
+
+    /// Keeps up the templates of a task that an earlier agent started, and drops what is no longer needed.
+    pub(super) fn tend(&mut self, task: &Task) {
+        let record = self.record(&task.name);
+        let (is_dead, is_running) = (record.is_dead(), record.is_running());
+        if is_dead {
+            self.errands.stop_chores(&task.name);
+            self.supplies.remove(&task.name);
+        } else if is_running
+            && !task.templates.is_empty()
+            && !self.errands.has(&chore(task, Chore::Templates))
+            && let Err(problem) = self.watch_templates(task)
+        {
+            tracing::warn!(
+                "the templates of task {:?} are no longer kept up to date: {problem}",
+                task.name
+            );
+        }
+    }
+
+    /// Has a task that is to run again render its templates anew, if its `restart` block says so.
+    pub(super) fn prepare_restart(&mut self, task: &Task) {
+        if task.restart().render_templates() {
+            self.errands.stop(&chore(task, Chore::Templates));
+            self.supply(task).rendered = None;
+            self.record(&task.name).has_templates = false;
+        }
+    }
+
+    fn departure(&self, task: &Task) -> Departure {
+        Departure {
+            node: self.node.clone(),
+            fingerprint: self.node.fingerprint.borrow().clone(),
+            allocation: self.orders.allocation.clone(),
+            task: task.clone(),
+            variables: self.variables(task),
+            dir: self.dir.clone(),
+            run_dir: self.store.run_dir(&task.name),
+        }
+    }
+
+    fn fetch_image(&mut self, task: &Task) {
+        let departure = self.departure(task);
+        self.errands
+            .start(chore(task, Chore::Image), |teller| async move {
+                let fetched = async {
+                    let (driver, launch) = departure.launch()?;
+                    driver
+                        .fetch(&launch, &|text| teller.mention(News::Notice(text)))
+                        .await
+                };
+                teller.tell(News::Image(fetched.await)).await;
+            });
+    }
+
+    fn fetch_artifacts(&mut self, task: &Task) -> Result<(), String> {
+        let files = setup::files(&self.node.config, task, &self.dir)?;
+        let artifacts: Vec<_> = self.with_environment(task, |environment| {
+            let fill = |text: &str| Some(environment.interpolate(text));
+            let fill_all = |map: &TextMap| {
+                map.iter()
+                    .map(|(name, value)| (name.clone(), environment.interpolate(value)))
+                    .collect()
+            };
+            let filled = |artifact: &Artifact| Artifact {
+                source: fill(artifact.source()),
+                destination: fill(artifact.destination()),
+                options: fill_all(&artifact.options),
+                headers: fill_all(&artifact.headers),
+                ..artifact.clone()
+            };
+            task.artifacts.iter().map(filled).collect()
+        });
+        self.record(&task.name).state.record(events::downloading());
+        self.errands
+            .start(chore(task, Chore::Artifacts), |teller| async move {
+                let fetch_all = async {
+                    for artifact in &artifacts {
+                        let mut files = files.clone();
+                        if !artifact.chown {
+                            files.owner = Owner::default();
+                        }
+                        artifact::fetch(artifact, files).await?;
+                    }
+                    Ok(())
+                };
+                teller.tell(News::Artifacts(fetch_all.await)).await;
+            });
+        Ok(())
+    }
+
+    fn watch_templates(&mut self, task: &Task) -> Result<(), String> {
+        let files = setup::files(&self.node.config, task, &self.dir)?;
+        let (blocks, variables) = self.with_environment(task, |environment| {
+            let filled = |template: &Template| Template {
+                source: Some(environment.interpolate(template.source())),
+                destination: Some(environment.interpolate(template.destination())),
+                ..template.clone()
+            };
+            (
+                task.templates.iter().map(filled).collect(),
+                environment.into_variables(),
+            )
+        });
+        let (node, allocation) = (self.node.clone(), &self.orders.allocation);
+        let setting = Setting {
+            variables,
+            namespace: allocation.key().namespace().into(),
+            region: node.config.region.clone(),
+            node: Some(node.fingerprint.borrow().clone()),
+            files: None,
+        };
+        let asker = Asker {
+            allocation: allocation.id(),
+            task: task.name.clone(),
+        };
+        let templates = Templates::new(
+            blocks,
+            setting,
+            files,
+            self.record(&task.name).has_templates,
+        );
+        self.errands
+            .start(chore(task, Chore::Templates), |teller| async move {
+                templates
+                    .watch(&node.lookups, asker, |update| {
+                        teller.tell(News::Templates(update))
+                    })
+                    .await;
+            });
+        Ok(())
+    }
+
+    pub(super) fn hear_of_chore(&mut self, task: &Task, kind: Chore, news: News) {
+        if !matches!(news, News::Templates(_) | News::Notice(_)) {
+            self.errands.stop(&chore(task, kind));
+        }
+        let record = self.record(&task.name);
+        if record.is_dead() {
+            return;
+        }
+        match (news, kind) {
+            (News::Artifacts(Ok(())), _) => record.has_artifacts = true,
+            (News::Artifacts(Err(problem)), _) => {
+                record.stumbled(events::not_downloaded(&problem), task, now())
+            }
+            (News::Notice(text), _) => record.state.record(events::driver(&text)),
+            (News::Image(Ok(())), _) => self.supply(task).has_image = true,
+            (News::Image(Err(failure)), _) => self.could_not_start(task, &failure),
+            (News::Templates(Update::Missing(what)), _) => {
+                record.state.record(events::template_waits(&what))
+            }
+            (News::Templates(Update::Failed(problem)), _) => {
+                record.fail(events::template_failed(&problem), now())
+            }
+            (News::Templates(Update::Rendered { variables, changed }), _) => {
+                record.has_templates = true;
+                self.supply(task).rendered = Some(variables);
+                self.react(task, &changed);
+            }
+            (News::ChangeScript(outcome), Chore::ChangeScript(position)) => {
+                let script = task
+                    .templates
+                    .get(position)
+                    .and_then(|it| it.change_script.as_deref());
+                let event = events::change_script(&outcome);
+                match outcome != Ok(0)
+                    && script.is_some_and(|it| it.fail_on_error())
+                    && record.ending.is_none()
+                {
+                    true => record.fail(event, now()),
+                    false => record.state.record(event),
+                }
+            }
+            (News::ChangeScript(_) | News::Disk(_) | News::Check(..), _) => {}
+        }
+    }
+
+    /// Applies the `change_mode` of the templates at these positions. A restart stands for all the rest.
+    fn react(&mut self, task: &Task, changed: &[usize]) {
+        let process = self.processes.get(&task.name).cloned();
+        let Some(process) = process.filter(|_| self.record(&task.name).ending.is_none()) else {
+            return;
+        };
+        let changed = || {
+            changed
+                .iter()
+                .filter_map(|at| Some((*at, task.templates.get(*at)?)))
+        };
+        let with_mode =
+            |mode| changed().filter(move |(_, template)| template.change_mode() == mode);
+        if with_mode("restart").next().is_some() {
+            if self.progress.teardown.is_none() {
+                let reason = "Template with change_mode restart re-rendered";
+                self.record(&task.name).restart(reason, task, now());
+            }
+            return;
+        }
+        let mut signals: Vec<_> = with_mode("signal")
+            .map(|(_, template)| template.change_signal())
+            .collect();
+        signals.sort_unstable();
+        signals.dedup();
+        for (name, number) in signals
+            .into_iter()
+            .filter_map(|name| Some((name, signal_number(name)?)))
+        {
+            self.record(&task.name)
+                .state
+                .record(events::template_signal(name));
+            process.signal(number);
+        }
+        for (position, template) in with_mode("script") {
+            self.run_change_script(task, position, template, process.clone());
+        }
+    }
+
+    fn run_change_script(
+        &mut self,
+        task: &Task,
+        position: usize,
+        template: &Template,
+        process: Arc<dyn Process>,
+    ) {
+        let Some(script) = &template.change_script else {
+            return;
+        };
+        let words = [script.command()]
+            .into_iter()
+            .chain(script.args.iter().map(String::as_str));
+        let words = self.with_environment(task, |environment| {
+            words.map(|word| environment.interpolate(word)).collect()
+        });
+        let limit = script.timeout().to_duration();
+        self.errands.start(
+            chore(task, Chore::ChangeScript(position)),
+            |teller| async move {
+                let output = process.run(words, limit).await;
+                teller
+                    .tell(News::ChangeScript(output.map(|output| output.code)))
+                    .await;
+            },
+        );
+    }
+}

@@ -1,0 +1,269 @@
+//! Functions that read variables and services. Each notes its query, and goes on with nothing if
+//! there is no answer yet, so that one rendering finds as many queries as it can.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use gotmpl::Value;
+use muster_api::link::{Answer, MAX_QUERIES, Query};
+use muster_api::view::{ServiceRegistration, Variable, choose_instances};
+
+use super::render::{Function, Obstacle, Run};
+use super::value::{Args, Outcome, address, list, map, text, weigh};
+
+/// Longer than any name, path or namespace.
+const MAX_NAME_BYTES: usize = 512;
+
+pub(super) const ALL: &[(&str, Function)] = &[
+    ("nomadVar", variable),
+    ("nomadVarExists", |run, args| {
+        Ok(Value::Bool(find_variable(run, args.text()?)?.is_some()))
+    }),
+    ("nomadVarList", variables),
+    ("nomadVarListSafe", |run, args| {
+        let found = variables(run, args)?;
+        if !found.is_truthy() {
+            obstruct(
+                run,
+                Obstacle::Missing("any variable for nomadVarListSafe".into()),
+            );
+        }
+        Ok(found)
+    }),
+    ("nomadService", native_service),
+    ("nomadServices", |run, _| services(run)),
+    ("service", consul_service),
+    ("services", |run, _| services(run)),
+    ("byTag", by_tag),
+];
+
+/// What follows the first obstacle may be only its consequence.
+fn obstruct(run: &Run, obstacle: Obstacle) {
+    run.notes().obstacle.get_or_insert(obstacle);
+}
+
+/// `name` is what the template called the thing.
+fn ask<'a>(run: &'a Run, query: Query, name: &str) -> Outcome<Option<&'a Answer>> {
+    if name.len() > MAX_NAME_BYTES {
+        return Err(format!("the name is longer than {MAX_NAME_BYTES} bytes"));
+    }
+    let answer = run.answers.get(&query).map(Arc::as_ref);
+    match answer {
+        None => obstruct(run, Obstacle::Unanswered),
+        Some(Answer::Refused(reason)) => {
+            obstruct(run, Obstacle::Missing(format!("{name:?} ({reason})")))
+        }
+        Some(_) => {}
+    }
+    let queries = &mut run.notes().queries;
+    if queries.len() == MAX_QUERIES && !queries.contains(&query) {
+        return Err(format!(
+            "a task's templates may read {MAX_QUERIES} variables and services"
+        ));
+    }
+    queries.insert(query);
+    Ok(answer)
+}
+
+fn with_methods(run: &Run, value: Value, methods: Value) -> Value {
+    if let Some(address) = address(&value) {
+        run.notes()
+            .methods
+            .insert(address, (value.clone(), methods));
+    }
+    value
+}
+
+/// Takes `path` or `path@namespace`.
+fn locate(run: &Run, name: &str) -> (String, String) {
+    let (path, namespace) = name
+        .split_once('@')
+        .unwrap_or((name, &run.setting.namespace));
+    (namespace.into(), path.trim_start_matches('/').into())
+}
+
+fn find_variable<'a>(run: &'a Run, name: &str) -> Outcome<Option<&'a Variable>> {
+    let (namespace, path) = locate(run, name);
+    Ok(match ask(run, Query::Variable { namespace, path }, name)? {
+        Some(Answer::Variables(found)) => found.first(),
+        _ => None,
+    })
+}
+
+fn metadata(variable: &Variable) -> Vec<(&'static str, Value)> {
+    vec![
+        ("Namespace", text(&variable.namespace)),
+        ("Path", text(&variable.path)),
+        ("CreateIndex", Value::Uint(variable.create_index)),
+        ("ModifyIndex", Value::Uint(variable.modify_index)),
+        ("CreateTime", Value::Int(variable.create_time.0)),
+        ("ModifyTime", Value::Int(variable.modify_time.0)),
+    ]
+}
+
+fn variable(run: &Run, args: Args<'_>) -> Outcome {
+    let name = args.text()?;
+    let Some(variable) = find_variable(run, name)? else {
+        obstruct(run, Obstacle::Missing(format!("variable {name:?}")));
+        return Ok(Value::Nil);
+    };
+    let item = |(key, value): (&String, &String)| {
+        let value = text(value);
+        let methods = map([
+            ("Key", text(key)),
+            ("Value", value.clone()),
+            ("String", value.clone()),
+        ]);
+        (text(key), with_methods(run, value, methods))
+    };
+    let pairs: Vec<_> = variable.items.iter().map(item).collect();
+    let items = || {
+        map(variable
+            .items
+            .keys()
+            .zip(pairs.iter().map(|(_, value)| value.clone())))
+    };
+    let tuple = |(key, value): &(Value, Value)| map([("K", key.clone()), ("V", value.clone())]);
+    let methods = map([
+        ("Keys", list(pairs.iter().map(|(key, _)| key.clone()))),
+        ("Values", list(pairs.iter().map(|(_, value)| value.clone()))),
+        ("Tuples", list(pairs.iter().map(tuple))),
+        ("ItemsMap", items()),
+        ("Metadata", map(metadata(variable))),
+        (
+            "Parent",
+            map(metadata(variable).into_iter().chain([("Items", items())])),
+        ),
+    ]);
+    run.spend(weigh(&methods)?)?;
+    Ok(with_methods(run, items(), methods))
+}
+
+fn variables(run: &Run, args: Args<'_>) -> Outcome {
+    let name = if args.0.is_empty() { "" } else { args.text()? };
+    let (namespace, prefix) = locate(run, name);
+    let Some(Answer::Variables(found)) = ask(run, Query::Variables { namespace, prefix }, name)?
+    else {
+        return Ok(list([]));
+    };
+    let entry = |variable: &Variable| {
+        run.spend(MAX_NAME_BYTES)?;
+        Ok(with_methods(
+            run,
+            text(&variable.path),
+            map(metadata(variable)),
+        ))
+    };
+    found
+        .iter()
+        .map(entry)
+        .collect::<Outcome<Vec<_>>>()
+        .map(list)
+}
+
+/// Takes `name`, `tag.name` or either with `@datacenter`.
+fn instances(run: &Run, selector: &str) -> Outcome<Vec<ServiceRegistration>> {
+    let (tagged, datacenter) = selector.split_once('@').unwrap_or((selector, ""));
+    let (tag, name) = tagged.rsplit_once('.').unwrap_or(("", tagged));
+    let Some(Answer::Service(all)) = ask(run, Query::Service(name.into()), name)? else {
+        return Ok(Vec::new());
+    };
+    let is_selected = |it: &&ServiceRegistration| {
+        (tag.is_empty() || it.tags.iter().any(|each| each == tag))
+            && [&it.datacenter, &run.setting.region, ""].contains(&datacenter)
+    };
+    Ok(all.iter().filter(is_selected).cloned().collect())
+}
+
+fn tags(tags: &[String]) -> Value {
+    let mut sorted: Vec<_> = tags.iter().collect();
+    sorted.sort();
+    list(sorted.into_iter().map(text))
+}
+
+fn common_fields(instance: &ServiceRegistration) -> [(&'static str, Value); 6] {
+    [
+        ("ID", text(&instance.id)),
+        ("Name", text(&instance.service_name)),
+        ("Address", text(&instance.address)),
+        ("Port", Value::Int(instance.port.into())),
+        ("Tags", tags(&instance.tags)),
+        ("Datacenter", text(&instance.datacenter)),
+    ]
+}
+
+/// Takes a selector, or a count, a key and a selector.
+fn native_service(run: &Run, args: Args<'_>) -> Outcome {
+    let found = if args.0.len() == 1 {
+        instances(run, args.text()?)?
+    } else {
+        let (count, key, selector): (usize, &str, &str) = args.take()?;
+        let mut found = instances(run, selector)?;
+        choose_instances(&mut found, count, key);
+        found
+    };
+    Ok(list(found.iter().map(|it| {
+        let own = [
+            ("Node", text(&it.node_id)),
+            ("JobID", text(&it.job_id)),
+            ("AllocID", text(&it.alloc_id)),
+        ];
+        map(common_fields(it).into_iter().chain(own))
+    })))
+}
+
+/// Like Consul, it leaves out instances whose checks fail, unless a filter says otherwise.
+fn consul_service(run: &Run, args: Args<'_>) -> Outcome {
+    let (selector, filter): (&str, &str) = match args.0.len() {
+        1 => args
+            .text()
+            .map(|whole| whole.split_once('|').unwrap_or((whole, "passing")))?,
+        _ => args.take()?,
+    };
+    let status = |it: &ServiceRegistration| if it.healthy { "passing" } else { "critical" };
+    let mut found = instances(run, selector)?;
+    found.retain(|it| {
+        filter
+            .split(',')
+            .any(|wanted| ["any", status(it)].contains(&wanted.trim()))
+    });
+    Ok(list(found.iter().map(|it| {
+        let own = [
+            ("Node", text(&it.node_name)),
+            ("NodeID", text(&it.node_id)),
+            ("NodeAddress", text(&it.address)),
+            ("Status", text(status(it))),
+            (
+                "ServiceMeta",
+                map(it.meta.iter().map(|(key, value)| (key, text(value)))),
+            ),
+        ];
+        map(common_fields(it).into_iter().chain(own))
+    })))
+}
+
+fn services(run: &Run) -> Outcome {
+    let Some(Answer::Services(all)) = ask(run, Query::Services, "services")? else {
+        return Ok(list([]));
+    };
+    Ok(list(all.iter().map(|it| {
+        map([("Name", text(&it.service_name)), ("Tags", tags(&it.tags))])
+    })))
+}
+
+fn by_tag(_: &Run, args: Args<'_>) -> Outcome {
+    let mut groups = BTreeMap::<String, Vec<Value>>::new();
+    for service in args.one::<&[Value]>()? {
+        if let Some(Value::List(tags)) = service.field("Tags") {
+            tags.iter().for_each(|tag| {
+                groups
+                    .entry(tag.to_string())
+                    .or_default()
+                    .push(service.clone())
+            });
+        }
+    }
+    Ok(map(groups
+        .into_iter()
+        .map(|(tag, services)| (tag, list(services)))))
+}

@@ -1,0 +1,16 @@
+//! `template` blocks: Go's templates, with the functions that Nomad's have.
+
+mod cluster;
+mod encoding;
+mod env_file;
+mod functions;
+mod instrument;
+mod render;
+mod sprig;
+#[cfg(test)]
+mod tests;
+mod value;
+mod watcher;
+
+pub(crate) use render::{Setting, render};
+pub(crate) use watcher::{Templates, Update};

@@ -1,0 +1,215 @@
+//! Rendering one template from what is known now, within limits on time and memory.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+
+use gotmpl::{TemplateError, Value};
+use muster_api::link::Query;
+use muster_model::job::{self, TextMap, foreign_system};
+use muster_model::node::Fingerprint;
+use muster_model::suggest::did_you_mean;
+
+use super::value::{Args, Outcome, weigh};
+use super::{cluster, encoding, functions, instrument, sprig};
+use crate::confined::TaskFiles;
+use crate::lock;
+use crate::lookups::Answers;
+
+/// For a template's text, its output, and any value on the way.
+pub(super) const MAX_BYTES: usize = 16 << 20;
+/// For all the values that functions take and make in one rendering.
+const MAX_WORK_BYTES: usize = 512 << 20;
+/// What an action or a call costs beside its values, which bounds their number.
+const STEP_BYTES: usize = 256;
+const MAX_NESTED_EXECUTIONS: usize = 8;
+/// Enough for the deepest nesting that the parser and the limit above allow. Little of it is touched.
+const STACK_BYTES: usize = 256 << 20;
+
+pub(super) type Function = fn(&Run, Args<'_>) -> Outcome;
+
+/// What a template can see, apart from the servers' answers.
+#[derive(Default)]
+pub(crate) struct Setting {
+    pub(crate) variables: TextMap,
+    pub(crate) namespace: String,
+    pub(crate) region: String,
+    pub(crate) node: Option<Arc<Fingerprint>>,
+    pub(crate) files: Option<TaskFiles>,
+}
+
+pub(crate) struct Rendering {
+    pub(crate) queries: BTreeSet<Query>,
+    pub(crate) result: Result<String, Obstacle>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Obstacle {
+    /// One of the queries has no answer yet.
+    Unanswered,
+    /// Something that it needs does not exist, or may not be read. That can change.
+    Missing(String),
+    Failed(String),
+}
+
+/// One rendering, as its functions see it.
+pub(super) struct Run {
+    pub(super) setting: Arc<Setting>,
+    pub(super) answers: Answers,
+    pub(super) rejects_missing_keys: bool,
+    template: OnceLock<Weak<gotmpl::Template>>,
+    notes: Mutex<Notes>,
+}
+
+#[derive(Default)]
+pub(super) struct Notes {
+    pub(super) line: i64,
+    pub(super) queries: BTreeSet<Query>,
+    pub(super) obstacle: Option<Obstacle>,
+    pub(super) scratch: BTreeMap<Arc<str>, Value>,
+    /// What Go would offer as a value's methods, by the value's address. The value is kept with
+    /// them, so that no other can come to have that address.
+    pub(super) methods: HashMap<usize, (Value, Value)>,
+    work: usize,
+    nesting: usize,
+}
+
+impl Run {
+    pub(super) fn notes(&self) -> MutexGuard<'_, Notes> {
+        lock(&self.notes)
+    }
+
+    pub(super) fn spend(&self, bytes: usize) -> Outcome<()> {
+        let mut notes = self.notes();
+        notes.work = notes.work.saturating_add(bytes).saturating_add(STEP_BYTES);
+        if notes.work > MAX_WORK_BYTES {
+            return Err("the template takes too many steps, or handles too much data".into());
+        }
+        Ok(())
+    }
+
+    /// The empty name is the template's own text.
+    pub(super) fn execute(&self, name: &str, data: &Value) -> Outcome<String> {
+        let template = self
+            .template
+            .get()
+            .and_then(Weak::upgrade)
+            .ok_or("no template is running")?;
+        if self.notes().nesting == MAX_NESTED_EXECUTIONS {
+            return Err(format!(
+                "it is nested more than {MAX_NESTED_EXECUTIONS} deep"
+            ));
+        }
+        self.notes().nesting += 1;
+        let mut output = Output(String::new());
+        let executed = template.execute_template_fmt(&mut output, name, data);
+        self.notes().nesting -= 1;
+        executed.map(|()| output.0).map_err(|error| match error {
+            TemplateError::Write => format!("the output is longer than {MAX_BYTES} bytes"),
+            TemplateError::Exec(problem) => problem,
+            other => other.to_string(),
+        })
+    }
+
+    fn call(&self, function: Function, values: &[Value]) -> Outcome {
+        values
+            .iter()
+            .try_for_each(|value| self.spend(weigh(value)?))?;
+        let result = function(self, Args(values))?;
+        self.spend(weigh(&result)?)?;
+        Ok(result)
+    }
+}
+
+struct Output(String);
+
+impl fmt::Write for Output {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.0.len() + text.len() > MAX_BYTES {
+            return Err(fmt::Error);
+        }
+        self.0.push_str(text);
+        Ok(())
+    }
+}
+
+fn library() -> impl Iterator<Item = &'static (&'static str, Function)> + Clone {
+    [functions::ALL, cluster::ALL, encoding::ALL, sprig::ALL]
+        .into_iter()
+        .flatten()
+}
+
+/// Blocks until it is done. `source` is the block's `data`, or what its `source` file holds.
+pub(crate) fn render(
+    block: &job::Template,
+    source: &[u8],
+    setting: &Arc<Setting>,
+    answers: &Answers,
+) -> Rendering {
+    let run = Arc::new(Run {
+        setting: setting.clone(),
+        answers: answers.clone(),
+        rejects_missing_keys: block.error_on_missing_key(),
+        template: OnceLock::new(),
+        notes: Mutex::default(),
+    });
+    let result = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let running = thread.spawn_scoped(scope, || evaluate(block, source, &run));
+        let finished = running
+            .map_err(|error| format!("cannot start a thread: {error}"))?
+            .join();
+        finished.map_err(|_| "the renderer panicked")?
+    });
+    let notes = std::mem::take(&mut *run.notes());
+    Rendering {
+        queries: notes.queries,
+        // An error may only be the consequence of what is not known.
+        result: notes.obstacle.map_or(result.map_err(Obstacle::Failed), Err),
+    }
+}
+
+fn evaluate(block: &job::Template, source: &[u8], run: &Arc<Run>) -> Outcome<String> {
+    let source = str::from_utf8(source).map_err(|error| format!("it is not text: {error}"))?;
+    let trees = block.parse(source)?;
+    trees.functions().into_iter().try_for_each(check_function)?;
+    let mut template = gotmpl::Template::new("template");
+    for &(name, function) in library() {
+        let run = run.clone();
+        let failed = move |problem| TemplateError::Exec(format!("{name}: {problem}"));
+        template = template.func(name, move |values| {
+            run.call(function, values).map_err(failed)
+        });
+    }
+    for &(name, probe) in instrument::PROBES {
+        let run = run.clone();
+        template = template.func(name, move |values| {
+            probe(&run, Args(values)).map_err(TemplateError::Exec)
+        });
+    }
+    for (name, mut tree) in trees.0 {
+        instrument::list(&mut tree);
+        template = template.add_parse_tree(&name, tree);
+    }
+    let template = Arc::new(template);
+    run.template.get_or_init(|| Arc::downgrade(&template));
+    let output = run.execute("", &Value::Nil);
+    output.map_err(|problem| format!("line {}: {problem}", run.notes().line))
+}
+
+fn check_function(name: &str) -> Outcome<()> {
+    let known = library().map(|(name, _)| *name).chain(functions::BUILT_IN);
+    if known.clone().any(|each| each == name) {
+        Ok(())
+    } else if let Some(system) = foreign_system(name) {
+        Err(format!(
+            "`{name}` reads {system}, which muster does not support"
+        ))
+    } else {
+        let hint = did_you_mean(name, known).map(|hint| format!("; {hint}"));
+        Err(format!(
+            "muster has no function `{name}`{}",
+            hint.unwrap_or_default()
+        ))
+    }
+}

@@ -1,0 +1,106 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_api::link::{Answer, Query};
+use muster_api::view::{ServiceRegistration, Variable};
+use muster_model::job::Template;
+
+use super::render::Obstacle;
+use super::*;
+
+fn variable(path: &str) -> Query {
+    Query::Variable {
+        namespace: "default".into(),
+        path: path.into(),
+    }
+}
+
+fn rendering(source: &str) -> super::render::Rendering {
+    let setting = Setting {
+        variables: [("WORD".into(), "hello".into())].into(),
+        namespace: "default".into(),
+        ..Setting::default()
+    };
+    let shop = Variable {
+        namespace: "default".into(),
+        path: "shop".into(),
+        items: [("user".into(), "a<b".into()), ("port".into(), "80".into())].into(),
+        ..Variable::default()
+    };
+    let instance = |port, tag: &str, healthy| ServiceRegistration {
+        service_name: "db".into(),
+        address: "10.0.0.1".into(),
+        port,
+        tags: vec![tag.into()],
+        healthy,
+        ..ServiceRegistration::default()
+    };
+    let instances = vec![instance(1, "primary", true), instance(2, "spare", false)];
+    let answers = BTreeMap::from([
+        (variable("shop"), Arc::new(Answer::Variables(vec![shop]))),
+        (variable("absent"), Arc::new(Answer::Variables(Vec::new()))),
+        (
+            Query::Service("db".into()),
+            Arc::new(Answer::Service(instances)),
+        ),
+    ]);
+    render(
+        &Template::default(),
+        source.as_bytes(),
+        &Arc::new(setting),
+        &Arc::new(answers),
+    )
+}
+
+#[test]
+fn templates_render_as_the_cases_say() {
+    let cases = include_str!("cases.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'));
+    let mut wrong = Vec::new();
+    for (source, expected) in cases.filter_map(|line| line.split_once("  =>  ")) {
+        let found = rendering(source).result;
+        let is_right = match (&found, expected.strip_prefix("error: ")) {
+            (Err(Obstacle::Failed(problem)), Some(part)) => problem.contains(part),
+            (Ok(text), None) => text.replace('\n', "\\n") == expected,
+            _ => false,
+        };
+        wrong.extend((!is_right).then(|| format!("{source} gave {found:?}")));
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn what_is_not_known_is_asked_for_and_hides_the_errors_that_follow() {
+    let found = rendering(r#"{{ nomadVar "new" }}{{ index (nomadService "web") 0 }}"#);
+    assert_eq!(found.result, Err(Obstacle::Unanswered));
+    assert_eq!(
+        found.queries,
+        [variable("new"), Query::Service("web".into())].into()
+    );
+    let missing = Obstacle::Missing("variable \"absent\"".into());
+    assert_eq!(rendering(r#"{{ nomadVar "absent" }}"#).result, Err(missing));
+}
+
+#[test]
+fn env_files_read_as_people_write_them() {
+    let text = "\u{feff}# note\r\n\r\nA=1 # note\r\n export B = two words \nC=\"a\\n\\u00e9\\ud83d\\ude00 # \"'\\n'x\nD=\nE=a=b";
+    let pairs = [
+        ("A", "1"),
+        ("B", "two words"),
+        ("C", "a\né😀 # \\nx"),
+        ("D", ""),
+        ("E", "a=b"),
+    ];
+    assert_eq!(
+        env_file::parse(text),
+        Ok(pairs.map(|(key, value)| (key.into(), value.into())).into())
+    );
+    for bad in ["hush", "1=hush", "A=\"hush", "A=\"\\hush\""] {
+        let problem = env_file::parse(&format!("A=1\n{bad}")).unwrap_err();
+        assert!(
+            problem.starts_with("line 2") && !problem.contains("hush"),
+            "{problem}"
+        );
+    }
+}

@@ -1,0 +1,271 @@
+//! Keeps one task's rendered files in step with what they read.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_api::link::{Asker, MAX_QUERIES, Query};
+use muster_model::job::{Template, TextMap};
+use muster_model::time::Span;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use super::env_file;
+use super::render::{MAX_BYTES, Obstacle, Setting, render};
+use crate::confined::{Owner, TaskFiles};
+use crate::lookups::{Answers, Lookups};
+
+const DEFAULT_MODE: u32 = 0o644;
+/// Without a `max`, a `wait` block holds changes back for this many times its `min`.
+const LONGEST_WAIT_FACTOR: u32 = 4;
+
+pub(crate) enum Update {
+    /// What a template waits for. Its file, if it has one, stays as it is.
+    Missing(String),
+    /// Every file is in place.
+    Rendered {
+        variables: TextMap,
+        /// The positions of the templates whose files had other content before.
+        changed: Vec<usize>,
+    },
+    Failed(String),
+}
+
+pub(crate) struct Templates {
+    setting: Arc<Setting>,
+    files: TaskFiles,
+    all: Vec<Watched>,
+    /// The files that are there already were rendered for this run of the task.
+    resuming: bool,
+}
+
+struct Watched {
+    /// With its `source` and `destination` filled in.
+    block: Template,
+    queries: BTreeSet<Query>,
+    /// The hash of what its file holds, once it is rendered.
+    content: Option<blake3::Hash>,
+    variables: TextMap,
+    missing: Option<String>,
+    /// Its file has changed, and the task has not been told.
+    changed: bool,
+}
+
+impl Templates {
+    pub(crate) fn new(
+        blocks: Vec<Template>,
+        mut setting: Setting,
+        files: TaskFiles,
+        resuming: bool,
+    ) -> Self {
+        setting.files = Some(files.clone());
+        let watched = |block| Watched {
+            block,
+            queries: BTreeSet::new(),
+            content: None,
+            variables: TextMap::new(),
+            missing: None,
+            changed: false,
+        };
+        Self {
+            setting: Arc::new(setting),
+            files,
+            all: blocks.into_iter().map(watched).collect(),
+            resuming,
+        }
+    }
+
+    /// Ends when a template fails, or when none can change any more.
+    pub(crate) async fn watch<F: Future<Output = ()>>(
+        mut self,
+        lookups: &Lookups,
+        asker: Asker,
+        tell: impl Fn(Update) -> F,
+    ) {
+        let mut subscription = lookups.subscribe(asker);
+        let (mut announced, mut last_missing) = (false, String::new());
+        loop {
+            let answers = subscription.answers.borrow_and_update().clone();
+            let refreshed =
+                spawn_blocking(move || self.refresh(&answers).map(|queries| (self, queries)));
+            let queries;
+            (self, queries) = match refreshed.await.map_err(|error| error.to_string()).flatten() {
+                Ok(refreshed) => refreshed,
+                Err(problem) => return tell(Update::Failed(problem)).await,
+            };
+            let is_final = queries.is_empty();
+            subscription.ask(queries);
+            let missing: Vec<_> = self
+                .all
+                .iter()
+                .filter_map(|it| it.missing.as_deref())
+                .collect();
+            let missing = missing.join(", ");
+            if std::mem::replace(&mut last_missing, missing.clone()) != missing
+                && !missing.is_empty()
+            {
+                tell(Update::Missing(missing)).await;
+            }
+            let is_news = !announced || self.all.iter().any(|it| it.changed);
+            if is_news && self.all.iter().all(|it| it.content.is_some()) {
+                if announced {
+                    sleep(self.splay()).await;
+                }
+                tell(self.take_update()).await;
+                announced = true;
+            }
+            if is_final || subscription.answers.changed().await.is_err() {
+                return;
+            }
+            if announced {
+                let (min, max) = self.patience();
+                let _ = timeout(max, calm(&mut subscription.answers, min)).await;
+            }
+        }
+    }
+
+    /// Renders what may have changed, and returns all that the templates now ask.
+    fn refresh(&mut self, answers: &Answers) -> Result<BTreeSet<Query>, String> {
+        for each in self
+            .all
+            .iter_mut()
+            .filter(|it| it.content.is_none() || !it.queries.is_empty())
+        {
+            let refreshed = each.refresh(&self.setting, &self.files, answers, self.resuming);
+            refreshed.map_err(|problem| format!("{}: {problem}", each.block.destination()))?;
+        }
+        let queries: BTreeSet<_> = self
+            .all
+            .iter()
+            .flat_map(|it| it.queries.iter().cloned())
+            .collect();
+        if queries.len() > MAX_QUERIES {
+            return Err(format!(
+                "a task's templates may read {MAX_QUERIES} variables and services"
+            ));
+        }
+        Ok(queries)
+    }
+
+    fn take_update(&mut self) -> Update {
+        let variables = self
+            .all
+            .iter()
+            .flat_map(|it| it.variables.clone())
+            .collect();
+        let all = self.all.iter_mut().enumerate();
+        let changed =
+            all.filter_map(|(position, it)| std::mem::take(&mut it.changed).then_some(position));
+        Update::Rendered {
+            variables,
+            changed: changed.collect(),
+        }
+    }
+
+    /// So that the copies of a group do not all restart at once.
+    fn splay(&self) -> Duration {
+        let acting = self
+            .all
+            .iter()
+            .filter(|it| it.changed && it.block.change_mode() != "noop");
+        let longest = acting.map(|it| it.block.splay()).max().unwrap_or_default();
+        longest.to_duration().mul_f64(rand::random())
+    }
+
+    /// How long the answers should be still before files change, and how long to wait for that at most.
+    fn patience(&self) -> (Duration, Duration) {
+        let waits = || self.all.iter().filter_map(|it| it.block.wait.as_ref());
+        let min = waits()
+            .filter_map(|wait| wait.min)
+            .max()
+            .unwrap_or_default()
+            .to_duration();
+        let max = waits()
+            .filter_map(|wait| wait.max)
+            .max()
+            .map(Span::to_duration);
+        (min, max.unwrap_or(min.saturating_mul(LONGEST_WAIT_FACTOR)))
+    }
+}
+
+async fn calm(answers: &mut watch::Receiver<Answers>, span: Duration) {
+    while let Ok(Ok(())) = timeout(span, answers.changed()).await {}
+}
+
+impl Watched {
+    fn refresh(
+        &mut self,
+        setting: &Arc<Setting>,
+        files: &TaskFiles,
+        answers: &Answers,
+        resuming: bool,
+    ) -> Result<(), String> {
+        let destination = files
+            .place(self.block.destination())
+            .map_err(|error| error.to_string())?;
+        let rendering = render(&self.block, &self.source(files)?, setting, answers);
+        (self.queries, self.missing) = (rendering.queries, None);
+        // The file that an earlier agent wrote serves until the servers say otherwise.
+        if resuming
+            && self.content.is_none()
+            && let Ok(found) = files.read(&destination, MAX_BYTES)
+        {
+            self.adopt(&String::from_utf8_lossy(&found))?;
+            if self.queries.is_empty() {
+                return Ok(());
+            }
+        }
+        let text = match rendering.result {
+            Ok(text) => text,
+            Err(Obstacle::Failed(problem)) => return Err(problem),
+            Err(Obstacle::Unanswered) => return Ok(()),
+            Err(Obstacle::Missing(what)) => {
+                self.missing = Some(what);
+                return Ok(());
+            }
+        };
+        if self.content != Some(blake3::hash(text.as_bytes())) {
+            self.changed |= self.content.is_some();
+            self.adopt(&text)?;
+            let id = |given: Option<i64>| given.and_then(|id| u32::try_from(id).ok());
+            let owner = Owner {
+                user: id(self.block.uid).or(files.owner.user),
+                group: id(self.block.gid).or(files.owner.group),
+            };
+            let mode = u32::from_str_radix(self.block.perms(), 8).unwrap_or(DEFAULT_MODE);
+            files
+                .make_dir(destination.parent().unwrap_or(&destination))
+                .and_then(|_| {
+                    TaskFiles {
+                        owner,
+                        ..files.clone()
+                    }
+                    .write(&destination, mode, &mut text.as_bytes())
+                })
+                .map_err(|error| format!("cannot write it: {error}"))?;
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, text: &str) -> Result<(), String> {
+        if self.block.env() {
+            self.variables = env_file::parse(text)?;
+        }
+        if self.block.once() {
+            self.queries.clear();
+        }
+        self.content = Some(blake3::hash(text.as_bytes()));
+        Ok(())
+    }
+
+    fn source(&self, files: &TaskFiles) -> Result<Vec<u8>, String> {
+        match self.block.source() {
+            "" => Ok(self.block.data().into()),
+            path => (files
+                .place(path)
+                .and_then(|place| files.read(&place, MAX_BYTES)))
+            .map_err(|error| format!("cannot read its source {path:?}: {error}")),
+        }
+    }
+}
