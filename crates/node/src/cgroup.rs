@@ -73,6 +73,10 @@ impl Hierarchy {
             access(&base, AccessFlags::W_OK)
                 .map_err(|error| format!("cannot write to {}: {}", base.display(), error.desc()))?;
         }
+        if hierarchy.unified {
+            // This is what fails in a container whose own processes are in that group.
+            delegate(root).map_err(|error| error.to_string())?;
+        }
         Ok(hierarchy)
     }
 
@@ -144,10 +148,7 @@ impl Cgroup {
                 let directory = above.join(name);
                 fs::create_dir_all(&directory).map_err(failed("create", &directory))?;
                 if self.hierarchy.unified {
-                    write(
-                        &above.join("cgroup.subtree_control"),
-                        "+cpu +cpuset +memory",
-                    )?;
+                    delegate(&above)?;
                 }
                 // Such a group starts with no cores and no memory, and so takes no process.
                 for file in ["cpuset.cpus", "cpuset.mems"] {
@@ -255,6 +256,14 @@ impl Cgroup {
             }
         }
     }
+}
+
+/// Lets the groups below one have limits.
+fn delegate(directory: &Path) -> Result<(), FileError> {
+    write(
+        &directory.join("cgroup.subtree_control"),
+        "+cpu +cpuset +memory",
+    )
 }
 
 fn write(path: &Path, value: &str) -> Result<(), FileError> {

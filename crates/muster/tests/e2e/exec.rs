@@ -123,7 +123,15 @@ fn an_exec_task_is_shut_in() {
 
     let mut capable = jailed("true", json!({}));
     capable["Config"]["cap_add"] = json!(["sys_admin"]);
+    let mut prying = jailed("true", json!({}));
+    prying["Config"]["pid_mode"] = "host".into();
+    for number in 3..12 {
+        let mut task = jailed("true", json!({}));
+        task["Config"]["work_dir"] = format!("/proc/self/fd/{number}").into();
+        cluster.finish(&single(&format!("fd-{number}"), "batch", task), "failed");
+    }
     for (id, task, why) in [
+        ("prying", prying, "needs `default_pid_mode = \"host\"`"),
         (
             "root",
             jailed("true", json!({"User": "root"})),

@@ -77,7 +77,13 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
     let is_private = |key, host_is_default: bool| match config.text(key)?.as_deref() {
         None => Ok(!host_is_default),
         Some("private") => Ok(true),
-        Some("host") => Ok(false),
+        Some("host") if host_is_default => Ok(false),
+        // Other tasks run as the same user, so their files and secrets would be within reach.
+        Some("host") => {
+            let why =
+                format!("\"host\" needs `default_{key} = \"host\"` in this node's exec plugin");
+            Err(config.fault(key, why))
+        }
         Some(_) => Err(config.fault(key, "must be \"private\" or \"host\"")),
     };
     let mut mounts = vec![Mount::new(launch.dir.shared(), "/alloc", false)];

@@ -7,6 +7,7 @@ use std::time::Duration;
 use muster_model::node::{self, NETWORK_ATTRIBUTE};
 
 use crate::node::Shared;
+use crate::runner::Store;
 use crate::sandbox;
 
 const PERIOD: Duration = Duration::from_secs(15);
@@ -30,7 +31,7 @@ pub(crate) async fn monitor(node: Arc<Shared>, connection: impl Future<Output = 
 async fn keep_up(node: Arc<Shared>) {
     for round in (0..SWEEP_EVERY).cycle() {
         if round == 0 {
-            let live = |id| node.allocations.contains(id);
+            let live = |id| Store::new(&node.config.state_dir, id).path().exists();
             for driver in node.drivers.values() {
                 driver.sweep(&live).await;
             }

@@ -72,6 +72,7 @@ fn settle(spec: &Spec, way: &Way) -> Result<(), String> {
             if let Some(jail) = &spec.jail {
                 umask(Mode::from_bits_truncate(0o022));
                 jail.build().map_err(|error| error.to_string())?;
+                close_directories();
             }
         }
     }
@@ -80,6 +81,22 @@ fn settle(spec: &Spec, way: &Way) -> Result<(), String> {
         .map_err(|error| failed("enter", &spec.work_dir)(error.into()).to_string())?;
     // Nobody could stop it, or learn its end, without its parent.
     prctl::set_pdeathsig(Signal::SIGKILL).map_err(|error| error.to_string())
+}
+
+/// Until `exec` closes it, each is a way out, which `work_dir` could name as `/proc/self/fd/N`.
+fn close_directories() {
+    let open: Vec<_> = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|it| it.path())
+        .collect();
+    for path in open.iter().filter(|path| path.is_dir()) {
+        if let Some(number) = path.file_name().and_then(|it| it.to_str()?.parse().ok()) {
+            // SAFETY: this process is about to be replaced or to exit, and no owner is dropped first.
+            unsafe { libc::close(number) };
+        }
+    }
 }
 
 fn start_afresh(spec: &Spec, way: &Way) -> io::Result<()> {

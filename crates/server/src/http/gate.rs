@@ -230,5 +230,7 @@ fn is_audited(request: &Request) -> bool {
         return !QUESTIONS.contains(&path);
     }
     let acts = || path.ends_with("/exec") || path.ends_with("/gc");
-    path.starts_with("/v1/operator/snapshot") || (path.starts_with("/v1/client/") && acts())
+    path.starts_with("/v1/operator/snapshot")
+        || path.ends_with("/action")
+        || (path.starts_with("/v1/client/") && acts())
 }

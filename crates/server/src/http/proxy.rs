@@ -46,8 +46,27 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         _ => return Err(Error::no_route()),
     };
     let id = parse_id(id)?;
+    to_home(
+        gate.allow(Rule::Allocation(id, capability))?,
+        id,
+        capability,
+    )
+    .await
+}
+
+/// `/v1/job/:id/action` is `alloc exec` of a command that the job names.
+pub(super) async fn action(mut call: Call) -> Result<Response> {
+    let id = parse_id(call.text("allocID").unwrap_or_default())?;
+    call.require(Rule::Allocation(id, Capability::AllocExec))?;
+    let query = call.request().uri().query().unwrap_or_default();
+    let path = Uri::try_from(format!("/v1/client/allocation/{id}/exec?{query}"));
+    *call.request().uri_mut() = path.map_err(Error::refused)?;
+    to_home(call, id, Capability::AllocExec).await
+}
+
+/// The caller is known to have `capability`.
+async fn to_home(mut call: Call, id: AllocId, capability: Capability) -> Result<Response> {
     let rule = Rule::Allocation(id, capability);
-    let mut call = gate.allow(rule)?;
     let node = home_of(&call, id)?;
     if capability == Capability::AllocExec && !is_isolated(&call, id) {
         call.require(Rule::Allocation(id, Capability::AllocNodeExec))?;

@@ -19,7 +19,8 @@ use super::{Error, Result, allocations, deployments, evaluations};
 use crate::access::Rule::{Listing, Namespace, Somewhere};
 
 /// What may follow a job's id in a path.
-const ACTIONS: [&str; 16] = [
+const ACTIONS: [&str; 17] = [
+    "action",
     "actions",
     "allocations",
     "deployment",
@@ -87,6 +88,7 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
     let job = call.job_key(&decode(id)?);
     match (call.verb, action) {
         (Verb::Get, "") => reads::read(call, job).await,
+        (Verb::Get, "action") => super::proxy::action(call).await,
         (Verb::Get, "actions") => reads::actions(call, job).await,
         (Verb::Get, "summary") => reads::summary(call, job).await,
         (Verb::Get, "versions") => reads::versions(call, job).await,
