@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -13,6 +14,7 @@ use crate::cluster::{Cluster, job, until};
 use crate::machine::{fetch, has, succeeds, unique};
 
 const ENGINE: &str = "unix:///var/run/docker.sock";
+const SOCKET: &str = "/var/run/docker.sock";
 const BUSYBOX: &str = "/bin/busybox";
 
 #[track_caller]
@@ -30,6 +32,8 @@ fn docker(arguments: &[&str]) -> String {
 struct Dock {
     cluster: Cluster,
     images: Vec<String>,
+    /// Holds the link through which the node reaches the engine.
+    socket: TempDir,
 }
 
 impl Dock {
@@ -40,11 +44,16 @@ impl Dock {
         if !has("Docker and a static busybox", is_static && engine) {
             return None;
         }
-        let plugin =
-            format!("plugin \"docker\" {{\n config {{\n endpoint = {ENGINE:?}\n{plugin}\n}}\n}}\n");
+        let socket = tempfile::tempdir().unwrap();
+        symlink(SOCKET, socket.path().join("socket")).unwrap();
+        let endpoint = format!("unix://{}/socket", socket.path().display());
+        let plugin = format!(
+            "plugin \"docker\" {{\n config {{\n endpoint = {endpoint:?}\n{plugin}\n}}\n}}\n"
+        );
         let dock = Self {
             cluster: Cluster::with_settings("", &(plugin + settings)),
             images: vec![format!("{}:1", unique(test))],
+            socket,
         };
         let script = format!(
             "cd \"$0\" && mkdir -p image/bin image/tmp && cd image && echo {test} > name && cp {BUSYBOX} bin/ \
@@ -125,11 +134,7 @@ fn a_container_gets_what_its_task_asks_for() {
         "Tasks": [task], "Networks": [{"DynamicPorts": [{"Label": "web", "To": 8080}]}],
         "Volumes": {"v": {"Name": "v", "Type": "host", "Source": "v"}},
     });
-    fs::set_permissions(
-        volume.path(),
-        std::os::unix::fs::PermissionsExt::from_mode(0o755),
-    )
-    .unwrap();
+    fs::set_permissions(volume.path(), fs::Permissions::from_mode(0o755)).unwrap();
     let cluster = &dock.cluster;
     let id = cluster.launch(&job("web", "service", group));
     let secrets = if nix::unistd::Uid::effective().is_root() {
@@ -266,8 +271,15 @@ fn a_container_outlives_its_agent_and_loses_no_output() {
         .cluster
         .launch(&dock.job("kept", "batch", script, json!({})));
     until(|| dock.cluster.log(&id, "stdout"), "1\n2\n3\n");
+    // The next agent finds no engine at first, which says nothing about the container.
+    let socket = dock.socket.path().join("socket");
     dock.cluster.node.end(Signal::SIGKILL);
+    fs::remove_file(&socket).unwrap();
     dock.cluster.node.start_again();
+    until(
+        || dock.cluster.described_node()["Drivers"]["docker"]["Healthy"].clone(),
+        false,
+    );
     let path = format!("/v1/client/allocation/{id}/signal");
     until(
         || {
@@ -278,6 +290,7 @@ fn a_container_outlives_its_agent_and_loses_no_output() {
         },
         200,
     );
+    symlink(SOCKET, &socket).unwrap();
     until(|| dock.cluster.log(&id, "stdout"), "1\n2\n3\nhup\n");
 
     dock.cluster.node.end(Signal::SIGKILL);

@@ -220,6 +220,10 @@ fn an_exec_task_outlives_its_agent_and_can_be_entered() {
     let script = "read x; echo $WORD $x $(id -un); cmp /proc/self/cgroup /proc/$(cat /tmp/pid)/cgroup >&2 && exit 5";
     let run = cluster.enter("-t=false", &id, script, "piped\n");
     assert_eq!(run.exits(5).stdout, "in piped nobody\n");
+    cluster
+        .enter("-t", &id, "tty", "")
+        .exits(0)
+        .prints("/dev/pts/0");
     cluster.server.change(
         "PUT",
         &format!("/v1/client/allocation/{id}/restart"),
@@ -321,4 +325,48 @@ fn a_group_gets_a_network_of_its_own() {
         interfaces.contains("lo\n") && !interfaces.contains("eth"),
         "{interfaces}"
     );
+}
+
+#[test]
+fn a_group_joins_a_network_that_the_operator_defined() {
+    if !has_network_for_bridges() {
+        return;
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let ipam = json!({"type": "host-local", "subnet": "10.99.0.0/24", "dataDir": directory.path()});
+    let define = |name: &str, plugin: Value| {
+        let list = json!({"cniVersion": "0.4.0", "name": name, "plugins": [plugin]});
+        fs::write(
+            directory.path().join(format!("{name}.conflist")),
+            list.to_string(),
+        )
+        .unwrap();
+    };
+    define("lab", json!({"type": "ptp", "ipam": ipam}));
+    define(
+        "broken",
+        json!({"type": "ptp", "ipam": {"type": "host-local"}}),
+    );
+    let settings = format!("client {{ cni_config_dir = {:?} }}", directory.path());
+    let cluster = Cluster::with_settings("", &settings);
+    let on = |mode: &str| {
+        let network = json!({"Mode": format!("cni/{mode}"), "CNI": {"Args": {"IP": "10.99.0.7"}}});
+        let show = task("main", "ip -br -4 address show eth0", json!({}));
+        job(
+            mode,
+            "batch",
+            json!({"Tasks": [show], "Networks": [network]}),
+        )
+    };
+    let (_, address) = cluster.finish(&on("lab"), "complete");
+    assert!(address.contains("10.99.0.7/24"), "{address}");
+    let story = cluster.story(&cluster.finish(&on("broken"), "failed").0);
+    assert!(
+        story.contains("cannot set up the cni/broken network: CNI plugin \"ptp\""),
+        "{story}"
+    );
+    assert_eq!(mounts_below(&cluster.scratch("node")), [""; 0]);
+    cluster.submit(&on("absent"));
+    let evaluations = || cluster.server.get("/v1/job/absent/evaluations").to_string();
+    until(|| evaluations().contains("missing network mode"), true);
 }

@@ -6,20 +6,20 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, stream};
-use nix::fcntl::OFlag;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::libc;
-use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill, killpg};
+use nix::sys::stat::Mode;
 use nix::unistd::Pid;
 use tokio::net::unix::pipe;
 use tokio::process::Child;
@@ -112,7 +112,7 @@ pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
     guide.args(command.words).process_group(0);
     let (input, output, control);
     if command.terminal {
-        let (near, far) = open_terminal()?;
+        let (near, far) = open_terminal(directory)?;
         guide
             .stdin(far.try_clone()?)
             .stdout(far.try_clone()?)
@@ -171,15 +171,22 @@ pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
     })
 }
 
-fn open_terminal() -> io::Result<(OwnedFd, File)> {
-    let near =
-        posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
-    grantpt(&near)?;
-    unlockpt(&near)?;
-    let mut options = File::options();
-    options.read(true).write(true).custom_flags(libc::O_NOCTTY);
-    let far = options.open(ptsname_r(&near)?)?;
-    Ok((near.into(), far))
+/// A task that is shut in has terminals of its own, and programs look there for their terminal's name.
+fn open_terminal(directory: &Path) -> io::Result<(OwnedFd, OwnedFd)> {
+    let started: Option<Started> = files::load(&directory.join(STARTED)).unwrap_or(None);
+    let source = match started.filter(|it| it.cgroup.is_some()) {
+        Some(started) => format!("/proc/{}/root/dev/pts/ptmx", started.task),
+        None => "/dev/ptmx".into(),
+    };
+    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let near = open(source.as_str(), flags | OFlag::O_NONBLOCK, Mode::empty())?;
+    let unlocked: libc::c_int = 0;
+    // SAFETY: this request reads one integer.
+    Errno::result(unsafe { libc::ioctl(near.as_raw_fd(), libc::TIOCSPTLCK, &raw const unlocked) })?;
+    // SAFETY: this request takes a number, and touches no memory.
+    let far = unsafe { libc::ioctl(near.as_raw_fd(), libc::TIOCGPTPEER, flags.bits()) };
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok((near, unsafe { OwnedFd::from_raw_fd(Errno::result(far)?) }))
 }
 
 /// A terminal says that its other side has closed with an error.
