@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::cluster::{Cluster, job, until};
-use crate::machine::{fetch, has, succeeds, unique};
+use crate::machine::{Bridge, fetch, has, has_network_for_bridges, mounts_below, succeeds, unique};
 
 const ENGINE: &str = "unix:///var/run/docker.sock";
 const SOCKET: &str = "/var/run/docker.sock";
@@ -450,4 +450,81 @@ fn an_image_is_pulled_with_credentials() {
                 .contains(why)
         );
     }
+}
+
+#[test]
+fn a_web_service_on_a_bridge_rolls_out_through_a_canary() {
+    if !has_network_for_bridges() {
+        return;
+    }
+    let bridge = Bridge(unique("web"));
+    let Some(dock) = &Dock::start("web", "", &bridge.setting()) else {
+        return;
+    };
+    let cluster = &dock.cluster;
+    let version = |page: &str| {
+        let script = "trap exit TERM; httpd -f -p ${NOMAD_PORT_http} -h /local/www & wait";
+        let mut task = dock.task(script, json!({"network_mode": "", "ports": ["http"]}));
+        let text = page.to_owned()
+            + r#" {{ with nomadVar "nomad/jobs/web" }}{{ .colour }}{{ end }} {{ env "NOMAD_TASK_DIR" }}"#;
+        task["Templates"] = json!([{"EmbeddedTmpl": text, "DestPath": "local/www/index.html", "ChangeMode": "noop"}]);
+        let second = 1_000_000_000;
+        let check =
+            json!({"Type": "http", "Path": "/ready", "Interval": second, "Timeout": second});
+        let group = json!({
+            "Tasks": [task],
+            "Networks": [{"Mode": "bridge", "DynamicPorts": [{"Label": "http", "To": 80}]}],
+            "Services": [{"Name": "web", "Provider": "nomad", "PortLabel": "http", "Checks": [check]}],
+            "Update": {"MaxParallel": 1, "Canary": 1, "AutoPromote": true, "MinHealthyTime": 1_000_000},
+        });
+        job("web", "service", group)
+    };
+    let deployment = || cluster.server.get("/v1/job/web/deployment");
+    let checked = |id: &str| {
+        let results = cluster
+            .server
+            .get(&format!("/v1/client/allocation/{id}/checks"));
+        results
+            .as_object()
+            .and_then(|all| Some(all.values().next()?["StatusCode"].clone()))
+            .unwrap_or_default()
+    };
+    let make_ready = |id: &str| {
+        cluster
+            .enter("-t=false", id, "touch /local/www/ready", "")
+            .exits(0)
+            .code
+    };
+    cluster.server.change(
+        "PUT",
+        "/v1/var/nomad/jobs/web",
+        &json!({"Items": {"colour": "red"}}),
+    );
+
+    let old = cluster.launch(&version("one"));
+    until(|| fetch(cluster.port(&old), "/"), "one red /local");
+    make_ready(&old);
+    until(|| deployment()["Status"].clone(), "successful");
+
+    let new = cluster.launch(&version("two"));
+    until(|| fetch(cluster.port(&new), "/"), "two red /local");
+    until(|| checked(&new), 404);
+    assert_eq!(
+        deployment()["TaskGroups"]["g"]["PlacedCanaries"],
+        json!([new])
+    );
+    assert_eq!(deployment()["TaskGroups"]["g"]["Promoted"], false);
+    assert_eq!(fetch(cluster.port(&old), "/"), "one red /local");
+
+    make_ready(&new);
+    until(|| deployment()["Status"].clone(), "successful");
+    cluster.await_status(&old, "complete");
+    assert_eq!(fetch(cluster.port(&old), "/"), "");
+    let registered = cluster.server.get("/v1/service/web");
+    assert_eq!(registered.as_array().unwrap().len(), 1);
+    assert_eq!(registered[0]["Port"], cluster.port(&new));
+
+    cluster.halt("web", &new);
+    assert_eq!((dock.containers().len(), bridge.leases()), (0, 0));
+    assert_eq!(mounts_below(&cluster.scratch("node")), [""; 0]);
 }

@@ -97,7 +97,10 @@ impl Runner {
     /// Says whether the task can start now. If not, what it lacks is on its way.
     pub(super) async fn provide(&mut self, allocation: &Allocation, task: &Task) -> bool {
         if !self.supply(task).has_network {
-            if let Err(problem) = sandbox::establish(&self.node, allocation).await {
+            // Like the network, it has to be made again after a reboot.
+            let secrets = sandbox::secrets::keep_in_memory(&self.node.config, &self.dir, task);
+            let network = sandbox::establish(&self.node, allocation).await;
+            if let Err(problem) = secrets.map_err(|error| error.to_string()).and(network) {
                 self.record(&task.name)
                     .not_started(&Failure::Setup(problem), now());
                 return false;

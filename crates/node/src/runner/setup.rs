@@ -31,7 +31,7 @@ pub(super) fn prepare(
     let several_users = group.tasks.iter().any(|each| !each.user.is_empty());
     dir.create(several_users)
         .and_then(|()| dir.create_task(&task.name, account.as_ref()))
-        .and_then(|()| secrets::keep_in_memory(dir, task))
+        .and_then(|()| secrets::keep_in_memory(config, dir, task))
         .map_err(|error| error.to_string())?;
     let payload = &allocation.job().payload.0;
     match &task.dispatch_payload {

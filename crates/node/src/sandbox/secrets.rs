@@ -10,13 +10,21 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::alloc_dir::AllocDir;
+use crate::config::Config;
 use crate::files::{FileError, failed, open_directory, pinned};
 
 const DEFAULT_MB: i64 = 1;
 
 /// Mounts memory on the directory, with the directory's owner and mode, unless that has been done.
-/// An agent that may not mount leaves it on disk.
-pub(crate) fn keep_in_memory(dir: &AllocDir, task: &Task) -> Result<(), FileError> {
+/// An agent that may not mount leaves it on disk. So does one that nothing will clean up after.
+pub(crate) fn keep_in_memory(
+    config: &Config,
+    dir: &AllocDir,
+    task: &Task,
+) -> Result<(), FileError> {
+    if config.ephemeral {
+        return Ok(());
+    }
     let path = dir.secrets(&task.name);
     let cover = || -> io::Result<()> {
         let directory = open_directory(&path)?;
