@@ -7,6 +7,7 @@ use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
+use muster_api::link::{self, Purpose};
 use muster_api::transport::{Credentials, Peer, Role, TlsSettings, Transport};
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -18,7 +19,7 @@ use crate::shell::{NO_RETRIES, Run, job, muster};
 const RAW_EXEC: &str = "plugin \"raw_exec\" {\n config { enabled = true }\n}\n\
     client { network_interface = \"lo\" }";
 
-/// The files of a server `s1` and nodes `n1` and `n2`, on an address of their own.
+/// The files of three agents, on an address of their own.
 struct Site {
     directory: TempDir,
     ip: String,
@@ -51,6 +52,10 @@ impl Drop for Process {
 
 impl Site {
     fn new() -> Self {
+        Self::of(["server s1", "node n1", "node n2"])
+    }
+
+    fn of(agents: [&str; 3]) -> Self {
         static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
         let [_, a, b, c] = std::process::id().to_be_bytes();
         let site = Self {
@@ -59,8 +64,9 @@ impl Site {
             ip: format!("127.{}.{b}.{c}", a + 64),
             port: NEXT_PORT.fetch_add(10, Ordering::Relaxed),
         };
-        let [s1, n1, n2] = [0, 3, 6].map(|offset| site.address(offset));
-        let line = format!("cluster init -in-place -server s1={s1} -node n1={n1} -node n2={n2} c");
+        let flags = agents.iter().zip([0, 3, 6]);
+        let flags = flags.map(|(agent, offset)| format!(" -{agent}={}", site.address(offset)));
+        let line = format!("cluster init -in-place c{}", String::from_iter(flags));
         site.local(&line).exits(0);
         site
     }
@@ -203,6 +209,21 @@ fn one_command_makes_a_cluster_in_which_tokens_decide() {
 }
 
 #[test]
+fn a_request_keeps_its_token_on_the_way_to_the_leader() {
+    let site = Site::of(["server s1", "server s2", "server s3"]);
+    let _servers = ["s1", "s2", "s3"].map(|name| site.start(name, ""));
+    for offset in [0, 3, 6] {
+        let address = format!("-address https://{}", site.address(offset));
+        site.awaits(&format!("acl token self {address}"), "management");
+        let apply = format!("namespace apply n{offset} {address}");
+        site.run(&format!("{apply} -token wrong"))
+            .exits(1)
+            .complains("Permission denied");
+        site.run(&apply).exits(0);
+    }
+}
+
+#[test]
 fn a_nodes_certificate_serves_no_other_node_and_no_server() {
     let site = Site::new();
     let _server = site.start("s1", "");
@@ -247,6 +268,25 @@ async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() 
         };
         let (_socket, accepted) = tokio::join!(dialled, accepted);
         assert_eq!(accepted.ok().map(|it| it.peer().clone()), seen_as);
+    }
+}
+
+#[tokio::test]
+async fn a_node_can_neither_replicate_nor_forward() {
+    let site = Site::new();
+    let server = site.start("s1", "");
+    server.logs("leading the cluster");
+    for (name, is_heard) in [("s1", true), ("n1", false)] {
+        let credentials = Credentials::load(&site.settings(name), Role::Client, "global");
+        let transport = Transport::secured(Arc::new(credentials.unwrap()));
+        for (offset, purpose) in [
+            (1, Purpose::Raft),
+            (2, Purpose::Raft),
+            (1, Purpose::Forward),
+        ] {
+            let call = link::dial(&transport, &site.address(offset), purpose).await;
+            assert_eq!(call.is_ok(), is_heard, "{name} {purpose:?}");
+        }
     }
 }
 

@@ -18,7 +18,7 @@ const TASK_VARIABLES: &str = "nomad/jobs";
 pub(crate) enum Rule<'a> {
     /// Also with a token that does not hold.
     Anyone,
-    /// Anyone but the bearer of such a token. The handler shows only what the caller may see.
+    /// Anyone with a token that holds, or with a policy. The handler shows only what they may see.
     Filtered,
     /// Any token that holds.
     Token,
@@ -91,7 +91,7 @@ impl Known {
         };
         match rule {
             Rule::Anyone => true,
-            Rule::Filtered => !matches!(self.identity, Identity::Invalid(_)),
+            Rule::Filtered => !self.policies.is_empty() || self.meets(state, asked, Rule::Token),
             Rule::Token => matches!(self.identity, Identity::Token(_) | Identity::Task(_)),
             Rule::Management => false,
             Rule::Listing(capability) if asked == "*" => self.somewhere(capability),

@@ -226,7 +226,7 @@ impl Call {
 
     pub(super) async fn write(&self, command: Command) -> Result<Outcome, WriteError> {
         let outcome = self.api.store.write(command).await?;
-        if let Some(record) = &self.pass.record {
+        if let Some(record) = self.record() {
             record.committed(&outcome);
         }
         Ok(outcome)

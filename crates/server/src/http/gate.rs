@@ -3,14 +3,14 @@
 //! Handlers take a [`Call`], and the only way to one is to name a [`Rule`] here. So a route
 //! without a rule does not compile.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::Request;
-use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::Response;
 use muster_api::identity::TOKEN_HEADER;
-use muster_model::acl::Capability;
+use muster_model::acl::{Capability, Level};
 use muster_state::State;
 use tokio::time::sleep;
 
@@ -39,7 +39,8 @@ pub(super) struct Pass {
     pub(super) caller: Caller,
     /// What lists need in a namespace to show it; `None` for lists of services.
     pub(super) listing: Option<Capability>,
-    pub(super) record: Option<Arc<Record>>,
+    /// `None` without an audit log, and filled only if the request belongs in it.
+    record: Option<Arc<OnceLock<Record>>>,
     /// `None` without ACLs.
     secret: Option<Arc<str>>,
 }
@@ -49,31 +50,14 @@ impl Gate {
         let mut pass = Pass {
             caller: Caller::UNCHECKED,
             listing: Some(Capability::ReadJob),
-            record: None,
+            record: api.audit.as_ref().map(|_| Arc::default()),
             secret: None,
         };
         if api.config.acl.enabled {
             pass.secret = Some(secret_in(request.headers()));
             pass.renew(&api.store.state());
         }
-        let mut call = Call::new(api, request, pass)?;
-        if let Some(log) = call.api.audit.clone() {
-            let (caller, namespace) = (call.pass.caller.clone(), call.namespace().to_owned());
-            let request = call.request();
-            let address = request.headers().get(CALLER_HEADER);
-            let facts = [
-                ("method", request.method().as_str()),
-                ("path", request.uri().path()),
-                ("namespace", &namespace),
-                (
-                    "address",
-                    address.and_then(|it| it.to_str().ok()).unwrap_or(""),
-                ),
-            ];
-            let record = is_audited(request).then(|| Record::new(log, &caller, facts));
-            call.pass.record = record.map(Arc::new);
-        }
-        Ok(Self(call))
+        Call::new(api, request, pass).map(Self)
     }
 
     pub(super) fn verb(&self) -> Verb {
@@ -99,6 +83,7 @@ impl Gate {
 
     pub(super) fn allow(self, rule: Rule) -> Result<Call> {
         let mut call = self.0;
+        call.open_record(rule);
         call.require(rule)?;
         match rule {
             Rule::Listing(capability) | Rule::Somewhere(capability) => {
@@ -146,14 +131,48 @@ impl Call {
         self.pass.secret.is_none() || self.caller().may(&self.state(), self.namespace(), rule)
     }
 
+    pub(super) fn record(&self) -> Option<&Record> {
+        self.pass.record.as_ref()?.get()
+    }
+
+    fn open_record(&mut self, rule: Rule) {
+        let (Some(log), Some(slot)) = (self.api.audit.clone(), self.pass.record.clone()) else {
+            return;
+        };
+        let acts = match self.verb {
+            Verb::Get => matches!(
+                rule,
+                Rule::Allocation(_, Capability::AllocExec | Capability::AllocGc)
+                    | Rule::Namespace(Capability::AllocExec)
+                    | Rule::Node(Level::Write)
+                    | Rule::Operator(Level::SnapshotSave)
+            ),
+            _ => !QUESTIONS.contains(&self.request().uri().path()),
+        };
+        if !acts {
+            return;
+        }
+        let (caller, namespace) = (self.caller().clone(), self.namespace().to_owned());
+        let request = self.request();
+        let address = request.headers().get(CALLER_HEADER);
+        let address = address.and_then(|it| it.to_str().ok());
+        let facts = [
+            ("method", request.method().as_str()),
+            ("path", request.uri().path()),
+            ("namespace", &namespace),
+            ("address", address.unwrap_or_default()),
+        ];
+        slot.get_or_init(|| Record::new(log, &caller, facts));
+    }
+
     pub(super) fn put_on_record(&self) -> Result<()> {
-        let begun = self.pass.record.as_deref().map_or(Ok(()), Record::begin);
+        let begun = self.record().map_or(Ok(()), Record::begin);
         begun.map_err(|error| Error::refused(format!("cannot write the audit log: {error}")))
     }
 
     /// Tells the audit log what the request acts on, where its path does not.
     pub(super) fn concerns(&self, kind: &'static str, name: &str) {
-        if let Some(record) = &self.pass.record {
+        if let Some(record) = self.record() {
             record.concerns(kind, name);
         }
     }
@@ -195,7 +214,7 @@ impl Pass {
 }
 
 pub(super) struct Ending {
-    record: Arc<Record>,
+    record: Arc<OnceLock<Record>>,
     authenticated: bool,
     status: Option<StatusCode>,
 }
@@ -209,7 +228,9 @@ impl Ending {
 impl Drop for Ending {
     fn drop(&mut self) {
         let denied = self.authenticated && self.status == Some(StatusCode::FORBIDDEN);
-        (self.record).finish(self.status.map(|it| it.as_u16()), denied);
+        if let Some(record) = self.record.get() {
+            record.finish(self.status.map(|it| it.as_u16()), denied);
+        }
     }
 }
 
@@ -222,15 +243,4 @@ fn secret_in(headers: &HeaderMap) -> Arc<str> {
     };
     let own = text(TOKEN_HEADER).filter(|token| !token.is_empty());
     own.map(Into::into).or_else(bearer).unwrap_or_default()
-}
-
-fn is_audited(request: &Request) -> bool {
-    let path = request.uri().path();
-    if request.method() != Method::GET {
-        return !QUESTIONS.contains(&path);
-    }
-    let acts = || path.ends_with("/exec") || path.ends_with("/gc");
-    path.starts_with("/v1/operator/snapshot")
-        || path.ends_with("/action")
-        || (path.starts_with("/v1/client/") && acts())
 }

@@ -187,10 +187,11 @@ const ROUTES: &str = "
     node=write: PUT node/N/eligibility, PUT node/N/evaluate, GET client/gc?node_id=N,
         PUT client/metadata?node_id=N
     agent=read: GET acl/check/agent
-    agent=write: PUT acl/check/agent
+    agent=write: PUT acl/check/agent, PUT agent/join
     operator=read: GET operator/scheduler/configuration
-    operator=write: PUT operator/scheduler/configuration
+    operator=write: PUT operator/scheduler/configuration, GET operator/snapshot
     management: PUT namespace, DELETE namespace/x, DELETE evaluations, PUT system/gc,
+        PUT operator/snapshot, DELETE operator/raft/peer, PUT agent/force-leave,
         GET operator/raft/configuration, GET acl/tokens, PUT acl/token, PUT acl/policy/x,
         GET acl/policy/x, DELETE acl/policy/x, PUT acl/role, GET acl/role/name/x";
 
@@ -296,6 +297,34 @@ async fn lists_searches_and_events_show_only_what_may_be_read() {
         text += str::from_utf8(&line).unwrap();
     }
     assert!(!text.contains("hidden"), "{text}");
+}
+
+#[tokio::test]
+async fn variables_go_by_their_own_paths() {
+    let cluster = Guarded::start().await;
+    for path in ["a/open", "a/shut", "b"] {
+        let items = json!({"Items": {"key": "value"}});
+        cluster.admin(&format!("PUT var/{path}"), items).await;
+    }
+    let rules = r#"namespace "default" { policy = "write" variables {
+        path "a/*" { capabilities = ["read"] } path "a/shut" { capabilities = ["deny"] } } }"#;
+    let token = cluster.grant("reader", rules).await;
+    for (request, status) in [
+        ("GET var/a/open", 200),
+        ("GET var/a/shut", 403),
+        ("GET var/a%2Fshut/", 403),
+        ("GET var/b", 403),
+        ("PUT var/a/open", 403),
+        ("DELETE var/a/open", 403),
+    ] {
+        assert_eq!(cluster.status(&token, request).await, status, "{request}");
+    }
+    let listed = cluster.ask(&token, "GET vars", Value::Null).await.json();
+    assert_eq!(
+        (&listed[0]["Path"], &listed[1]),
+        (&json!("a/open"), &Value::Null)
+    );
+    assert_eq!(cluster.status("", "GET vars").await, 403);
 }
 
 #[tokio::test]
@@ -479,6 +508,7 @@ async fn the_audit_log_says_who_changed_what() {
         ("", "PUT jobs"),
         ("", "PUT acl/bootstrap"),
         (&token, "PUT system/gc"),
+        (&token, "GET operator/%73napshot"),
     ] {
         cluster.status(token, request).await;
     }
@@ -492,6 +522,14 @@ async fn the_audit_log_says_who_changed_what() {
         ["received", "a\nb", ["web"], "/v1/jobs", null, null],
         ["complete", "a\nb", ["web"], "/v1/jobs", "j", 200],
         ["complete", "a\nb", ["web"], "/v1/system/gc", null, 403],
+        [
+            "complete",
+            "a\nb",
+            ["web"],
+            "/v1/operator/%73napshot",
+            null,
+            403
+        ],
     ]);
     assert_eq!(json!(seen), expected);
     assert_eq!(lines[1]["index"], registered.json()["Index"]);

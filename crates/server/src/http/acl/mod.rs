@@ -28,7 +28,7 @@ pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
         _ if !gate.has_acls() => Err(Error::bad_request("ACL support disabled")),
         (Put, ["bootstrap"]) => tokens::bootstrap(gate.allow(Anyone)?).await,
         (Get, ["tokens"]) => tokens::list(gate.allow(Management)?).await,
-        (Get, ["token", "self"]) => Ok(tokens::own(&gate.allow(Filtered)?)),
+        (Get, ["token", "self"]) => tokens::own(&gate.allow(Anyone)?),
         (Get, ["token", id]) => tokens::read(gate.allow(Filtered)?, parse_id(id)?).await,
         (Put, ["token"]) => tokens::create(gate.allow(Management)?).await,
         (Put, ["token", id]) => tokens::update(gate.allow(Management)?, parse_id(id)?).await,

@@ -77,7 +77,10 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     list::answer(&call, reading(&call).await?, rows, shown).await
 }
 
-pub(super) fn own(call: &Call) -> Response {
+pub(super) fn own(call: &Call) -> Result<Response> {
+    if !call.pass.secret().is_empty() {
+        call.require(Rule::Token)?;
+    }
     let state = call.state();
     let token = match call.caller().token() {
         Some(token) => AclToken {
@@ -97,7 +100,7 @@ pub(super) fn own(call: &Call) -> Response {
             ..AclToken::default()
         },
     };
-    call.answer(state.access().index().max(1), &token)
+    Ok(call.answer(state.access().index().max(1), &token))
 }
 
 pub(super) async fn read(call: Call, accessor: AccessorId) -> Result<Response> {
@@ -114,6 +117,14 @@ pub(super) async fn read(call: Call, accessor: AccessorId) -> Result<Response> {
 }
 
 pub(super) async fn bootstrap(mut call: Call) -> Result<Response> {
+    let reset = reset_index(&call).await?;
+    // Asked here too, and before the body is read, so that strangers can tie nothing up.
+    let state = call.state();
+    (state.access().check_reset(reset)).map_err(Error::bad_request)?;
+    if call.api.config.acl.initial_token.is_some() && state.access().check_reset(None).is_ok() {
+        let message = "ACL bootstrap already done, by acl.initial_token_sha256";
+        return Err(Error::bad_request(message));
+    }
     let request: BootstrapRequest = call.optional_body().await?.unwrap_or_default();
     let secret = match request.bootstrap_secret {
         secret if secret.is_empty() => new_secret(),
@@ -124,14 +135,6 @@ pub(super) async fn bootstrap(mut call: Call) -> Result<Response> {
             ));
         }
     };
-    let reset = reset_index(&call).await?;
-    // Asked here too, so that strangers cannot have the log written to.
-    let state = call.state();
-    (state.access().check_reset(reset)).map_err(Error::bad_request)?;
-    if call.api.config.acl.initial_token.is_some() && state.access().check_reset(None).is_ok() {
-        let message = "ACL bootstrap already done, by acl.initial_token_sha256";
-        return Err(Error::bad_request(message));
-    }
     call.put_on_record()?;
     let accessor = AccessorId::from_bits(rand::random());
     let token = Token::bootstrap(accessor, hash_secret(secret.as_bytes()), now());
