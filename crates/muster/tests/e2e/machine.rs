@@ -80,9 +80,9 @@ impl Drop for Bridge {
 pub(crate) fn mounts_below(directory: &Path) -> Vec<String> {
     let table = fs::read_to_string("/proc/self/mounts").unwrap();
     let places = table.lines().filter_map(|line| line.split(' ').nth(1));
-    let below = places
+    let below = (places.map(|place| place.replace("\\040", " ")))
         .filter(|place| Path::new(place).starts_with(directory) && Path::new(place) != directory);
-    below.map(String::from).collect()
+    below.collect()
 }
 
 pub(crate) fn unmount_below(directory: &Path) {

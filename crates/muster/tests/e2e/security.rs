@@ -50,6 +50,12 @@ impl Drop for Process {
     }
 }
 
+impl Drop for Site {
+    fn drop(&mut self) {
+        crate::machine::unmount_below(self.directory.path());
+    }
+}
+
 impl Site {
     fn new() -> Self {
         Self::of(["server s1", "node n1", "node n2"])
@@ -206,6 +212,46 @@ fn one_command_makes_a_cluster_in_which_tokens_decide() {
         .exits(1)
         .complains("no secure connection");
     site.run(&format!("{misnamed} -tls-skip-verify")).exits(0);
+}
+
+#[test]
+fn a_task_is_given_a_token_for_its_own_variables_while_it_runs() {
+    let site = Site::new();
+    let _agents = [site.start("s1", ""), site.start("n1", RAW_EXEC)];
+    site.awaits("node status", "ready");
+    for name in ["own", "other"] {
+        site.run(&format!("var put nomad/jobs/{name} word=hush"))
+            .exits(0);
+    }
+    let script =
+        "[ $NOMAD_TOKEN = $(cat secrets/nomad_token) ] && echo $NOMAD_TOKEN.; exec sleep 60";
+    let file = job("own", "batch", NO_RETRIES, script);
+    let file = file.replace(
+        "config {",
+        "identity {\nenv = true\nfile = true\n}\nconfig {",
+    );
+    site.feed("job run -", &file).exits(0);
+    site.awaits("alloc logs -job own", ".\n");
+    let printed = site.run("alloc logs -job own").stdout;
+    let as_task = |line| {
+        site.run(&format!(
+            "var {line} -token {}",
+            printed.trim_end_matches(['.', '\n'])
+        ))
+    };
+    as_task("get nomad/jobs/own").prints("hush");
+    for line in ["get nomad/jobs/other", "put -force nomad/jobs/own word=x"] {
+        as_task(line).exits(1).complains("Permission denied");
+    }
+    site.run("job stop own").exits(0);
+    until(
+        || {
+            as_task("get nomad/jobs/own")
+                .stderr
+                .contains("task has ended")
+        },
+        true,
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod errands;
 mod events;
 mod health;
+mod identity;
 mod lifecycle;
 mod offers;
 mod provision;

@@ -11,7 +11,7 @@ use muster_model::job::{Artifact, Task, Template, TextMap};
 use muster_model::node::Fingerprint;
 
 use super::errands::{Chore, Errand, News};
-use super::{Runner, events, setup};
+use super::{Runner, events, identity, setup};
 use crate::alloc_dir::AllocDir;
 use crate::confined::Owner;
 use crate::driver::{self, Failure, Launch, Process, signal_number};
@@ -69,9 +69,15 @@ impl Runner {
     /// Those that override the task's `env`.
     pub(super) fn variables(&self, task: &Task) -> TextMap {
         let supply = self.supplies.get(&task.name);
-        supply
+        let mut variables = supply
             .and_then(|it| it.rendered.clone())
-            .unwrap_or_default()
+            .unwrap_or_default();
+        variables.extend(identity::variable(
+            &self.node,
+            &self.orders.allocation,
+            task,
+        ));
+        variables
     }
 
     /// Runs `read` on the task's variables, as the task itself sees them.
@@ -154,6 +160,8 @@ impl Runner {
         let started = async {
             let network = sandbox::establish(&departure.node, &departure.allocation).await;
             network.map_err(Failure::Setup)?;
+            identity::write_file(&departure.node, &departure.allocation, task, &departure.dir)
+                .map_err(Failure::Setup)?;
             let (driver, launch) = departure.launch()?;
             driver.start(launch).await
         };

@@ -62,18 +62,14 @@ pub(super) fn files(config: &Config, task: &Task, dir: &AllocDir) -> Result<Task
 
 /// Something that the task's author counts on, and without which it must not run.
 fn missing_feature(task: &Task) -> Option<&'static str> {
-    let mut identities = task
-        .identities
-        .iter()
-        .chain(task.default_identity.as_deref());
     let needs = [
         (!task.secrets.is_empty(), "`secret`"),
         (task.vault.is_some(), "`vault`"),
         (task.csi_plugin.is_some(), "`csi_plugin`"),
         (task.schedule.is_some(), "`schedule`"),
         (
-            identities.any(|each| each.env || each.file),
-            "an `identity` token",
+            task.identities.iter().any(|each| each.env || each.file),
+            "the token of an `identity` with a name",
         ),
     ];
     needs

@@ -177,6 +177,7 @@ const ROUTES: &str = "
     force-periodic-job: PUT job/k/periodic/force
     deregister-job: DELETE job/k
     purge-job: DELETE job/k?purge=true
+    alloc-exec: GET job/j/action
     read-logs: GET client/fs/logs/A
     read-fs: GET client/fs/ls/A, GET client/fs/cat/A, GET client/fs/stream/A
     gc-allocation: GET client/allocation/A/gc

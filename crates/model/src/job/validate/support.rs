@@ -89,15 +89,12 @@ fn check_task(at: &Place<'_>, task: &Task) {
     }
     check_consul(at, &task.services, task.consul.is_some());
 
-    let mut identities = task
-        .default_identity
-        .as_deref()
-        .into_iter()
-        .chain(&task.identities);
     doom(
         at,
-        "identity",
-        identities.any(|identity| identity.env || identity.file),
+        "an identity with a name",
+        task.identities
+            .iter()
+            .any(|identity| identity.env || identity.file),
     );
     for (at, template) in at.each("template", &task.templates) {
         check_template(&at, template);

@@ -69,6 +69,7 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
     }
     let (id, action) = split(path);
     let rule = match (gate.verb(), action) {
+        (Verb::Get, "action") => Namespace(AllocExec),
         (Verb::Get, "scale") => Namespace(ReadJobScaling),
         (Verb::Get, _) => Namespace(ReadJob),
         // These two act in the namespace of the job that they are sent.
