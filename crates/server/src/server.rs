@@ -193,6 +193,11 @@ impl Server {
         self.replica.cluster.leader_address()
     }
 
+    /// It rises with each election.
+    pub fn term(&self) -> u64 {
+        self.replica.cluster.term()
+    }
+
     pub fn leads(&self) -> bool {
         self.replica.cluster.leads()
     }

@@ -133,6 +133,7 @@ async fn describe(State(roles): State<Arc<Roles>>) -> Json<Value> {
             "leader": server.leads().to_string(),
             "leader_addr": server.leader().unwrap_or_default(),
         });
+        stats["raft"] = json!({"term": server.term().to_string()});
         member = json!({
             "Name": format!("{}.{}", config.name, config.region), "Status": "alive",
             "Addr": config.serf_address.ip(), "Port": config.serf_address.port(),

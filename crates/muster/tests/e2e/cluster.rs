@@ -85,7 +85,7 @@ impl Agent {
         let file = directory.join(format!("{name}.hcl"));
         fs::write(
             &file,
-            format!("ports {{\n http = 0\n rpc = 0\n}}\n{config}"),
+            format!("ports {{\n http = 0\n rpc = 0\n serf = 0\n}}\n{config}"),
         )
         .unwrap();
         let mut command = muster();
@@ -124,6 +124,15 @@ impl Agent {
     pub(crate) fn end(&mut self, signal: Signal) -> ExitStatus {
         send(signal, &self.process.id().to_string());
         self.process.wait().unwrap()
+    }
+
+    pub(crate) fn has_exited(&mut self) -> Option<ExitStatus> {
+        self.process.try_wait().unwrap()
+    }
+
+    /// From the next time that it starts.
+    pub(crate) fn log_to(&mut self, file: &Path) {
+        self.command.stderr(File::create(file).unwrap());
     }
 
     /// For the next time that it starts.

@@ -49,9 +49,14 @@ impl Error {
     }
 
     /// Nothing was done. Nomad's clients know the first words.
-    pub(super) fn no_leader(failure: Option<String>) -> Self {
-        let reason = failure.map(|reason| format!(": this server's log has failed: {reason}"));
-        let message = format!("No cluster leader{}", reason.unwrap_or_default());
+    pub(super) fn no_leader() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "No cluster leader")
+    }
+
+    pub(super) fn log_failed(reason: &str) -> Self {
+        let message = format!(
+            "the server is stopping, and a write may or may not take effect: its log failed: {reason}"
+        );
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 

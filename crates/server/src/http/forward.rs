@@ -65,6 +65,15 @@ pub(super) async fn route(
     request: Request,
     next: Next,
 ) -> Response {
+    let response = find_answer(&all, request, next).await;
+    let is_unavailable = response.status() == StatusCode::SERVICE_UNAVAILABLE;
+    match is_unavailable.then(|| all.cluster.failure()).flatten() {
+        Some(reason) => Error::log_failed(&reason).into_response(),
+        None => response,
+    }
+}
+
+async fn find_answer(all: &Forwarder, request: Request, next: Next) -> Response {
     let cluster = &all.cluster;
     if (cluster.is_alone() && cluster.leads()) || is_about_this_server(request.uri()) {
         return next.run(request).await;
@@ -190,11 +199,11 @@ impl Forwarder {
             tokio::select! {
                 biased;
                 () = sleep_until(*deadline.get_or_insert_with(|| Instant::now() + LEADER_TIMEOUT)) => {
-                    return Err(Error::no_leader(self.cluster.failure()));
+                    return Err(Error::no_leader());
                 }
                 () = next_change(leader.clone()) => {}
                 () = self.stopping.cancelled(), if current == Leader::Unknown => {
-                    return Err(Error::no_leader(self.cluster.failure()));
+                    return Err(Error::no_leader());
                 }
                 () = sleep(RETRY), if current != Leader::Unknown => {}
             }
@@ -229,7 +238,7 @@ impl Forwarder {
             .and_then(|it| it.to_str().ok()?.parse().ok())
             .unwrap_or(0);
         if hops >= MAX_HOPS {
-            return Attempt::Answered(Error::no_leader(None).into_response());
+            return Attempt::Answered(Error::no_leader().into_response());
         }
         let mut given_up = std::pin::pin!(given_up);
         let sender = tokio::select! {

@@ -64,6 +64,11 @@ impl Cluster {
         matches!(*self.leader.borrow(), Leader::Here(_))
     }
 
+    pub(crate) fn term(&self) -> u64 {
+        let metrics = self.raft.server_metrics();
+        metrics.borrow_watched().vote.leader_id.term
+    }
+
     pub(crate) fn leader_address(&self) -> Option<String> {
         match &*self.leader.borrow() {
             Leader::Unknown => None,

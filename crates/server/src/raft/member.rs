@@ -31,7 +31,7 @@ impl Member {
             name: config.name.clone(),
             datacenter: config.datacenter.clone(),
             build: env!("CARGO_PKG_VERSION").to_owned(),
-            commands: Command::kinds().iter().map(|&kind| kind.into()).collect(),
+            commands: Command::kinds().into_iter().collect(),
         }
     }
 }

@@ -91,7 +91,8 @@ impl Cluster {
         if unknown.is_empty() {
             return None;
         }
-        let (kind, server) = unknown.get_key_value(&proposal.kind()?)?;
+        let kinds = proposal.kinds();
+        let (kind, server) = kinds.iter().find_map(|kind| unknown.get_key_value(kind))?;
         Some(format!(
             "this needs the command {kind}, which server {server} does not know: upgrade or remove it first"
         ))

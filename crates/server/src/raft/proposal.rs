@@ -67,20 +67,44 @@ impl Proposal {
         (self.original.as_ref()).is_some_and(|slot| slot.locked().as_deref().is_some_and(is_plan))
     }
 
-    /// Which of [`Command::kinds`] it is.
-    pub(super) fn kind(&self) -> Option<String> {
+    /// Those of [`Command::kinds`] that it is, among names that are none.
+    pub(super) fn kinds(&self) -> Vec<String> {
+        /// A variant is stored as its name, or as a map from its name to its content.
         #[derive(Deserialize)]
-        struct With<C> {
-            command: C,
+        #[serde(untagged)]
+        enum Stored<T> {
+            Name(String),
+            Map(BTreeMap<String, T>),
+            Other(IgnoredAny),
         }
-        match rmp_serde::from_slice::<With<BTreeMap<String, IgnoredAny>>>(&self.encoded) {
-            Ok(with_fields) => with_fields.command.into_keys().next(),
-            Err(_) => Some(
-                rmp_serde::from_slice::<With<_>>(&self.encoded)
-                    .ok()?
-                    .command,
-            ),
+        impl<T> Stored<T> {
+            fn names(&self) -> Vec<String> {
+                match self {
+                    Self::Name(name) => vec![name.clone()],
+                    Self::Map(map) => map.keys().cloned().collect(),
+                    Self::Other(_) => Vec::new(),
+                }
+            }
         }
+        #[derive(Deserialize)]
+        struct Outline {
+            command: Stored<Stored<IgnoredAny>>,
+        }
+        let Ok(Outline { command }) = rmp_serde::from_slice(&self.encoded) else {
+            return Vec::new();
+        };
+        let mut kinds = command.names();
+        if let Stored::Map(map) = command {
+            for (outer, content) in map {
+                kinds.extend(
+                    content
+                        .names()
+                        .iter()
+                        .map(|inner| format!("{outer}.{inner}")),
+                );
+            }
+        }
+        kinds
     }
 
     pub(super) fn into_content(self) -> io::Result<Content> {
@@ -111,5 +135,32 @@ impl fmt::Display for Proposal {
 impl fmt::Debug for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_model::id::NodeId;
+    use muster_state::AccessCommand;
+
+    use super::*;
+
+    #[test]
+    fn a_proposal_knows_its_kinds() {
+        let nested = Command::Access(Box::new(AccessCommand::DeletePolicy("p".into())));
+        for (command, expected) in [
+            (Command::PurgeNode(NodeId::from_bits(1)), &["PurgeNode"][..]),
+            (nested, &["Access", "Access.DeletePolicy"]),
+        ] {
+            let (time, seed) = (crate::store::now(), [0; 2]);
+            let mut kinds = Proposal::new(Entry {
+                time,
+                seed,
+                command,
+            })
+            .kinds();
+            kinds.retain(|kind| Command::kinds().contains(kind));
+            assert_eq!(kinds, expected);
+        }
     }
 }
