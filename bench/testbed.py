@@ -182,7 +182,9 @@ class Testbed:
             sender.configure("neigh", "delete", receiver.ip, "dev", "eth0")
 
     def quitters(self) -> list[str]:
-        return [f"{host.name} exited by itself" for host in self.hosts if host.process and host.process.poll() is not None]
+        return [
+            f"{host.name} exited by itself" for host in self.hosts if host.process and host.process.poll() is not None
+        ]
 
     def close(self) -> None:
         """Tasks end with the process namespace, but the memory for their secrets is in the way of clearing up."""

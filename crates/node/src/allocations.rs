@@ -123,6 +123,14 @@ impl Allocations {
             // Its record was lost, but not its data.
             let is_heirloom =
                 table.unreadable.contains(&id) && allocation.group().ephemeral_disk().is_sticky();
+            // The servers may have been put back to a snapshot from before its last report.
+            if let Some(entry) = table.entries.get_mut(&id).filter(|_| assignments.complete)
+                && (entry.report.as_ref()).is_some_and(|report| {
+                    !allocation.has_ended() && report.tasks != allocation.progress().tasks
+                })
+            {
+                entry.delivery = Delivery::Due;
+            }
             match table.entries.get(&id) {
                 // Both at once, or a stop could be seen without the word to linger.
                 Some(entry) => entry.orders.send_modify(|orders| {

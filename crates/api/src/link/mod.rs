@@ -195,6 +195,16 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_request_does_not_wait_for_ever_on_a_link_that_has_closed() {
+        let (node, server) = pair().await;
+        let endless = Body::from_stream(futures::stream::pending::<io::Result<Vec<u8>>>());
+        let request = Request::post("/echo").body(endless).unwrap();
+        let response = node.tunnel.forward(request).await.unwrap();
+        drop((node, server));
+        assert!(to_bytes(response.into_body(), usize::MAX).await.is_err());
+    }
+
+    #[tokio::test]
     async fn finished_requests_free_their_streams() {
         let (node, _server) = pair().await;
         for _ in 0..session::MAX_REQUESTS * 3 {

@@ -12,6 +12,7 @@ use futures::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::compat::{Compat, TokioAsyncReadCompatExt};
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use yamux::Mode;
 
 use super::{Error, tunnel};
@@ -21,7 +22,7 @@ use crate::transport::{Peer, Socket};
 /// at which yamux waits, and well under the total at which it ends the session.
 pub(super) const MAX_REQUESTS: usize = 250;
 const MAX_STREAMS: usize = 1024;
-/// How long a closing session may take to deliver its last message.
+/// How long a closing session may take to deliver its last message, and its last answers.
 const LINGER: Duration = Duration::from_secs(2);
 
 type Connection = yamux::Connection<Compat<Socket>>;
@@ -36,10 +37,40 @@ pub(super) struct Session {
 /// A stream, with what has to last exactly as long.
 pub(super) struct Stream {
     inner: yamux::Stream,
+    /// yamux wakes nobody who waits on a stream when its session closes. One for each direction,
+    /// as the two may be polled by different tasks.
+    ended: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
     _held: Held,
 }
 
+impl Stream {
+    fn new(inner: yamux::Stream, ended: &CancellationToken, held: Held) -> Self {
+        Self {
+            inner,
+            ended: [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned())),
+            _held: held,
+        }
+    }
+
+    fn unless_ended<T>(
+        &mut self,
+        direction: usize,
+        cx: &mut Context<'_>,
+        progress: Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match progress {
+            Poll::Pending => (self.ended[direction].as_mut().poll(cx))
+                .map(|()| Err(io::ErrorKind::ConnectionAborted.into())),
+            ready => ready,
+        }
+    }
+}
+
+const READING: usize = 0;
+const WRITING: usize = 1;
+
 enum Held {
+    Nothing,
     Session { _open: oneshot::Sender<()> },
     Request { _slot: OwnedSemaphorePermit },
 }
@@ -48,6 +79,7 @@ enum Held {
 pub(super) struct Opener {
     openings: mpsc::UnboundedSender<Opening>,
     slots: Arc<Semaphore>,
+    ended: CancellationToken,
 }
 
 impl Opener {
@@ -58,10 +90,8 @@ impl Opener {
         };
         let (opening, opened) = oneshot::channel();
         self.openings.send(opening).map_err(|_| Error::Closed)?;
-        Ok(Stream {
-            inner: opened.await.map_err(|_| Error::Closed)?,
-            _held: held,
-        })
+        let inner = opened.await.map_err(|_| Error::Closed)?;
+        Ok(Stream::new(inner, &self.ended, held))
     }
 }
 
@@ -74,15 +104,18 @@ pub(super) async fn start(socket: Socket, mode: Mode, router: Router) -> Result<
         Mode::Client => open_control(&mut connection).await,
         Mode::Server => next_inbound(&mut connection).await,
     };
-    let (open, closed) = oneshot::channel();
-    let control = Stream {
-        inner: control.ok_or(Error::Closed)?,
-        _held: Held::Session { _open: open },
-    };
+    let ((open, closed), ended) = (oneshot::channel(), CancellationToken::new());
+    let held = Held::Session { _open: open };
+    let control = Stream::new(control.ok_or(Error::Closed)?, &ended, held);
     let (openings, requested) = mpsc::unbounded_channel();
-    tokio::spawn(drive(connection, mode, router, requested, closed));
     let slots = Arc::new(Semaphore::new(MAX_REQUESTS));
-    let opener = Opener { openings, slots };
+    let own = (slots.clone(), ended.clone());
+    tokio::spawn(drive(connection, mode, router, requested, closed, own));
+    let opener = Opener {
+        openings,
+        slots,
+        ended,
+    };
     Ok(Session {
         control,
         opener,
@@ -112,11 +145,13 @@ async fn drive(
     router: Router,
     mut requested: mpsc::UnboundedReceiver<Opening>,
     mut closed: oneshot::Receiver<()>,
+    (slots, ended): (Arc<Semaphore>, CancellationToken),
 ) {
+    let _ending = ended.clone().drop_guard();
     loop {
         tokio::select! {
             stream = next_inbound(&mut connection) => match stream {
-                Some(stream) => tunnel::answer(stream, router.clone()),
+                Some(stream) => tunnel::answer(Stream::new(stream, &ended, Held::Nothing), router.clone()),
                 None => return,
             },
             Some(opening) = requested.recv() => match open_outbound(&mut connection).await {
@@ -129,7 +164,14 @@ async fn drive(
     drop(requested);
     let farewell = async {
         match mode {
-            Mode::Client => drop(poll_fn(|cx| connection.poll_close(cx)).await),
+            Mode::Client => {
+                // A leader that stops still answers what it has taken on.
+                tokio::select! {
+                    _ = slots.acquire_many(MAX_REQUESTS.try_into().unwrap_or(0)) => {}
+                    () = async { while next_inbound(&mut connection).await.is_some() {} } => {}
+                }
+                poll_fn(|cx| connection.poll_close(cx)).await.ok();
+            }
             // The node hangs up, so that a refusal is not lost to a reset.
             Mode::Server => while next_inbound(&mut connection).await.is_some() {},
         }
@@ -143,7 +185,8 @@ impl AsyncRead for Stream {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.inner).poll_read(cx, buffer)
+        let progress = Pin::new(&mut self.inner).poll_read(cx, buffer);
+        self.unless_ended(READING, cx, progress)
     }
 }
 
@@ -153,7 +196,8 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.inner).poll_write(cx, bytes)
+        let progress = Pin::new(&mut self.inner).poll_write(cx, bytes);
+        self.unless_ended(WRITING, cx, progress)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -12,7 +12,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
 use super::Error;
-use super::session::Opener;
+use super::session::{Opener, Stream};
 
 /// As an extension of a request, it cuts the answer off once its future ends.
 #[derive(Clone)]
@@ -70,7 +70,7 @@ pub async fn relay(caller: OnUpgrade, callee: OnUpgrade) {
     }
 }
 
-pub(super) fn answer(stream: yamux::Stream, router: Router) {
+pub(super) fn answer(stream: Stream, router: Router) {
     let connection = server::conn::http1::Builder::new()
         .title_case_headers(true)
         .serve_connection(

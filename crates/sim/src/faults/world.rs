@@ -22,6 +22,8 @@ const TICK: Span = Span::seconds(2);
 const QUIET: Span = Span::seconds(100);
 const LONGEST_RECOVERY: Span = Span::minutes(40);
 const SPARE_MACHINES: usize = 4;
+/// More evictions than there are copies of all the jobs, with nothing new to cause them.
+const MAX_CASCADE: u64 = 40;
 
 pub(super) struct World<'a> {
     clock: Clock,
@@ -36,6 +38,8 @@ pub(super) struct World<'a> {
     users: Users,
     /// When an allocation, a deployment or a node last changed.
     stirred: Timestamp,
+    /// The number of evictions when the log last took in anything but a plan.
+    evictions_at_last_news: u64,
     tally: Tally,
     trace: Option<&'a mut dyn FnMut(&str)>,
 }
@@ -60,6 +64,7 @@ impl<'a> World<'a> {
             machines: Vec::new(),
             users: Users::default(),
             stirred: START,
+            evictions_at_last_news: 0,
             tally: Tally::default(),
             trace,
             clock,
@@ -331,6 +336,13 @@ impl<'a> World<'a> {
                 self.say(format_args!("    {line}"));
             }
         }
+        if applied.plan.is_none() {
+            self.evictions_at_last_news = self.tally.evictions;
+        }
+        ensure!(
+            self.tally.evictions - self.evictions_at_last_news <= MAX_CASCADE,
+            "evictions go round in circles"
+        );
         Ok(applied)
     }
 
