@@ -150,7 +150,7 @@ impl Contact {
                 node.allocations.committed(node);
             }
             ToNode::Committed { .. } => {}
-            ToNode::Answers(news) => node.lookups.hear(news),
+            ToNode::Answers(asker, answers) => node.lookups.hear(&asker, answers),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 node.allocations.assign(node, assignments);

@@ -72,37 +72,32 @@ impl Lookups {
         *unsent = askers.keys().cloned().collect();
     }
 
-    pub(crate) fn hear(&self, news: Vec<(Asker, Vec<(Query, Answer)>)>) {
+    pub(crate) fn hear(&self, asker: &Asker, mut answers: Vec<(Query, Answer)>) {
         let table = lock(&self.table);
-        for (asker, mut answers) in news {
-            let Some(entry) = table.askers.get(&asker) else {
-                continue;
-            };
-            entry.answers.send_if_modified(|known| {
-                answers.retain(|(query, answer)| {
-                    entry.queries.contains(query)
-                        && known.get(query).is_none_or(|it| **it != *answer)
-                });
-                let is_news = !answers.is_empty();
-                Arc::make_mut(known)
-                    .extend(answers.into_iter().map(|(query, it)| (query, Arc::new(it))));
-                is_news
+        let Some(entry) = table.askers.get(asker) else {
+            return;
+        };
+        entry.answers.send_if_modified(|known| {
+            answers.retain(|(query, answer)| {
+                entry.queries.contains(query) && known.get(query).is_none_or(|it| **it != *answer)
             });
-        }
+            let is_news = !answers.is_empty();
+            Arc::make_mut(known)
+                .extend(answers.into_iter().map(|(query, it)| (query, Arc::new(it))));
+            is_news
+        });
     }
 }
 
 impl Subscription<'_> {
-    fn is_behind(&self, entry: &Entry) -> bool {
+    fn owns(&self, entry: &Entry) -> bool {
         entry.answers.subscribe().same_channel(&self.answers)
     }
 
     /// Replaces what the task asks.
     pub(crate) fn ask(&self, queries: BTreeSet<Query>) {
         let Table { askers, unsent } = &mut *lock(&self.lookups.table);
-        let entry = askers
-            .get_mut(&self.asker)
-            .filter(|entry| self.is_behind(entry));
+        let entry = askers.get_mut(&self.asker).filter(|entry| self.owns(entry));
         if let Some(entry) = entry.filter(|entry| entry.queries != queries) {
             // An answer that is no longer kept up to date must not be used again.
             entry.answers.send_if_modified(|known| {
@@ -122,7 +117,7 @@ impl Drop for Subscription<'_> {
         let askers = &mut lock(&self.lookups.table).askers;
         if askers
             .get(&self.asker)
-            .is_some_and(|entry| self.is_behind(entry))
+            .is_some_and(|entry| self.owns(entry))
         {
             askers.remove(&self.asker);
         }

@@ -49,7 +49,7 @@ pub enum ToNode {
         sequence: u64,
     },
     Assignments(Assignments),
-    Answers(Vec<(Asker, Vec<(Query, Answer)>)>),
+    Answers(Asker, Vec<(Query, Answer)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,6 +1,8 @@
 //! Keeps one task's rendered files in step with what they read.
 
 use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::env_file;
 use super::render::{MAX_BYTES, Obstacle, Setting, render};
-use crate::confined::{Owner, TaskFiles};
+use crate::confined::TaskFiles;
 use crate::lookups::{Answers, Lookups};
 
 const DEFAULT_MODE: u32 = 0o644;
@@ -43,6 +45,8 @@ pub(crate) struct Templates {
 struct Watched {
     /// With its `source` and `destination` filled in.
     block: Template,
+    /// Kept while it may be rendered again, as the file that it came from may be its own destination.
+    source: Option<Vec<u8>>,
     queries: BTreeSet<Query>,
     /// The hash of what its file holds, once it is rendered.
     content: Option<blake3::Hash>,
@@ -62,6 +66,7 @@ impl Templates {
         setting.files = Some(files.clone());
         let watched = |block| Watched {
             block,
+            source: None,
             queries: BTreeSet::new(),
             content: None,
             variables: TextMap::new(),
@@ -204,13 +209,23 @@ impl Watched {
         let destination = files
             .place(self.block.destination())
             .map_err(|error| error.to_string())?;
-        let rendering = render(&self.block, &self.source(files)?, setting, answers);
-        (self.queries, self.missing) = (rendering.queries, None);
         // The file that an earlier agent wrote serves until the servers say otherwise.
-        if resuming
-            && self.content.is_none()
-            && let Ok(found) = files.read(&destination, MAX_BYTES)
+        let earlier = (resuming && self.content.is_none())
+            .then(|| files.read(&destination, MAX_BYTES).ok())
+            .flatten();
+        let source = match self
+            .source
+            .take()
+            .map_or_else(|| self.read_source(files), Ok)
         {
+            // The task may have removed it.
+            Err(_) if earlier.is_some() => Vec::new(),
+            source => source?,
+        };
+        let rendering = render(&self.block, &source, setting, answers);
+        (self.queries, self.missing) = (rendering.queries, None);
+        self.source = (!self.queries.is_empty()).then_some(source);
+        if let Some(found) = earlier {
             self.adopt(&String::from_utf8_lossy(&found))?;
             if self.queries.is_empty() {
                 return Ok(());
@@ -228,24 +243,21 @@ impl Watched {
         if self.content != Some(blake3::hash(text.as_bytes())) {
             self.changed |= self.content.is_some();
             self.adopt(&text)?;
-            let id = |given: Option<i64>| given.and_then(|id| u32::try_from(id).ok());
-            let owner = Owner {
-                user: id(self.block.uid).or(files.owner.user),
-                group: id(self.block.gid).or(files.owner.group),
-            };
-            let mode = u32::from_str_radix(self.block.perms(), 8).unwrap_or(DEFAULT_MODE);
-            files
-                .make_dir(destination.parent().unwrap_or(&destination))
-                .and_then(|_| {
-                    TaskFiles {
-                        owner,
-                        ..files.clone()
-                    }
-                    .write(&destination, mode, &mut text.as_bytes())
-                })
+            self.write(files, &destination, &text)
                 .map_err(|error| format!("cannot write it: {error}"))?;
         }
         Ok(())
+    }
+
+    /// `uid` and `gid` are for the file, not for the directories that lead to it.
+    fn write(&self, files: &TaskFiles, destination: &Path, text: &str) -> io::Result<()> {
+        files.reach(destination)?;
+        let id = |given: Option<i64>| given.and_then(|id| u32::try_from(id).ok());
+        let mut files = files.clone();
+        files.owner.user = id(self.block.uid).or(files.owner.user);
+        files.owner.group = id(self.block.gid).or(files.owner.group);
+        let mode = u32::from_str_radix(self.block.perms(), 8).unwrap_or(DEFAULT_MODE);
+        files.write(destination, mode, &mut text.as_bytes())
     }
 
     fn adopt(&mut self, text: &str) -> Result<(), String> {
@@ -259,7 +271,7 @@ impl Watched {
         Ok(())
     }
 
-    fn source(&self, files: &TaskFiles) -> Result<Vec<u8>, String> {
+    fn read_source(&self, files: &TaskFiles) -> Result<Vec<u8>, String> {
         match self.block.source() {
             "" => Ok(self.block.data().into()),
             path => (files

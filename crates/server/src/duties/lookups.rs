@@ -1,22 +1,30 @@
 //! Keeps the templates on one node supplied with the variables and services that they read.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use muster_api::link::{Answer, Asker, MAX_QUERIES, Query};
 use muster_model::acl::VariableAction;
 use muster_model::allocation::Allocation;
 use muster_model::id::NodeId;
 use muster_state::State;
+use tokio::time::{Instant, sleep_until};
 
 use crate::access::{Caller, Rule};
 use crate::store::{Store, Topic, Watch};
 use crate::{Config, registry};
 
+/// After each look it rests this many times as long. Otherwise the rollout of a large service that
+/// many nodes watch would leave the server time for nothing else.
+const REST_FACTOR: u32 = 1000;
+const LONGEST_REST: Duration = Duration::from_secs(5);
+
 pub(super) struct Lookups {
     node: NodeId,
     /// Each query, with the answer that was last sent.
     askers: BTreeMap<Asker, BTreeMap<Query, Option<Answer>>>,
-    pub(super) watch: Watch,
+    watch: Watch,
+    rests_until: Instant,
 }
 
 impl Lookups {
@@ -25,7 +33,16 @@ impl Lookups {
             node,
             askers: BTreeMap::new(),
             watch: store.watch([]),
+            rests_until: Instant::now(),
         }
+    }
+
+    /// Ends when there may be news. Safe to cancel.
+    pub(super) async fn changed(&self) {
+        if self.rests_until > Instant::now() {
+            sleep_until(self.rests_until).await;
+        }
+        self.watch.changed().await;
     }
 
     /// Replaces what these tasks ask. All of it is then answered anew.
@@ -54,7 +71,7 @@ impl Lookups {
         state: &State,
         config: &Config,
     ) -> Vec<(Asker, Vec<(Query, Answer)>)> {
-        let mut news = Vec::new();
+        let (began, mut news) = (Instant::now(), Vec::new());
         for (asker, queries) in &mut self.askers {
             let Some(allocation) = home(state, self.node, asker) else {
                 continue;
@@ -67,6 +84,7 @@ impl Lookups {
             let changed: Vec<_> = changed.collect();
             news.extend((!changed.is_empty()).then(|| (asker.clone(), changed)));
         }
+        self.rests_until = Instant::now() + (began.elapsed() * REST_FACTOR).min(LONGEST_REST);
         news
     }
 }

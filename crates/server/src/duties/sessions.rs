@@ -182,7 +182,7 @@ impl<'a> Session<'a> {
             tokio::select! {
                 message = self.link.receiver.receive(), if has_room => self.handle(message?).await?,
                 () = self.watch.changed() => self.push().await?,
-                () = self.lookups.watch.changed() => self.answer_lookups().await?,
+                () = self.lookups.changed() => self.answer_lookups().await?,
                 Some(sequence) = self.uncommitted.next() => {
                     let sequence = sequence.ok_or(End::NoLeader)?;
                     self.link.sender.send(&ToNode::Committed { sequence }).await?;
@@ -284,8 +284,11 @@ impl<'a> Session<'a> {
     async fn answer_lookups(&mut self) -> Result<(), End> {
         let tools = &self.shared.tools;
         let news = self.lookups.news(&tools.store.state(), &tools.config);
-        if !news.is_empty() {
-            self.link.sender.send(&ToNode::Answers(news)).await?;
+        for (asker, answers) in news {
+            self.link
+                .sender
+                .send(&ToNode::Answers(asker, answers))
+                .await?;
         }
         Ok(())
     }
