@@ -1,7 +1,6 @@
 //! What the node tells the servers about itself, under Nomad's attribute names.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use muster_model::id::NodeId;
 use muster_model::node::{DEFAULT_HOST_NETWORK, Fingerprint, HostAddress};
@@ -138,14 +137,7 @@ fn host_addresses(
 }
 
 fn contains(network: &HostNetwork, address: &host::Address) -> bool {
-    let within = |(base, length): (IpAddr, u8)| {
-        let shared_bits = match (base, address.ip) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        shared_bits >= length.into()
-    };
+    let within = |cidr| host::is_within(address.ip, cidr);
     let on = |interface: &String| *interface == address.interface;
     network.interface.as_ref().is_none_or(on) && network.cidr.is_none_or(within)
 }

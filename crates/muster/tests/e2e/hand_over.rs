@@ -116,7 +116,8 @@ fn a_disk_is_copied_ahead_and_kept_until_it_has_arrived() {
     cluster.await_status(&second, "running");
     let events = cluster.events(&second, "main", "DisplayMessage").join("\n");
     assert!(
-        events.contains("Received 2 files") && events.contains("2 bytes of them after it ended"),
+        events.contains("Received 2 files directly")
+            && events.contains("2 bytes of them after it ended"),
         "{events}"
     );
     let is_kept = || {
@@ -221,6 +222,18 @@ fn a_full_disk_fails_the_heir_and_loses_nothing() {
     assert!(events.contains("No space left on device"), "{events}");
     cluster.place(&keeper(3, "n1", &disk));
     until(|| cluster.words("found"), ["1:0:", "3:2:1"]);
+
+    let mut large = keeper(1, "n2", &Value::Null);
+    large["ID"] = "large".into();
+    large["TaskGroups"][0]["Tasks"][0]["Templates"] =
+        json!([{"EmbeddedTmpl": "{{ sprig_repeat 2000000 `x` }}", "DestPath": "local/large"}]);
+    let large = cluster.place(&large);
+    cluster.await_status(&large, "failed");
+    let events = cluster.events(&large, "main", "DisplayMessage").join("\n");
+    assert!(
+        events.contains("local/large: cannot write it: No space left"),
+        "{events}"
+    );
 }
 
 const DIRECTORIES: usize = 60;
@@ -317,6 +330,11 @@ fn thousands_of_files_arrive_intact_while_source_destination_and_server_are_kill
             "release {release} differs"
         );
         cluster.await_status(&id, "running");
+        let events = cluster.events(&id, "main", "DisplayMessage").join("\n");
+        assert!(
+            to == "n2" || events.contains("through a server"),
+            "{events}"
+        );
     }
     println!("{kills_under_way} kills fell while files were streaming");
     assert!(kills_under_way > 0);

@@ -397,3 +397,71 @@ fn a_slip_in_a_clusters_description_writes_nothing() {
     assert_eq!(fs::read_dir(site.directory.path()).unwrap().count(), 1);
     assert_eq!(fs::read_dir(site.path("agents")).unwrap().count(), 3);
 }
+
+#[test]
+fn a_task_reads_only_its_own_variables_and_its_disk_moves_under_tls() {
+    let site = Site::new();
+    let _agents = [
+        site.start("s1", ""),
+        site.start("n1", RAW_EXEC),
+        site.start("n2", RAW_EXEC),
+    ];
+    site.awaits("node status -t {{range.}}{{.Status}}{{end}}", "readyready");
+    site.run("var put nomad/jobs/app word=own").exits(0);
+    site.run("var put other word=theirs").exits(0);
+    let submit = |id, node, more: &str| {
+        let group = format!(
+            "{NO_RETRIES}\nephemeral_disk {{ migrate = true }}\nupdate {{ max_parallel = 0 }}
+            constraint {{\n attribute = \"${{node.unique.name}}\"\n value = \"{node}\"\n}}"
+        );
+        let script = "cat local/word >> ../alloc/data/diary; cat ../alloc/data/diary; trap exit INT; sleep 60 & wait";
+        let file =
+            job(id, "service", &group, script).replace("driver =", &format!("{more}\ndriver ="));
+        site.feed("job run -detach -", &file).exits(0);
+    };
+    let reading = |path| {
+        format!(
+            "template {{\n data = \"{{{{ (nomadVar `{path}`).word }}}};\"\n destination = \"local/word\"\n}}"
+        )
+    };
+    let status = |id| {
+        let ids = site
+            .run(&format!(
+                "job allocs -t {{{{range.}}}}{{{{println(.ID)}}}}{{{{end}}}} {id}"
+            ))
+            .stdout;
+        ids.split_whitespace()
+            .map(|id| site.run(&format!("alloc status {id}")).stdout)
+            .collect::<String>()
+    };
+    submit("app", "n1", &reading("nomad/jobs/app"));
+    site.awaits("alloc logs -job app", "own;");
+    submit("app", "n2", &reading("nomad/jobs/app"));
+    until(|| status("app").contains("Received 2 files directly"), true);
+    site.awaits("alloc logs -job app", "own;own;");
+    submit("nosy", "n1", &reading("other"));
+    until(|| status("nosy").contains("Permission denied"), true);
+
+    // The cluster's own authority is not among the machine's.
+    let fetching = |more| {
+        format!(
+            "artifact {{\n source = \"https://{}/v1/agent/health\"\n{more}\n}}",
+            site.address(3)
+        )
+    };
+    submit("wary", "n1", &fetching(""));
+    until(|| status("wary").contains("invalid peer certificate"), true);
+    submit(
+        "bold",
+        "n1",
+        &fetching("insecure = true\nmode = \"file\"\ndestination = \"local/word\""),
+    );
+    site.awaits("alloc logs -job bold", "\"ok\"");
+    for id in ["app", "nosy", "bold"] {
+        site.run(&format!("job stop -detach {id}")).exits(0);
+        until(
+            || status(id).contains("= running") || status(id).contains("= pending"),
+            false,
+        );
+    }
+}

@@ -2,6 +2,8 @@ use std::fs;
 use std::io::{Seek, Write};
 use std::os::unix::fs::MetadataExt;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use tar::EntryType;
 
 use super::*;
@@ -80,6 +82,33 @@ fn archives_unpack_with_their_links_but_without_special_bits() {
         assert_eq!(fs::metadata(app.join(name)).unwrap().mode() & 0o7777, 0o755);
     }
     assert_eq!(fs::read_dir(app).unwrap().count(), 4);
+}
+
+#[test]
+fn what_the_compressors_wrote_is_read() {
+    let (_base, files) = sample();
+    for (name, encoded) in [
+        (
+            "a.xz",
+            "/Td6WFoAAATm1rRGAgAhARYAAAB0L+WjAQADdGV4dABVzegz/0oMFwABHARvLJzBH7bzfQEAAAAABFla",
+        ),
+        (
+            "b.bz2",
+            "QlpoOTFBWSZTWcso0y0AAACBgAIABEAgACGYGYMsLuSKcKEhllGmWg==",
+        ),
+        ("c.zst", "KLUv/QRYIQAAdGV4dFKvzIg="),
+    ] {
+        let bytes = STANDARD.decode(encoded).unwrap();
+        unpack(unpacker(&files, ""), name, &bytes).unwrap();
+        assert_eq!(
+            fs::read(files.dir.local("web").join("app").join(&name[..1])).unwrap(),
+            b"text"
+        );
+        assert!(
+            unpack(unpacker(&files, ""), name, &bytes[..bytes.len() / 2]).is_err(),
+            "{name}"
+        );
+    }
 }
 
 #[test]

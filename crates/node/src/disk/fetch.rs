@@ -55,6 +55,7 @@ pub(crate) enum Stage {
         files: usize,
         bytes: u64,
         last_bytes: u64,
+        relayed: bool,
     },
     Unavailable(String),
     /// This node cannot store it.
@@ -67,8 +68,10 @@ pub(crate) struct Fetch {
     files: u64,
     bytes: u64,
     last_bytes: u64,
-    /// The last pass over a direct connection broke, so the next goes through a server.
+    /// The last pass went through a server.
     relayed: bool,
+    /// The last pass was direct and broke, so the next tries a server.
+    avoids_direct: bool,
 }
 
 enum Setback {
@@ -86,6 +89,7 @@ impl Fetch {
             bytes: 0,
             last_bytes: 0,
             relayed: false,
+            avoids_direct: false,
         }
     }
 
@@ -115,12 +119,11 @@ impl Fetch {
             let Terms { source, settled } = watched.borrow_and_update().clone();
             let is_whole = whole == Some(source.allocation);
             if settled && is_whole {
-                let (files, bytes, last_bytes) =
-                    (staging.inventory.len(), self.bytes, self.last_bytes);
                 return Ok(Stage::Arrived {
-                    files,
-                    bytes,
-                    last_bytes,
+                    files: staging.inventory.len(),
+                    bytes: self.bytes,
+                    last_bytes: self.last_bytes,
+                    relayed: self.relayed,
                 });
             }
             if !settled && (is_whole || passes_ahead >= MAX_PASSES_AHEAD) {
@@ -234,7 +237,7 @@ impl Fetch {
             received = receive => received?,
             ((), never) = futures::future::join(feed, narrate) => never,
         };
-        self.relayed = received.is_err() && !self.relayed;
+        self.avoids_direct = received.is_err() && !self.relayed;
         Ok((
             staging,
             received.map_err(|broken| match broken {
@@ -250,7 +253,7 @@ impl Fetch {
     }
 
     /// Straight from the source if it can be reached, or else through a server.
-    async fn ask(&self, source: &DiskSource, wish: Bytes) -> Result<Body, Setback> {
+    async fn ask(&mut self, source: &DiskSource, wish: Bytes) -> Result<Body, Setback> {
         let request = || {
             Request::put(format!(
                 "/v1/client/allocation/{}/disk?heir={}",
@@ -287,12 +290,16 @@ impl Fetch {
                 .map_err(|error| error.to_string())
         };
         let has_server = self.node.tunnel.borrow().is_some();
-        if !(self.relayed && has_server)
-            && let Ok(body) = self.answer(direct).await
-        {
-            return Ok(body);
-        }
-        self.answer(relayed).await
+        let direct = match self.avoids_direct && has_server {
+            true => None,
+            false => self.answer(direct).await.ok(),
+        };
+        let (answer, is_relayed) = match direct {
+            Some(body) => (Ok(body), false),
+            None => (self.answer(relayed).await, true),
+        };
+        (self.relayed, self.avoids_direct) = (is_relayed, false);
+        answer
     }
 
     async fn answer(

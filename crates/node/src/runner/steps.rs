@@ -28,11 +28,11 @@ impl Runner {
                 // A task that could not start spares its siblings the attempt.
                 self.consider_teardown(&allocation);
             }
-            self.review_services(&allocation);
             if !self.hear_errands() && self.progress == before {
                 break;
             }
         }
+        self.review_services(&allocation);
         if self.is_wanted() && self.is_free_to_start() {
             self.progress.prepared |= self.is_prepared(&allocation);
             let (checks, progress) = (self.checks_pass_since(), &mut self.progress);

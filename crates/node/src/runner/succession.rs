@@ -230,10 +230,16 @@ impl Runner {
                 files,
                 bytes,
                 last_bytes,
+                relayed,
             } => {
+                let route = if relayed {
+                    "through a server"
+                } else {
+                    "directly"
+                };
                 let (bytes, last_bytes) = (amount(bytes), amount(last_bytes));
                 let message = format!(
-                    "Received {files} files from {origin}: {bytes} were sent, {last_bytes} of them after it ended"
+                    "Received {files} files {route} from {origin}: {bytes} were sent, {last_bytes} of them after it ended"
                 );
                 self.accept(&allocation, Donor::Staging, &events::disk_arrived(&message));
             }

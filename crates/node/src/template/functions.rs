@@ -40,6 +40,7 @@ pub(super) const ALL: &[(&str, Function)] = &[
     }),
     ("file", file),
     ("timestamp", timestamp),
+    ("sockaddr", super::sockaddr::sockaddr),
     ("executeTemplate", |run, Args(values)| match values {
         [Value::String(name)] => run.execute(name, &Value::Nil).map(text),
         _ => Args(values)
@@ -328,7 +329,7 @@ pub(super) fn join(_: &Run, args: Args<'_>) -> Outcome {
     ))
 }
 
-fn regex(run: &Run, pattern: &str) -> Outcome<Regex> {
+pub(super) fn regex(run: &Run, pattern: &str) -> Outcome<Regex> {
     run.spend(REGEX_WORK_BYTES)?;
     let built = RegexBuilder::new(pattern)
         .size_limit(MAX_REGEX_BYTES)

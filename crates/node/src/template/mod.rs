@@ -6,6 +6,7 @@ mod env_file;
 mod functions;
 mod instrument;
 mod render;
+mod sockaddr;
 mod sprig;
 #[cfg(test)]
 mod tests;

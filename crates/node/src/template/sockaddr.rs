@@ -1,0 +1,95 @@
+//! `sockaddr`, which picks among the node's addresses with a pipeline such as
+//! `GetPrivateInterfaces | include "network" "10.0.0.0/8" | attr "name"`.
+
+use std::net::IpAddr;
+
+use gotmpl::parse::{CommandNode, Expr, Node};
+use muster_model::job::Template;
+
+use super::render::Run;
+use super::value::{Args, Outcome, text};
+use crate::host::{self, Address};
+
+/// What asking the kernel is charged.
+const WORK_BYTES: usize = 1 << 20;
+const UNKNOWN: &str = "muster has GetPrivateIP, GetPublicIP, GetInterfaceIP, and Get…Interfaces for All, Default, \
+    Private or Public, piped through include and exclude (by name, network or type) and into attr (address or name)";
+
+pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
+    run.spend(WORK_BYTES)?;
+    let trees = Template::default().parse(&format!("{{{{ {} }}}}", args.text()?))?;
+    let Some([Node::Action(action)]) = trees.0.first().map(|(_, list)| &list.nodes[..]) else {
+        return Err(UNKNOWN.into());
+    };
+    let default = host::default_route_interface();
+    let is_default = |it: &Address| Some(&it.interface) == default.as_ref();
+    let mut chosen = host::addresses();
+    chosen.sort_by_key(|it| (!is_default(it), it.ip.is_ipv6()));
+    let mut attribute = None;
+    for command in &action.pipe.commands {
+        let words = words(command)
+            .filter(|_| attribute.is_none())
+            .ok_or(UNKNOWN)?;
+        match words[..] {
+            ["GetAllInterfaces"] => {}
+            ["GetDefaultInterfaces"] => chosen.retain(is_default),
+            ["GetPrivateInterfaces" | "GetPrivateIP"] => chosen.retain(|it| is_private(it.ip)),
+            ["GetPublicInterfaces" | "GetPublicIP"] => {
+                chosen.retain(|it| !is_private(it.ip) && !it.ip.is_loopback())
+            }
+            ["GetInterfaceIP", name] => filter(run, &mut chosen, "name", name, true)?,
+            [verb @ ("include" | "exclude"), by, wanted] => {
+                filter(run, &mut chosen, by, wanted, verb == "include")?
+            }
+            ["attr", name] => attribute = Some(name),
+            _ => return Err(UNKNOWN.into()),
+        }
+        attribute = attribute.or(words[0].ends_with("IP").then_some("address"));
+    }
+    match attribute {
+        Some("address") => Ok(text(
+            chosen
+                .first()
+                .map(|it| it.ip.to_string())
+                .unwrap_or_default(),
+        )),
+        Some("name") => Ok(text(chosen.first().map_or("", |it| &it.interface))),
+        _ => Err(UNKNOWN.into()),
+    }
+}
+
+/// A function's name, then its arguments, which have to be quoted text.
+fn words(command: &CommandNode) -> Option<Vec<&str>> {
+    let words = command.args.iter().map(|expression| match expression {
+        Expr::Identifier(_, name) => Some(name.as_str()),
+        Expr::String(_, text) => Some(&**text),
+        _ => None,
+    });
+    words.collect()
+}
+
+fn is_private(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(v4) => v4.is_private() || host::is_within(ip, ([100, 64, 0, 0].into(), 10)),
+        IpAddr::V6(v6) => v6.is_unique_local(),
+    }
+}
+
+fn filter(run: &Run, chosen: &mut Vec<Address>, by: &str, wanted: &str, keep: bool) -> Outcome<()> {
+    match (by, wanted.to_lowercase().as_str()) {
+        ("name", _) => {
+            let pattern = super::functions::regex(run, wanted)?;
+            chosen.retain(|it| pattern.is_match(&it.interface) == keep);
+        }
+        ("network", _) => {
+            let parse = |(base, bits): (&str, &str)| base.parse().ok().zip(bits.parse().ok());
+            let network = wanted.split_once('/').and_then(parse);
+            let network = network.ok_or("a network is written as in 10.0.0.0/8")?;
+            chosen.retain(|it| host::is_within(it.ip, network) == keep);
+        }
+        ("type", "ipv4") => chosen.retain(|it| it.ip.is_ipv4() == keep),
+        ("type", "ipv6") => chosen.retain(|it| it.ip.is_ipv6() == keep),
+        _ => return Err(UNKNOWN.into()),
+    }
+    Ok(())
+}
