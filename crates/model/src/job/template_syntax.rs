@@ -6,6 +6,13 @@ use gotmpl::parse::{Expr, ListNode, Node, Parser, PipeNode};
 
 use super::Template;
 
+const MAX_BYTES_WITH_ACTIONS: usize = 1 << 20;
+const MAX_ELSE_IFS: usize = 128;
+const MAX_BLOCKS: usize = 8;
+/// The parser takes a stray `end` for the end of the text, and the end of the text for any missing
+/// `end`. Only if there is neither does this, put after the text, come out as its last node.
+const END_MARK: &str = "_end_of_template_";
+
 /// Functions that read a system which muster does not talk to, and the name of that system.
 const FOREIGN_FUNCTIONS: [(&str, &[&str]); 4] = [
     (
@@ -47,17 +54,69 @@ pub struct TemplateTrees(pub Vec<(String, ListNode)>);
 impl Template {
     /// `text` is the block's `data`, or what its `source` holds.
     pub fn parse(&self, text: &str) -> Result<TemplateTrees, String> {
-        let or = |given, usual| if given == "" { usual } else { given };
-        let (left, right) = (
-            or(self.left_delimiter(), "{{"),
-            or(self.right_delimiter(), "}}"),
-        );
-        let parsed = Parser::new(text, left, right).and_then(Parser::parse);
-        let (main, defines) = parsed.map_err(|error| error.to_string())?;
+        let left = Some(self.left_delimiter())
+            .filter(|it| !it.is_empty())
+            .unwrap_or("{{");
+        let right = Some(self.right_delimiter())
+            .filter(|it| !it.is_empty())
+            .unwrap_or("}}");
+        check_size(text, left)?;
+        let marked = format!("{text}{END_MARK}");
+        let parsed = Parser::new(&marked, left, right).and_then(Parser::parse);
+        let (mut main, defines) = parsed.map_err(|error| error.to_string())?;
+        match main.nodes.last_mut() {
+            Some(Node::Text(last)) if last.text.ends_with(END_MARK) => {
+                last.text = last.text[..last.text.len() - END_MARK.len()].into();
+            }
+            _ => {
+                return Err(format!(
+                    "an {left}end{right} is missing, or an end or else has no beginning"
+                ));
+            }
+        }
         let defines = defines.into_iter().map(|it| (it.name.to_string(), it.body));
         Ok(TemplateTrees(
             [(String::new(), main)].into_iter().chain(defines).collect(),
         ))
+    }
+}
+
+/// The parser bounds its depth, but recurses without counting for each `else if`, and copies each
+/// `block`. Anything that could be one of those is counted here.
+fn check_size(text: &str, left: &str) -> Result<(), String> {
+    if text.len() > MAX_BYTES_WITH_ACTIONS && text.contains(left) {
+        return Err(format!(
+            "a template that has actions may take {MAX_BYTES_WITH_ACTIONS} bytes"
+        ));
+    }
+    let chained = |rest: &&str| {
+        ["if", "with"]
+            .iter()
+            .any(|word| rest.trim_start().starts_with(word))
+    };
+    let is_action = |before: &str| {
+        let before = before.trim_end();
+        [Some(before), before.strip_suffix('-')]
+            .into_iter()
+            .flatten()
+            .any(|it| it.ends_with(left.trim_end()))
+    };
+    let after = |word: &'static str| {
+        let actions = text
+            .match_indices(word)
+            .filter(|(at, _)| is_action(&text[..*at]));
+        actions.map(|(at, word)| &text[at + word.len()..])
+    };
+    if after("else").filter(chained).count() > MAX_ELSE_IFS {
+        Err(format!(
+            "a template may have {MAX_ELSE_IFS} `else if` and `else with` actions"
+        ))
+    } else if after("block").count() > MAX_BLOCKS {
+        Err(format!(
+            "a template may have {MAX_BLOCKS} `block` actions; use `define` and `template`"
+        ))
+    } else {
+        Ok(())
     }
 }
 
@@ -101,5 +160,24 @@ fn in_pipe<'a>(pipe: &'a PipeNode, names: &mut BTreeSet<&'a str>) {
             Expr::Pipe(_, pipe) => in_pipe(pipe, names),
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// On a thread with as small a stack as a server's.
+    #[test]
+    fn no_nesting_overflows_the_stack() {
+        let parse = |ifs: usize, else_ifs: usize| {
+            let (opening, chain) = ("{{if 1}}".repeat(ifs), "{{- else\nif 1}}".repeat(else_ifs));
+            let parsed =
+                Template::default().parse(&format!("{opening}{chain}{}", "{{end}}".repeat(ifs)));
+            parsed.map(|trees| trees.functions().len())
+        };
+        assert_eq!(parse(99, MAX_ELSE_IFS), Ok(0));
+        assert!(parse(1, 30_000).unwrap_err().contains("may have 128"));
+        assert!(parse(30_000, 0).unwrap_err().contains("depth"));
     }
 }

@@ -114,7 +114,7 @@ fn examine(
             return Finding::Unhealthy("Unhealthy because of failed task".into());
         } else if record.is_dead() && lasting {
             return Finding::Unhealthy("Unhealthy because of dead task".into());
-        } else if record.is_running() {
+        } else if record.is_running() && record.ending.is_none() {
             up_since = up_since.zip(record.state.started).map(|(a, b)| a.max(b));
         } else if !record.is_dead() {
             up_since = None;

@@ -9,6 +9,7 @@ use muster_model::allocation::Allocation;
 use muster_model::environment::Environment;
 use muster_model::job::{Artifact, Task, Template, TextMap};
 use muster_model::node::Fingerprint;
+use muster_model::time::{Span, Timestamp};
 
 use super::errands::{Chore, Errand, News};
 use super::{Runner, events, identity, setup};
@@ -19,6 +20,10 @@ use crate::node::Shared;
 use crate::template::{Setting, Templates, Update};
 use crate::{artifact, now, sandbox};
 
+/// Others wait for the end of an allocation that is no longer wanted, and the servers may have
+/// stopped answering for it.
+const LAST_PATIENCE: Span = Span::seconds(30);
+
 /// What a task has been provided with since the agent started.
 #[derive(Default)]
 pub(super) struct Supply {
@@ -26,6 +31,8 @@ pub(super) struct Supply {
     /// From its templates, once all of them are rendered.
     rendered: Option<TextMap>,
     has_image: bool,
+    /// When a poststop task stops waiting for its templates.
+    patience: Option<Timestamp>,
 }
 
 /// What a [`Launch`] borrows.
@@ -116,6 +123,14 @@ impl Runner {
         let next = if !self.has_artifacts(task) {
             Chore::Artifacts
         } else if !task.templates.is_empty() && self.supply(task).rendered.is_none() {
+            if !self.is_wanted() && self.has_run_out_of_patience(task) {
+                let problem = format!(
+                    "what it reads did not come within {LAST_PATIENCE} of the allocation's stop"
+                );
+                self.record(&task.name)
+                    .fail(events::template_failed(&problem), now());
+                return false;
+            }
             Chore::Templates
         } else if !self.supply(task).has_image {
             Chore::Image
@@ -137,6 +152,14 @@ impl Runner {
             }
         }
         false
+    }
+
+    fn has_run_out_of_patience(&mut self, task: &Task) -> bool {
+        let deadline = *self
+            .supply(task)
+            .patience
+            .get_or_insert(now() + LAST_PATIENCE);
+        self.is_due(deadline)
     }
 
     fn has_artifacts(&self, task: &Task) -> bool {

@@ -194,11 +194,15 @@ impl Runner {
         });
     }
 
-    /// Whatever is still staged is of no more use.
+    /// Whatever is still staged, perhaps by an earlier agent, is of no more use.
     fn call_off_transfer(&mut self) {
-        if self.transfer.take().is_some() {
-            self.errands.stop(&Errand::Disk);
-            let staging = self.dir.staging();
+        self.transfer = None;
+        self.errands.stop(&Errand::Disk);
+        let migrates = self.orders.allocation.group().ephemeral_disk().migrate();
+        if let Some(staging) = migrates
+            .then(|| self.dir.staging())
+            .filter(|it| it.exists())
+        {
             self.node
                 .tasks
                 .spawn_blocking(move || files::remove_tree(&staging));
