@@ -22,7 +22,10 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 32 << 10;
 
 #[derive(Args)]
-#[command(mut_arg("input", optional_bool), mut_arg("terminal", optional_bool))]
+#[command(
+    mut_arg("input", optional_bool),
+    mut_arg("terminal", crate::flags::optional_bool)
+)]
 pub(crate) struct Exec {
     #[command(flatten)]
     target: Target,

@@ -145,19 +145,15 @@ pub(super) struct Plan<'a> {
 }
 
 impl<'a> Launch<'a> {
-    pub(super) fn environment(&self) -> Environment<'a> {
-        environment(
+    pub(super) fn plan(&self) -> Result<Plan<'a>, Failure> {
+        let mut environment = environment(
             self.config,
             self.node,
             self.allocation,
             self.task,
             self.dir,
             self.variables,
-        )
-    }
-
-    pub(super) fn plan(&self) -> Result<Plan<'a>, Failure> {
-        let mut environment = self.environment();
+        );
         let devices = self.devices.access(self.allocation, self.task);
         let devices = devices.map_err(Failure::Setup)?;
         environment.extend(devices.variables.clone());

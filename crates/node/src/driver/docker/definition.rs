@@ -24,14 +24,10 @@ const PRIVILEGE: &str = "allow_privileged = true";
 
 /// Reads the task's `config`, and sees that the node consents to it. Nothing is changed.
 pub(super) fn check(launch: &Launch<'_>) -> Result<Block, Failure> {
-    let read = || {
-        let config = Block::read(launch.task, &launch.environment())?;
-        let mut host = HostConfig::default();
-        privileges(launch, &config, &mut host)?;
-        mounts::add_configured(launch, &config, &mut host)?;
-        Ok(config)
-    };
-    read().map_err(Failure::Config)
+    let (config, mut host) = (launch.plan()?.config, HostConfig::default());
+    privileges(launch, &config, &mut host).map_err(Failure::Config)?;
+    mounts::add_configured(launch, &config, &mut host).map_err(Failure::Config)?;
+    Ok(config)
 }
 
 pub(super) fn define(
