@@ -1,4 +1,4 @@
-//! Job files and agent configuration, in HCL and JSON.
+//! Job files and agent configuration, in HCL and JSON, and queue files in YAML.
 //!
 //! A job file goes from [`Source`] through `syntax` to a tree, which `job` decodes along the job's
 //! schema, asking `eval` for each value.
@@ -9,6 +9,7 @@ mod eval;
 mod functions;
 mod job;
 mod policy;
+mod queues;
 mod source;
 mod syntax;
 mod value;
@@ -16,6 +17,7 @@ mod value;
 pub use error::Error;
 pub use job::{Options, parse_job};
 pub use policy::parse_policy;
+pub use queues::parse_queues;
 pub use source::{MAX_SOURCE_BYTES, Source};
 
 #[cfg(test)]

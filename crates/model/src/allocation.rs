@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gang::Roster;
 use crate::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
 use crate::job::{Job, TaskGroup};
 use crate::metrics::{Metrics, NodeScore};
-use crate::queue::QueuePath;
+use crate::queue::report::RunState;
+use crate::queue::{Membership, Quota};
 use crate::resources::{Grant, Resources};
 use crate::service::Instance;
 use crate::task_state::TaskState;
@@ -26,7 +28,17 @@ pub struct Template<J = Arc<Job>> {
     /// The group's position in the job.
     pub group: usize,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub queue: QueuePath,
+    pub membership: Arc<Membership>,
+    /// Set where `job priority` overrode the job's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// Present for the members of a gang.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster: Option<Box<Roster>>,
+    /// For work that started by reclaiming: its leaf's entitlement at the time. It is immune to
+    /// claims until that falls.
+    #[serde(default, skip_serializing_if = "Quota::is_empty")]
+    pub claimed_at: Quota,
     /// What each copy is charged, apart from its [`Grant`].
     pub demand: Resources,
     /// Whether tasks may use memory up to their `memory_max`.
@@ -42,6 +54,10 @@ impl Template {
     pub fn task_group(&self) -> &TaskGroup {
         &self.job.groups[self.group]
     }
+
+    pub fn priority(&self) -> i32 {
+        self.priority.unwrap_or(self.job.priority())
+    }
 }
 
 impl<J> Template<J> {
@@ -50,7 +66,10 @@ impl<J> Template<J> {
             key: self.key.clone(),
             job,
             group: self.group,
-            queue: self.queue.clone(),
+            membership: self.membership.clone(),
+            priority: self.priority,
+            roster: self.roster.clone(),
+            claimed_at: self.claimed_at.clone(),
             demand: self.demand.clone(),
             oversubscribed: self.oversubscribed,
             eval: self.eval,
@@ -85,7 +104,8 @@ pub struct Origin {
     /// The allocation that this one replaces.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub previous: Option<AllocId>,
-    /// Stopping allocations on the same node whose room this one takes. It starts after they end.
+    /// Stopping allocations whose room this one takes, on its node or under a queue's max. It starts
+    /// after they end.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub waits_for: Vec<AllocId>,
     /// Those of `waits_for` that were evicted for it.
@@ -138,6 +158,18 @@ pub enum StopReason {
     /// Its node came back, and of it and its replacement the other was kept.
     Reconnected,
     Preempted(AllocId),
+    /// Its queue's max was lowered.
+    OverQuota,
+    /// The slack that it ran on is gone.
+    Revoked,
+    /// Its gang lost a member, and waits to start again whole.
+    Requeued,
+    /// A member of its gang has failed for good.
+    GangFailed,
+    /// It reached its `max_run_duration`.
+    RanOut,
+    /// It did not start within the launch time-out.
+    NotLaunched,
 }
 
 impl StopReason {
@@ -151,7 +183,18 @@ impl StopReason {
             Self::NodeTainted => "alloc not needed as node is tainted".into(),
             Self::Reconnected => "alloc not needed due to disconnected client reconnect".into(),
             Self::Preempted(by) => format!("Preempted by alloc ID {by}"),
+            Self::OverQuota => "alloc was evicted because its queue is over its max".into(),
+            Self::Revoked => "alloc was revoked because its node has too little slack".into(),
+            Self::Requeued => "alloc is requeued with its whole gang".into(),
+            Self::GangFailed => "alloc was stopped because a member of its gang failed".into(),
+            Self::RanOut => "alloc exceeded its max_run_duration".into(),
+            Self::NotLaunched => "alloc did not start within the launch timeout".into(),
         }
+    }
+
+    /// Whether it made way for others, and so waits for room again without spending a retry.
+    pub fn is_eviction(self) -> bool {
+        matches!(self, Self::Preempted(_) | Self::OverQuota | Self::Revoked)
     }
 }
 
@@ -165,6 +208,12 @@ pub struct Transition {
     pub reschedule: bool,
     pub force_reschedule: bool,
     pub no_shutdown_delay: bool,
+    /// Its tasks have at least this long between their signal and being killed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub grace: Span,
+    /// It has taken too long to stop, and is to be killed at once.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kill: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -243,6 +292,18 @@ pub struct Progress {
     /// When it became `unknown`; kept until the scheduler has dealt with its node's return.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disconnected: Option<Timestamp>,
+    /// When the servers first heard that a task of it had started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub began: Option<Timestamp>,
+    /// When `stop` was set.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_time: Option<Timestamp>,
+    /// Every member of its gang is prepared.
+    #[serde(skip_serializing_if = "is_default")]
+    pub released: bool,
+    /// It was given up as lost, but its node has since said that it still runs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lingers: bool,
 }
 
 static NO_PROGRESS: Progress = Progress {
@@ -258,10 +319,16 @@ static NO_PROGRESS: Progress = Progress {
         reschedule: false,
         force_reschedule: false,
         no_shutdown_delay: false,
+        grace: Span::ZERO,
+        kill: false,
     },
     next: None,
     follow_up: None,
     disconnected: None,
+    began: None,
+    stop_time: None,
+    released: false,
+    lingers: false,
 };
 
 static NO_ORIGIN: Origin = Origin {
@@ -387,11 +454,32 @@ impl<T> Allocation<T> {
         self.is_wanted() && !self.has_ended()
     }
 
+    /// Whether it takes room on its node and in its queue.
+    pub fn is_charged(&self) -> bool {
+        !self.has_ended() || self.progress().lingers
+    }
+
+    pub fn run_state(&self) -> RunState {
+        let progress = self.progress();
+        match (progress.status, progress.stop) {
+            _ if self.is_charged() && (progress.lingers || progress.next.is_some()) => {
+                RunState::Orphaned
+            }
+            (ClientStatus::Lost, _) => RunState::Lost,
+            (ClientStatus::Failed, _) => RunState::Failed,
+            (ClientStatus::Complete, None) => RunState::Succeeded,
+            (ClientStatus::Complete, Some(_)) => RunState::Killed,
+            (_, Some(_)) => RunState::Stopping,
+            _ if progress.began.is_some() => RunState::Running,
+            _ => RunState::Launching,
+        }
+    }
+
     /// `run`, `stop` or `evict`.
     pub fn desired_status(&self) -> &'static str {
         match self.progress().stop {
             None => "run",
-            Some(StopReason::Preempted(_)) => "evict",
+            Some(reason) if reason.is_eviction() => "evict",
             Some(_) => "stop",
         }
     }
@@ -442,6 +530,17 @@ impl Allocation {
 
     pub fn group(&self) -> &TaskGroup {
         self.template.task_group()
+    }
+
+    /// Whether its tasks must not start yet, because the rest of its gang is not prepared.
+    pub fn awaits_gang(&self) -> bool {
+        self.template.roster.is_some() && !self.progress().released
+    }
+
+    /// When it reaches its `max_run_duration`; `None` if it has none, or has not started.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let limit = self.group().max_run_duration?;
+        Some(self.progress().began? + limit)
     }
 
     /// `job.group[index]`.

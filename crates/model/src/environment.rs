@@ -50,6 +50,12 @@ impl<'a> Environment<'a> {
         for port in &allocation.grant().ports {
             this.set_port(port, task);
         }
+        this.set("MUSTER_QUEUE", &allocation.template.membership.queue);
+        if let Some(roster) = &allocation.template.roster {
+            for (name, value) in roster.variables(allocation.index()) {
+                this.set(name, value);
+            }
+        }
         this.set_interpolated(meta_variables(allocation, task));
         this.set_interpolated(task.env.clone());
         this
@@ -172,6 +178,9 @@ impl<'a> Environment<'a> {
             None => self.set("NOMAD_CPU_LIMIT", resources.cpu()),
         }
         self.set("NOMAD_MEMORY_LIMIT", resources.memory_mb());
+        if let Some(fraction) = resources.devices.iter().find_map(|device| device.fraction) {
+            self.set("MUSTER_DEVICE_FRACTION", fraction);
+        }
         if allocation.template.oversubscribed && resources.memory_max_mb() > 0 {
             self.set("NOMAD_MEMORY_MAX_LIMIT", resources.memory_max_mb());
         }

@@ -44,6 +44,8 @@ words! {
         Preemption = "preemption",
         DisconnectTimeout = "max-disconnect-timeout",
         Reconnect = "reconnect",
+        Dependency = "dependency",
+        Timeout = "timeout",
     }
 }
 

@@ -8,6 +8,7 @@ pub mod allocation;
 pub mod deployment;
 pub mod environment;
 pub mod evaluation;
+pub mod gang;
 pub mod id;
 pub mod job;
 pub mod metrics;

@@ -32,12 +32,16 @@ pub struct Metrics {
     /// Further allocations of the group that failed for the same reasons.
     #[serde(skip_serializing_if = "is_default")]
     pub coalesced_failures: u32,
+    /// What holds the work back, if that is not a lack of room: a dependency, a rule of its queue,
+    /// or another job's reservation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<String>,
 }
 
 impl Metrics {
     /// How many allocations a failure leaves waiting. A system job waits only on nodes that are full.
     pub fn queued(&self, job_type: JobType) -> u32 {
-        if job_type.is_system() && self.nodes_exhausted == 0 {
+        if job_type.is_system() && self.nodes_exhausted == 0 && self.held.is_none() {
             0
         } else {
             self.coalesced_failures + 1

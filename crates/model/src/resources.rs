@@ -7,6 +7,10 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::is_default;
+use crate::job::WHOLE_DEVICE;
+
+/// The [`DeviceModel::kind`] of GPUs.
+pub const GPU_KIND: &str = "gpu";
 
 /// The name of something that is counted. The set is open: pools may bring their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,6 +26,20 @@ impl Resource {
     pub const DISK: Self = Self(Cow::Borrowed("disk"));
     /// In Mbit/s.
     pub const BANDWIDTH: Self = Self(Cow::Borrowed("bandwidth"));
+
+    /// CPU that is allocated to others but measured idle, which is what revocable work runs on. In
+    /// MHz on nodes, and like `VCORE` in queues.
+    pub const SLACK: Self = Self(Cow::Borrowed("slack"));
+    /// CPU as queues count it, in thousandths of a core.
+    pub const VCORE: Self = Self(Cow::Borrowed("vcore"));
+    /// In thousandths.
+    pub const GPU: Self = Self(Cow::Borrowed(GPU_KIND));
+    /// One for each run.
+    pub const PODS: Self = Self(Cow::Borrowed("pods"));
+
+    pub fn named(name: &str) -> Self {
+        Self(name.to_owned().into())
+    }
 
     pub fn name(&self) -> &str {
         &self.0
@@ -110,6 +128,15 @@ pub struct DeviceGrant {
     pub task: String,
     pub model: DeviceModel,
     pub instances: Vec<String>,
+    /// The thousandths that it has of each, unless it has them whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction: Option<u16>,
+}
+
+impl DeviceGrant {
+    pub fn share(&self) -> u16 {
+        self.fraction.unwrap_or(WHOLE_DEVICE)
+    }
 }
 
 /// For example `nvidia`, `gpu`, `H100`.

@@ -23,6 +23,9 @@ pub(crate) fn print(failed_groups: &BTreeMap<String, Metrics>, indent: &str) {
 }
 
 fn reasons(metrics: &Metrics) -> Vec<String> {
+    if let Some(held) = &metrics.quota_exhausted {
+        return held.iter().map(|why| format!("Held back: {why}")).collect();
+    }
     let mut reasons = Vec::new();
     if metrics.nodes_evaluated == 0 {
         reasons.push("No nodes were eligible for evaluation".to_owned());

@@ -20,12 +20,14 @@ mod namespace;
 mod node;
 mod operator;
 mod output;
+mod queue;
 mod servers;
 mod service;
 mod sim;
 mod snapshot;
 mod spec;
 mod status;
+mod traces;
 mod var;
 
 use std::process::{ExitCode, Termination};
@@ -62,6 +64,8 @@ enum Command {
     Alloc(Remote<alloc::Command>),
     /// Inspect and maintain the machines that run tasks
     Node(Remote<node::Command>),
+    /// Divide the cluster among teams, and see who has and who waits
+    Queue(Remote<queue::Command>),
     /// Follow and steer the rollout of a job's version
     Deployment(Remote<deployment::Command>),
     /// Inspect evaluations: the scheduler's decisions about a job
@@ -129,6 +133,7 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Job(remote) => remote.command.run(&remote.connection),
         Command::Alloc(remote) => remote.run(alloc::Command::run),
         Command::Node(remote) => remote.run(node::Command::run),
+        Command::Queue(remote) => remote.run(queue::Command::run),
         Command::Deployment(remote) => remote.run(deployment::Command::run),
         Command::Eval(remote) => remote.run(eval::Command::run),
         Command::Status(status) => status

@@ -14,6 +14,12 @@ const MAX_NODES: i64 = 1_000_000;
 pub(crate) enum Command {
     /// Join simulated nodes to a cluster; they pretend to run whatever they are given
     Nodes(Nodes),
+    /// Replay a log of batch jobs through the scheduler, and report their waits
+    Replay(crate::traces::Replay),
+    /// Pack a list of GPU pods onto nodes, and report how much of the GPUs is allocated
+    Pack(crate::traces::Pack),
+    /// Work out each leaf's entitlement for a tree and its demand
+    Entitlement(crate::traces::Entitlement),
     /// Run the real scheduler and leader under random faults, and check every step
     Faults(crate::faults::Faults),
 }
@@ -40,6 +46,9 @@ pub(crate) struct Nodes {
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Nodes(options) => join(options).await,
+        Command::Replay(replay) => replay.run(),
+        Command::Pack(pack) => pack.run(),
+        Command::Entitlement(case) => case.run(),
         Command::Faults(faults) => faults.run(),
     }
 }

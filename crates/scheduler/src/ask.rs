@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, Reschedule, StopReason};
 use muster_model::id::{DeploymentId, NodeId};
-use muster_model::queue::QueuePath;
 
 use crate::shape::Shape;
 
@@ -23,18 +22,20 @@ pub(crate) enum Cohesion {
     None,
     /// `all_at_once`: whatever is placed commits in one plan.
     OnePlan,
+    /// A declared gang: every copy is placed, or none.
+    Whole,
 }
 
-/// A wish for some copies of one shape, in one queue.
+/// A wish for some copies of one shape, in its job's queue.
 pub(crate) struct Ask {
     pub(crate) shape: Arc<Shape>,
-    pub(crate) queue: QueuePath,
     pub(crate) deployment: Option<DeploymentId>,
     pub(crate) canary: bool,
     pub(crate) copies: VecDeque<Wish>,
 }
 
 /// One copy that is asked for.
+#[derive(Clone)]
 pub(crate) struct Wish {
     /// The number in its name.
     pub(crate) index: u32,
@@ -79,6 +80,7 @@ impl Wish {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Succession {
     pub(crate) previous: Arc<Allocation>,
     /// Stops `previous` if, and only if, the copy is placed.

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_model::allocation::Allocation;
+use muster_model::job::WHOLE_DEVICE;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::resources::Resource;
 use muster_state::State;
@@ -49,18 +50,16 @@ pub fn violations(state: &State) -> Vec<String> {
                 .waits_for
                 .iter()
                 .filter_map(|id| state.allocations().get(*id));
-            if awaited
-                .into_iter()
-                .any(|other| other.is_live() || other.node() != node.id())
-            {
+            if awaited.into_iter().any(|other| other.is_live()) {
                 found.push(format!(
-                    "{} waits for a run that is not stopping on its node",
+                    "{} waits for a run that is not stopping",
                     allocation.name()
                 ));
             }
         }
     }
     check_names(state, &mut found);
+    check_gangs(state, &mut found);
     found
 }
 
@@ -72,6 +71,7 @@ fn check_node<'a>(
 ) {
     let node = &node.fingerprint;
     let (mut used, mut things) = (BTreeMap::<Resource, i64>::new(), BTreeSet::new());
+    let mut shares = BTreeMap::new();
     for allocation in allocations {
         let grant = allocation.grant();
         for (resource, amount) in allocation
@@ -92,18 +92,26 @@ fn check_node<'a>(
             .iter()
             .flat_map(|grant| &grant.cores)
             .map(|core| format!("core {core}"));
-        let devices = grant.devices.iter().flat_map(|grant| {
-            grant
-                .instances
-                .iter()
-                .map(|id| format!("device {} {id}", grant.model.name))
-        });
-        for thing in ports.chain(cores).chain(devices) {
+        for device in &grant.devices {
+            for id in &device.instances {
+                let held: &mut u32 = shares.entry((&device.model, id)).or_default();
+                *held += u32::from(device.share());
+                if *held > WHOLE_DEVICE.into() {
+                    found.push(format!(
+                        "device {id} of {} is held {held}/1000 {when}",
+                        node.name
+                    ));
+                }
+            }
+        }
+        for thing in ports.chain(cores) {
             if let Some(thing) = things.replace(thing) {
                 found.push(format!("{thing} of {} is held twice {when}", node.name));
             }
         }
     }
+    // Slack comes and goes with what nodes measure.
+    used.remove(&Resource::SLACK);
     for (resource, amount) in used {
         let limit = node.total.get(&resource) - node.reserved.get(&resource);
         if amount > limit.max(0) {
@@ -112,6 +120,42 @@ fn check_node<'a>(
                 node.name,
                 resource.name()
             ));
+        }
+    }
+}
+
+/// A gang's members are placed by one entry of the log, and none has begun unless all were released.
+fn check_gangs(state: &State, found: &mut Vec<String>) {
+    let mut starts = BTreeMap::<_, Vec<&Allocation>>::new();
+    for member in state
+        .allocations()
+        .job_by_job()
+        .filter(|it| it.template.roster.is_some())
+    {
+        starts
+            .entry((member.key(), member.create_index))
+            .or_default()
+            .push(member);
+    }
+    for ((job, _), members) in starts {
+        let size = members[0]
+            .template
+            .roster
+            .as_ref()
+            .map_or(0, |it| it.peers.len());
+        let is_fresh = members
+            .iter()
+            .all(|it| it.modify_index == state.index() && it.create_index == state.index());
+        if is_fresh && members.len() != size {
+            found.push(format!(
+                "gang {job:?} was placed with {} of {size} members",
+                members.len()
+            ));
+        }
+        if members.iter().any(|it| it.progress().released)
+            && members.iter().any(|it| it.awaits_gang())
+        {
+            found.push(format!("gang {job:?} was released in part"));
         }
     }
 }

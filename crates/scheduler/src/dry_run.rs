@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, StopReason};
 use muster_model::evaluation::Evaluation;
-use muster_model::job::Job;
 use muster_model::metrics::Metrics;
 use muster_model::time::Timestamp;
 use muster_state::{Change, Command, Delta, Entry, Plan, Refusal, Registration, State};
 
 use crate::ledger::Ledger;
 use crate::place::Dice;
+use crate::reservations::Reservations;
+use crate::start::Round;
 use crate::work::Work;
 use crate::{UpdateCounts, count_of};
 
@@ -27,9 +28,14 @@ pub struct DryRun {
     pub created_evals: Vec<Arc<Evaluation>>,
 }
 
-/// `job` must be canonical and valid. Takes time in proportion to the cluster's live allocations.
-pub fn dry_run(state: &State, job: Job, now: Timestamp) -> Result<DryRun, Refusal> {
-    let (mut state, key, epoch) = (state.clone(), job.key(), state.epoch());
+/// Takes time in proportion to the cluster's live allocations. It leaves out what other waiting work
+/// would take or reserve first.
+pub fn dry_run(
+    state: &State,
+    registration: Registration,
+    now: Timestamp,
+) -> Result<DryRun, Refusal> {
+    let (mut state, key, epoch) = (state.clone(), registration.job.key(), state.epoch());
     let apply = |state: &mut State, command| {
         let (index, mut changes) = (state.index() + 1, Vec::new());
         state
@@ -45,14 +51,23 @@ pub fn dry_run(state: &State, job: Job, now: Timestamp) -> Result<DryRun, Refusa
             )
             .map(|_| changes)
     };
-    apply(&mut state, Command::RegisterJob(Registration::new(job)))?;
+    apply(&mut state, Command::RegisterJob(registration))?;
 
     let (mut ledger, mut dice, mut unlimited) =
         (Ledger::of(&state), Dice::new([0; 32]), usize::MAX);
-    let Some(mut work) = Work::begin(&state, &key, now, &mut ledger, &mut dice) else {
+    ledger.now = now;
+    ledger.queues.refresh();
+    let Some(mut work) = Work::begin(&state, &key, &mut ledger, &mut dice) else {
         return Ok(DryRun::default());
     };
-    let step = work.advance(&state, &mut ledger, &mut dice, &mut unlimited);
+    let mut round = Round {
+        ledger: &mut ledger,
+        dice: &mut dice,
+        reservations: &mut Reservations::default(),
+        since: now,
+        rivals: 0,
+    };
+    let step = work.advance(&state, &mut round, &mut unlimited);
     let mut result = DryRun {
         updates: work.counts,
         ..DryRun::default()
@@ -67,6 +82,7 @@ pub fn dry_run(state: &State, job: Job, now: Timestamp) -> Result<DryRun, Refusa
         epoch,
         seen: state.index(),
         steps: step.into_iter().collect(),
+        usage: None,
     };
     for change in apply(&mut state, Command::Plan(Arc::new(plan)))? {
         match change {

@@ -1,21 +1,29 @@
 //! Decides what runs where. Changes, time and a seed go in; plans come out.
 //!
-//! A job's evaluation is *reconciled* into stops, updates and asks; asks are *placed* on the
-//! *ledger*; the [`Planner`] cuts that work into plans and runs ahead of the log.
+//! A job's evaluation is *reconciled* into stops, updates and asks; asks are *started* in the *order*
+//! of the *queues*, by being *placed* on the *ledger*; the [`Planner`] cuts that work into plans and runs ahead of the log.
 
 mod ask;
 pub mod check;
+mod chores;
 mod dry_run;
+pub mod entitlement;
+pub mod explain;
 mod fleet;
+mod fragmentation;
 mod ledger;
 mod order;
 mod place;
 mod planner;
+mod queues;
 mod reconcile;
+mod reservations;
 mod shape;
+mod start;
 #[cfg(test)]
 mod tests;
 pub mod upkeep;
+mod waiting;
 mod work;
 
 pub use dry_run::{DryRun, dry_run};

@@ -7,14 +7,19 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use muster_model::allocation::Allocation;
 use muster_model::evaluation::{EvalStatus, Evaluation};
-use muster_model::id::JobKey;
+use muster_model::id::{JobKey, NodeId};
 use muster_model::time::Timestamp;
-use muster_state::{Change, Delta, Epoch, Plan, Refusal, Stale, State, Step};
+use muster_state::{Change, Delta, Epoch, JobRecord, Plan, Refusal, Stale, State, Step};
 
+use crate::chores::Chores;
 use crate::ledger::Ledger;
 use crate::order::{Order, Turn};
 use crate::place::Dice;
+use crate::reservations::Reservations;
+use crate::start::Round;
+use crate::waiting::Waiting;
 use crate::work::Work;
 
 /// The work in one plan, in units of about one allocation. Urgent work waits for at most
@@ -39,12 +44,16 @@ struct Track {
 }
 
 pub struct Planner {
-    state: Arc<State>,
+    pub(crate) state: Arc<State>,
     pub(crate) ledger: Ledger,
     dice: Dice,
     epoch: Epoch,
     in_flight: VecDeque<Arc<Plan>>,
-    order: Order,
+    pub(crate) order: Order,
+    pub(crate) reservations: Reservations,
+    chores: Chores,
+    /// Since when each job has had work that could not start.
+    waiting_since: HashMap<JobKey, Timestamp>,
     tracks: HashMap<JobKey, Track>,
     penalized: Vec<JobKey>,
     /// Delayed evaluations.
@@ -53,8 +62,10 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// Rebuilds the ledger and the line from the state. `seed` must never be used twice in one
-    /// cluster, because the ids of allocations are drawn from it.
+    /// Recovers in two phases. It charges every run before it returns, and then takes up the waiting
+    /// jobs in their order, as it is asked for plans. Their delays before reclaiming begin anew.
+    ///
+    /// `seed` must never be used twice in one cluster, because the ids of allocations are drawn from it.
     pub fn new(state: Arc<State>, term: u64, seed: [u8; 32]) -> Self {
         let mut planner = Self {
             ledger: Ledger::of(&state),
@@ -62,6 +73,9 @@ impl Planner {
             epoch: Epoch { term, number: 0 }.max(state.epoch().next()),
             in_flight: VecDeque::new(),
             order: Order::default(),
+            reservations: Reservations::default(),
+            chores: Chores::default(),
+            waiting_since: HashMap::default(),
             tracks: HashMap::default(),
             penalized: Vec::new(),
             timers: BTreeSet::new(),
@@ -98,28 +112,29 @@ impl Planner {
 
     fn take_change(&mut self, change: &Change) {
         match change {
-            Change::Allocation(delta) => {
-                let allocation = delta.latest();
-                // Room is as good as freed for a job that may now wait for the run, or evict it.
-                let yields = delta.before().is_some_and(|old| {
-                    (old.is_wanted() && !allocation.is_wanted())
-                        || old.job().priority() > allocation.job().priority()
-                });
-                if self.ledger.observe(allocation) || yields {
-                    self.order.room_freed(allocation.node());
-                    if self.order.waits_on_itself(allocation.key()) {
-                        self.want(allocation.key());
-                    }
+            Change::Allocation(delta) => self.take_allocation(delta),
+            Change::Node(Delta::Removed(node)) => {
+                if let Some(slot) = self.ledger.fleet.slot(node.id()) {
+                    self.reservations.release_slot(slot);
+                }
+                // What it ran no longer counts against any limit.
+                self.room_freed(node.id());
+                self.ledger.remove_node(node.id());
+            }
+            Change::Slack(node) => {
+                if let Some(slot) = self.ledger.fleet.slot(*node) {
+                    self.ledger.set_slack(slot, self.state.slack(*node));
+                    self.chores.slack_changed(slot);
+                    self.order.widen(|offer| offer.slots.extend([slot]));
                 }
             }
-            Change::Node(Delta::Removed(node)) => self.ledger.remove_node(node.id()),
             Change::Node(delta) => {
                 let slot = self.ledger.put_node(delta.latest(), &self.state);
-                self.order.room_freed(delta.latest().id());
+                self.room_freed(delta.latest().id());
                 // Its runs may now count towards another value of a distinct property.
                 let jobs = self.ledger.runs(slot).iter().map(|run| &run.template.key);
                 let limited: Vec<_> = jobs
-                    .filter(|job| self.order.waits_on_itself(job))
+                    .filter(|job| self.waits_on_itself(job))
                     .cloned()
                     .collect();
                 limited.iter().for_each(|job| self.want(job));
@@ -130,18 +145,12 @@ impl Planner {
             Change::Job(delta)
                 if delta.before().map(|old| old.fence) != delta.after().map(|new| new.fence) =>
             {
-                // Whatever moved the fence has also made an evaluation.
-                let key = &delta.latest().key;
-                self.order.unblock(key);
-                if let Some(track) = self.tracks.get_mut(key) {
-                    track.wanted |= track.work.take().is_some();
-                }
+                self.take_new_fence(delta)
             }
-            Change::SchedulerConfig | Change::Pool(_) => self
-                .order
-                .blocked_jobs()
-                .iter()
-                .for_each(|job| self.want(job)),
+            Change::SchedulerConfig | Change::Pool(_) => {
+                self.order.jobs().iter().for_each(|job| self.want(job))
+            }
+            Change::Queues => self.rebuild_queues(),
             Change::Job(_)
             | Change::Evaluation(_)
             | Change::Deployment(_)
@@ -149,6 +158,64 @@ impl Planner {
             | Change::Variable(_)
             | Change::Namespace(_) => (),
         }
+    }
+
+    fn take_allocation(&mut self, delta: &Delta<Allocation>) {
+        let allocation = delta.latest();
+        // Room is as good as freed for a job that may now wait for the run, or evict it.
+        let yields = delta.before().is_some_and(|old| {
+            (old.is_wanted() && !allocation.is_wanted())
+                || old.template.priority() > allocation.template.priority()
+                || old.job().is_preemptible() != allocation.job().is_preemptible()
+        });
+        if self.ledger.observe(allocation) || yields {
+            self.room_freed(allocation.node());
+            if self.waits_on_itself(allocation.key()) {
+                self.want(allocation.key());
+            }
+        }
+        if delta.before().is_none()
+            && let Some(slot) = self.ledger.fleet.slot(allocation.node())
+        {
+            self.ledger.learn(slot, &allocation.template);
+        }
+    }
+
+    /// Whatever moved the fence has also made an evaluation.
+    fn take_new_fence(&mut self, delta: &Delta<JobRecord>) {
+        let record = delta.latest();
+        self.order.unblock(&record.key);
+        self.reservations.release(&record.key);
+        if record.moved_to.is_some() || record.set_priority.is_some() {
+            // An operator's order outranks who came first.
+            self.reservations.release_pool(record.job().pool());
+        }
+        if let Some(track) = self.tracks.get_mut(&record.key) {
+            track.wanted |= track.work.take().is_some();
+        }
+    }
+
+    /// Everything that holds a queue's number is dropped, and worked out again.
+    fn rebuild_queues(&mut self) {
+        self.ledger.rebuild_queues(&self.state);
+        self.reservations = Reservations::default();
+        self.chores.start_over();
+        let mut jobs = std::mem::take(&mut self.order).jobs();
+        let tracks = self.tracks.iter_mut();
+        jobs.extend(tracks.filter_map(|(job, track)| track.work.take().map(|_| job.clone())));
+        jobs.iter().for_each(|job| self.want(job));
+    }
+
+    fn room_freed(&mut self, node: NodeId) {
+        let slot = self.ledger.fleet.slot(node);
+        self.order.widen(|offer| offer.slots.extend(slot));
+        self.chores.room_freed();
+    }
+
+    /// Whether the end of one of a job's runs may let it start another on some other node.
+    fn waits_on_itself(&self, job: &JobKey) -> bool {
+        let waiting = self.order.waiting(job);
+        waiting.is_some_and(|(_, waiting)| waiting.is_limited_by_zone())
     }
 
     fn schedule(&mut self, eval: &Evaluation) {
@@ -169,7 +236,8 @@ impl Planner {
             return;
         };
         if track.work.is_some() || (track.wanted && track.plans_in_flight == 0) {
-            self.order.make_ready(Turn::of(&self.state, job));
+            let turn = Turn::of(&self.state, job, &mut self.ledger.queues);
+            self.order.make_ready(turn);
         } else if track.plans_in_flight == 0 {
             self.tracks.remove(job);
         }
@@ -208,7 +276,7 @@ impl Planner {
     fn undo(&mut self, step: &Step) {
         for row in step.starts.iter().flat_map(|starts| &starts.rows) {
             self.ledger.release(row.node, row.id);
-            self.order.room_freed(row.node);
+            self.room_freed(row.node);
         }
         for allocation in step
             .stops
@@ -222,14 +290,25 @@ impl Planner {
         }
     }
 
-    /// When a delayed evaluation falls due, and so [`Self::next_plan`] has to be called.
+    /// When something falls due, and so [`Self::next_plan`] has to be called.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        self.timers.first().map(|(at, _)| *at)
+        let evaluation = self.timers.first().map(|(at, _)| *at);
+        let reservation = self.reservations.next_deadline(&self.ledger.queues);
+        [evaluation, reservation, self.chores.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// `None` when there is nothing to do until more is observed or the deadline comes.
     pub fn next_plan(&mut self, now: Timestamp) -> Option<Arc<Plan>> {
-        while self.next_deadline().is_some_and(|at| at <= now)
+        self.ledger.now = now;
+        if self.ledger.queues.is_cluttered() {
+            self.rebuild_queues();
+        }
+        self.reservations.expire(&mut self.ledger);
+        self.chores.run(&mut self.ledger, &mut self.order);
+        while self.timers.first().is_some_and(|(at, _)| *at <= now)
             && let Some((_, job)) = self.timers.pop_first()
         {
             self.want(&job);
@@ -238,11 +317,13 @@ impl Planner {
         {
             return None;
         }
-        let mut steps = self.fill_slice(now);
+        let mut steps = self.unclaimed_evictions();
+        self.fill_slice(&mut steps);
         if steps.is_empty() && self.serve_penalties(PENALTY_PLANS) {
-            steps = self.fill_slice(now);
+            self.fill_slice(&mut steps);
         }
-        if steps.is_empty() {
+        let usage = self.chores.usage.take().map(Arc::new);
+        if steps.is_empty() && usage.is_none() {
             return None;
         }
         self.serve_penalties(1);
@@ -250,6 +331,7 @@ impl Planner {
             epoch: self.epoch,
             seen: self.state.index(),
             steps,
+            usage,
         });
         self.in_flight.push_back(plan.clone());
         Some(plan)
@@ -271,60 +353,113 @@ impl Planner {
         !penalized.is_empty()
     }
 
-    fn fill_slice(&mut self, now: Timestamp) -> Vec<Step> {
-        let (mut steps, mut budget) = (Vec::new(), self.slice);
+    fn unclaimed_evictions(&mut self) -> Vec<Step> {
+        let steps = std::mem::take(&mut self.chores.stops)
+            .into_iter()
+            .map(|(job, stops)| {
+                self.tracks.entry(job.clone()).or_default().plans_in_flight += 1;
+                let fence = self.state.job(&job).map_or(0, |record| record.fence);
+                Step {
+                    stops,
+                    ..Step::new(job, fence)
+                }
+            });
+        steps.collect()
+    }
+
+    fn fill_slice(&mut self, steps: &mut Vec<Step>) {
+        let mut budget = self.slice;
         // Retries that come to nothing make no plan, and so must not end the slice.
         while budget > 0 || steps.is_empty() {
-            // A job that is woken may not be able to act yet, and then the room is offered onwards.
-            while let Some(woken) = self.order.next_woken(&mut self.ledger) {
-                self.want(&woken);
-            }
-            let Some(job) = self.order.next_ready() else {
+            let is_busy = |job: &JobKey| {
+                self.tracks
+                    .get(job)
+                    .is_some_and(|it| it.plans_in_flight > 0)
+            };
+            let Some(turn) = self
+                .order
+                .next(&mut self.ledger, &mut self.reservations, is_busy)
+            else {
                 break;
             };
             budget = budget.max(1);
-            steps.extend(self.take_turn(&job, now, &mut budget));
-            self.line_up(&job);
+            steps.extend(self.take_turn(&turn, &mut budget));
+            self.line_up(&turn.job);
         }
-        steps
     }
 
-    fn take_turn(&mut self, job: &JobKey, now: Timestamp, budget: &mut usize) -> Option<Step> {
-        let track = self
-            .tracks
-            .get_mut(job)
-            .filter(|track| track.penalty == 0)?;
-        let (mut work, mut failed_at) = match track.work.take() {
-            Some(unfinished) => unfinished,
-            None if track.plans_in_flight > 0 => return None,
-            None => {
-                track.wanted = false;
-                self.order.unblock(job);
-                (
-                    Box::new(Work::begin(
-                        &self.state,
-                        job,
-                        now,
-                        &mut self.ledger,
-                        &mut self.dice,
-                    )?),
-                    None,
-                )
-            }
+    fn take_turn(&mut self, turn: &Turn, budget: &mut usize) -> Option<Step> {
+        let job = &turn.job;
+        let track = self.tracks.entry(job.clone()).or_default();
+        if track.penalty > 0 || (track.work.is_none() && track.plans_in_flight > 0) {
+            track.wanted |= track.work.is_none();
+            return None;
+        }
+        let begin = || {
+            track.wanted = false;
+            self.order.unblock(job);
+            let work = Work::begin(&self.state, job, &mut self.ledger, &mut self.dice)?;
+            Some((Box::new(work), None))
         };
-        let step = work.advance(&self.state, &mut self.ledger, &mut self.dice, budget);
+        let Some((mut work, mut failed_at)) = track.work.take().or_else(begin) else {
+            self.ledger.queues.set_pending(job, None);
+            self.stop_waiting(job);
+            return None;
+        };
+        if self.ledger.queues.has_static() {
+            self.ledger.queues.refresh_now_and_then();
+        }
+        let since = self
+            .waiting_since
+            .get(job)
+            .copied()
+            .unwrap_or(self.ledger.now);
+        let mut round = Round {
+            since,
+            rivals: self.order.rivals(turn.leaf, &self.ledger.queues),
+            ledger: &mut self.ledger,
+            dice: &mut self.dice,
+            reservations: &mut self.reservations,
+        };
+        let step = work.advance(&self.state, &mut round, budget);
         *budget = budget.saturating_sub(RECONCILE_UNITS);
         track.plans_in_flight += usize::from(step.is_some());
-        if !work.unmet.is_empty() {
+        if step.as_ref().is_some_and(|step| !step.starts.is_empty()) {
+            self.reservations.release(job);
+        }
+        let demand = work.demand(&self.ledger.queues);
+        self.ledger.queues.set_pending(job, demand);
+        if work.starter.as_ref().is_some_and(|it| !it.wants.is_empty()) {
             failed_at.get_or_insert(self.order.generation());
         }
         if !work.is_done() {
             track.work = Some((work, failed_at));
-        } else if let Some(generation) = failed_at {
+        } else if let Some((generation, starter)) = failed_at.zip(work.starter) {
             // Room that was freed between its steps has not been offered to it.
             track.wanted |= generation != self.order.generation();
-            self.order.block(Turn::of(&self.state, job), work.unmet);
+            let (wants, claimant) = (starter.wants, starter.tenant.claimant);
+            self.block(Waiting {
+                wants,
+                claimant,
+                since,
+            });
+        } else {
+            self.stop_waiting(job);
         }
         step
+    }
+
+    fn block(&mut self, waiting: Waiting) {
+        let turn = Turn::of(&self.state, &waiting.claimant.job, &mut self.ledger.queues);
+        self.waiting_since.insert(turn.job.clone(), waiting.since);
+        self.chores
+            .expect_claim(turn.leaf, waiting.since, &self.ledger);
+        self.reservations.consider(&waiting, &mut self.ledger);
+        self.order.block(turn, waiting);
+    }
+
+    fn stop_waiting(&mut self, job: &JobKey) {
+        self.waiting_since.remove(job);
+        self.reservations.release(job);
     }
 }

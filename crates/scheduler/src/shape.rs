@@ -38,6 +38,8 @@ pub(crate) struct CoreAsk {
 pub(crate) struct DeviceAsk {
     pub(crate) task: String,
     pub(crate) count: usize,
+    /// How much of each, in thousandths.
+    pub(crate) share: u16,
     pub(crate) selector: DeviceSelector,
     pub(crate) affinities: Vec<(DeviceTest, f32)>,
 }
@@ -74,7 +76,7 @@ impl Shape {
         let mut shape = Self {
             job: job.clone(),
             group: position,
-            demand: demand(group),
+            demand: demand(job, group),
             ports: ports(group),
             cores: cores
                 .map(|task| CoreAsk {
@@ -188,6 +190,7 @@ impl Shape {
             self.devices.push(DeviceAsk {
                 task: task.name.clone(),
                 count: rule.count as usize,
+                share: request.share(),
                 selector: rule.compile(),
                 affinities: affinities.collect(),
             });
@@ -196,9 +199,14 @@ impl Shape {
     }
 }
 
-fn demand(group: &TaskGroup) -> Resources {
+fn demand(job: &Job, group: &TaskGroup) -> Resources {
+    let cpu = if job.revocable {
+        Resource::SLACK
+    } else {
+        Resource::CPU
+    };
     [
-        (Resource::CPU, peak(group, |task| task.resources().cpu())),
+        (cpu, peak(group, |task| task.resources().cpu())),
         (
             Resource::MEMORY,
             peak(group, |task| {

@@ -4,23 +4,19 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use muster_model::allocation::Template;
 use muster_model::evaluation::{EvalStatus, Evaluation, Trigger};
 use muster_model::id::{DeploymentId, EvalId, JobKey};
 use muster_model::metrics::Metrics;
 use muster_model::node::NodeStatus;
-use muster_model::time::Timestamp;
-use muster_state::{Starts, State, Step, Stop, Updates, Verdict};
+use muster_state::{JobRecord, State, Step, Stop, Updates, Verdict};
 
-use crate::ask::{Ask, Cohesion, Gang, Wish};
+use crate::ask::{Cohesion, Gang};
 use crate::count_of;
 use crate::ledger::Ledger;
-use crate::place::{Dice, Placer, Tenant, Unmet};
+use crate::place::{Dice, Tenant};
+use crate::queues::{Amounts, QueueId, Queues};
 use crate::reconcile::{InPlace, Occasion, UpdateCounts, reconcile};
-use crate::shape::Shape;
-
-/// Looking at this many nodes costs about as much as placing and committing one allocation.
-const NODES_PER_UNIT: usize = 256;
+use crate::start::{Round, Starter, by_version};
 
 pub(crate) struct Work {
     /// What is still to be committed of what needs no room.
@@ -28,14 +24,13 @@ pub(crate) struct Work {
     in_place: Vec<InPlace>,
     gang: Gang,
     /// `None` if there is nothing to place or update.
-    tenant: Option<Tenant>,
+    pub(crate) starter: Option<Starter>,
     eval: Arc<Evaluation>,
     merged: Vec<EvalId>,
+    /// By group: why it was not even tried.
     failures: BTreeMap<String, Metrics>,
     /// Whether an earlier step has changed anything.
     has_acted: bool,
-    /// The shapes that found no room.
-    pub(crate) unmet: Vec<Unmet>,
     pub(crate) counts: BTreeMap<String, UpdateCounts>,
 }
 
@@ -45,10 +40,10 @@ impl Work {
     pub(crate) fn begin(
         state: &State,
         key: &JobKey,
-        now: Timestamp,
         ledger: &mut Ledger,
         dice: &mut Dice,
     ) -> Option<Self> {
+        let now = ledger.now;
         let due: Vec<_> = state
             .evaluations()
             .open_of_job(key)
@@ -86,11 +81,14 @@ impl Work {
             new_deployment: DeploymentId::from_bits(dice.id()),
         };
         let mut reconciled = reconcile(&occasion, &mut ledger.fleet);
+        if let Some(record) = state.job(key) {
+            hold_back(&mut reconciled.gang, record, &mut reconciled.unmatched);
+        }
         let needed = !(reconciled.gang.asks.is_empty() && reconciled.in_place.is_empty());
-        let tenant = state.job(key).filter(|_| needed).map(|record| {
-            let mut tenant = Tenant::new(state, key, record.job());
+        let starter = state.job(key).filter(|_| needed).map(|record| {
+            let mut tenant = Tenant::new(state, record, &mut ledger.queues);
             settle_in(&mut tenant, state, key, &reconciled.step.stops);
-            tenant
+            Starter::new(tenant, record.clone(), eval.id, &mut ledger.queues)
         });
         // Taken from the end.
         reconciled.step.stops.reverse();
@@ -98,12 +96,11 @@ impl Work {
             pending: reconciled.step,
             in_place: reconciled.in_place,
             gang: reconciled.gang,
-            tenant,
+            starter,
             eval: eval.clone(),
             merged: merged.map(|eval| eval.id).collect(),
             failures: reconciled.unmatched,
             has_acted: false,
-            unmet: Vec::new(),
             counts: reconciled.counts,
         })
     }
@@ -116,11 +113,10 @@ impl Work {
     pub(crate) fn advance(
         &mut self,
         state: &State,
-        ledger: &mut Ledger,
-        dice: &mut Dice,
+        round: &mut Round<'_>,
         budget: &mut usize,
     ) -> Option<Step> {
-        let allowance = if self.gang.cohesion == Cohesion::OnePlan {
+        let allowance = if self.gang.cohesion != Cohesion::None {
             usize::MAX
         } else {
             *budget
@@ -136,30 +132,11 @@ impl Work {
             .iter()
             .filter_map(|stop| state.allocations().get(stop.id))
         {
-            if let Some((slot, position)) = ledger.find(allocation.node(), allocation.id()) {
-                ledger.set_stopping(slot, position, true);
+            if let Some((slot, position)) = round.ledger.find(allocation.node(), allocation.id()) {
+                round.ledger.set_stopping(slot, position, true);
             }
         }
-        while left > 0
-            && let Some(mut update) = self.in_place.pop()
-        {
-            let metrics = ledger.fleet.feasible(&update.shape.filters).metrics.clone();
-            let template = self.template(&update.shape, update.deployment, metrics);
-            step.updates.push(Updates {
-                template: by_version(&template),
-                ids: take_some(&mut update.ids, &mut left),
-            });
-            self.in_place
-                .extend(Some(update).filter(|update| !update.ids.is_empty()));
-        }
-        while left > 0
-            && let Some(mut ask) = self.gang.asks.pop_front()
-        {
-            self.place(&mut ask, ledger, dice, &mut step, &mut left);
-            if !ask.copies.is_empty() {
-                self.gang.asks.push_front(ask);
-            }
-        }
+        self.update_and_start(round, &mut step, &mut left);
         *budget = budget.saturating_sub(allowance - left);
 
         self.has_acted |= step.size() > 0;
@@ -177,6 +154,54 @@ impl Work {
         (step.size() > 0 || step.verdict.is_some()).then_some(step)
     }
 
+    fn update_and_start(&mut self, round: &mut Round<'_>, step: &mut Step, left: &mut usize) {
+        let Some(starter) = &mut self.starter else {
+            return;
+        };
+        while *left > 0
+            && let Some(mut update) = self.in_place.pop()
+        {
+            let template = starter.template(&update.shape, update.deployment, round.ledger);
+            step.updates.push(Updates {
+                template: by_version(&template),
+                ids: take_some(&mut update.ids, left),
+            });
+            self.in_place
+                .extend(Some(update).filter(|update| !update.ids.is_empty()));
+        }
+        if self.gang.cohesion == Cohesion::Whole {
+            starter.start_gang(std::mem::take(&mut self.gang.asks).into(), round, step);
+            *left = left.saturating_sub(step.size());
+        }
+        while *left > 0
+            && let Some(mut ask) = self.gang.asks.pop_front()
+        {
+            starter.start_copies(&mut ask, round, step, left);
+            if !ask.copies.is_empty() {
+                self.gang.asks.push_front(ask);
+                if self.gang.cohesion == Cohesion::None {
+                    break;
+                }
+            }
+        }
+        if self.gang.asks.is_empty() {
+            self.failures.append(&mut starter.failures);
+        }
+    }
+
+    /// What it has yet to start, in its leaf.
+    pub(crate) fn demand(&self, queues: &Queues) -> Option<(QueueId, Amounts)> {
+        let (starter, mhz_per_core) = (self.starter.as_ref()?, queues.settings().mhz_per_core);
+        let untried = self.gang.asks.iter().map(|ask| {
+            let size = Amounts::of_copy(ask.shape.task_group(), &ask.shape.demand, mhz_per_core);
+            size * count_of(ask.copies.len()).into()
+        });
+        Some((
+            starter.leaf,
+            untried.fold(starter.demand(queues), |sum, it| sum + it),
+        ))
+    }
+
     /// Whether a blocked evaluation was tried again in vain, which is not worth a write.
     fn repeats_itself(&self) -> bool {
         let waiting = |failures: &BTreeMap<String, Metrics>| {
@@ -188,87 +213,27 @@ impl Work {
         self.eval.status == EvalStatus::Blocked
             && waiting(&self.eval.failures) == waiting(&self.failures)
     }
+}
 
-    fn template(
-        &self,
-        shape: &Shape,
-        deployment: Option<DeploymentId>,
-        metrics: Arc<Metrics>,
-    ) -> Template {
-        Template {
-            key: self.pending.job.clone(),
-            job: shape.job.clone(),
-            group: shape.group,
-            queue: shape.job.queue(),
-            demand: shape.demand.clone(),
-            oversubscribed: self
-                .tenant
-                .as_ref()
-                .is_some_and(|tenant| tenant.policy.oversubscribes),
-            eval: self.eval.id,
-            deployment,
-            metrics,
-        }
-    }
-
-    fn place(
-        &mut self,
-        ask: &mut Ask,
-        ledger: &mut Ledger,
-        dice: &mut Dice,
-        step: &mut Step,
-        left: &mut usize,
-    ) {
-        let metrics = ledger.fleet.feasible(&ask.shape.filters).metrics.clone();
-        let template = Arc::new(Template {
-            queue: ask.queue.clone(),
-            ..self.template(&ask.shape, ask.deployment, metrics)
-        });
-        let search_cost = ledger.fleet.width() / NODES_PER_UNIT;
-        let Some(tenant) = &mut self.tenant else {
-            return ask.copies.clear();
-        };
-        let mut placer = Placer::new(ledger, tenant, ask.shape.clone());
-        let group = ask.shape.task_group().name();
-        let (mut rows, mut failed) = (Vec::with_capacity(ask.copies.len().min(*left)), false);
-        let mut replaces = false;
-
-        while *left > 0
-            && let Some(wish) = ask.copies.pop_front()
-        {
-            *left -= 1;
-            if let Some(row) = placer.place(&wish, &template, dice, &mut step.stops) {
-                rows.push(row);
-                continue;
-            }
-            if wish.node.is_some_and(|node| placer.is_ruled_out(node)) {
-                continue;
-            }
-            failed = true;
-            replaces |= wish.frees_room();
-            let first = !self.failures.contains_key(group);
-            let metrics = self
-                .failures
-                .entry(group.to_owned())
-                .or_insert_with(|| Metrics::clone(&template.metrics));
-            if first || wish.node.is_some() {
-                placer.explain(wish.node, metrics);
-            }
-            metrics.coalesced_failures += u32::from(!first);
-            // The rest would fail likewise, unless each has its own node or frees its own room.
-            if wish.node.is_none() && !ask.copies.iter().any(Wish::frees_room) {
-                metrics.coalesced_failures += count_of(std::mem::take(&mut ask.copies).len());
-            }
-        }
-        *left = left.saturating_sub(search_cost);
-        self.unmet.extend(failed.then(|| placer.unmet(replaces)));
-        if !rows.is_empty() {
-            step.starts.push(Starts {
-                template: by_version(&template),
-                canary: ask.canary,
-                rows,
+/// Takes the asks of a job whose dependencies have yet to succeed, and says so for each group.
+fn hold_back(gang: &mut Gang, record: &JobRecord, failures: &mut BTreeMap<String, Metrics>) {
+    let Some(first) = record.awaits.first() else {
+        return;
+    };
+    let held = Some(match record.awaits.len() - 1 {
+        0 => format!("it waits for job {first:?} to succeed"),
+        others => format!("it waits for job {first:?} and {others} more to succeed"),
+    });
+    for ask in gang.asks.drain(..) {
+        let copies = count_of(ask.copies.len());
+        let group = failures.entry(ask.shape.task_group().name().to_owned());
+        group
+            .and_modify(|metrics| metrics.coalesced_failures += copies)
+            .or_insert_with(|| Metrics {
+                coalesced_failures: copies - 1,
+                held: held.clone(),
+                ..Metrics::default()
             });
-        }
     }
 }
 
@@ -289,10 +254,6 @@ fn settle_in(tenant: &mut Tenant, state: &State, key: &JobKey, stops: &[Stop]) {
             tenant.add_resident(allocation.group().name(), allocation.node());
         }
     }
-}
-
-fn by_version(template: &Template) -> Template<u64> {
-    template.with_job(template.job.version())
 }
 
 /// Takes from the end as many as `left` allows.

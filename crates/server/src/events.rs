@@ -43,9 +43,14 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         Command::PutPool(_) => "NodePoolUpserted",
         Command::DeletePool(_) => "NodePoolDeleted",
         Command::Plan(_) => "PlanResult",
+        Command::MoveJob { .. } | Command::SetPriority { .. } => "JobRegistered",
+        Command::TimeOut(_) => "AllocationUpdateDesiredStatus",
         Command::Access(_)
         | Command::WriteVariable { .. }
         | Command::OfferVariablesKey(_)
+        | Command::SetQueues(_)
+        | Command::DropDrainedQueues
+        | Command::RecordSlack(_)
         | Command::PutNamespace(_)
         | Command::DeleteNamespace(_)
         | Command::SetSchedulerConfig { .. } => "",
@@ -85,9 +90,12 @@ fn makes_event(change: &Change) -> bool {
         Change::Allocation(delta) => delta.after().is_some(),
         Change::Evaluation(delta) => delta.after().is_some(),
         Change::Deployment(delta) => delta.after().is_some(),
-        Change::Access | Change::Variable(_) | Change::Namespace(_) | Change::SchedulerConfig => {
-            false
-        }
+        Change::Access
+        | Change::Variable(_)
+        | Change::Namespace(_)
+        | Change::SchedulerConfig
+        | Change::Queues
+        | Change::Slack(_) => false,
     }
 }
 

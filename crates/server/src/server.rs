@@ -16,7 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::Config;
 use crate::access::AuditLog;
-use crate::duties::{self, Tools, Tunnels};
+use crate::duties::{self, Inquiries, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api, Forwarder};
 use crate::raft::{Leader, Member, Replica};
@@ -115,7 +115,9 @@ impl Server {
         let transport = config.transport.clone();
         let forwarder = Forwarder::new(cluster.clone(), transport.clone(), stopping.clone());
         let (forwarder, (restores, backups)) = (Arc::new(forwarder), mpsc::channel(1));
+        let inquiries = Arc::new(Inquiries::default());
         let api = Api {
+            inquiries: inquiries.clone(),
             events: Events::record(&store, config.event_buffer_size),
             store: store.clone(),
             config: config.clone(),
@@ -145,6 +147,7 @@ impl Server {
             store,
             config,
             tunnels,
+            inquiries,
             router: router.clone(),
             planning: CancellationToken::new(),
         };

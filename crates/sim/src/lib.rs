@@ -1,8 +1,12 @@
 //! Simulated nodes. They speak the real node protocol, and only pretend to run their tasks.
 
+pub mod entitlement;
 pub mod faults;
 mod fleet;
 mod node;
+pub mod pack;
+pub mod replay;
+mod rig;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,6 +26,14 @@ const CONCURRENCY: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("the state refused a command: {0}")]
+    Refused(#[from] muster_state::Refusal),
+    #[error("{0} jobs never started")]
+    Stuck(usize),
+    #[error("the replay would last more than a hundred years")]
+    TooLong,
+    #[error("that load takes more than {0} pods")]
+    TooManyPods(usize),
     #[error("{}: {problem}", path.display())]
     File { path: PathBuf, problem: String },
     #[error("node {node} cannot register at {address}: {problem}")]

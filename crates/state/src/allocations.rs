@@ -3,11 +3,12 @@
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use muster_model::allocation::Allocation;
 use muster_model::id::{AllocId, JobKey, NodeId};
+use muster_model::time::Timestamp;
 
-/// Every iterator yields allocations in the order of their ids.
+/// Every iterator of allocations yields them in the order of their ids.
 #[derive(Clone, Default)]
 pub struct Allocations {
     by_id: OrdMap<AllocId, Arc<Allocation>>,
@@ -15,6 +16,8 @@ pub struct Allocations {
     by_node: OrdMap<(NodeId, AllocId), Arc<Allocation>>,
     /// By namespace and the service's name.
     by_service: OrdMap<(String, String, AllocId), Arc<Allocation>>,
+    /// Those of the live ones.
+    deadlines: OrdSet<(Timestamp, AllocId)>,
 }
 
 impl Allocations {
@@ -57,6 +60,11 @@ impl Allocations {
             .map(|(key, allocation)| (key.1.as_str(), allocation))
     }
 
+    /// When each live allocation reaches its time limit, earliest first.
+    pub fn deadlines(&self) -> impl Iterator<Item = (Timestamp, AllocId)> {
+        self.deadlines.iter().copied()
+    }
+
     pub(crate) fn put(&mut self, allocation: Arc<Allocation>) -> Option<Arc<Allocation>> {
         let id = allocation.id();
         self.by_job
@@ -69,6 +77,13 @@ impl Allocations {
         }
         for key in service_keys(&allocation) {
             self.by_service.insert(key, allocation.clone());
+        }
+        let deadline = allocation.deadline().filter(|_| allocation.is_live());
+        if let Some(time) = old.as_ref().and_then(|old| old.deadline()) {
+            self.deadlines.remove(&(time, id));
+        }
+        if let Some(time) = deadline {
+            self.deadlines.insert((time, id));
         }
         old
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use muster_model::allocation::Allocation;
 use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
+use muster_model::id::NodeId;
 use muster_model::namespace::Namespace;
 use muster_model::node::Node;
 use muster_model::pool::Pool;
@@ -26,6 +27,8 @@ pub enum Change {
     Namespace(Delta<Namespace>),
     Pool(Delta<Pool>),
     SchedulerConfig,
+    Queues,
+    Slack(NodeId),
 }
 
 #[derive(Debug)]

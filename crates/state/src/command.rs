@@ -11,6 +11,7 @@ use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
 use muster_model::node::{DrainSpec, Fingerprint, SecretHash};
 use muster_model::pool::Pool;
+use muster_model::queue::{Membership, QueueConfig};
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Timestamp;
 use muster_model::variable::{Key, Sealed};
@@ -140,6 +141,23 @@ pub enum Command {
         check_index: Option<Index>,
     },
 
+    /// Queues that it drops drain.
+    SetQueues(Box<QueueConfig>),
+    DropDrainedQueues,
+    /// Puts a waiting job just before another, or without one first in its queue.
+    MoveJob {
+        job: JobKey,
+        before: Option<JobKey>,
+    },
+    /// Overrides a waiting job's priority, without making a new version.
+    SetPriority {
+        job: JobKey,
+        priority: i32,
+    },
+    /// The MHz that each node has allocated but measures as idle.
+    RecordSlack(Vec<(NodeId, i64)>),
+    TimeOut(Overdue),
+
     Plan(Arc<Plan>),
     Collect(Box<Collection>),
 }
@@ -161,6 +179,10 @@ pub struct Registration {
     /// For the child of a periodic job: the launch that it is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub launch: Option<Timestamp>,
+    /// From [`State::enrol`](crate::State::enrol). Without it, that of the job's last version or
+    /// of its parent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub membership: Option<Arc<Membership>>,
 }
 
 impl Registration {
@@ -172,6 +194,7 @@ impl Registration {
             preserve_counts: false,
             eval_priority: None,
             launch: None,
+            membership: None,
         }
     }
 }
@@ -197,6 +220,15 @@ pub struct DrainRequest {
     pub spec: Option<DrainSpec>,
     pub mark_eligible: bool,
     pub meta: BTreeMap<String, String>,
+}
+
+/// Runs that have taken too long.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overdue {
+    pub ran_out: Vec<AllocId>,
+    pub not_launched: Vec<AllocId>,
+    pub not_stopped: Vec<AllocId>,
 }
 
 /// Finished things to forget. Any that has come back to life since it was chosen is kept.

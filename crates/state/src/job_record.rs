@@ -1,14 +1,17 @@
 //! Everything that is kept about one job: its versions, its status and its summary.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_model::Index;
 use muster_model::allocation::{Allocation, ClientStatus};
 use muster_model::id::{EvalId, JobKey};
 use muster_model::job::{Job, VersionTag, packed};
+use muster_model::queue::Membership;
 use muster_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
+
+use crate::Position;
 
 /// Untagged versions kept for each job. The newest stable one is kept besides.
 const KEPT_VERSIONS: usize = 6;
@@ -38,6 +41,19 @@ pub struct JobRecord {
     /// For a periodic job: its last launch, or when it was registered or enabled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_launch: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "muster_model::is_default")]
+    pub membership: Arc<Membership>,
+    /// Set by `job priority` and `job move`, as is `moved_to`, until the next version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub set_priority: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub moved_to: Option<Position>,
+    /// The ids of the dependencies that have yet to succeed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub awaits: BTreeSet<String>,
+    /// Why it will never start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -160,6 +176,11 @@ impl JobRecord {
             children: ChildCounts::default(),
             scaling_events: BTreeMap::new(),
             last_launch: None,
+            membership: Arc::default(),
+            set_priority: None,
+            moved_to: None,
+            awaits: BTreeSet::new(),
+            failure: None,
         };
         record.add_version(first, index);
         record
@@ -168,6 +189,15 @@ impl JobRecord {
     /// The current version.
     pub fn job(&self) -> &Arc<Job> {
         &self.current().job
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.set_priority.unwrap_or(self.job().priority())
+    }
+
+    pub fn position(&self) -> Position {
+        let submitted = || Position::of_submission(self.job().job_modify_index());
+        self.moved_to.clone().unwrap_or_else(submitted)
     }
 
     pub fn current(&self) -> &JobVersion {
@@ -214,6 +244,8 @@ impl JobRecord {
         job.stable = Some(version.stable);
         if job.version == self.job().version {
             job.modify_index = Some(self.modify_index);
+            job.priority = Some(self.priority());
+            job.status_description = self.failure.clone().or(job.status_description);
         }
         job.version_tag = version.tag.as_deref().cloned().map(
             |Tag {
@@ -244,6 +276,7 @@ impl JobRecord {
             self.summary.entry(group.name().to_owned()).or_default();
         }
         self.versions.insert(0, version);
+        (self.set_priority, self.moved_to) = (None, None);
         let (mut untagged, mut stable_kept) = (0, false);
         self.versions.retain(|version| {
             untagged += usize::from(version.tag.is_none());

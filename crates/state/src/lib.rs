@@ -8,12 +8,14 @@ mod allocations;
 mod apply;
 mod change;
 mod command;
+mod dependencies;
 mod deployments;
 mod evaluations;
 mod hand_over;
 mod job_record;
 mod kinds;
 mod plan;
+mod queues;
 mod snapshot;
 mod state;
 mod variables;
@@ -23,7 +25,8 @@ pub use allocations::Allocations;
 pub use apply::RECONNECT_GRACE;
 pub use change::{Change, Delta};
 pub use command::{
-    Collection, Command, DrainRequest, Entry, Outcome, Refusal, Registration, Scaling, Stale,
+    Collection, Command, DrainRequest, Entry, Outcome, Overdue, Refusal, Registration, Scaling,
+    Stale,
 };
 pub use deployments::Deployments;
 pub use evaluations::Evaluations;
@@ -31,5 +34,6 @@ pub use job_record::{
     ChildCounts, Counts, JobRecord, JobStatus, JobVersion, ScalingEvent, Source, Tag,
 };
 pub use plan::{Epoch, FollowUp, Plan, Rollout, Starts, Step, Stop, Updates, Verdict};
+pub use queues::{Position, Usage};
 pub use snapshot::{BrokenSnapshot, Record, Restore};
 pub use state::{State, TableIndexes};

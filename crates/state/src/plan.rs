@@ -1,6 +1,7 @@
 //! What one slice of the scheduler's work decided. A plan commits whole or not at all.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use muster_model::Index;
 use muster_model::allocation::{Placement, StopReason, Template};
@@ -8,8 +9,10 @@ use muster_model::deployment::{Cause, GroupRollout};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey};
 use muster_model::metrics::Metrics;
-use muster_model::time::Timestamp;
+use muster_model::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
+
+use crate::Usage;
 
 /// A run of plans, each built on the ones before. The first refusal ends it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,6 +37,8 @@ pub struct Plan {
     /// change, so this one number stands for the version of every node that the plan relies on.
     pub seen: Index,
     pub steps: Vec<Step>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Arc<Usage>>,
 }
 
 /// A plan's decisions about one job.
@@ -104,6 +109,16 @@ pub enum Rollout {
 pub struct Stop {
     pub id: AllocId,
     pub reason: StopReason,
+    /// The least time that its tasks get to stop in.
+    #[serde(default, skip_serializing_if = "muster_model::is_default")]
+    pub grace: Span,
+}
+
+impl Stop {
+    pub fn new(id: AllocId, reason: StopReason) -> Self {
+        let grace = Span::ZERO;
+        Self { id, reason, grace }
+    }
 }
 
 /// One template, which names its job by version, and a row for each new allocation.

@@ -7,16 +7,18 @@ use muster_model::Index;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
+use muster_model::id::NodeId;
 use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
 use muster_model::node::Node;
 use muster_model::pool::Pool;
+use muster_model::queue::QueueConfig;
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
 use crate::access::AccessRecord;
-use crate::{Epoch, JobRecord, State, TableIndexes};
+use crate::{Epoch, JobRecord, State, TableIndexes, Usage};
 
 /// One piece of a snapshot, to be stored under its field names and read back in order.
 #[derive(Serialize, Deserialize)]
@@ -35,6 +37,9 @@ enum Piece {
     Namespace(Arc<Namespace>),
     Pool(Arc<Pool>),
     Node(Arc<Node>),
+    Queues(Arc<QueueConfig>),
+    Usage(Arc<Usage>),
+    Slack(NodeId, i64),
     Job(Arc<JobRecord>),
     Evaluation(Arc<Evaluation>),
     Deployment(Arc<Deployment>),
@@ -68,6 +73,11 @@ impl State {
         .chain(self.namespaces().cloned().map(Piece::Namespace))
         .chain(self.pools().cloned().map(Piece::Pool))
         .chain(self.nodes(..).cloned().map(Piece::Node))
+        .chain([
+            Piece::Queues(self.queues.clone()),
+            Piece::Usage(self.usage.clone()),
+        ])
+        .chain(self.slack.iter().map(|(id, mhz)| Piece::Slack(*id, *mhz)))
         .chain(self.jobs(..).cloned().map(Piece::Job))
         .chain(self.evaluations.by_age(..).cloned().map(Piece::Evaluation))
         .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
@@ -147,6 +157,12 @@ impl Restore {
             }
             Piece::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
             Piece::Node(node) => drop(state.nodes.insert(node.id(), node)),
+            Piece::Queues(config) if config.partitions.is_empty() => {
+                return Err(BrokenSnapshot("a partition"));
+            }
+            Piece::Queues(config) => state.queues = config,
+            Piece::Usage(usage) => state.usage = usage,
+            Piece::Slack(node, mhz) => drop(state.slack.insert(node, mhz)),
             Piece::Job(record) => {
                 if record.versions().is_empty() {
                     return Err(BrokenSnapshot("a job"));
@@ -154,6 +170,7 @@ impl Restore {
                 if record.follows_nodes() {
                     state.node_followers.insert(record.key.clone());
                 }
+                state.list_dependent(&record, true);
                 state.jobs.insert(record.key.clone(), record);
             }
             Piece::Evaluation(eval) => drop(state.evaluations.put(eval)),

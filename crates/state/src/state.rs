@@ -10,12 +10,13 @@ use muster_model::id::{JobKey, NodeId};
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 use muster_model::node::Node;
 use muster_model::pool::{ALL_POOLS, DEFAULT_POOL, Pool};
+use muster_model::queue::QueueConfig;
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Span;
 use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Allocations, Deployments, Epoch, Evaluations, JobRecord};
+use crate::{Access, Allocations, Deployments, Epoch, Evaluations, JobRecord, Usage};
 
 /// The index of the last change to each table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +48,11 @@ pub struct State {
     pub(crate) jobs: OrdMap<JobKey, Arc<JobRecord>>,
     /// The jobs that are evaluated when a node joins or changes.
     pub(crate) node_followers: OrdSet<JobKey>,
+    /// Each job that is waited for, with a job that waits for it.
+    pub(crate) dependents: OrdSet<(JobKey, JobKey)>,
+    pub(crate) queues: Arc<QueueConfig>,
+    pub(crate) usage: Arc<Usage>,
+    pub(crate) slack: OrdMap<NodeId, i64>,
     pub(crate) allocations: Allocations,
     pub(crate) evaluations: Evaluations,
     pub(crate) deployments: Deployments,
@@ -75,6 +81,10 @@ impl State {
             nodes: OrdMap::new(),
             jobs: OrdMap::new(),
             node_followers: OrdSet::new(),
+            dependents: OrdSet::new(),
+            queues: Arc::default(),
+            usage: Arc::default(),
+            slack: OrdMap::new(),
             allocations: Allocations::default(),
             evaluations: Evaluations::default(),
             deployments: Deployments::default(),
@@ -155,6 +165,11 @@ impl State {
 
     pub fn node(&self, id: NodeId) -> Option<&Arc<Node>> {
         self.nodes.get(&id)
+    }
+
+    /// The MHz that revocable work may use on a node.
+    pub fn slack(&self, id: NodeId) -> i64 {
+        self.slack.get(&id).copied().unwrap_or(0)
     }
 
     pub fn nodes(

@@ -6,6 +6,7 @@ use http::Method;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
+use muster_model::queue::report::{QueueReport, QueueStatus, RunReport, VacancyCost, Why};
 use muster_model::scheduler_config::SchedulerConfig;
 use serde::de::IgnoredAny;
 
@@ -48,6 +49,20 @@ endpoints! {
     force_periodic(id) PUT ["job", id, "periodic", "force"] -> JobResponse;
     tag(id, name) PUT ["job", id, "versions", name, "tag"] (TagRequest) -> IgnoredAny;
     untag(id, name) DELETE ["job", id, "versions", name, "tag"] -> IgnoredAny;
+
+    why(id) GET ["job", id, "why"] -> Why;
+    move_job(id) PUT ["job", id, "move"] (MoveRequest) -> JobResponse;
+    set_priority(id) PUT ["job", id, "priority"] (PriorityRequest) -> JobResponse;
+
+    queues() GET ["queues"] -> Vec<QueueReport>;
+    /// Takes `partition`.
+    queue(name) GET ["queue", name] -> QueueStatus;
+    queue_file() GET ["queues", "config"] -> QueueFile;
+    /// Takes `dry_run`.
+    apply_queues() PUT ["queues", "config"] (QueueFile) -> QueuesApplied;
+    /// Takes `state`, `queue`, `job` and `node`.
+    runs() GET ["runs"] -> Vec<RunReport>;
+    cheapest_nodes() GET ["nodes", "cheapest"] -> Vec<VacancyCost>;
 
     allocations() GET ["allocations"] -> Vec<AllocationStub>;
     allocation(id) GET ["allocation", id] -> Allocation;

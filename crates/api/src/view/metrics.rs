@@ -52,6 +52,7 @@ impl From<&model::Metrics> for Metrics {
             constraint_filtered: metrics.constraint_filtered.clone(),
             class_exhausted: metrics.class_exhausted.clone(),
             dimension_exhausted: metrics.dimension_exhausted.clone(),
+            quota_exhausted: metrics.held.clone().map(|held| vec![held]),
             coalesced_failures: metrics.coalesced_failures,
             ..Self::default()
         }

@@ -7,7 +7,6 @@ use super::{
 };
 use crate::Index;
 use crate::id::JobKey;
-use crate::queue::QueuePath;
 use crate::time::Timestamp;
 
 choices! {
@@ -167,15 +166,6 @@ impl Job {
     /// Whether this is a parent that only launches children when dispatched.
     pub fn is_parameterized(&self) -> bool {
         self.parameterized.is_some() && !self.dispatched
-    }
-
-    pub fn is_preemptible(&self) -> bool {
-        self.preemptible.unwrap_or(true)
-    }
-
-    /// Validation admits no queue but the default one.
-    pub fn queue(&self) -> QueuePath {
-        QueuePath::DEFAULT
     }
 
     pub fn group(&self, name: &str) -> Option<&TaskGroup> {

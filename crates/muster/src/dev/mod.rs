@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use muster_api::client::Client;
-use muster_api::view::AllocationStub;
+use muster_api::view::{AllocationStub, QueueFile};
 use muster_model::job::matches_glob;
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -21,13 +21,17 @@ use crate::job::{JobFile, next_launch};
 use crate::output::units::Detail;
 use crate::{failures, monitor, output};
 
-pub(crate) fn run(files: &[JobFile], detail: Detail) -> Result<ExitCode> {
+pub(crate) fn run(
+    files: &[JobFile],
+    queues: Option<QueueFile>,
+    detail: Detail,
+) -> Result<ExitCode> {
     check(files)?;
     agent::on_all_cores(async {
         // From here on a signal must not end the process, which would leave tasks behind.
         let mut signals = Signals::new().into_diagnostic()?;
         let cluster = DevCluster::start().await?;
-        let outcome = run_on(&cluster.address(), files, detail, &mut signals).await;
+        let outcome = run_on(&cluster.address(), files, queues, detail, &mut signals).await;
         cluster.shutdown().await;
         outcome
     })
@@ -52,6 +56,7 @@ fn check(files: &[JobFile]) -> Result<()> {
 async fn run_on(
     address: &str,
     files: &[JobFile],
+    queues: Option<QueueFile>,
     detail: Detail,
     signals: &mut Signals,
 ) -> Result<ExitCode> {
@@ -59,6 +64,14 @@ async fn run_on(
     announce(format!("Started a one-node cluster at {address}"));
     let mut narrator = Narrator::new(&client, detail);
     let work = async {
+        if let Some(queues) = &queues {
+            client
+                .apply_queues(queues)
+                .await?
+                .warnings
+                .iter()
+                .for_each(|it| output::warn(it));
+        }
         for file in files {
             submit(&client, file).await?;
         }
@@ -118,9 +131,7 @@ async fn submit(client: &Client, file: &JobFile) -> Result<()> {
     }
     let failed_groups = monitor::outcome(&client, &eval_id).await?.failed_groups;
     if !failed_groups.is_empty() {
-        announce(format!(
-            "Job {id:?} does not fit in full; the rest starts if room appears:"
-        ));
+        announce(format!("Job {id:?} cannot start in full yet:"));
         failures::print(&failed_groups, "    ");
         explain_this_node(&client, file).await?;
     }

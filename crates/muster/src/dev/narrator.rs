@@ -120,7 +120,13 @@ fn tell_end(allocation: &AllocationStub) {
     let name = &allocation.name;
     match allocation.client_status.as_str() {
         "complete" if allocation.desired_status == "run" => announce(format!("{name} finished")),
+        "complete" if allocation.desired_status == "evict" => {
+            announce(format!("{name} was evicted, and waits for room again"));
+        }
         "complete" => announce(format!("{name} stopped")),
+        _ if allocation.desired_status == "stop" => {
+            announce(format!("{name} failed: {}", allocation.desired_description));
+        }
         _ => announce(format!("{name} failed")),
     }
 }

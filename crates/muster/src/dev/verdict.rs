@@ -63,6 +63,7 @@ enum Outcome {
     Succeeded,
     Unfinished,
     Unplaced(usize),
+    DependencyFailed,
     Failed(usize),
 }
 
@@ -92,6 +93,9 @@ impl Verdict {
                 Outcome::Unplaced(count) => {
                     format!("failed to place {}", counted(*count, "allocation"))
                 }
+                Outcome::DependencyFailed => {
+                    "did not run: a job that it is after did not succeed".into()
+                }
                 Outcome::Failed(count) => format!("failed in {}", counted(*count, "allocation")),
             };
             announce(format!("Job {id:?} {text}"));
@@ -100,7 +104,7 @@ impl Verdict {
             None | Some(Outcome::Served | Outcome::Succeeded) => ExitCode::SUCCESS,
             Some(Outcome::Unfinished) => interruption.unwrap_or(1).into(),
             Some(Outcome::Unplaced(_)) => NOT_ALL_PLACED.into(),
-            Some(Outcome::Failed(_)) => ExitCode::FAILURE,
+            Some(Outcome::Failed(_) | Outcome::DependencyFailed) => ExitCode::FAILURE,
         }
     }
 }
@@ -122,6 +126,8 @@ fn outcome(job: &JobStub, allocations: &[AllocationStub]) -> Outcome {
     let runs = !allocations.iter().all(AllocationStub::has_ended);
     if failed > 0 {
         Outcome::Failed(failed)
+    } else if job.status == DEAD && !job.status_description.is_empty() {
+        Outcome::DependencyFailed
     } else if runs && kind.is_batch() {
         Outcome::Unfinished
     } else if queued > 0 || (kind.is_system() && allocations.is_empty()) {

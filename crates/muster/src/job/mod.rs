@@ -6,6 +6,7 @@ mod file;
 mod history;
 mod init;
 mod launch;
+mod line;
 mod plan;
 mod run;
 mod status;
@@ -37,6 +38,12 @@ pub(crate) enum Command {
     Init(init::Init),
     /// List the jobs, or show one
     Status(Status),
+    /// Say why a job is waiting, and what would let it start
+    Why(line::Why),
+    /// Move a waiting job ahead in its queue
+    Move(line::Move),
+    /// Change a waiting job's priority, without making a new version
+    Priority(line::Priority),
     /// Print a job as the cluster stores it
     Inspect(history::Inspect),
     /// List a job's allocations
@@ -79,6 +86,9 @@ impl Command {
             }
             Self::Init(init) => init.run().map(|()| ExitCode::SUCCESS),
             Self::Status(status) => connection.session(async |client| status.run(client).await),
+            Self::Why(why) => connection.session(async |client| why.run(client).await),
+            Self::Move(change) => connection.session(async |client| change.run(client).await),
+            Self::Priority(change) => connection.session(async |client| change.run(client).await),
             Self::Inspect(inspect) => connection.session(async |client| inspect.run(client).await),
             Self::Allocs(allocs) => connection.session(async |client| allocs.run(client).await),
             Self::Deployments(list) => connection.session(async |client| list.run(client).await),

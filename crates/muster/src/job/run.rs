@@ -27,7 +27,7 @@ Examples:
 #[derive(Args)]
 #[command(after_help = RUN_HELP)]
 pub(crate) struct Run {
-    /// The job file, or - for standard input; -dev takes several
+    /// The job file, or - for standard input; -dev takes several, and a .yaml file of queues
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Run the jobs on a throw-away cluster of this machine alone, and show their output
@@ -58,8 +58,24 @@ impl Run {
     pub(super) fn run(self, connection: &Connection) -> Result<ExitCode> {
         connection.choose_colour();
         if self.dev {
-            let files = self.files.iter().map(|path| self.reading.read(path));
-            return dev::run(&files.collect::<Result<Vec<_>>>()?, self.monitor.detail);
+            let is_yaml = |path: &&PathBuf| {
+                path.extension()
+                    .is_some_and(|it| it == "yaml" || it == "yml")
+            };
+            let (trees, jobs): (Vec<_>, Vec<_>) = self.files.iter().partition(is_yaml);
+            if trees.len() > 1 || jobs.is_empty() {
+                bail!("give one or more job files, and at most one .yaml file of queues");
+            }
+            let queues = trees
+                .first()
+                .map(|path| crate::queue::read(path))
+                .transpose()?;
+            let files = jobs.iter().map(|path| self.reading.read(path));
+            return dev::run(
+                &files.collect::<Result<Vec<_>>>()?,
+                queues,
+                self.monitor.detail,
+            );
         }
         let [path] = self.files.as_slice() else {
             bail!("give one job file; only -dev takes several");

@@ -1,5 +1,6 @@
 //! `muster node`.
 
+mod cheapest;
 mod drain;
 mod meta;
 pub(crate) mod pool;
@@ -22,6 +23,8 @@ pub(crate) enum Command {
     Status(Status),
     /// Move a node's allocations elsewhere, or stop doing so
     Drain(drain::Drain),
+    /// List the nodes that cost least to vacate
+    Cheapest(cheapest::Cheapest),
     /// Allow or forbid new allocations on a node
     Eligibility(Eligibility),
     /// Read or change a node's meta keys
@@ -37,6 +40,7 @@ impl Command {
         match self {
             Self::Status(status) => status.run(client).await,
             Self::Drain(drain) => drain.run(client).await,
+            Self::Cheapest(cheapest) => cheapest.run(client).await,
             Self::Eligibility(eligibility) => eligibility.run(client).await,
             Self::Meta(meta) => meta.run(client).await,
             Self::Pool(pool) => pool.run(client).await,

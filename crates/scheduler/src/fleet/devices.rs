@@ -13,7 +13,7 @@ const IDS: &str = "${device.ids}";
 /// The hard part of a `device` block.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct DeviceRule {
-    name: String,
+    pub(super) name: String,
     pub(crate) count: u32,
     constraints: Vec<Comparison>,
 }
@@ -53,11 +53,11 @@ pub(crate) struct DeviceSelector {
 }
 
 impl DeviceSelector {
-    /// The healthy instances of a group that the request may take, were they free.
+    /// The healthy instances of a group that the request may take, were they free, with their positions.
     pub(crate) fn usable<'a>(
         &self,
         group: &'a DeviceGroup,
-    ) -> impl Iterator<Item = &'a DeviceInstance> {
+    ) -> impl Iterator<Item = (usize, &'a DeviceInstance)> {
         let suits = self.request.names(&group.model)
             && self.constraints.iter().all(|test| test.passes(group));
         let instances = if suits {
@@ -65,7 +65,7 @@ impl DeviceSelector {
         } else {
             &[]
         };
-        instances.iter().filter(|instance| {
+        instances.iter().enumerate().filter(|(_, instance)| {
             instance.healthy && self.constraints.iter().all(|test| test.allows(instance))
         })
     }

@@ -77,7 +77,7 @@ impl Filter {
     }
 
     /// What the failure metrics call it.
-    pub(super) fn reason(&self) -> String {
+    pub(crate) fn reason(&self) -> String {
         match self {
             Self::Datacenters(_) => "datacenter".to_owned(),
             Self::Pool(_) => "node pool".to_owned(),
@@ -96,8 +96,22 @@ impl Filter {
         }
     }
 
+    /// What to say when it rules out the last node.
+    pub(crate) fn complaint(&self) -> String {
+        match self {
+            Self::Datacenters(names) => format!("no node is in datacenter {}", names.join(" or ")),
+            Self::Pool(name) => format!("no node is in pool {name:?}"),
+            Self::Constraint(_) => format!("no node meets the constraint {}", self.reason()),
+            Self::Driver(name) => format!("no node has a healthy {name} driver"),
+            Self::HostVolume { name, .. } => format!("no node has the host volume {name:?}"),
+            Self::HostNetwork { name, .. } => format!("no node has the host network {name:?}"),
+            Self::Network(mode) => format!("no node offers the network mode {mode:?}"),
+            Self::Devices(rule) => format!("no node has {} of device {:?}", rule.count, rule.name),
+        }
+    }
+
     /// Does once what need not be done for each node, such as compiling a regular expression.
-    pub(super) fn compile(&self) -> Test {
+    pub(crate) fn compile(&self) -> Test {
         match self.clone() {
             Self::Datacenters(patterns) => Box::new(move |node| {
                 patterns
@@ -165,4 +179,4 @@ impl Filter {
     }
 }
 
-pub(super) type Test = Box<dyn Fn(&Fingerprint) -> bool + Send>;
+pub(crate) type Test = Box<dyn Fn(&Fingerprint) -> bool + Send>;

@@ -75,7 +75,7 @@ impl Fleet {
             .map_or(0, |node| node.fingerprint.usable(resource))
     }
 
-    fn occupied(&self) -> impl Iterator<Item = (Slot, &Arc<Node>)> {
+    pub(crate) fn occupied(&self) -> impl Iterator<Item = (Slot, &Arc<Node>)> {
         self.nodes
             .iter()
             .enumerate()

@@ -17,9 +17,13 @@ pub(crate) enum Price {
     /// It is stopping already, and only has to be waited for.
     Wait,
     Evict {
+        /// Outranks priority. Below 8.
+        class: u8,
         priority: i32,
         /// How far its group is past the number of runs that it can spare at once.
         overdrawn: u32,
+        /// How many go with it, for a gang goes whole.
+        runs: u32,
     },
 }
 
@@ -36,12 +40,12 @@ pub(crate) fn claim<T>(
     ledger: &mut Ledger,
     need: &Need,
     slot: Slot,
-    price: impl Fn(&Run) -> Option<Price>,
+    price: impl Fn(&Ledger, &Run) -> Option<Price>,
     look: impl FnOnce(&Ledger) -> T,
 ) -> Option<Claim<T>> {
     let runs = ledger.runs(slot).iter().enumerate();
     let mut candidates: Vec<_> = runs
-        .filter_map(|(position, run)| Some((position, price(run)?, run.is_lifted())))
+        .filter_map(|(position, run)| Some((position, price(ledger, run)?, run.is_lifted())))
         .collect();
     if candidates.len() > 1 {
         let shortfall: Vec<_> = need
@@ -62,14 +66,13 @@ pub(crate) fn claim<T>(
                 .grant
                 .iter()
                 .flat_map(|grant| &grant.devices)
-                .flat_map(|grant| &grant.instances)
-                .map(|_| 1)
+                .flat_map(|grant| grant.instances.iter().map(|_| i64::from(grant.share())))
                 .sum();
             let (mut help, mut size) = (
                 if need.shape.devices.is_empty() {
                     0
                 } else {
-                    devices * PARTS
+                    devices
                 },
                 0,
             );
@@ -77,7 +80,7 @@ pub(crate) fn claim<T>(
                 help += parts(run.holds(resource).min(missing), missing);
                 size += parts(run.holds(resource), amount);
             }
-            (Reverse(price), help, Reverse(size))
+            (Reverse(price), help, Reverse(size), run.since)
         });
     }
 
@@ -108,7 +111,7 @@ pub(crate) fn claim<T>(
     claim
 }
 
-/// Fractions are compared in thousandths.
+/// Fractions are compared in thousandths, as shares of devices are.
 const PARTS: i64 = 1000;
 
 fn parts(some: i64, whole: i64) -> i64 {

@@ -5,14 +5,15 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use muster_model::node::{DeviceGroup, Fingerprint, HostAddress};
-use muster_model::resources::{CoreGrant, DeviceGrant, Grant, PortGrant, Resource};
+use muster_model::node::{Fingerprint, HostAddress};
+use muster_model::resources::{CoreGrant, Grant, PortGrant, Resource};
 use smallvec::SmallVec;
 
 use crate::count_of;
 use crate::fleet::{Slot, resolve};
-use crate::ledger::{CPU, Dimension, Ledger, MEMORY};
-use crate::shape::{DeviceAsk, PortAsk, Shape};
+use crate::ledger::{CPU, Dimension, Ledger, MEMORY, Seat};
+use crate::queues::{Each, Measure};
+use crate::shape::{PortAsk, Shape};
 
 /// A shape, with its quantities numbered as the ledger numbers them.
 pub(crate) struct Need {
@@ -122,11 +123,17 @@ impl Need {
 
     fn check_grant(&self, ledger: &Ledger, slot: Slot) -> Result<Option<f32>, Lack> {
         let node = &ledger.fleet.node(slot).fingerprint;
-        if !self.ports_are_plenty(node, ledger.ports_held(slot)) {
+        if !self.ports_are_plenty(node, ledger.host(slot).ports_held()) {
             self.choose_ports(ledger, slot, || 0)?;
         }
         self.choose_cores(ledger, slot)?;
-        Ok(self.choose_devices(ledger, slot)?.1)
+        if self.shape.devices.is_empty() {
+            return Ok(None);
+        }
+        Ok(self
+            .choose_devices(ledger, slot, None)
+            .ok_or(Lack::Devices)?
+            .affinity)
     }
 
     /// The particular things that a copy gets. `random` picks where to look for each dynamic port.
@@ -142,7 +149,7 @@ impl Need {
         Ok(Some(Grant {
             ports: self.choose_ports(ledger, slot, random)?,
             cores: self.choose_cores(ledger, slot)?,
-            devices: self.choose_devices(ledger, slot)?.0,
+            devices: self.grant_devices(ledger, slot).ok_or(Lack::Devices)?,
         }))
     }
 
@@ -166,7 +173,7 @@ impl Need {
         mut random: impl FnMut() -> u32,
     ) -> Result<Vec<PortGrant>, Lack> {
         let node = &ledger.fleet.node(slot).fingerprint;
-        let held = ledger.grants(slot).flat_map(|grant| &grant.ports);
+        let held = ledger.host(slot).grants().flat_map(|grant| &grant.ports);
         let mut taken: HashSet<(IpAddr, u16)> =
             held.map(|port| (port.address, port.port)).collect();
         let mut granted = Vec::with_capacity(self.shape.ports.len());
@@ -210,7 +217,8 @@ impl Need {
         }
         let node = &ledger.fleet.node(slot).fingerprint;
         let taken: HashSet<_> = ledger
-            .grants(slot)
+            .host(slot)
+            .grants()
             .flat_map(|grant| &grant.cores)
             .flat_map(|grant| &grant.cores)
             .collect();
@@ -235,62 +243,81 @@ impl Need {
         grants.collect()
     }
 
-    /// Each request takes instances of one model, and sees what the requests before it took.
-    fn choose_devices(
+    /// Room for one copy, if it fits.
+    pub(crate) fn seat(&self, ledger: &Ledger, slot: Slot) -> Option<Seat> {
+        self.fit(ledger, slot).ok()?;
+        let grant = self.grant(ledger, slot, || 0).ok()?;
+        Some(Seat {
+            slot,
+            amounts: self.amounts(ledger, slot).collect(),
+            grants: grant.map(Arc::new).into_iter().collect(),
+        })
+    }
+
+    /// Whether a node's quantities would do if it were empty.
+    pub(crate) fn is_within_node(&self, ledger: &Ledger, slot: Slot) -> bool {
+        let mut amounts = self.amounts(ledger, slot);
+        amounts.all(|(dimension, amount)| amount <= ledger.stock(dimension).usable[slot])
+    }
+
+    /// Whether all nodes together have the quantities for some copies.
+    pub(crate) fn is_within_free_room(&self, ledger: &Ledger, copies: u32) -> bool {
+        self.amounts.iter().all(|&(dimension, amount)| {
+            i128::from(amount) * i128::from(copies) <= ledger.stock(dimension).total_free
+        })
+    }
+
+    /// What a node lacks of each quantity, and how much of it a copy needs.
+    pub(crate) fn missing(
         &self,
         ledger: &Ledger,
         slot: Slot,
-    ) -> Result<(Vec<DeviceGrant>, Option<f32>), Lack> {
-        let groups = &ledger.fleet.node(slot).fingerprint.devices;
-        let mut granted = Vec::new();
-        let (mut matched, mut declared) = (0.0, 0.0);
-        for ask in &self.shape.devices {
-            let held = ledger
-                .grants(slot)
-                .flat_map(|grant| &grant.devices)
-                .chain(&granted);
-            let taken: HashSet<_> = held
-                .flat_map(|grant| {
-                    grant
-                        .instances
-                        .iter()
-                        .map(|id| (&grant.model.vendor, &grant.model.name, id))
-                })
-                .collect();
-            let offers = groups.iter().filter_map(|group| {
-                let usable = ask.selector.usable(group).filter(|instance| {
-                    !taken.contains(&(&group.model.vendor, &group.model.name, &instance.id))
-                });
-                let mut free: Vec<_> = usable.collect();
-                free.sort_by_key(|instance| {
-                    ask.affinities
-                        .iter()
-                        .filter(|(test, weight)| test.allows(instance) != (*weight > 0.0))
-                        .count()
-                });
-                (free.len() >= ask.count).then(|| (liking(ask, group), group, free))
-            });
-            // Among equals the fullest model, which leaves the others whole for larger requests.
-            let best = offers.min_by(|a, b| b.0.total_cmp(&a.0).then(a.2.len().cmp(&b.2.len())));
-            let (liking, group, free) = best.ok_or(Lack::Devices)?;
-            let instances = free
-                .iter()
-                .take(ask.count)
-                .map(|instance| instance.id.clone())
-                .collect();
-            matched += liking;
-            declared += ask
-                .affinities
-                .iter()
-                .map(|(_, weight)| weight.abs())
-                .sum::<f32>();
-            granted.push(DeviceGrant {
-                task: ask.task.clone(),
-                model: group.model.clone(),
-                instances,
-            });
+    ) -> impl Iterator<Item = (Dimension, i64, i64)> {
+        let each = self.amounts(ledger, slot).map(move |(dimension, amount)| {
+            let free = ledger.stock(dimension).free[slot].max(0);
+            (dimension, amount - free, amount)
+        });
+        each.filter(|(_, missing, _)| *missing > 0)
+    }
+
+    /// How far a node is from fitting a copy: the fractions that it lacks, summed.
+    pub(crate) fn shortfall(&self, ledger: &Ledger, slot: Slot) -> f32 {
+        let quantities = self
+            .missing(ledger, slot)
+            .map(|(_, missing, of)| missing as f32 / of as f32);
+        let things = match self.check_grant(ledger, slot) {
+            Ok(_) => 0.0,
+            Err(Lack::Devices) => self.missing_devices(ledger, slot),
+            Err(_) => 1.0,
+        };
+        quantities.fold(things, |sum, fraction| sum + fraction)
+    }
+
+    /// The fraction of the GPUs that it asks for that a node lacks; at least a little.
+    fn missing_devices(&self, ledger: &Ledger, slot: Slot) -> f32 {
+        let (host, asks) = (ledger.host(slot), self.shape.devices.iter());
+        let asked: f32 = asks
+            .map(|ask| f32::from(ask.share) * ask.count as f32)
+            .sum();
+        let free: f32 = host
+            .gpus()
+            .iter()
+            .map(|it| f32::from(host.device_free(*it)))
+            .sum();
+        (1.0 - free / asked).max(0.01)
+    }
+
+    /// Which of the things that queues count a node has too little of.
+    pub(crate) fn lacking(&self, ledger: &Ledger, slot: Slot) -> Each<bool> {
+        let mut lacking = Each::default();
+        for (dimension, ..) in self.missing(ledger, slot) {
+            if let Some(measure) = Measure::of(&ledger.stock(dimension).resource) {
+                lacking[measure] = true;
+            }
         }
-        Ok((granted, (declared > 0.0).then(|| matched / declared)))
+        lacking[Measure::Vcore] |= self.choose_cores(ledger, slot).is_err();
+        lacking[Measure::Gpu] = self.choose_devices(ledger, slot, None).is_none();
+        lacking
     }
 
     /// What the failure metrics call a lack.
@@ -314,13 +341,6 @@ impl Need {
             Lack::Devices => "devices: no devices match request".to_owned(),
         }
     }
-}
-
-fn liking(ask: &DeviceAsk, group: &DeviceGroup) -> f32 {
-    ask.affinities
-        .iter()
-        .filter(|(test, _)| test.passes(group))
-        .fold(0.0, |sum, (_, weight)| sum + weight)
 }
 
 fn is_reserved(node: &Fingerprint, address: &HostAddress, port: u16) -> bool {

@@ -3,66 +3,18 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use foldhash::HashMap;
-use muster_model::id::JobKey;
 use muster_model::metrics::{Term, Terms};
 use muster_model::scheduler_config::Algorithm;
 
-use super::evict::{self, Price};
+use super::claimant::Claimant;
+use super::evict::Price;
 use super::fit::{Fit, Need};
 use super::ranking::Merit;
 use super::score;
 use super::tenant::Policy;
 use super::topology::Topology;
 use crate::fleet::Slot;
-use crate::ledger::{Ledger, Run};
-
-/// A victim's priority is at least this much below its claimant's.
-const PRIORITY_GAP: i32 = 10;
-
-/// Who wants room, which decides whose room it may take.
-#[derive(Clone)]
-pub(crate) struct Claimant {
-    pub(crate) job: JobKey,
-    pub(crate) priority: i32,
-    /// How many runs it has evicted so far from each job's groups.
-    pub(crate) evicted: HashMap<(JobKey, usize), u32>,
-}
-
-impl Claimant {
-    /// Its own stopping runs, which are lifted, it may always wait for.
-    pub(crate) fn price(&self, run: &Run, evicting: bool) -> Option<Price> {
-        let template = &run.template;
-        if run.is_lifted() || (evicting && run.stopping) {
-            return Some(Price::Wait);
-        }
-        let priority = template.job.priority();
-        if !evicting
-            || self.priority - priority < PRIORITY_GAP
-            || template.key == self.job
-            || !template.job.is_preemptible()
-        {
-            return None;
-        }
-        let spare = template
-            .task_group()
-            .migrate
-            .as_ref()
-            .map_or(0, |migrate| migrate.max_parallel());
-        let evicted = if self.evicted.is_empty() {
-            None
-        } else {
-            self.evicted.get(&(template.key.clone(), template.group))
-        };
-        let overdrawn = evicted
-            .filter(|_| spare > 0)
-            .map_or(0, |evicted| (evicted + 1).saturating_sub(spare));
-        Some(Price::Evict {
-            priority,
-            overdrawn,
-        })
-    }
-}
+use crate::ledger::Ledger;
 
 pub(super) struct Judge {
     pub(super) need: Need,
@@ -70,6 +22,7 @@ pub(super) struct Judge {
     /// Where the present copy's predecessors failed.
     pub(super) avoided: Vec<Slot>,
     algorithm: Algorithm,
+    packs_gpus: bool,
     affinities: Vec<(Arc<FixedBitSet>, f32)>,
     group_count: u32,
 }
@@ -106,6 +59,7 @@ impl Judge {
             topology,
             avoided: Vec::new(),
             algorithm: policy.algorithm,
+            packs_gpus: policy.algorithm == Algorithm::Binpack && !ledger.mix.weights.is_empty(),
             affinities,
             group_count,
         }
@@ -119,8 +73,14 @@ impl Judge {
             .fit(ledger, slot)
             .ok()
             .filter(|_| self.topology.host_is_open(slot))?;
+        let mut packing = score::fit(self.algorithm, fit);
+        if self.packs_gpus
+            && let Some(effect) = self.need.effect_on_gpus(ledger, slot)
+        {
+            packing = score::fit_beside_gpus(packing, effect);
+        }
         Some(Verdict {
-            terms: self.terms(slot, fit),
+            terms: self.terms(slot, fit, packing),
             cost: 0,
         })
     }
@@ -135,38 +95,46 @@ impl Judge {
         if !self.topology.host_is_open(slot) {
             return None;
         }
-        let claim = evict::claim(
-            ledger,
-            &self.need,
-            slot,
-            |run| claimant.price(run, true),
-            |_| (),
-        )?;
-        let (mut highest, mut sum, mut victims) = (0, 0i32, 0u32);
-        for (_, price) in claim.runs {
-            if let Price::Evict { priority, .. } = price {
-                (highest, sum, victims) = (
-                    highest.max(priority),
-                    sum.saturating_add(priority),
-                    victims + 1,
-                );
+        let claim = claimant.claim(ledger, &self.need, (slot, true), |_| ())?;
+        let (mut dearest, mut sum, mut victims, mut oldest) = ((0, 0), 0i32, 0u32, ledger.now);
+        let mut gangs = Vec::new();
+        for (position, price) in claim.runs {
+            let Price::Evict {
+                class,
+                priority,
+                runs,
+                ..
+            } = price
+            else {
+                continue;
+            };
+            let run = &ledger.runs(slot)[position];
+            if !gangs.contains(&&run.account.key) {
+                gangs.extend(run.account.is_gang.then_some(&run.account.key));
+                (dearest, oldest) = (dearest.max((class, priority)), oldest.min(run.since));
+                (sum, victims) = (sum.saturating_add(priority), victims.saturating_add(runs));
             }
         }
-        let mut terms = self.terms(slot, claim.fit);
-        if victims > 0 {
-            terms.set(Term::Preemption, score::preemption(highest, sum));
+        let mut terms = self.terms(slot, claim.fit, score::fit(self.algorithm, claim.fit));
+        if victims > 0 && claimant.reclaims() {
+            // Between queues nothing counts but how much work would be lost.
+            terms = Terms::default();
+            terms.set(Term::Preemption, score::youth(ledger.now - oldest));
+        } else if victims > 0 {
+            terms.set(Term::Preemption, score::preemption(dearest.1, sum));
         }
-        // The lowest priority decides, then the fewest victims. Priorities fit in 15 bits.
+        // The dearest victim decides, then their number. Classes fit in 3 bits, priorities in 15.
+        let (class, priority) = (u32::from(dearest.0), dearest.1.unsigned_abs());
         Some(Verdict {
             terms,
-            cost: (highest.unsigned_abs() << 16) | victims.min(u16::MAX.into()),
+            cost: (class << 29) | (priority << 14) | victims.min((1 << 14) - 1),
         })
     }
 
     #[inline]
-    fn terms(&self, slot: Slot, fit: Fit) -> Terms {
+    fn terms(&self, slot: Slot, fit: Fit, packing: f32) -> Terms {
         let mut terms = Terms::default();
-        terms.set(Term::Fit, score::fit(self.algorithm, fit));
+        terms.set(Term::Fit, packing);
         let present = self.topology.group_runs_on(slot);
         if present > 0 {
             terms.set(

@@ -1,5 +1,7 @@
 //! Choosing the best of all nodes for each copy of an ask, and charging it there.
 
+mod claimant;
+mod devices;
 mod evict;
 mod fit;
 mod judge;
@@ -7,7 +9,7 @@ mod ranking;
 mod score;
 mod tenant;
 mod topology;
-mod unmet;
+mod unit;
 
 use std::sync::Arc;
 
@@ -18,17 +20,18 @@ use muster_state::Stop;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+pub(crate) use claimant::{Claimant, Reach, rank_of_victim};
 use evict::Price;
-use fit::Need;
+pub(crate) use fit::{Lack, Need};
 use judge::{Judge, Verdict};
 use ranking::Ranking;
 pub(crate) use tenant::Tenant;
 use topology::Topology;
-pub(crate) use unmet::Unmet;
+pub(crate) use unit::{Layout, Part, Unit, forecast};
 
 use crate::ask::Wish;
 use crate::fleet::{self, Feasible, Slot};
-use crate::ledger::{Ledger, Run};
+use crate::ledger::Ledger;
 use crate::shape::Shape;
 
 /// How many nodes' scores an allocation keeps.
@@ -62,11 +65,19 @@ pub(crate) struct Placer<'a> {
     judge: Judge,
     /// Without and with eviction. Each is built when first needed.
     rankings: [Option<Ranking>; 2],
+    /// The runs that it has evicted, in that order.
+    pub(crate) victims: Vec<(Slot, AllocId)>,
 }
 
 impl<'a> Placer<'a> {
     pub(crate) fn new(ledger: &'a mut Ledger, tenant: &'a mut Tenant, shape: Arc<Shape>) -> Self {
-        let feasible = ledger.fleet.feasible(&shape.filters);
+        let mut feasible = ledger.fleet.feasible(&shape.filters);
+        if let Some(domain) = &tenant.domain {
+            feasible = Arc::new(Feasible {
+                slots: &feasible.slots & domain,
+                metrics: feasible.metrics.clone(),
+            });
+        }
         let topology = Topology::new(&shape, &tenant.residents, &mut ledger.fleet);
         let judge = Judge::new(Need::new(shape, ledger), topology, tenant.policy, ledger);
         let mut placer = Self {
@@ -75,9 +86,14 @@ impl<'a> Placer<'a> {
             feasible,
             judge,
             rankings: [None, None],
+            victims: Vec::new(),
         };
         placer.lift_stopping(true);
         placer
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        self.ledger
     }
 
     fn lift_stopping(&mut self, lifted: bool) {
@@ -105,7 +121,7 @@ impl<'a> Placer<'a> {
                 .find(succession.previous.node(), succession.previous.id())
         });
         let was_stopping =
-            replaced.is_some_and(|(slot, position)| self.ledger.runs(slot)[position].stopping);
+            replaced.is_some_and(|(slot, position)| self.ledger.runs(slot)[position].is_stopping());
         if let Some((slot, position)) = replaced {
             self.vacate(slot, position, true);
         }
@@ -129,10 +145,11 @@ impl<'a> Placer<'a> {
         }
         if let Some(succession) = succession.filter(|_| placement.is_some()) {
             let previous = &succession.previous;
-            stops.extend(succession.stop.map(|reason| Stop {
-                id: previous.id(),
-                reason,
-            }));
+            stops.extend(
+                succession
+                    .stop
+                    .map(|reason| Stop::new(previous.id(), reason)),
+            );
             self.tenant
                 .stopping
                 .extend(replaced.map(|_| (previous.node(), previous.id())));
@@ -205,7 +222,7 @@ impl<'a> Placer<'a> {
             .and_then(|node| self.ledger.fleet.slot(node));
         for evicting in [false, true]
             .into_iter()
-            .take(1 + usize::from(self.tenant.policy.preempts))
+            .take(1 + usize::from(self.tenant.claimant.evicts()))
         {
             if let Some(slot) = first
                 && self.verdict(slot, evicting).is_some()
@@ -214,7 +231,18 @@ impl<'a> Placer<'a> {
                 return Some((vec![slot], evicting));
             }
             if wish.node.is_none() {
-                let best = self.best(evicting);
+                let mut best = self.best(evicting);
+                // Each victim leaves its queue less to lose, on whichever node.
+                while evicting
+                    && self.tenant.claimant.reclaims()
+                    && let Some(&slot) = best.first()
+                {
+                    self.rescore(slot);
+                    best = self.best(evicting);
+                    if best.first() == Some(&slot) {
+                        break;
+                    }
+                }
                 if !best.is_empty() {
                     return Some((best, evicting));
                 }
@@ -230,6 +258,7 @@ impl<'a> Placer<'a> {
             feasible,
             judge,
             rankings,
+            ..
         } = self;
         let ranking = rankings[usize::from(evicting)].get_or_insert_with(|| {
             let (width, slots) = (ledger.fleet.width(), feasible.slots.ones());
@@ -272,14 +301,8 @@ impl<'a> Placer<'a> {
         let (need, claimant) = (&self.judge.need, &self.tenant.claimant);
         let grant = |ledger: &Ledger| need.grant(ledger, slot, || dice.ports.random());
         let claim = if evicting || !self.tenant.stopping.is_empty() || wish.succeeds.is_some() {
-            evict::claim(
-                self.ledger,
-                need,
-                slot,
-                |run| claimant.price(run, evicting),
-                grant,
-            )
-            .map(|claim| (claim.runs, claim.seen))?
+            let claim = claimant.claim(self.ledger, need, (slot, evicting), grant)?;
+            (claim.runs, claim.seen)
         } else {
             (Vec::new(), { grant }(self.ledger))
         };
@@ -295,25 +318,14 @@ impl<'a> Placer<'a> {
                 ..Origin::default()
             });
         for (position, price) in taken {
-            let run = &self.ledger.runs(slot)[position];
-            origin.waits_for.push(run.id);
+            let run = self.ledger.runs(slot)[position].id;
+            origin.waits_for.push(run);
             if price != Price::Wait {
-                origin.preempted.push(run.id);
-                stops.push(Stop {
-                    id: run.id,
-                    reason: StopReason::Preempted(id),
-                });
-                *self
-                    .tenant
-                    .claimant
-                    .evicted
-                    .entry((run.template.key.clone(), run.template.group))
-                    .or_default() += 1;
-                self.ledger.set_stopping(slot, position, true);
+                origin.preempted.push(run);
+                self.evict(slot, position, id, stops);
             }
         }
-        self.ledger
-            .charge(slot, Run::new(id, template.clone(), grant.clone()));
+        self.ledger.charge(slot, id, template, grant.clone());
         self.count(slot, 1);
         let origin = (origin != Origin::default()).then(|| Arc::new(origin));
         Some(Placement {
@@ -324,6 +336,21 @@ impl<'a> Placer<'a> {
             origin,
             scores,
         })
+    }
+
+    /// Stops a run, and the rest of its gang.
+    fn evict(&mut self, slot: Slot, position: usize, by: AllocId, stops: &mut Vec<Stop>) {
+        let (run, claimant) = (&self.ledger.runs(slot)[position], &mut self.tenant.claimant);
+        let (grace, reason) = (claimant.grace(self.ledger, run), StopReason::Preempted(by));
+        let group = (run.template.key.clone(), run.template.group);
+        *claimant.evicted.entry(group).or_default() += 1;
+        for (home, id) in self.ledger.stop_whole(slot, position) {
+            stops.push(Stop { id, reason, grace });
+            self.victims.push((home, id));
+            if home != slot {
+                self.rescore(home);
+            }
+        }
     }
 
     fn node_score(&mut self, slot: Slot, evicting: bool) -> Option<NodeScore> {
@@ -366,15 +393,6 @@ impl<'a> Placer<'a> {
         match node {
             Some(node) => fleet.slot(node).into_iter().for_each(&mut explain),
             None => self.feasible.slots.ones().for_each(&mut explain),
-        }
-    }
-
-    pub(crate) fn unmet(&mut self, replaces: bool) -> Unmet {
-        Unmet {
-            need: Need::new(self.judge.need.shape.clone(), self.ledger),
-            claimant: self.tenant.claimant.clone(),
-            evicts: self.tenant.policy.preempts,
-            replaces: replaces || !self.tenant.stopping.is_empty(),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! The formulas of the terms that make up a node's score.
 
 use muster_model::scheduler_config::Algorithm;
+use muster_model::time::Span;
 
+use super::devices::Effect;
 use super::fit::Fit;
 
 pub(crate) const RESCHEDULE_PENALTY: f32 = -1.0;
@@ -35,6 +37,18 @@ fn alignment(asked: [f32; 2], free: [f32; 2]) -> f32 {
     let square =
         dot(asked, free).powi(2) / (dot(asked, asked) * dot(free, free)).max(f32::MIN_POSITIVE);
     square.min(1.0).powi(8)
+}
+
+/// For a node that has idle GPUs, what counts is how much more of them the copy leaves useless.
+/// Fewer idle GPUs break ties, and then the ordinary fit.
+pub(super) fn fit_beside_gpus(fit: f32, effect: Effect) -> f32 {
+    let harm = effect.more_waste + effect.idle_before / 8000.0 - fit / 20_000.0;
+    -harm / (1.0 + harm.abs())
+}
+
+/// Falls from 0 as a victim's age grows, and tells milliseconds apart as well as days.
+pub(crate) fn youth(age: Span) -> f32 {
+    -age.to_duration().as_secs_f32().ln_1p() / 25.0
 }
 
 /// For a node that already runs `present` of a group that wants `count`.

@@ -13,7 +13,7 @@ use crate::fleet::{Column, Fleet, Slot};
 use crate::shape::{Distinct, Shape};
 
 /// How many live runs of each group of one job each node has, counting what is planned.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Residents(BTreeMap<String, HashMap<NodeId, u32>>);
 
 impl Residents {
@@ -251,6 +251,12 @@ impl Topology {
             spreading.tally.add(slot, change);
             spreading.sum_up();
         }
+    }
+
+    /// Counts in a run of another of the job's groups.
+    pub(crate) fn add_sibling(&mut self, slot: Slot) {
+        let shared = self.distinct.iter_mut().filter(|(rule, _)| rule.whole_job);
+        shared.for_each(|(_, tally)| tally.add(slot, 1));
     }
 
     #[inline]

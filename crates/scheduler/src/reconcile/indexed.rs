@@ -158,7 +158,7 @@ impl Reconciler<'_> {
         }
     }
 
-    fn needs_successor(&self, seat: &Seat<'_>) -> bool {
+    pub(super) fn needs_successor(&self, seat: &Seat<'_>) -> bool {
         !seat.is_held()
             || seat.standing
                 == Standing::Failed {
@@ -166,7 +166,7 @@ impl Reconciler<'_> {
                 }
     }
 
-    fn successor(&self, seat: &Seat<'_>) -> Wish {
+    pub(super) fn successor(&self, seat: &Seat<'_>) -> Wish {
         if !seat.is_held() {
             return Wish::after(seat.allocation, None);
         }
@@ -210,7 +210,7 @@ impl Reconciler<'_> {
             .collect()
     }
 
-    fn follow_up_failures<'a>(
+    pub(super) fn follow_up_failures<'a>(
         &mut self,
         seats: impl Iterator<Item = &'a Seat<'a>>,
         replaced: &[Seat<'_>],

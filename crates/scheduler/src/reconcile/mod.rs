@@ -1,8 +1,9 @@
 //! Comparing what a job asks for with the allocations that it has.
 //!
 //! Each allocation is classified once ([`standing`]); then each group acts on the result, by index
-//! ([`indexed`]) or by node ([`system`]).
+//! ([`indexed`]) or by node ([`system`]), or all groups as one ([`gang`]).
 
+mod gang;
 mod indexed;
 mod reschedule;
 mod rollout;
@@ -81,7 +82,8 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
         counts: BTreeMap::new(),
         unmatched: BTreeMap::new(),
     };
-    let running = record.filter(|record| !record.job().is_stopped() && !record.is_parent());
+    let running =
+        record.filter(|it| !it.job().is_stopped() && !it.is_parent() && it.failure.is_none());
     let deployment = out.settle_deployments(state, running);
 
     let groups = running.map_or(&[][..], |record| &record.job().groups);
@@ -149,10 +151,7 @@ impl Reconciled {
     }
 
     fn stop(&mut self, allocation: &Allocation, reason: StopReason) {
-        self.step.stops.push(Stop {
-            id: allocation.id(),
-            reason,
-        });
+        self.step.stops.push(Stop::new(allocation.id(), reason));
         let counts = self.counts_of(allocation.group().name());
         *(if reason == StopReason::Migrating {
             &mut counts.migrate
@@ -185,6 +184,10 @@ struct Reconciler<'a> {
 impl<'a> Reconciler<'a> {
     fn run(&mut self, members: Vec<Vec<&'a Arc<Allocation>>>) {
         let job = self.record.job();
+        if job.is_gang() {
+            self.reconcile_gang(&members);
+            return self.batch_follow_ups();
+        }
         for (position, allocations) in members.into_iter().enumerate() {
             let shape = Arc::new(Shape::of(job, position));
             if job.job_type().is_system() {
@@ -241,7 +244,6 @@ impl<'a> Reconciler<'a> {
     ) {
         let ask = |shape, copies: Vec<Wish>| Ask {
             shape,
-            queue: self.record.job().queue(),
             deployment,
             canary,
             copies: copies.into(),

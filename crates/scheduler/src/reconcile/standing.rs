@@ -157,8 +157,23 @@ impl Reconciler<'_> {
                 Some(Standing::Resting)
             }
             StopReason::Migrating => Some(self.standing_of_migrating(allocation)),
-            StopReason::Lost | StopReason::Preempted(_) => Some(Standing::Vacated),
-            _ => None,
+            // Batch work has had its chance, until there is a new version.
+            StopReason::RanOut if self.record.job().job_type().is_batch() => {
+                self.is_current(allocation).then_some(Standing::Resting)
+            }
+            StopReason::GangFailed => self.is_current(allocation).then_some(Standing::Resting),
+            StopReason::Lost
+            | StopReason::Preempted(_)
+            | StopReason::OverQuota
+            | StopReason::Revoked
+            | StopReason::Requeued
+            | StopReason::RanOut
+            | StopReason::NotLaunched => Some(Standing::Vacated),
+            StopReason::NotNeeded
+            | StopReason::Updating
+            | StopReason::Rescheduled
+            | StopReason::NodeTainted
+            | StopReason::Reconnected => None,
         }
     }
 

@@ -48,7 +48,8 @@ impl Reconciler<'_> {
                         allocation.job(),
                         allocation.group(),
                         &shape.job,
-                    )
+                    ) || allocation.template.demand != shape.demand
+                        || allocation.template.roster.is_some()
                 });
             let qualifies = self
                 .fleet

@@ -97,15 +97,21 @@ impl Cluster {
             if self.plan() || self.commit() {
                 continue;
             }
-            let commands = upkeep::due(&self.state, self.now).commands;
-            if commands.is_empty() {
+            if !self.keep_up() {
                 return self.assert_ledger_matches_state();
-            }
-            for command in commands {
-                self.apply(command).unwrap();
             }
         }
         panic!("the scheduler does not come to rest");
+    }
+
+    /// Commits what the upkeep calls for, and says whether there was any.
+    pub(super) fn keep_up(&mut self) -> bool {
+        let mut commands = upkeep::due(&self.state, self.now).commands;
+        commands.extend(upkeep::overdue(&self.state, self.now).commands);
+        let outcomes = commands
+            .into_iter()
+            .map(|command| self.apply(command).unwrap());
+        outcomes.count() > 0
     }
 
     /// Stops at each deadline on the way.
@@ -115,6 +121,7 @@ impl Cluster {
             let deadlines = [
                 self.planner.next_deadline(),
                 upkeep::due(&self.state, self.now).next,
+                upkeep::overdue(&self.state, self.now).next,
             ];
             self.now = deadlines
                 .into_iter()
@@ -194,12 +201,12 @@ impl Cluster {
     ) {
         let reports = allocations.iter().map(|allocation| {
             let task = TaskState {
-                phase: if status.has_ended() {
-                    TaskPhase::Dead
-                } else {
-                    TaskPhase::Running
+                phase: match status {
+                    ClientStatus::Pending => TaskPhase::Pending,
+                    ClientStatus::Running => TaskPhase::Running,
+                    _ => TaskPhase::Dead,
                 },
-                started: Some(allocation.create_time),
+                started: (status != ClientStatus::Pending).then_some(allocation.create_time),
                 finished: status.has_ended().then_some(self.now),
                 ..TaskState::default()
             };
@@ -234,12 +241,12 @@ impl Cluster {
                 .state
                 .allocations()
                 .on_node(node.id())
-                .filter(|allocation| !allocation.has_ended())
+                .filter(|allocation| allocation.is_charged())
                 .collect();
             let mut runs: Vec<_> = ledger
                 .runs(slot)
                 .iter()
-                .map(|run| (run.id, run.stopping, run.is_lifted()))
+                .map(|run| (run.id, run.is_stopping(), run.is_lifted()))
                 .collect();
             runs.sort_unstable();
             assert_eq!(

@@ -81,12 +81,13 @@ proptest! {
             cluster.settle();
         }
         heal(&mut cluster);
+        let shown = cluster.look("show");
         for record in cluster.state.jobs(..).filter(|record| !record.job().job_type().is_system()) {
             let live = cluster.select(&format!("{}.", record.key.id()));
             let names: BTreeSet<_> = live.iter().map(|allocation| allocation.index()).collect();
             let count = record.job().groups[0].count() as usize;
-            prop_assert_eq!((live.len(), names.len()), (count, count), "{:?}: {:#?}", record.key, cluster.look("show"));
-            prop_assert!(live.iter().all(|it| it.is_live() && !it.canary && it.job().version() == record.job().version()), "{:#?}", cluster.look("show"));
+            prop_assert_eq!((live.len(), names.len()), (count, count), "{:?}: {:#?}", record.key, shown);
+            prop_assert!(live.iter().all(|it| it.is_live() && !it.canary && it.job().version() == record.job().version()), "{:#?}", shown);
             prop_assert!(cluster.state.deployments().of_job(&record.key).all(|deployment| !deployment.status.is_active()));
         }
     }

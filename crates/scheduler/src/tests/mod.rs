@@ -1,8 +1,11 @@
 //! The scheduler on a simulated cluster: scenarios as data, and seeded properties.
 
 mod cluster;
+mod entitlement;
+mod explanations;
 mod histories;
 mod pipeline;
+mod queues;
 mod random;
 mod reference;
 mod scenarios;

@@ -16,6 +16,7 @@ use proptest::prelude::*;
 use super::cluster::Cluster;
 use super::random::Random;
 use super::seeded;
+use crate::fragmentation::Appetite;
 
 /// The fast placer works in single precision.
 const TOLERANCE: f64 = 2e-4;
@@ -37,6 +38,7 @@ struct Question<'a> {
     job: &'a Job,
     group: &'a TaskGroup,
     failed_on: Vec<NodeId>,
+    mix: &'a [(Appetite, f64)],
 }
 
 fn value(operand: &str, node: &Fingerprint) -> Option<String> {
@@ -180,6 +182,9 @@ impl Question<'_> {
             Algorithm::Binpack if room.iter().all(|[_, free, usable]| free == usable) => 0.0,
             Algorithm::Binpack => (1.0 - emptiness) * (0.03 + 0.97 * cosine.powi(16)),
         }];
+        if self.state.scheduler_config().scheduler_algorithm == Algorithm::Binpack {
+            terms[0] = self.beside_gpus(node, room, terms[0]).unwrap_or(terms[0]);
+        }
         let present = self.homes().filter(|home| home.id == node.id).count();
         terms
             .extend((present > 0).then(|| -(present as f64 + 1.0) / f64::from(self.group.count())));
@@ -208,6 +213,45 @@ impl Question<'_> {
             .sum();
         terms.extend((spread.abs() > 1e-6).then_some(spread));
         Some(terms.iter().sum::<f64>() / terms.len() as f64)
+    }
+
+    /// The random jobs take whole GPUs, one each.
+    fn beside_gpus(
+        &self,
+        node: &Fingerprint,
+        [cpu, memory]: [[f64; 3]; 2],
+        fit: f64,
+    ) -> Option<f64> {
+        let there = self
+            .runs
+            .iter()
+            .filter(|run| run.node == node.id && !(run.stopping && run.template.key == *self.key));
+        let taken: BTreeSet<_> = there
+            .flat_map(|run| &run.grant.devices)
+            .flat_map(|it| &it.instances)
+            .collect();
+        let idle = (node.devices.first()?.instances.len() - taken.len()) as f64;
+        let waste = |gpus: f64, cpu: f64, memory: f64| {
+            let usable = self.mix.iter().map(|(shape, weight)| {
+                let copies = gpus.min(
+                    (cpu / shape.cpu.max(1) as f64)
+                        .floor()
+                        .max(if shape.cpu == 0 { gpus } else { 0.0 }),
+                );
+                let copies = copies.min((memory / shape.memory as f64).floor());
+                if copies > 0.0 {
+                    weight * (gpus + copies) / 2.0
+                } else {
+                    0.0
+                }
+            });
+            gpus - usable.sum::<f64>()
+        };
+        let asked = self.group.tasks[0].resources().devices.len() as f64;
+        let more = waste(idle - asked, cpu[1] - cpu[0], memory[1] - memory[0])
+            - waste(idle, cpu[1], memory[1]);
+        let harm = more + idle / 8000.0 - fit / 20_000.0;
+        (idle > 0.0 && !self.mix.is_empty()).then(|| -harm / (1.0 + harm.abs()))
     }
 
     fn spread(&self, spread: &Spread, node: &Fingerprint) -> f64 {
@@ -341,7 +385,8 @@ struct Seen {
 }
 
 /// Replays a step on a list of runs, checking each of its choices.
-fn check_step(state: &State, runs: &mut Vec<Run>, step: &Step, seen: &mut Seen) {
+fn check_step(cluster: &Cluster, runs: &mut Vec<Run>, step: &Step, seen: &mut Seen) {
+    let (state, mix) = (&*cluster.state, &cluster.planner.ledger.mix.weights);
     let stop = |runs: &mut Vec<Run>, id| {
         runs.iter_mut()
             .filter(|run| run.id == id)
@@ -381,6 +426,7 @@ fn check_step(state: &State, runs: &mut Vec<Run>, step: &Step, seen: &mut Seen) 
                     job: &template.job,
                     group: template.task_group(),
                     failed_on,
+                    mix,
                 }
                 .check(row, seen);
             }
@@ -409,6 +455,7 @@ fn check_step(state: &State, runs: &mut Vec<Run>, step: &Step, seen: &mut Seen) 
             job: record.job(),
             group: &record.job().groups[0],
             failed_on: Vec::new(),
+            mix,
         };
         assert!(
             question.nodes().all(|node| question.score(node).is_none()),
@@ -439,7 +486,7 @@ fn settle_checking(cluster: &mut Cluster, seen: &mut Seen) {
         let mut runs: Vec<_> = runs.collect();
         plan.steps
             .iter()
-            .for_each(|step| check_step(&cluster.state, &mut runs, step, seen));
+            .for_each(|step| check_step(cluster, &mut runs, step, seen));
     }
 }
 

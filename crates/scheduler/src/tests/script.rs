@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use muster_jobspec::{Options, Source, parse_job};
+use muster_jobspec::{Options, Source, parse_job, parse_queues};
 use muster_model::allocation::{Allocation, ClientStatus};
 use muster_model::deployment::Cause;
 use muster_model::id::{JobKey, NodeId};
@@ -12,6 +12,7 @@ use muster_model::node::{
     DeviceGroup, DeviceInstance, DrainSpec, Driver, Fingerprint, HostAddress, HostVolume,
     SecretHash,
 };
+use muster_model::queue::Submitter;
 use muster_model::resources::{DeviceModel, Resource};
 use muster_model::scheduler_config::Algorithm;
 use muster_model::time::Span;
@@ -200,7 +201,7 @@ impl Block {
             }
             None => {
                 let literal = value.starts_with(['[', '"'])
-                    || value.parse::<i64>().is_ok()
+                    || value.parse::<f64>().is_ok()
                     || value.parse::<bool>().is_ok();
                 self.attributes.insert(
                     path.to_owned(),
@@ -255,6 +256,7 @@ fn job(name: &str, words: &Words) -> Result<Job, String> {
             "type" | "priority" | "datacenters" | "node_pool" | "all_at_once" | "group" | "job" => {
                 ""
             }
+            "queue" | "gang" | "after" | "preemptible" | "revocable" | "controller" => "",
             "cpu" | "memory" | "memory_max" | "cores" | "device" => "group:g.task:main.resources.",
             "env" | "driver" | "kill_timeout" => "group:g.task:main.",
             _ => "group:g.",
@@ -269,6 +271,19 @@ fn job(name: &str, words: &Words) -> Result<Job, String> {
         .map_or(Ok(job), Err)
 }
 
+/// The queues under the root as a YAML list; then, after `;`, more keys of the partition; and after
+/// another, the scheduler's settings.
+fn queue_file(text: &str) -> String {
+    let mut parts = text.split(';').map(str::trim);
+    let [queues, partition, settings] = [(); 3].map(|()| parts.next().unwrap_or(""));
+    match queues {
+        "" => format!("scheduler: {{{settings}}}"),
+        _ => {
+            format!("partitions: [{{queues: [{queues}], {partition}}}]\nscheduler: {{{settings}}}")
+        }
+    }
+}
+
 impl Cluster {
     /// The job as it would be after `job NAME SETTINGS`.
     pub(super) fn job_with(&self, name: &str, settings: &str) -> Result<Job, String> {
@@ -281,6 +296,18 @@ impl Cluster {
                 .unwrap_or_default()
                 .merge(Words::parse(settings)),
         )
+    }
+
+    /// A job's `meta.user` and `meta.group` stand for a token's.
+    pub(super) fn registration(&self, job: Job) -> Result<Registration, String> {
+        let submitter = Submitter {
+            user: job.meta.get("user").cloned().unwrap_or_default(),
+            groups: job.meta.get("group").cloned().into_iter().collect(),
+        };
+        Ok(Registration {
+            membership: Some(self.state.enrol(&job, &submitter)?),
+            ..Registration::new(job)
+        })
     }
 
     /// Carries out one command, without letting the scheduler answer it.
@@ -339,8 +366,22 @@ impl Cluster {
             "job" => {
                 let job = self.job_with(name, rest)?;
                 self.jobs.entry(name.to_owned()).or_default().merge(words);
-                Command::RegisterJob(Registration::new(job))
+                Command::RegisterJob(self.registration(job)?)
             }
+            "queues" => {
+                let file = Source::new("queues", queue_file(line["queues".len()..].trim()));
+                let (config, _) = parse_queues(&file).map_err(|error| error.to_string())?;
+                Command::SetQueues(Box::new(config))
+            }
+            "move" => Command::MoveJob {
+                job: key,
+                before: (rest != "first").then(|| JobKey::new("default", rest)),
+            },
+            "priority" => Command::SetPriority {
+                job: key,
+                priority: rest.parse().unwrap(),
+            },
+            "slack" => Command::RecordSlack(vec![(node, rest.parse().unwrap())]),
             "stop" | "purge" => Command::StopJob {
                 job: key,
                 purge: verb == "purge",
@@ -410,6 +451,15 @@ impl Cluster {
                 self.restart();
                 return Ok(());
             }
+            "lingers" => {
+                let mut lost = self.allocations();
+                lost.retain(|it| {
+                    it.status() == ClientStatus::Lost && self.label(it).contains(target)
+                });
+                self.report(&lost, ClientStatus::Running, None);
+                return Ok(());
+            }
+            "prepared" => (ClientStatus::Pending, None),
             "running" => (ClientStatus::Running, None),
             "healthy" => (ClientStatus::Running, Some(true)),
             "unhealthy" => (ClientStatus::Running, Some(false)),
@@ -418,10 +468,11 @@ impl Cluster {
             _ => panic!("no command {verb:?}"),
         };
         match verb {
-            "exit" => {
-                chosen.retain(|allocation| !allocation.is_wanted() && self.is_reachable(allocation))
-            }
-            _ => chosen.retain(|allocation| self.may_start(allocation)),
+            "exit" => chosen
+                .retain(|it| !it.is_wanted() && (self.is_reachable(it) || it.progress().lingers)),
+            "prepared" => chosen.retain(|it| self.may_start(it) && !it.progress().prepared),
+            "fail" => chosen.retain(|it| self.may_start(it)),
+            _ => chosen.retain(|it| self.may_start(it) && !it.awaits_gang()),
         }
         if chosen.is_empty() {
             return Err("no allocation could report that".to_owned());
@@ -430,7 +481,7 @@ impl Cluster {
         Ok(())
     }
 
-    /// Unended allocations whose description holds each of the comma-separated pieces.
+    /// Charged allocations whose description holds each of the comma-separated pieces.
     pub(super) fn select(&self, pieces: &str) -> Vec<Arc<Allocation>> {
         let fits = |allocation: &Allocation| {
             pieces
@@ -439,7 +490,7 @@ impl Cluster {
         };
         self.allocations()
             .into_iter()
-            .filter(|allocation| !allocation.has_ended() && fits(allocation))
+            .filter(|allocation| allocation.is_charged() && fits(allocation))
             .collect()
     }
 }

@@ -45,6 +45,16 @@ impl Cluster {
                 Change::Allocation(Delta::Created(new)) => (2, Some(self.start_line(new))),
                 Change::Evaluation(delta) => (3, self.evaluation_line(delta)),
                 Change::Deployment(delta) => (4, deployment_line(delta)),
+                Change::Job(delta) if delta.before().is_none_or(|it| it.failure.is_none()) => {
+                    let record = delta.latest();
+                    (
+                        5,
+                        record
+                            .failure
+                            .as_ref()
+                            .map(|it| format!("{} fails: {it}", record.key.id())),
+                    )
+                }
                 _ => continue,
             };
             lines.extend(line.map(|line| (rank, line)));
@@ -95,11 +105,15 @@ impl Cluster {
                 .iter()
                 .map(|cores| format!("cores {:?}", cores.cores)),
         );
+        notes.extend(grant.devices.iter().map(|it| {
+            it.instances.join(" ")
+                + &it
+                    .fraction
+                    .map_or(String::new(), |it| format!(" {it}/1000"))
+        }));
         notes.extend(
-            grant
-                .devices
-                .iter()
-                .map(|devices| devices.instances.join(" ")),
+            (new.template.roster.as_ref())
+                .map(|it| format!("rank {} of {}", it.first_rank + new.index(), it.peers.len())),
         );
         let notes: String = notes.iter().map(|note| format!("; {note}")).collect();
         format!("start {}{notes}", self.label(new))
@@ -112,10 +126,16 @@ impl Cluster {
                 Some(format!("lost {label}"))
             }
             Some(StopReason::Preempted(by)) if old.is_wanted() => {
-                Some(format!("evict {label} for {}", self.labels(&[by])))
+                let grace = Some(new.progress().transition.grace).filter(|it| it.0 > 0);
+                let grace = grace.map_or(String::new(), |it| format!("; grace {it}"));
+                Some(format!("evict {label} for {}{grace}", self.labels(&[by])))
             }
             Some(reason) if old.is_wanted() => {
                 Some(format!("stop {label}: {}", reason.description()))
+            }
+            _ if old.awaits_gang() && !new.awaits_gang() => Some(format!("release {label}")),
+            _ if new.progress().transition.kill && !old.progress().transition.kill => {
+                Some(format!("kill {label}"))
             }
             _ if !Arc::ptr_eq(&old.template, &new.template) => {
                 Some(format!("update {label} in place"))
@@ -148,7 +168,7 @@ impl Cluster {
     }
 
     /// The answer to a command that only looks; `None` for any other.
-    pub(super) fn look(&self, line: &str) -> Option<Vec<String>> {
+    pub(super) fn look(&mut self, line: &str) -> Option<Vec<String>> {
         let (verb, rest) = line.split_once(' ').unwrap_or((line, ""));
         let (name, settings) = rest.split_once(' ').unwrap_or((rest, ""));
         Some(match verb {
@@ -187,7 +207,8 @@ impl Cluster {
             "plan" => {
                 let result = dry_run(
                     &self.state,
-                    self.job_with(name, settings).unwrap(),
+                    self.registration(self.job_with(name, settings).unwrap())
+                        .unwrap(),
                     self.now,
                 )
                 .unwrap();
@@ -204,7 +225,7 @@ impl Cluster {
                     .chain(failure_lines(&result.failures, name))
                     .collect()
             }
-            _ => return None,
+            _ => return self.explain(verb, name),
         })
     }
 
@@ -235,6 +256,7 @@ fn failure_lines(failures: &BTreeMap<String, Metrics>, job: &str) -> Vec<String>
             .chain(&metrics.dimension_exhausted);
         let reasons: String = reasons
             .map(|(reason, nodes)| format!("; {reason} ({nodes})"))
+            .chain(metrics.held.iter().map(|held| format!("; {held}")))
             .collect();
         format!(
             "blocked {job}.{group} x{} on {} nodes{reasons}",

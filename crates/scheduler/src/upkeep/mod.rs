@@ -3,10 +3,13 @@
 
 mod drains;
 mod rollouts;
+mod timeouts;
 
 use muster_model::node::NodeStatus;
 use muster_model::time::Timestamp;
 use muster_state::{Command, State};
+
+pub use self::timeouts::overdue;
 
 #[derive(Debug, Default)]
 pub struct Due {
@@ -29,11 +32,12 @@ impl Due {
     }
 }
 
-/// What rollouts, drains and disconnected nodes call for now.
+/// What rollouts, drains, time limits and disconnected nodes call for now.
 pub fn due(state: &State, now: Timestamp) -> Due {
     let mut due = Due::default();
     rollouts::watch(state, now, &mut due);
     drains::pace(state, now, &mut due);
+    timeouts::enforce_limits(state, now, &mut due);
 
     let disconnected = state
         .nodes(..)

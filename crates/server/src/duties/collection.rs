@@ -217,7 +217,10 @@ fn holds_slot(state: &State, record: &JobRecord, allocation: &Allocation) -> boo
     {
         return false;
     }
-    let unreplaced = matches!(progress.stop, None | Some(StopReason::Rescheduled));
+    let unreplaced = matches!(
+        progress.stop,
+        None | Some(StopReason::Rescheduled | StopReason::GangFailed)
+    ) || (progress.stop == Some(StopReason::RanOut) && job.job_type().is_batch());
     if job.job_type().is_batch() {
         // A new version of a batch job runs again, whatever became of the earlier ones.
         allocation.job().version() == job.version()

@@ -6,6 +6,7 @@
 mod collection;
 mod first_token;
 mod heartbeats;
+mod inquiries;
 mod lookups;
 mod orders;
 mod periodic;
@@ -26,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::collection::garbage;
 pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
 pub use self::heartbeats::Deadlines;
+pub(crate) use self::inquiries::{Inquiries, Unanswered};
 pub use self::orders::Orders;
 pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
@@ -41,6 +43,7 @@ pub(crate) struct Tools {
     pub(crate) store: Store,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
+    pub(crate) inquiries: Arc<Inquiries>,
     /// Answers the requests that nodes forward.
     pub(crate) router: Router,
     /// Set off once the planner has taken stock.
@@ -61,6 +64,7 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(sessions::run(tools.clone(), door.open()));
     duties.spawn(planner::run(tools.clone(), term));
     duties.spawn(once_planning(tools, upkeep::run(tools.clone())));
+    duties.spawn(once_planning(tools, upkeep::time_out(tools.clone())));
     duties.spawn(once_planning(tools, periodic::run(tools.clone())));
     duties.spawn(once_planning(tools, collection::run(tools.clone())));
     duties

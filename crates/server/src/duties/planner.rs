@@ -8,32 +8,41 @@ use muster_scheduler::Planner;
 use muster_state::Command;
 
 use super::Tools;
+use super::inquiries::Question;
 use crate::store::{Batch, Store, now};
 
 /// Delayed evaluations follow the wall clock, which may be set while the thread sleeps.
 const MAX_SLEEP: Duration = Duration::from_secs(5);
 
-/// `None` ends the thread.
-type Message = Option<Arc<Batch>>;
+enum Message {
+    Applied(Arc<Batch>),
+    Question(Question),
+    Stop,
+}
 
 struct StopOnDrop(Sender<Message>);
 
 impl Drop for StopOnDrop {
     fn drop(&mut self) {
         // The thread may have ended already.
-        let _ = self.0.send(None);
+        let _ = self.0.send(Message::Stop);
     }
 }
 
 pub(super) async fn run(
     Tools {
-        store, planning, ..
+        store,
+        planning,
+        inquiries,
+        ..
     }: Tools,
     term: u64,
 ) {
     let (sender, messages) = mpsc::channel();
     let _stop = StopOnDrop(sender.clone());
-    let state = store.follow(move |batch| sender.send(Some(batch.clone())).is_ok());
+    let courier = sender.clone();
+    inquiries.send_by(move |question| drop(courier.send(Message::Question(question))));
+    let state = store.follow(move |batch| sender.send(Message::Applied(batch.clone())).is_ok());
     let thread = tokio::task::spawn_blocking(move || {
         let planner = Planner::new(state, term, rand::random());
         planning.cancel();
@@ -47,8 +56,14 @@ pub(super) async fn run(
 }
 
 fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {
+    let mut questions: Vec<Question> = Vec::new();
     loop {
-        let sleep = match planner.next_plan(now()) {
+        let plan = planner.next_plan(now());
+        // Only now, so that a job that has just been submitted has had its turn.
+        questions
+            .drain(..)
+            .for_each(|question| question(&mut planner));
+        let sleep = match plan {
             Some(plan) => {
                 store.submit(Command::Plan(plan));
                 Duration::ZERO
@@ -63,7 +78,14 @@ fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {
             Err(RecvTimeoutError::Disconnected) => return,
         };
         for message in first.into_iter().chain(messages.try_iter()) {
-            let Some(batch) = message else { return };
+            let batch = match message {
+                Message::Applied(batch) => batch,
+                Message::Question(question) => {
+                    questions.push(question);
+                    continue;
+                }
+                Message::Stop => return,
+            };
             for entry in &batch.entries {
                 let plan = entry
                     .plan

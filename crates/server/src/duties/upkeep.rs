@@ -1,4 +1,4 @@
-//! Moves rollouts and drains along, by committing what the scheduler says is due.
+//! Moves rollouts and drains along and enforces time limits, by committing what the scheduler says is due.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +7,11 @@ use futures::future::join_all;
 use muster_scheduler::upkeep;
 use muster_state::{Change, Delta};
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::Tools;
-use crate::store::now;
+use crate::store::{Topic, now};
 
 /// A look takes in every node and deployment, so a busy cluster gets no more than one in this time.
 const MIN_PAUSE: Duration = Duration::from_millis(50);
@@ -22,6 +23,24 @@ fn matters(change: &Change) -> bool {
         change,
         Change::Deployment(_) | Change::Node(_) | Change::Allocation(Delta::Updated { .. })
     )
+}
+
+/// Each look takes in every allocation, so there are ten in the shorter time-out, and no more.
+pub(super) async fn time_out(Tools { store, .. }: Tools) {
+    let settings_changed = store.watch([Topic::Settings]);
+    loop {
+        let state = store.state();
+        let settings = state.queues().settings;
+        let Ok(due) = spawn_blocking(move || upkeep::overdue(&state, now())).await else {
+            return;
+        };
+        join_all(due.commands.into_iter().map(|command| store.write(command))).await;
+        let shorter = settings
+            .launch_timeout
+            .min(settings.stop_timeout)
+            .to_duration();
+        let _ = timeout((shorter / 10).max(MIN_PAUSE), settings_changed.changed()).await;
+    }
 }
 
 pub(super) async fn run(Tools { store, .. }: Tools) {

@@ -111,7 +111,11 @@ impl<'a> Event<'a> {
             }
             Change::Variable(_) => return None,
             Change::Pool(delta) => event("NodePool", delta.latest().name.clone()),
-            Change::Access | Change::Namespace(_) | Change::SchedulerConfig => return None,
+            Change::Access
+            | Change::Namespace(_)
+            | Change::SchedulerConfig
+            | Change::Queues
+            | Change::Slack(_) => return None,
         })
     }
 
@@ -146,7 +150,11 @@ fn payload(state: &State, change: &Change) -> Value {
         Change::Node(delta) => json!({"Node": view::Node::from(&**delta.latest())}),
         Change::Variable(_) => Value::Null,
         Change::Pool(delta) => json!({"NodePool": delta.latest()}),
-        Change::Access | Change::Namespace(_) | Change::SchedulerConfig => Value::Null,
+        Change::Access
+        | Change::Namespace(_)
+        | Change::SchedulerConfig
+        | Change::Queues
+        | Change::Slack(_) => Value::Null,
     }
 }
 

@@ -17,6 +17,7 @@ mod list;
 mod nodes;
 mod overload;
 mod proxy;
+mod queues;
 mod scaling;
 mod search;
 mod services;
@@ -41,7 +42,7 @@ pub(crate) use self::forward::{Forwarder, LEADER_TIMEOUT};
 use self::gate::Gate;
 use crate::Config;
 use crate::access::{AuditLog, Rule};
-use crate::duties::{Restore, Tunnels};
+use crate::duties::{Inquiries, Restore, Tunnels};
 use crate::events::Events;
 use crate::raft::Cluster;
 use crate::store::Store;
@@ -57,6 +58,7 @@ pub(crate) struct Api {
     pub(crate) store: Store,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
+    pub(crate) inquiries: Arc<Inquiries>,
     pub(crate) events: Arc<Events>,
     pub(crate) audit: Option<Arc<AuditLog>>,
     pub(crate) cluster: Arc<Cluster>,
@@ -115,6 +117,10 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("deployments", []) => deployments::list(gate.get(Rule::Listing(ReadJob))?).await,
         ("deployment", rest) => deployments::route(gate, rest).await,
         ("nodes", []) => nodes::list(gate.get(Rule::Node(Level::Read))?, None).await,
+        ("nodes", ["cheapest"]) => queues::cheapest(gate.get(Rule::Node(Level::Read))?).await,
+        ("queues", rest) => queues::route(gate, rest).await,
+        ("queue", [name]) => queues::status(gate.get(Rule::Somewhere(ReadJob))?, name).await,
+        ("runs", []) => queues::runs(gate.get(Rule::Listing(ReadJob))?).await,
         ("node", ["pools" | "pool", rest @ ..]) => settings::route_pools(gate, rest).await,
         ("node", [id, rest @ ..]) => nodes::route(gate, id, rest).await,
         ("namespaces" | "namespace", rest) => settings::route_namespaces(gate, rest).await,

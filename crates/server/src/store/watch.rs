@@ -77,7 +77,10 @@ fn topics_of(change: &Change, mut touch: impl FnMut(Topic)) {
             touch(Topic::Nodes);
             touch(Topic::Node(delta.latest().id()));
         }
-        Change::Namespace(_) | Change::Pool(_) | Change::SchedulerConfig => touch(Topic::Settings),
+        Change::Namespace(_) | Change::Pool(_) | Change::SchedulerConfig | Change::Queues => {
+            touch(Topic::Settings)
+        }
+        Change::Slack(_) => (),
     }
 }
 

@@ -1,8 +1,9 @@
 //! Commands about single allocations: nodes' reports, and requests to move one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use muster_model::allocation::{Allocation, ClientStatus, DiskStage, Health, Report};
+use muster_model::allocation::{Allocation, ClientStatus, DiskStage, Health, Report, StopReason};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, NodeId};
 
@@ -11,6 +12,7 @@ use crate::Refusal;
 
 impl Transaction<'_> {
     pub(super) fn report_allocations(&mut self, reports: Vec<(NodeId, Vec<Report>)>) {
+        let mut gangs = BTreeSet::new();
         for (node, reports) in reports {
             for report in reports {
                 if let Some(old) = self
@@ -19,9 +21,22 @@ impl Transaction<'_> {
                     .get(report.id)
                     .filter(|old| old.node() == node)
                 {
+                    if report.prepared && old.awaits_gang() {
+                        gangs.insert(old.key().clone());
+                    }
                     self.take_report(&old.clone(), report);
                 }
             }
+        }
+        gangs.iter().for_each(|key| self.release_gang(key));
+    }
+
+    /// A node that is away cannot say when they end.
+    pub(super) fn forget_lingering(&mut self, node: NodeId) {
+        let lingering = self.state.allocations.on_node(node);
+        let lingering = lingering.filter(|it| it.progress().lingers);
+        for id in lingering.map(|it| it.id()).collect::<Vec<_>>() {
+            self.edit_allocation(id, |allocation| allocation.progress_mut().lingers = false);
         }
     }
 
@@ -31,10 +46,17 @@ impl Transaction<'_> {
         let status = match (old.status(), report.status) {
             (ended, _) if ended.has_ended() => ended,
             (ClientStatus::Unknown, reported) if !reported.has_ended() => ClientStatus::Unknown,
+            (_, ClientStatus::Complete) if old.progress().stop == Some(StopReason::RanOut) => {
+                ClientStatus::Failed
+            }
             (_, reported) => reported,
         };
+        let has_begun = report.tasks.values().any(|task| task.started.is_some());
+        let time = self.time;
         self.edit_allocation(report.id, |allocation| {
             let progress = allocation.progress_mut();
+            progress.began = progress.began.or(has_begun.then_some(time));
+            progress.lingers = status == ClientStatus::Lost && !report.status.has_ended();
             (progress.status, progress.prepared, progress.tasks) =
                 (status, report.prepared, report.tasks);
             (progress.services, progress.hand_over) = (report.services, report.hand_over);

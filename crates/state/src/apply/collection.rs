@@ -36,7 +36,7 @@ impl Transaction<'_> {
             || state
                 .allocations
                 .of_job(key)
-                .any(|allocation| !allocation.has_ended())
+                .any(|allocation| allocation.is_charged())
         {
             return;
         }
@@ -88,7 +88,7 @@ impl Transaction<'_> {
             .state
             .allocations
             .get(id)
-            .is_some_and(|allocation| allocation.has_ended())
+            .is_some_and(|allocation| !allocation.is_charged())
             && let Some(allocation) = self.state.allocations.remove(id)
         {
             self.state.indexes.allocations = self.index;

@@ -25,11 +25,15 @@ impl Transaction<'_> {
             preserve_counts,
             eval_priority,
             launch,
+            membership,
         } = registration;
         let key = job.key();
         self.check_home(&job)?;
         let old = self.state.job(&key).cloned();
         check_modify_index(old.as_deref(), check_index)?;
+        if let Some(problem) = self.state.dependency_problem(&job) {
+            return Err(Refusal::Invalid(problem));
+        }
         let parent =
             (!job.parent_id().is_empty()).then(|| JobKey::new(job.namespace(), job.parent_id()));
         if let Some(twin) = parent
@@ -51,13 +55,22 @@ impl Transaction<'_> {
                 }
             }
         }
+        let inherited = || Some(self.state.job(parent.as_ref()?)?.membership.clone());
+        let membership = membership.or_else(inherited);
         if let Some((parent, launch)) = parent.zip(launch) {
             self.record_launch(&parent, launch);
         }
         let record = match old {
-            Some(old) if old.job().same_spec(&job) => old,
+            // One whose dependency failed is submitted again to have another try.
+            Some(old) if old.job().same_spec(&job) && old.failure.is_none() => old,
             _ => self.add_version(&key, job, source),
         };
+        if let Some(membership) = membership.filter(|it| *it != record.membership)
+            && let index = self.index
+            && let Some(record) = self.job_mut(&key)
+        {
+            (record.membership, record.fence) = (membership, index);
+        }
         self.answer_with(&record);
         if !record.is_parent() {
             let trigger = if launch.is_some() {
@@ -131,14 +144,15 @@ impl Transaction<'_> {
             tag: None,
             source,
         };
-        let mut record = match old {
+        let mut record = match &old {
             Some(old) => {
-                let mut record = JobRecord::clone(&old);
+                let mut record = JobRecord::clone(old);
                 record.add_version(version, index);
                 record
             }
             None => JobRecord::new(key.clone(), version, index),
         };
+        self.take_dependencies(&mut record, old.as_deref());
         if starts_schedule {
             record.last_launch = record.last_launch.max(Some(self.time));
         }

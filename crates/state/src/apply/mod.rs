@@ -2,10 +2,13 @@
 
 mod allocations;
 mod collection;
+mod dependencies;
 mod deployments;
 mod jobs;
+mod limits;
 mod nodes;
 mod plan;
+mod queues;
 mod settings;
 mod transaction;
 mod variables;
@@ -117,6 +120,13 @@ impl Transaction<'_> {
                 config,
                 check_index,
             } => self.set_scheduler_config(config, check_index)?,
+
+            Command::SetQueues(config) => self.set_queues(*config)?,
+            Command::DropDrainedQueues => self.drop_drained_queues(),
+            Command::MoveJob { job, before } => self.move_job(&job, before.as_ref())?,
+            Command::SetPriority { job, priority } => self.set_priority(&job, priority)?,
+            Command::RecordSlack(amounts) => self.record_slack(&amounts),
+            Command::TimeOut(overdue) => self.time_out(&overdue),
 
             Command::Plan(plan) => self.commit_plan(&plan, term)?,
             Command::Collect(collection) => self.collect(&collection),

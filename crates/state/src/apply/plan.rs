@@ -25,6 +25,9 @@ impl Transaction<'_> {
             return Err(Refusal::Stale(stale));
         }
         self.state.epoch = plan.epoch;
+        if let Some(usage) = &plan.usage {
+            self.state.usage = usage.clone();
+        }
         for step in &plan.steps {
             step.rollouts
                 .iter()
@@ -87,6 +90,7 @@ impl Transaction<'_> {
         job.groups.get(template.group)?;
         Some(Arc::new(Template {
             key: record.key.clone(),
+            membership: record.membership.clone(),
             ..template.with_job(job.clone())
         }))
     }
@@ -122,11 +126,11 @@ impl Transaction<'_> {
         }
     }
 
-    fn stop(&mut self, Stop { id, reason }: Stop) {
+    pub(super) fn stop(&mut self, Stop { id, reason, grace }: Stop) {
         let Some(old) = self.state.allocations.get(id).cloned() else {
             return;
         };
-        let evicted = matches!(reason, StopReason::Preempted(_));
+        let (evicted, time) = (reason.is_eviction(), self.time);
         let lost = reason == StopReason::Lost && !old.has_ended();
         // A victim may have finished, or been stopped by its own job, since it was chosen.
         if (evicted && !old.is_live()) || !(old.is_wanted() || lost) {
@@ -135,6 +139,8 @@ impl Transaction<'_> {
         self.order_allocation(id, |allocation| {
             let progress = allocation.progress_mut();
             progress.stop.get_or_insert(reason);
+            progress.stop_time.get_or_insert(time);
+            progress.transition.grace = grace;
             if lost {
                 progress.status = ClientStatus::Lost;
             }

@@ -95,7 +95,17 @@ impl<'a> Transaction<'a> {
         } else if delta.before().is_some_and(|record| record.follows_nodes()) {
             self.state.node_followers.remove(key);
         }
+        if let Some(record) = delta.before() {
+            self.state.list_dependent(record, false);
+        }
+        if let Some(record) = delta.after() {
+            self.state.list_dependent(record, true);
+        }
         let was = delta.before().map(|record| record.status);
+        if was != status && status.is_none_or(|status| status == JobStatus::Dead) {
+            // A dependent that fails is settled in its turn, and so tells its own.
+            self.tell_dependents(key);
+        }
         if was != status
             && let Some(parent) = delta.latest().parent()
         {
@@ -105,7 +115,7 @@ impl<'a> Transaction<'a> {
     }
 
     fn status_of(&self, record: &JobRecord) -> JobStatus {
-        if record.job().is_stopped() {
+        if record.job().is_stopped() || record.failure.is_some() {
             JobStatus::Dead
         } else if record.live > 0
             || record.is_parent()

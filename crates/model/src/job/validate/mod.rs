@@ -13,6 +13,7 @@ macro_rules! require {
 mod group;
 mod network;
 mod policy;
+mod queueing;
 mod report;
 mod rule;
 mod service;
@@ -81,6 +82,7 @@ impl Job {
             for group in &self.groups {
                 group::check_group(&at.named("group", group.name()), self, group, limits);
             }
+            queueing::check_queueing(at, self);
             support::check_support(at, self);
         })
     }

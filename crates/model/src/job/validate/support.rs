@@ -3,33 +3,9 @@
 
 use super::Place;
 use crate::job::{Job, Service, Task, TaskGroup, Template, check_driver_keys, foreign_system};
-use crate::queue::QueuePath;
 
 pub(super) fn check_support(at: &Place<'_>, job: &Job) {
-    let meta = |key| job.meta.get(key).map(String::as_str);
-    for queue in job.queue.as_deref().into_iter().chain(meta("muster_queue")) {
-        require!(
-            at,
-            queue == "default" || queue == QueuePath::DEFAULT.as_str(),
-            "queue {queue:?} does not exist; the only one is \"{}\"",
-            QueuePath::DEFAULT
-        );
-    }
     refuse(at, "multiregion", job.multiregion.is_some());
-    refuse(at, "after", !job.after.is_empty());
-    refuse(at, "gang", job.gang.is_some());
-    refuse(at, "revocable", job.revocable);
-    refuse(at, "controller", job.controller);
-    refuse(
-        at,
-        "muster_after",
-        !matches!(meta("muster_after"), None | Some("")),
-    );
-    refuse(
-        at,
-        "muster_gang",
-        !matches!(meta("muster_gang"), None | Some("false")),
-    );
     for group in &job.groups {
         let at = at.named("group", group.name());
         check_group(&at, group);
@@ -47,7 +23,6 @@ fn check_group(at: &Place<'_>, group: &TaskGroup) {
         "a volume's sticky",
         group.volumes.values().any(|volume| volume.sticky),
     );
-    refuse(at, "max_run_duration", group.max_run_duration.is_some());
     check_consul(at, &group.services, group.consul.is_some());
     let of_tasks = group
         .tasks
@@ -84,9 +59,6 @@ fn check_task(at: &Place<'_>, task: &Task) {
     refuse(at, "csi_plugin", task.csi_plugin.is_some());
     refuse(at, "schedule", task.schedule.is_some());
     refuse(at, "numa", !matches!(numa, "" | "none"));
-    for device in &resources.devices {
-        refuse(at, "a device fraction", device.fraction.is_some());
-    }
     check_consul(at, &task.services, task.consul.is_some());
 
     doom(

@@ -4,18 +4,24 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view::{ValidateRequest, ValidateResponse};
 use muster_model::acl::{Capability, VolumeAction};
+use muster_model::id::JobKey;
 use muster_model::job::{Job, Limits, Problem, Report};
 use muster_model::namespace::Capabilities;
+use muster_model::queue::{Membership, QueuePath};
+use muster_scheduler::explain::misfit;
 use muster_state::State;
+use std::sync::Arc;
 
 use crate::access::Rule;
 use crate::http::call::Call;
+use crate::http::queues::submitter;
 use crate::http::{Error, Result};
 
 /// A canonical job that may be stored.
 pub(super) struct Admitted {
     pub(super) job: Job,
     pub(super) warnings: String,
+    pub(super) membership: Arc<Membership>,
 }
 
 /// `named` is the id in the request's path, if it has one.
@@ -32,17 +38,67 @@ pub(super) fn admit(
     if named.is_some_and(|id| id != job.id()) {
         return Err(Error::bad_request("Job ID does not match name"));
     }
-    let (job, report) = examine(call, job, purpose)?;
+    let (job, mut report, membership) = examine(call, job, purpose)?;
     if purpose != Capability::PlanJob {
         check_volumes(call, &job)?;
     }
-    match report.error_text() {
-        Some(text) => Err(Error::refused(text)),
-        None => Ok(Admitted {
-            job,
-            warnings: report.warning_text(),
-        }),
+    if let Some(text) = report.error_text() {
+        return Err(Error::refused(text));
     }
+    let (state, job) = (call.state(), Arc::new(job));
+    let waits = misfit(&state, &job)
+        .into_iter()
+        .chain(unknown_dependency(&state, &job));
+    report.warnings.extend(waits.map(problem));
+    Ok(Admitted {
+        job: Arc::unwrap_or_clone(job),
+        warnings: report.warning_text(),
+        membership,
+    })
+}
+
+fn problem(message: String) -> Problem {
+    let place = String::new();
+    Problem { place, message }
+}
+
+fn unknown_dependency(state: &State, job: &Job) -> Option<String> {
+    let mut ids = job.dependencies().into_iter();
+    let id = ids.find(|id| state.job(&JobKey::new(job.namespace(), id)).is_none())?;
+    Some(format!(
+        "after: there is no job {id:?} yet; this one waits for it"
+    ))
+}
+
+/// Gives a job its queue, and notes what stands in the way.
+fn enrol(call: &Call, state: &State, job: &Job, report: &mut Report) -> Arc<Membership> {
+    let (submitter, config) = (submitter(call), state.queues());
+    report
+        .errors
+        .extend(state.dependency_problem(job).map(problem));
+    let membership = state.enrol(job, &submitter).unwrap_or_else(|why| {
+        report.errors.push(problem(why));
+        Arc::default()
+    });
+    let asked = job
+        .requested_queue()
+        .and_then(|name| QueuePath::parse(name).ok());
+    // A rule may put a short name below another parent.
+    let is_other = |asked: &QueuePath| {
+        !membership
+            .queue
+            .as_str()
+            .ends_with(&asked.as_str()["root".len()..])
+    };
+    if report.errors.is_empty() && asked.is_some_and(|asked| is_other(&asked)) {
+        let why =
+            config.partitions[config.partition_of(job.pool())].why_not_requested(job, &submitter);
+        report.warnings.push(problem(format!(
+            "{why}, so the job is in \"{}\"",
+            membership.queue
+        )));
+    }
+    membership
 }
 
 fn check_volumes(call: &Call, job: &Job) -> Result<()> {
@@ -61,7 +117,7 @@ pub(in crate::http) async fn validate(mut call: Call) -> Result<Response> {
     let job = request
         .job
         .ok_or_else(|| Error::bad_request("Job must be specified"))?;
-    let (_, report) = examine(&call, job, Capability::ReadJob)?;
+    let (_, report, _) = examine(&call, job, Capability::ReadJob)?;
     Ok(call.json(&ValidateResponse {
         driver_config_validated: true,
         validation_errors: report.errors.iter().map(ToString::to_string).collect(),
@@ -99,7 +155,11 @@ pub(super) fn priority(call: &Call, what: &str, priority: i32) -> Result<Option<
     Ok((priority > 0).then_some(priority))
 }
 
-fn examine(call: &Call, mut job: Job, purpose: Capability) -> Result<(Job, Report)> {
+fn examine(
+    call: &Call,
+    mut job: Job,
+    purpose: Capability,
+) -> Result<(Job, Report, Arc<Membership>)> {
     let (config, state) = (&call.api.config, call.state());
     if call.text("region").is_none() {
         call.check_region(job.region())?;
@@ -122,17 +182,14 @@ fn examine(call: &Call, mut job: Job, purpose: Capability) -> Result<(Job, Repor
         job.dispatched = known.is_some_and(|known| known.dispatched);
     }
     let mut report = job.validate(&limits(call));
-    let problem = |message| Problem {
-        place: String::new(),
-        message,
-    };
     report
         .errors
         .extend(objections(&state, &job).into_iter().map(problem));
     report
         .warnings
         .extend(idle_memory_max(&state, &job).map(problem));
-    Ok((job, report))
+    let membership = enrol(call, &state, &job, &mut report);
+    Ok((job, report, membership))
 }
 
 fn idle_memory_max(state: &State, job: &Job) -> Option<String> {

@@ -21,7 +21,7 @@ const MAX_TAG_BYTES: usize = 1000;
 /// Each group keeps its last scaling events, with what the caller said about them.
 const MAX_SCALING_NOTE_BYTES: usize = 64 << 10;
 
-pub(super) fn respond(call: &Call, outcome: &Outcome, warnings: String) -> Response {
+pub(in crate::http) fn respond(call: &Call, outcome: &Outcome, warnings: String) -> Response {
     let (eval_id, eval_create_index) = first_eval(outcome);
     let (job_modify_index, index) = (outcome.job_modify_index, outcome.index);
     call.answer(
@@ -50,6 +50,7 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
     let Admitted {
         mut job,
         mut warnings,
+        membership,
     } = admission::admit(&call, request.job, named, Capability::RegisterJob)?;
     if request.preserve_resources
         && let Some(record) = call.state().job(&job.key())
@@ -65,6 +66,7 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
         check_index: request.enforce_index.then_some(request.job_modify_index),
         preserve_counts: request.preserve_counts,
         eval_priority,
+        membership: Some(membership),
         ..Registration::new(job)
     };
     let outcome = call.write(Command::RegisterJob(registration)).await?;

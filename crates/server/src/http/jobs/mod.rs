@@ -12,14 +12,15 @@ use muster_model::acl::Capability::*;
 use muster_model::id::JobKey;
 
 pub(super) use self::admission::validate;
+pub(super) use self::changes::respond;
 pub(super) use self::reads::{list, with_prefix};
 use super::call::{Call, Verb, decode};
 use super::gate::Gate;
-use super::{Error, Result, allocations, deployments, evaluations};
+use super::{Error, Result, allocations, deployments, evaluations, queues};
 use crate::access::Rule::{Listing, Namespace, Somewhere};
 
 /// What may follow a job's id in a path.
-const ACTIONS: [&str; 17] = [
+const ACTIONS: [&str; 20] = [
     "action",
     "actions",
     "allocations",
@@ -28,8 +29,10 @@ const ACTIONS: [&str; 17] = [
     "dispatch",
     "evaluate",
     "evaluations",
+    "move",
     "periodic/force",
     "plan",
+    "priority",
     "revert",
     "scale",
     "services",
@@ -37,6 +40,7 @@ const ACTIONS: [&str; 17] = [
     "submission",
     "summary",
     "versions",
+    "why",
 ];
 
 pub(super) async fn route_all(gate: Gate, rest: &[&str]) -> Result<Response> {
@@ -77,6 +81,9 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         (Verb::Put, "plan") => Somewhere(PlanJob),
         (Verb::Put, "scale") => Namespace(ScaleJob),
         (Verb::Put, "evaluate") => Namespace(EvaluateJob),
+        (Verb::Put, "priority") => Namespace(RegisterJob),
+        // The handler asks for more.
+        (Verb::Put, "move") => Namespace(ReadJob),
         (Verb::Put, "revert") => Namespace(RevertJob),
         (Verb::Put, "stable") => Namespace(StableJob),
         (Verb::Put, "dispatch") => Namespace(DispatchJob),
@@ -100,6 +107,9 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         (Verb::Get, "deployments") => deployments::of_job(call, job).await,
         (Verb::Get, "deployment") => deployments::latest_of_job(call, job).await,
         (Verb::Get, "services") => super::services::of_job(call, job).await,
+        (Verb::Get, "why") => queues::why(call, job).await,
+        (Verb::Put, "move") => queues::move_job(call, job).await,
+        (Verb::Put, "priority") => queues::set_priority(call, job).await,
         (Verb::Put, "") => changes::register(call, Some(job.id())).await,
         (Verb::Put, "plan") => previews::plan(call, job).await,
         (Verb::Put, "scale") => changes::scale(call, job).await,

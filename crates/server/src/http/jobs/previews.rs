@@ -1,6 +1,7 @@
 //! Reading a job file and planning a job, neither of which changes anything.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use axum::response::Response;
 use muster_api::view::{
@@ -11,9 +12,10 @@ use muster_jobspec::{Options, Source, parse_job};
 use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::job::Job;
+use muster_model::queue::Membership;
 use muster_model::time::Timestamp;
 use muster_scheduler::{DryRun, UpdateCounts, dry_run};
-use muster_state::{Refusal, State};
+use muster_state::{Refusal, Registration, State};
 
 use super::admission::{self, Admitted};
 use crate::access::Rule;
@@ -46,12 +48,15 @@ pub(super) async fn parse(mut call: Call) -> Result<Response> {
 
 pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
     let request: PlanRequest = call.body().await?;
-    let Admitted { job, warnings } =
-        admission::admit(&call, request.job, Some(key.id()), Capability::PlanJob)?;
+    let Admitted {
+        job,
+        warnings,
+        membership,
+    } = admission::admit(&call, request.job, Some(key.id()), Capability::PlanJob)?;
     let (state, now, scope) = (call.state(), now(), call.scope());
     let work = move || {
         let old = state.job(&job.key()).map(|record| &**record.job());
-        let trial = try_out(&state, &job, now).map_err(Error::refused)?;
+        let trial = try_out(&state, &job, &membership, now).map_err(Error::refused)?;
         let diff = request.diff.then(|| {
             let mut diff = JobDiff::between(old, Some(&job), true);
             diff.annotate(|group| {
@@ -99,8 +104,17 @@ pub(super) async fn plan(mut call: Call, key: JobKey) -> Result<Response> {
 }
 
 /// A parent places nothing itself, so what is shown for it is whether a child would fit.
-fn try_out(state: &State, job: &Job, now: Timestamp) -> Result<DryRun, Refusal> {
-    let own = dry_run(state, job.clone(), now)?;
+fn try_out(
+    state: &State,
+    job: &Job,
+    membership: &Arc<Membership>,
+    now: Timestamp,
+) -> Result<DryRun, Refusal> {
+    let registration = |job| Registration {
+        membership: Some(membership.clone()),
+        ..Registration::new(job)
+    };
+    let own = dry_run(state, registration(job.clone()), now)?;
     if !job.is_periodic() && !job.is_parameterized() {
         return Ok(own);
     }
@@ -113,7 +127,7 @@ fn try_out(state: &State, job: &Job, now: Timestamp) -> Result<DryRun, Refusal> 
     };
     Ok(DryRun {
         created_evals: Vec::new(),
-        ..dry_run(state, child, now)?
+        ..dry_run(state, registration(child), now)?
     })
 }
 

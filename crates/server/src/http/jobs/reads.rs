@@ -82,6 +82,8 @@ pub(in crate::http) async fn list(call: Call, pool: Option<&str>) -> Result<Resp
 fn stub(record: &JobRecord, with_meta: bool) -> JobStub {
     JobStub {
         status: record.status.as_str().into(),
+        status_description: record.failure.clone().unwrap_or_default(),
+        priority: record.priority(),
         modify_index: record.modify_index,
         job_summary: summary_of(record),
         meta: if with_meta {

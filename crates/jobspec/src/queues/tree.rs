@@ -1,0 +1,249 @@
+//! The queues of one partition, and the rules that their numbers must keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use muster_model::queue::{Acl, Limit, Partition, Queue, QueuePath, Quota, quantity};
+use muster_model::resources::Resource;
+
+use super::properties::properties;
+use super::values::{application_limit, by_resource, flag, number, quota};
+use super::yaml::{Node, Result};
+
+const MAX_QUEUES: usize = 20_000;
+const MAX_RESOURCES: usize = 64;
+const MAX_LIMITS: usize = 1000;
+const MAX_SHARE: i64 = 1_000_000_000;
+
+const QUEUE_KEYS: [&str; 10] = [
+    "name",
+    "parent",
+    "queues",
+    "resources",
+    "maxapplications",
+    "submitacl",
+    "adminacl",
+    "limits",
+    "childtemplate",
+    "properties",
+];
+
+pub(super) struct Tree<'a> {
+    pub(super) partition: &'a mut Partition,
+    pub(super) warnings: &'a mut Vec<String>,
+    /// Every resource that the file has named so far.
+    pub(super) resources: &'a mut BTreeSet<Resource>,
+}
+
+/// The tightest max above a queue for each resource, and whose it is.
+type Ceilings = BTreeMap<Resource, (i64, QueuePath)>;
+
+impl Tree<'_> {
+    /// As in YuniKorn, the root may be left out.
+    pub(super) fn read(&mut self, queues: &Node<'_>) -> Result<()> {
+        let is_root = |node: &Node<'_>| {
+            let name = node.fields("a queue", QUEUE_KEYS).ok().and_then(|it| it[0]);
+            name.is_some_and(|name| name.text().is_ok_and(|it| it.eq_ignore_ascii_case("root")))
+        };
+        match queues.items() {
+            [only] if is_root(only) => self.queue(only, None, &Ceilings::new()).map(drop),
+            all => {
+                let root = Queue {
+                    is_parent: true,
+                    ..Queue::default()
+                };
+                self.partition.queues.insert(QueuePath::root(), root);
+                (self.children(all, &QueuePath::root(), &Ceilings::new())).map(drop)
+            }
+        }
+    }
+
+    /// Returns the sum of their guarantees.
+    fn children(
+        &mut self,
+        nodes: &[Node<'_>],
+        path: &QueuePath,
+        above: &Ceilings,
+    ) -> Result<Quota> {
+        let mut sum = Quota::new();
+        for node in nodes {
+            for (resource, amount) in self.queue(node, Some(path), above)? {
+                let total = sum.entry(resource).or_default();
+                *total = (total.checked_add(amount))
+                    .ok_or_else(|| node.error("the guarantees add up to more than 63 bits"))?;
+            }
+        }
+        Ok(sum)
+    }
+
+    /// Returns its guarantee, with its children's for what it leaves unset.
+    fn queue(
+        &mut self,
+        node: &Node<'_>,
+        parent: Option<&QueuePath>,
+        above: &Ceilings,
+    ) -> Result<Quota> {
+        let [
+            name,
+            is_parent,
+            children,
+            resources,
+            applications,
+            submit,
+            admin,
+            limits,
+            template,
+            own,
+        ] = node.fields("a queue", QUEUE_KEYS)?;
+        let name = name.ok_or_else(|| node.error("the queue has no name"))?;
+        let path = name.read(|name| parent.map_or(Ok(QueuePath::root()), |it| it.child(name)))?;
+        if self.partition.queues.contains_key(&path) {
+            return Err(name.error(format!("there are two queues called {path}")));
+        }
+        if self.partition.queues.len() >= MAX_QUEUES {
+            return Err(name.error(format!("a partition has at most {MAX_QUEUES} queues")));
+        }
+        let children = children.map_or(&[][..], Node::items);
+        let acl =
+            |node: Option<&Node<'_>>| node.map_or(Ok(Acl::default()), |it| it.read(Acl::parse));
+        let is_parent = is_parent.map(flag).transpose()? == Some(true);
+        let queue = Queue {
+            is_parent: is_parent || parent.is_none() || !children.is_empty(),
+            submit_acl: acl(submit)?,
+            admin_acl: acl(admin)?,
+            limits: self.limits(limits)?,
+            child_template: template.map(|it| self.template(it)).transpose()?,
+            ..self.settings(&path, [applications, own, resources], above)?
+        };
+        self.partition.has_acls |= !(queue.submit_acl.is_empty() && queue.admin_acl.is_empty());
+        self.partition.queues.insert(path.clone(), queue.clone());
+
+        let mut ceilings = above.clone();
+        let own = queue.max.iter();
+        ceilings.extend(own.map(|(resource, max)| (resource.clone(), (*max, path.clone()))));
+        let mut guaranteed = self.children(children, &path, &ceilings)?;
+        for (what, bounds) in [("guarantee", &queue.guaranteed), ("max", &queue.max)] {
+            for (resource, sum) in &guaranteed {
+                if let Some(bound) = bounds.get(resource).filter(|bound| sum > bound) {
+                    let [sum, bound] = [sum, bound].map(|it| quantity::show(resource, *it));
+                    return Err(name.error(format!(
+                        "the children of {path} are guaranteed {sum} {}, above its {what} of {bound}",
+                        resource.name()
+                    )));
+                }
+            }
+        }
+        guaranteed.extend(queue.guaranteed);
+        Ok(guaranteed)
+    }
+
+    fn template(&mut self, node: &Node<'_>) -> Result<Box<Queue>> {
+        let fields = node.fields(
+            "childtemplate",
+            ["maxapplications", "properties", "resources"],
+        )?;
+        (self.settings(&"the childtemplate", fields, &Ceilings::new())).map(Box::new)
+    }
+
+    /// What a queue and a template have in common.
+    fn settings(
+        &mut self,
+        name: &dyn std::fmt::Display,
+        [applications, own, resources]: [Option<&Node<'_>>; 3],
+        above: &Ceilings,
+    ) -> Result<Queue> {
+        let mut queue = Queue {
+            max_applications: application_limit(applications)?,
+            properties: properties(own, self.warnings)?,
+            ..Queue::default()
+        };
+        let Some(node) = resources else {
+            return Ok(queue);
+        };
+        let [guaranteed, max, share, fixed] =
+            node.fields("resources", ["guaranteed", "max", "share", "static"])?;
+        (queue.guaranteed, queue.max) = (self.quota(guaranteed)?, self.quota(max)?);
+        match share {
+            Some(all) if all.is_text() => queue.base_share = Some(number(all, 1..=MAX_SHARE)?),
+            Some(each) => queue.share = by_resource(each, |_, it| number(it, 1..=MAX_SHARE))?,
+            None => (),
+        }
+        queue.fixed = match fixed.map(|node| (node, flag(node))) {
+            None | Some((_, Ok(false))) => BTreeSet::new(),
+            Some((_, Ok(true))) => queue.guaranteed.keys().cloned().collect(),
+            Some((names, Err(_))) => {
+                let names = names.texts()?;
+                names.iter().map(|name| quantity::resource(name)).collect()
+            }
+        };
+        for (resource, max_amount) in &queue.max {
+            let show =
+                |amount: &i64| format!("{} {}", quantity::show(resource, *amount), resource.name());
+            if let Some(amount) = queue.guaranteed.get(resource).filter(|it| *it > max_amount) {
+                let (amount, max) = (show(amount), show(max_amount));
+                let message = format!("{name} is guaranteed {amount}, above its max of {max}");
+                return Err(guaranteed.unwrap_or(node).error(message));
+            }
+            if let Some((ceiling, owner)) = above.get(resource).filter(|it| it.0 < *max_amount) {
+                let (own, ceiling) = (show(max_amount), show(ceiling));
+                let message = format!("{name} has a max of {own}, above the {ceiling} of {owner}");
+                return Err(max.unwrap_or(node).error(message));
+            }
+        }
+        Ok(queue)
+    }
+
+    fn quota(&mut self, node: Option<&Node<'_>>) -> Result<Quota> {
+        const COUNTED: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
+        let (read, Some(node)) = (quota(node)?, node) else {
+            return Ok(Quota::new());
+        };
+        for resource in read.keys() {
+            if self.resources.insert(resource.clone()) && !COUNTED.contains(&resource.name()) {
+                self.warnings.push(node.warning(&format!(
+                    "no job can ask for {:?}; queues count {}",
+                    resource.name(),
+                    COUNTED.join(", ")
+                )));
+            }
+        }
+        if self.resources.len() > MAX_RESOURCES {
+            return Err(node.error(format!(
+                "the file names more than {MAX_RESOURCES} resources"
+            )));
+        }
+        Ok(read)
+    }
+
+    pub(super) fn limits(&mut self, node: Option<&Node<'_>>) -> Result<Vec<Limit>> {
+        let nodes = node.map_or(&[][..], Node::items);
+        if let Some(extra) = nodes.get(MAX_LIMITS) {
+            return Err(extra.error(format!("a queue has at most {MAX_LIMITS} limits")));
+        }
+        nodes.iter().map(|node| self.limit(node)).collect()
+    }
+
+    fn limit(&mut self, node: &Node<'_>) -> Result<Limit> {
+        let keys = [
+            "limit",
+            "users",
+            "groups",
+            "maxresources",
+            "maxapplications",
+        ];
+        let [_, users, groups, max, applications] = node.fields("a limit", keys)?;
+        let names = |node: Option<&Node<'_>>| node.map_or(Ok(Vec::new()), Node::texts);
+        let limit = Limit {
+            users: names(users)?,
+            groups: names(groups)?,
+            max: self.quota(max)?,
+            max_applications: application_limit(applications)?,
+        };
+        if limit.users.is_empty() && limit.groups.is_empty() {
+            return Err(node.error("the limit names no users and no groups"));
+        }
+        if limit.max.is_empty() && limit.max_applications.is_none() {
+            return Err(node.error("the limit has neither maxresources nor maxapplications"));
+        }
+        Ok(limit)
+    }
+}

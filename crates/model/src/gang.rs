@@ -1,0 +1,70 @@
+//! What the members of a gang know of each other.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The most members of one gang. Their addresses have to fit in one environment variable.
+pub const MAX_MEMBERS: u32 = 4096;
+
+/// Where `torchrun` meets unless told otherwise.
+const DEFAULT_PORT: u16 = 29_500;
+
+/// One start of a gang, as one of its groups sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Roster {
+    /// By rank.
+    pub peers: Arc<[Peer]>,
+    /// The rank of the group's first copy. Groups are numbered in the job's order.
+    pub first_rank: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    #[serde(rename = "a")]
+    pub address: IpAddr,
+    /// Its first port, if its group has any.
+    #[serde(rename = "p", default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+}
+
+impl Roster {
+    /// The environment of the group's copy number `index`.
+    pub(crate) fn variables(&self, index: u32) -> Vec<(&'static str, String)> {
+        let (rank, size) = (self.first_rank + index, self.peers.len());
+        let list = |show: fn(&Peer) -> String| {
+            let each: Vec<_> = self.peers.iter().map(show).collect();
+            each.join(",")
+        };
+        let mut variables = vec![
+            ("MUSTER_PEERS", list(|peer| peer.address.to_string())),
+            ("MUSTER_PEER_PORTS", list(|peer| peer.port().to_string())),
+        ];
+        let mut set = |names: &[&'static str], value: String| {
+            variables.extend(names.iter().map(|name| (*name, value.clone())));
+        };
+        // `torchrun` takes each of its options from a `PET_` variable.
+        set(&["MUSTER_RANK", "RANK", "PET_NODE_RANK"], rank.to_string());
+        let sizes = ["MUSTER_WORLD_SIZE", "WORLD_SIZE", "PET_NNODES"];
+        set(&sizes, size.to_string());
+        if let Some(first) = self.peers.first() {
+            set(
+                &["MASTER_ADDR", "PET_MASTER_ADDR"],
+                first.address.to_string(),
+            );
+            set(
+                &["MASTER_PORT", "PET_MASTER_PORT"],
+                first.port().to_string(),
+            );
+        }
+        variables
+    }
+}
+
+impl Peer {
+    fn port(&self) -> u16 {
+        self.port.unwrap_or(DEFAULT_PORT)
+    }
+}

@@ -1,0 +1,99 @@
+//! Who may use a queue, and how much of it.
+
+use serde::{Deserialize, Serialize};
+
+use super::Quota;
+
+const EVERYONE: &str = "*";
+
+/// Who submitted a job. Without access control the user is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Submitter {
+    pub user: String,
+    pub groups: Vec<String>,
+}
+
+impl Submitter {
+    pub fn name(&self) -> &str {
+        if self.user.is_empty() {
+            "anonymous"
+        } else {
+            &self.user
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Acl {
+    users: Vec<String>,
+    groups: Vec<String>,
+}
+
+impl Acl {
+    /// Reads `*`, or a list of users, a space and a list of groups.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = if text.trim() == EVERYONE {
+            EVERYONE
+        } else {
+            text.trim_end()
+        };
+        let (users, groups) = text.split_once(' ').unwrap_or((text, ""));
+        if groups.contains(' ') {
+            return Err("an ACL is users, one space, and groups, such as \"ann,bo ml,ops\"".into());
+        }
+        let names = |list: &str| {
+            let names = list.split(',').filter(|name| !name.is_empty());
+            names.map(str::to_owned).collect()
+        };
+        Ok(Self {
+            users: names(users),
+            groups: names(groups),
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.users.is_empty() && self.groups.is_empty()
+    }
+
+    pub fn allows(&self, submitter: &Submitter) -> bool {
+        let mut names = self.users.iter().chain(&self.groups);
+        names.any(|name| name == EVERYONE)
+            || self.users.iter().any(|user| user == submitter.name())
+            || (self.groups.iter()).any(|group| submitter.groups.contains(group))
+    }
+}
+
+/// What each of some users, or each of some groups as a whole, may have within a subtree.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limit {
+    pub users: Vec<String>,
+    pub groups: Vec<String>,
+    pub max: Quota,
+    pub max_applications: Option<u32>,
+}
+
+impl Limit {
+    /// Those of a queue's limits that bind a submitter, each with whose usage it counts, in words.
+    /// A limit that names the user is the only one.
+    pub fn binding<'a>(limits: &'a [Self], submitter: &Submitter) -> Vec<(&'a Self, String)> {
+        let naming = |list: fn(&Self) -> &Vec<String>, name: &str| {
+            (limits.iter()).find(|limit| list(limit).iter().any(|listed| listed == name))
+        };
+        let of_user = |name| {
+            let limit = naming(|limit| &limit.users, name)?;
+            Some((limit, format!("user {}", submitter.name())))
+        };
+        if let Some(own) = of_user(submitter.name()) {
+            return vec![own];
+        }
+        let groups = submitter.groups.iter().map(String::as_str);
+        let of_group = groups.chain([EVERYONE]).find_map(|name| {
+            let limit = naming(|limit| &limit.groups, name)?;
+            Some((limit, format!("group {name}")))
+        });
+        of_user(EVERYONE).into_iter().chain(of_group).collect()
+    }
+}

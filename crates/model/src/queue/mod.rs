@@ -1,0 +1,141 @@
+//! Queues: whose work something is, and how much of the cluster each may have.
+//!
+//! Quantities here are in the queues' units: CPU and GPUs in thousandths, memory and disk in bytes.
+
+mod access;
+mod path;
+mod placement;
+mod properties;
+pub mod quantity;
+pub mod report;
+mod settings;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::access::{Acl, Limit, Submitter};
+pub use self::path::QueuePath;
+pub use self::placement::{Filter, Membership, Rule, RuleKind};
+pub use self::properties::{Fence, Ordering, Properties, Reclaim};
+pub use self::settings::{Backfill, Settings};
+use crate::Index;
+use crate::resources::Resource;
+use crate::scheduler_config::Algorithm;
+
+/// Serves every pool that no other partition lists.
+pub const DEFAULT_PARTITION: &str = "default";
+
+/// A quantity for some resources. Unlike with `Resources`, zero and absent differ.
+pub type Quota = BTreeMap<Resource, i64>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QueueConfig {
+    /// Never empty, and the default one is first.
+    pub partitions: Vec<Partition>,
+    /// False until a file gives partitions. Until then no rule of queues holds work back.
+    pub has_tree: bool,
+    pub settings: Settings,
+    /// The file that this was read from.
+    pub source: String,
+    pub modify_index: Index,
+}
+
+impl Default for QueueConfig {
+    fn default() -> Self {
+        Self {
+            partitions: vec![Partition::open()],
+            has_tree: false,
+            settings: Settings::default(),
+            source: String::new(),
+            modify_index: 0,
+        }
+    }
+}
+
+impl QueueConfig {
+    /// The position of the partition that serves a pool.
+    pub fn partition_of(&self, pool: &str) -> usize {
+        let mut partitions = self.partitions.iter();
+        partitions
+            .position(|partition| partition.pools.contains(pool))
+            .unwrap_or(0)
+    }
+}
+
+/// One tree of queues, and the pools that it divides.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Partition {
+    pub name: String,
+    pub pools: BTreeSet<String>,
+    /// Holds the root, and the parent of each queue.
+    pub queues: BTreeMap<QueuePath, Queue>,
+    pub rules: Vec<Rule>,
+    /// Whether any of its queues has one.
+    pub has_acls: bool,
+    /// Whether queues reclaim from each other.
+    pub preemption: bool,
+    /// Whether lowering a max evicts.
+    pub quota_preemption: bool,
+    /// Overrides the cluster's, and yields to a pool's.
+    pub algorithm: Option<Algorithm>,
+}
+
+impl Partition {
+    /// One leaf, `root.default`, that limits nobody.
+    pub fn open() -> Self {
+        let root = Queue {
+            is_parent: true,
+            ..Queue::default()
+        };
+        Self {
+            name: DEFAULT_PARTITION.to_owned(),
+            queues: [
+                (QueuePath::root(), root),
+                (QueuePath::default(), Queue::default()),
+            ]
+            .into(),
+            preemption: true,
+            ..Self::default()
+        }
+    }
+
+    /// The configured queues from `path` up to the root.
+    pub fn lineage<'a>(&'a self, path: &'a QueuePath) -> impl Iterator<Item = &'a Queue> {
+        path.lineage().filter_map(|name| self.queues.get(name))
+    }
+
+    /// The settings of a leaf that a rule creates below `path`'s configured ancestors.
+    pub fn created_leaf(&self, path: &QueuePath) -> Queue {
+        let template = self
+            .lineage(path)
+            .find_map(|queue| queue.child_template.as_deref());
+        template.cloned().unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    pub is_parent: bool,
+    /// Gone from the file. It keeps its work until that ends, and takes no more.
+    pub draining: bool,
+    /// For a resource that is absent: the sum of the children's.
+    pub guaranteed: Quota,
+    pub max: Quota,
+    /// For a resource that is absent: `base_share`.
+    pub share: Quota,
+    /// `None` for 1.
+    pub base_share: Option<i64>,
+    /// The resources whose guarantee is never lent.
+    pub fixed: BTreeSet<Resource>,
+    pub max_applications: Option<u32>,
+    pub submit_acl: Acl,
+    pub admin_acl: Acl,
+    pub limits: Vec<Limit>,
+    pub child_template: Option<Box<Queue>>,
+    /// As written on this queue, without what it inherits.
+    pub properties: Properties,
+}

@@ -1,0 +1,180 @@
+//! The rules that give a job its queue.
+
+use regex::RegexBuilder;
+use serde::{Deserialize, Serialize};
+
+use super::{Partition, QueuePath, Submitter};
+use crate::is_default;
+use crate::job::Job;
+use crate::word::words;
+
+const MAX_PATTERN_BYTES: usize = 1 << 20;
+
+/// Whose work a job is. It is decided once, at submission.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Membership {
+    pub queue: QueuePath,
+    /// A rule made the leaf, which is in no file.
+    #[serde(skip_serializing_if = "is_default")]
+    pub created: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub submitter: Submitter,
+}
+
+words! {
+    pub enum RuleKind {
+        /// The queue that the job names.
+        Provided = "provided",
+        User = "user",
+        /// The job's namespace, or one of its `meta` values.
+        Tag = "tag",
+        Fixed = "fixed",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub kind: RuleKind,
+    pub value: String,
+    pub create: bool,
+    pub parent: Option<Box<Rule>>,
+    pub filter: Filter,
+}
+
+/// Whom a rule is for. A list of one name that has no place in a name is a regular expression.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Filter {
+    pub deny: bool,
+    pub users: Vec<String>,
+    pub groups: Vec<String>,
+}
+
+impl Filter {
+    /// The regular expression that a list stands for, if it stands for one.
+    pub fn pattern(names: &[String]) -> Option<Result<regex::Regex, regex::Error>> {
+        let [only] = names else { return None };
+        only.contains(['^', '$', '*', '+', '?', '(', ')', '[', '{', '}', '|'])
+            .then(|| {
+                RegexBuilder::new(only)
+                    .size_limit(MAX_PATTERN_BYTES)
+                    .build()
+            })
+    }
+
+    fn passes(&self, submitter: &Submitter) -> bool {
+        let lists = |names: &[String], name: &str| match Self::pattern(names) {
+            Some(pattern) => pattern.is_ok_and(|pattern| pattern.is_match(name)),
+            None => names.iter().any(|listed| listed == name),
+        };
+        let listed = (self.users.is_empty() && self.groups.is_empty())
+            || lists(&self.users, submitter.name())
+            || (submitter.groups.iter()).any(|group| lists(&self.groups, group));
+        listed != self.deny
+    }
+}
+
+impl Rule {
+    fn provided() -> Self {
+        Self {
+            kind: RuleKind::Provided,
+            value: String::new(),
+            create: false,
+            parent: None,
+            filter: Filter::default(),
+        }
+    }
+
+    /// The queue that the rule names, if that exists or the rule may create it.
+    fn name(&self, partition: &Partition, job: &Job, submitter: &Submitter) -> Option<QueuePath> {
+        self.filter.passes(submitter).then_some(())?;
+        let text = match self.kind {
+            RuleKind::Provided => job.requested_queue()?,
+            RuleKind::User => submitter.name(),
+            RuleKind::Tag if self.value.eq_ignore_ascii_case("namespace") => job.namespace(),
+            RuleKind::Tag => job.meta.get(&self.value)?,
+            RuleKind::Fixed => &self.value,
+        };
+        let is_whole = self.kind != RuleKind::User && QueuePath::below_root(text).is_some();
+        let path = if is_whole {
+            QueuePath::parse(text)
+        } else {
+            let parent = match &self.parent {
+                Some(rule) => rule.name(partition, job, submitter)?,
+                None => QueuePath::root(),
+            };
+            match self.kind {
+                RuleKind::Provided | RuleKind::Fixed => parent.descend(text),
+                RuleKind::User | RuleKind::Tag => parent.child(&text.replace('.', "_dot_")),
+            }
+        };
+        path.ok()
+            .filter(|path| self.create || partition.queues.contains_key(path))
+    }
+}
+
+impl Partition {
+    /// The first leaf that a rule names and the submitter may use; failing that, `root.default`.
+    pub fn place(&self, job: &Job, submitter: &Submitter) -> Result<Membership, String> {
+        let implied = self.rules.is_empty().then(Rule::provided);
+        let named =
+            (self.rules.iter().chain(&implied)).filter_map(|rule| rule.name(self, job, submitter));
+        let fallback = Some(QueuePath::default()).filter(|path| self.queues.contains_key(path));
+        let mut first_objection = None;
+        for queue in named.chain(fallback) {
+            let Some(objection) = self.objection(&queue, submitter) else {
+                return Ok(Membership {
+                    created: !self.queues.contains_key(&queue),
+                    queue,
+                    submitter: submitter.clone(),
+                });
+            };
+            first_objection.get_or_insert(objection);
+        }
+        Err(first_objection.unwrap_or_else(|| match job.requested_queue() {
+            Some(_) => self.why_not_requested(job, submitter),
+            None => "it names no queue, no placement rule gives it one, and there is no root.default"
+                .to_owned(),
+        }))
+    }
+
+    /// Why a job is not in the queue that it names.
+    pub fn why_not_requested(&self, job: &Job, submitter: &Submitter) -> String {
+        match QueuePath::parse(job.requested_queue().unwrap_or_default()) {
+            Err(problem) => problem,
+            Ok(path) if !self.queues.contains_key(&path) => {
+                let names = self.queues.keys().map(QueuePath::as_str);
+                let hint = crate::suggest::did_you_mean(path.as_str(), names);
+                let hint = hint.map_or(String::new(), |hint| format!(" ({hint})"));
+                format!("queue \"{path}\" does not exist{hint}")
+            }
+            Ok(path) => (self.objection(&path, submitter))
+                .unwrap_or_else(|| format!("the placement rules do not lead to \"{path}\"")),
+        }
+    }
+
+    fn objection(&self, path: &QueuePath, submitter: &Submitter) -> Option<String> {
+        let nearest = self.lineage(path).next()?;
+        let problem = match self.queues.contains_key(path) {
+            true if nearest.is_parent => "is a parent, and work runs only in leaves".to_owned(),
+            false if !nearest.is_parent => "cannot be created below a leaf".to_owned(),
+            _ if nearest.draining => "is draining".to_owned(),
+            _ if !self.may_submit(path, submitter) => {
+                format!("has no ACL that admits user {:?}", submitter.name())
+            }
+            _ => return None,
+        };
+        Some(format!("queue \"{path}\" {problem}"))
+    }
+
+    /// A tree without any ACL is open to all. In YuniKorn it would admit nobody, so no file that
+    /// works there changes its meaning.
+    fn may_submit(&self, path: &QueuePath, submitter: &Submitter) -> bool {
+        let mut lineage = self.lineage(path);
+        !self.has_acls
+            || lineage.any(|queue| {
+                queue.submit_acl.allows(submitter) || queue.admin_acl.allows(submitter)
+            })
+    }
+}

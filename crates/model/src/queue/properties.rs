@@ -1,0 +1,103 @@
+//! A queue's `properties`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Span;
+use crate::word::words;
+
+words! {
+    /// The order of a leaf's applications of equal priority.
+    #[derive(Default)]
+    pub enum Ordering {
+        #[default]
+        Fifo = "fifo",
+        /// Lowest dominant usage first.
+        Fair = "fair",
+    }
+}
+
+words! {
+    /// How a subtree takes part in preemption.
+    #[derive(Default)]
+    pub enum Fence {
+        #[default]
+        Open = "default",
+        /// Claims do not leave the subtree.
+        Fenced = "fence",
+        /// Its work is never a victim.
+        Disabled = "disabled",
+    }
+}
+
+words! {
+    #[derive(Default)]
+    pub enum Reclaim {
+        #[default]
+        Guarantee = "guarantee",
+        /// Also from leaves that stay over their entitlement, down to it.
+        Entitlement = "entitlement",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Properties {
+    pub ordering: Option<Ordering>,
+    pub sorts_by_priority: Option<bool>,
+    pub priority_fence: bool,
+    pub priority_offset: i32,
+    pub preemption: Option<Fence>,
+    pub preemption_delay: Option<Span>,
+    pub quota_delay: Option<Span>,
+    pub reclaim: Option<Reclaim>,
+    /// How long a victim of reclaim has between its signal and being killed.
+    pub grace: Option<Span>,
+    /// In percent of the guarantee.
+    pub controller_limit: Option<u8>,
+    /// In percent of the guarantee.
+    pub slack_limit: Option<u8>,
+    pub half_life: Option<Span>,
+}
+
+impl Properties {
+    /// These, with what they leave open taken from a parent's. Fences and offsets stay behind.
+    pub fn under(&self, parent: &Self) -> Self {
+        let disabled = parent.preemption.filter(|fence| *fence == Fence::Disabled);
+        Self {
+            ordering: self.ordering.or(parent.ordering),
+            sorts_by_priority: self.sorts_by_priority.or(parent.sorts_by_priority),
+            priority_fence: self.priority_fence,
+            priority_offset: self.priority_offset,
+            preemption: self.preemption.or(disabled),
+            preemption_delay: self.preemption_delay.or(parent.preemption_delay),
+            quota_delay: self.quota_delay.or(parent.quota_delay),
+            reclaim: self.reclaim.or(parent.reclaim),
+            grace: self.grace.or(parent.grace),
+            controller_limit: self.controller_limit.or(parent.controller_limit),
+            slack_limit: self.slack_limit.or(parent.slack_limit),
+            half_life: self.half_life.or(parent.half_life),
+        }
+    }
+
+    pub fn sorts_by_priority(&self) -> bool {
+        self.sorts_by_priority.unwrap_or(true)
+    }
+
+    pub fn preemption_delay(&self) -> Span {
+        self.preemption_delay.unwrap_or(Span::seconds(30))
+    }
+
+    pub fn grace(&self) -> Span {
+        self.grace.unwrap_or(Span::seconds(30))
+    }
+
+    pub fn slack_limit(&self) -> u8 {
+        self.slack_limit.unwrap_or(20)
+    }
+
+    /// What the outside sees of a priority within the queue.
+    pub fn outward(&self, priority: i32) -> i32 {
+        let inner = if self.priority_fence { 0 } else { priority };
+        inner.saturating_add(self.priority_offset)
+    }
+}

@@ -1,0 +1,128 @@
+//! `muster job why`, `job move` and `job priority`: a job's place in line.
+
+use clap::{ArgGroup, Args};
+use miette::Result;
+use muster_api::client::Client;
+use muster_api::view::{MoveRequest, PriorityRequest};
+use muster_model::queue::quantity::show_all;
+use muster_model::queue::report::{self, Blocker, Holding};
+
+use crate::listing::Format;
+use crate::lookup;
+use crate::output::units::{counted, date, relative};
+use crate::output::{Pairs, say};
+
+#[derive(Args)]
+pub(crate) struct Why {
+    /// The job's id, or a prefix of it
+    job: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Why {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let (client, job) = lookup::job(client, &self.job).await?;
+        self.format
+            .show(client.why(job.id()), |why| print(job.id(), &why))
+            .await
+    }
+}
+
+fn print(id: &str, why: &report::Why) {
+    if why.blocker == Blocker::Nothing {
+        return say!("Job {id:?} is not waiting: {}.", why.reason);
+    }
+    let place = match why.ahead {
+        Some(0) => ", first in line".to_owned(),
+        Some(ahead) => format!(", behind {}", counted(ahead as usize, "other job")),
+        None => String::new(),
+    };
+    say!("Job {id:?} is in {}{place}.", why.queue);
+    let holders: Vec<_> = why.holders.iter().map(describe).collect();
+    Pairs::default()
+        .with("Blocked by", &why.reason)
+        .optional("Held by", (!holders.is_empty()).then(|| holders.join("; ")))
+        .optional("To start it", Some(&why.remedy).filter(|it| !it.is_empty()))
+        .optional(
+            "Expected start",
+            why.expected_start
+                .map(|it| format!("{} ({})", date(it), relative(it))),
+        )
+        .print();
+}
+
+fn describe(holding: &Holding) -> String {
+    let job = if holding.job.is_empty() {
+        "a job"
+    } else {
+        &holding.job
+    };
+    let held = holding
+        .holds
+        .iter()
+        .filter(|(resource, _)| resource.name() != "disk");
+    let until = holding.until.map(|it| format!(", until {}", relative(it)));
+    format!(
+        "{job} in {} ({}{})",
+        holding.queue,
+        show_all(held),
+        until.unwrap_or_default()
+    )
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("place").required(true)), after_help = "The job takes the priority of the place that it moves to.")]
+pub(crate) struct Move {
+    /// The job's id, or a prefix of it
+    job: String,
+    /// Put it just before this job, which waits in the same queue
+    #[arg(long, value_name = "OTHER", group = "place")]
+    before: Option<String>,
+    /// Put it at the head of its queue
+    #[arg(long, group = "place")]
+    first: bool,
+}
+
+impl Move {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let (client, job) = lookup::job(client, &self.job).await?;
+        let (before, place) = match &self.before {
+            Some(prefix) => {
+                let other = lookup::job(&client, prefix).await?.1.id().to_owned();
+                (other.clone(), format!("just before {other:?}"))
+            }
+            None => (String::new(), "first in its queue".to_owned()),
+        };
+        client
+            .move_job(
+                job.id(),
+                &MoveRequest {
+                    before,
+                    first: self.first,
+                },
+            )
+            .await?;
+        say!("Job {:?} is now {place}", job.id());
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Priority {
+    /// The job's id, or a prefix of it
+    job: String,
+    /// It holds until the job's next version
+    priority: i32,
+}
+
+impl Priority {
+    pub(super) async fn run(self, client: &Client) -> Result<()> {
+        let ((client, job), priority) = (lookup::job(client, &self.job).await?, self.priority);
+        client
+            .set_priority(job.id(), &PriorityRequest { priority })
+            .await?;
+        say!("Job {:?} now has priority {priority}", job.id());
+        Ok(())
+    }
+}

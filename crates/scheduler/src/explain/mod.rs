@@ -1,0 +1,27 @@
+//! What the scheduler can say about queues, waiting work and nodes. None of it changes anything.
+
+mod holders;
+mod nodes;
+mod queues;
+mod shortfall;
+mod why;
+
+use muster_model::allocation::{Allocation, StopReason};
+use muster_model::queue::report::RunReport;
+
+pub use self::nodes::{cheapest_to_vacate, misfit};
+
+pub fn run_report(allocation: &Allocation) -> RunReport {
+    let stop = allocation.progress().stop;
+    RunReport {
+        id: allocation.id(),
+        name: allocation.name(),
+        namespace: allocation.key().namespace().to_owned(),
+        job: allocation.key().id().to_owned(),
+        queue: allocation.template.membership.queue.clone(),
+        node: allocation.node(),
+        state: allocation.run_state(),
+        description: stop.map(StopReason::description).unwrap_or_default(),
+        create_time: allocation.create_time,
+    }
+}

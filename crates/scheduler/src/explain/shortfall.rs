@@ -1,0 +1,210 @@
+//! What the nodes lack for some waiting work, and by how much.
+
+use muster_model::job::WHOLE_DEVICE;
+use muster_model::queue::quantity;
+use muster_model::queue::report::Blocker;
+use muster_model::resources::Resource;
+
+use crate::fleet::Slot;
+use crate::ledger::{Ledger, Run};
+use crate::place::{Lack, Need, Unit};
+use crate::queues::Measure;
+
+pub(super) struct Finding {
+    pub(super) blocker: Blocker,
+    pub(super) reason: String,
+    pub(super) remedy: String,
+    /// The nodes whose runs are in the way, and what it needs of them.
+    pub(super) slots: Vec<Slot>,
+    pub(super) measure: Measure,
+}
+
+/// In the units of job files.
+pub(super) fn show_on_node(resource: &Resource, amount: i64) -> String {
+    match resource.name() {
+        name @ ("cpu" | "slack") => format!("{amount} MHz of {name}"),
+        name @ ("memory" | "disk") => format!("{amount} MB of {name}"),
+        name => format!("{amount} Mbit/s of {name}"),
+    }
+}
+
+fn constraint(reason: String, remedy: &str) -> Finding {
+    Finding {
+        blocker: Blocker::Constraint,
+        reason,
+        remedy: remedy.to_owned(),
+        slots: Vec::new(),
+        measure: Measure::Pods,
+    }
+}
+
+pub(super) fn examine(unit: &Unit, is_hopeless: bool, ledger: &mut Ledger) -> Finding {
+    for part in &unit.parts {
+        if let Some(finding) = ruled_out(&part.need, ledger) {
+            return finding;
+        }
+    }
+    let domains = unit.domains(ledger);
+    let within = unit.account.job.gang_domain();
+    if let Some(property) = within.filter(|_| domains.is_empty()) {
+        let remedy = "set it on the nodes, or drop the gang's within";
+        return constraint(format!("no node has {property}"), remedy);
+    }
+    let gone: Option<&dyn Fn(&Run) -> bool> = is_hopeless.then_some(&|_| true);
+    let counts = domains
+        .iter()
+        .map(|slots| (unit.fit_among(ledger, slots, gone).err(), slots));
+    let (fitting, slots) = counts
+        .map(|(it, slots)| (it.unwrap_or(u32::MAX), slots))
+        .max()
+        .unwrap_or((0, &domains[0]));
+    let mut finding = closest_node(unit, slots, is_hopeless, ledger);
+    if (1..unit.copies()).contains(&fitting) {
+        let place = within.map_or(String::new(), |it| format!(" within one {it}"));
+        let room = if is_hopeless {
+            "even empty nodes have"
+        } else {
+            "there is"
+        };
+        let (all, missing) = (unit.copies(), unit.copies() - fitting);
+        let each = unit
+            .parts
+            .iter()
+            .map(|it| it.need.shape.task_group().name());
+        let add = if is_hopeless { "add" } else { "free or add" };
+        finding.reason = format!("{room} room for {fitting} of the gang's {all} members{place}");
+        finding.remedy = format!(
+            "{add} room for {missing} more of group {}, or lower the count to {fitting}",
+            each.collect::<Vec<_>>().join(" or ")
+        );
+        (finding.blocker, finding.slots) = (Blocker::Shortfall, slots.clone());
+    }
+    finding
+}
+
+/// The filter that leaves a shape no node, if one does.
+fn ruled_out(need: &Need, ledger: &mut Ledger) -> Option<Finding> {
+    let filters = &need.shape.filters;
+    let is_left_none = |count: &usize| ledger.fleet.feasible(&filters[..*count]).slots.is_clear();
+    Some(
+        match (0..=filters.len()).find(is_left_none)?.checked_sub(1) {
+            None => constraint(
+                "no node is ready and eligible".to_owned(),
+                "add a node, or make one eligible",
+            ),
+            Some(last) => constraint(
+                filters[last].complaint(),
+                "change that in the job, or add a node that qualifies",
+            ),
+        },
+    )
+}
+
+/// What the nearest miss lacks for one copy of the part that is worst off.
+fn closest_node(unit: &Unit, slots: &[Slot], is_hopeless: bool, ledger: &mut Ledger) -> Finding {
+    let mut lifted = Vec::new();
+    for &slot in slots.iter().filter(|_| is_hopeless) {
+        ledger.lift(
+            slot,
+            |run| !run.template.job.job_type().is_system(),
+            &mut lifted,
+        );
+    }
+    let nearest = unit.parts.iter().filter_map(|part| {
+        let feasible = ledger.fleet.feasible(&part.need.shape.filters);
+        let open = unit.open_slots(&part.need, ledger);
+        let candidates = slots
+            .iter()
+            .filter(|it| feasible.slots.contains(**it) && open(**it));
+        let misses = candidates.map(|it| (part.need.shortfall(ledger, *it).to_bits(), *it));
+        Some((misses.min()?, &part.need))
+    });
+    let nearest: Vec<_> = nearest.collect();
+    let finding = match nearest.iter().max_by_key(|(miss, _)| *miss) {
+        Some(((_, slot), need)) if nearest.len() == unit.parts.len() => {
+            lack_on(need, *slot, is_hopeless, ledger)
+        }
+        _ => constraint(
+            "distinct_hosts or distinct_property rules out every other node".to_owned(),
+            "lower the count, or add a node that differs",
+        ),
+    };
+    ledger.put_back(&lifted);
+    finding
+}
+
+fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Finding {
+    let (node, group) = (
+        &ledger.fleet.node(slot).fingerprint.name,
+        need.shape.task_group().name(),
+    );
+    let (mut lacks, mut smaller, mut measure) = (Vec::new(), Vec::new(), None);
+    for (dimension, missing, asked) in need.missing(ledger, slot) {
+        let resource = &ledger.stock(dimension).resource;
+        lacks.push(show_on_node(resource, missing));
+        smaller.push((asked > missing).then(|| show_on_node(resource, asked - missing)));
+        measure = measure.or(Measure::of(resource));
+    }
+    match need.fit(ledger, slot) {
+        Err(Lack::Devices) => {
+            let (host, asks) = (ledger.host(slot), need.shape.devices.iter());
+            let asked: i64 = asks
+                .clone()
+                .map(|it| i64::from(it.share) * i64::from(crate::count_of(it.count)))
+                .sum();
+            let share = asks.map(|it| it.share).max().unwrap_or(WHOLE_DEVICE);
+            let free = host.gpus().iter().map(|it| host.device_free(*it));
+            let usable: i64 = match share {
+                WHOLE_DEVICE => free.filter(|it| *it == share).map(i64::from).sum(),
+                _ => free.max().unwrap_or(0).into(),
+            };
+            let show =
+                |amount| format!("{} of its devices", quantity::show(&Resource::GPU, amount));
+            lacks.push(if usable < asked {
+                show(asked - usable)
+            } else {
+                "a matching device".to_owned()
+            });
+            smaller.push((1..asked).contains(&usable).then(|| show(usable)));
+            measure = Some(Measure::Gpu);
+        }
+        Err(lack @ (Lack::Port(_) | Lack::Cores)) => {
+            lacks.push(format!(
+                "what is taken there ({})",
+                need.describe(lack, ledger)
+            ));
+            smaller.push(None);
+        }
+        Err(Lack::Quantity(_)) | Ok(_) => (),
+    }
+    let (reason, remedy) = match (lacks.join(" and "), is_hopeless) {
+        (lacks, _) if lacks.is_empty() => (
+            format!("the nodes that group {group:?} could use are full"),
+            "stop other work on them".to_owned(),
+        ),
+        (lacks, true) => (
+            format!(
+                "no node is large enough for group {group:?}; the closest, {node}, would lack {lacks} even when empty"
+            ),
+            "add a larger node".to_owned(),
+        ),
+        (lacks, false) => (
+            format!("no node has room for group {group:?}; the closest, {node}, lacks {lacks}"),
+            format!("free {lacks} on {node}"),
+        ),
+    };
+    let smaller = smaller
+        .into_iter()
+        .collect::<Option<Vec<_>>>()
+        .filter(|it| !it.is_empty());
+    Finding {
+        blocker: Blocker::Shortfall,
+        reason,
+        remedy: remedy
+            + &smaller.map_or(String::new(), |it| {
+                format!(", or ask for at most {}", it.join(" and "))
+            }),
+        slots: if is_hopeless { Vec::new() } else { vec![slot] },
+        measure: measure.unwrap_or(Measure::Vcore),
+    }
+}

@@ -1,0 +1,373 @@
+//! Why a job waits: the one thing that blocks it, and the smallest change that would let it start.
+
+use std::sync::Arc;
+
+use muster_model::id::JobKey;
+use muster_model::queue::report::{Blocker, Holding, RunState, Why};
+use muster_model::time::Timestamp;
+use muster_state::{JobRecord, JobStatus};
+
+use super::holders::holdings;
+use super::shortfall::examine;
+use crate::ledger::Run;
+use crate::place::Unit;
+use crate::queues::{Amounts, Refusal, Rule};
+use crate::waiting::Obstacle;
+use crate::{Planner, count_of};
+
+const MAX_HOLDERS: usize = 3;
+
+fn because(record: &JobRecord, blocker: Blocker, reason: String, remedy: String) -> Why {
+    Why {
+        queue: record.membership.queue.clone(),
+        blocker,
+        reason,
+        ahead: None,
+        holders: Vec::new(),
+        remedy,
+        expected_start: None,
+    }
+}
+
+impl Planner {
+    /// `None` if there is no such job.
+    pub fn why(&mut self, key: &JobKey, now: Timestamp) -> Option<Why> {
+        let record = self.state.job(key)?.clone();
+        self.ledger.now = now;
+        self.ledger.queues.refresh();
+        self.reservations.refresh(&mut self.ledger);
+        if let Some(why) = self.dependency(&record) {
+            return Some(why);
+        }
+        if self.state.scheduler_config().pause_eval_broker && record.status != JobStatus::Dead {
+            let remedy = "muster operator scheduler set-config -pause-eval-broker=false";
+            return Some(because(
+                &record,
+                Blocker::Delay,
+                "the scheduler is paused".into(),
+                remedy.into(),
+            ));
+        }
+        Some(
+            self.in_line(&record)
+                .unwrap_or_else(|| self.out_of_line(&record)),
+        )
+    }
+
+    fn dependency(&self, record: &JobRecord) -> Option<Why> {
+        if let Some(failure) = &record.failure {
+            let remedy = "have that job succeed, then submit this one again".to_owned();
+            return Some(because(
+                record,
+                Blocker::Dependency,
+                format!("it will not start: {failure}"),
+                remedy,
+            ));
+        }
+        let key_of = |id: &String| JobKey::new(record.key.namespace(), id);
+        let first = record.awaits.first()?;
+        let (status, remedy) = match self.state.job(&key_of(first)).map(|it| it.status) {
+            None => (
+                "has not been submitted",
+                format!("submit {first}, or take it out of after"),
+            ),
+            Some(JobStatus::Running) => (
+                "is running",
+                format!("let {first} finish, or take it out of after"),
+            ),
+            Some(_) => ("is waiting too", format!("see why: muster job why {first}")),
+        };
+        let mut reason = format!("it starts after job {first:?}, which {status}");
+        if record.awaits.len() > 1 {
+            reason += &format!(", and after {} more", record.awaits.len() - 1);
+        }
+        let ends = record.awaits.iter().map(|id| {
+            let live = self
+                .state
+                .allocations()
+                .of_job(&key_of(id))
+                .filter(|it| it.is_live());
+            let deadlines: Option<Vec<_>> = live.map(|it| it.deadline()).collect();
+            deadlines?.into_iter().max()
+        });
+        Some(Why {
+            expected_start: ends
+                .collect::<Option<Vec<_>>>()
+                .and_then(|it| it.into_iter().max()),
+            ..because(record, Blocker::Dependency, reason, remedy)
+        })
+    }
+
+    fn in_line(&mut self, record: &JobRecord) -> Option<Why> {
+        let (turn, waiting) = self.order.waiting(&record.key)?;
+        let (want, since) = (&waiting.wants[0], waiting.since);
+        let line = self
+            .order
+            .line(turn.leaf)
+            .take_while(|(other, _)| *other < turn);
+        let ahead = line.filter(|(_, other)| other.wants.iter().any(|it| it.lacks_only_room()));
+        let ahead = count_of(ahead.count());
+        let (unit, is_hopeless) = (want.unit.clone(), want.hopeless_in.is_some());
+        let claim_time = since + self.ledger.queues[turn.leaf].properties.preemption_delay();
+        let standing = self
+            .ledger
+            .queues
+            .standing(&unit.account, &unit.size, unit.priority, true);
+        let will_claim = !is_hopeless
+            && claim_time > self.ledger.now
+            && standing.is_some_and(|it| it.is_guaranteed);
+        let refusal = self.ledger.queues.refusal(&unit.account, &want.need);
+        let holder = match &want.obstacle {
+            Obstacle::Reserved(job) if want.has_room(&waiting.claimant, &mut self.ledger, None) => {
+                Some(job.clone())
+            }
+            _ => None,
+        };
+        let mut why = match (refusal.filter(|_| !is_hopeless), holder) {
+            (Some(refusal), _) => self.by_rule(record, &refusal),
+            (None, Some(holder)) => self.behind(record, &holder),
+            (None, None) => self.short_of_room(record, &unit, is_hopeless, ahead),
+        };
+        if will_claim {
+            why.remedy =
+                "none is needed: it is within its queue's guarantee, and will reclaim".to_owned();
+            why.expected_start = Some(
+                why.expected_start
+                    .map_or(claim_time, |it| it.min(claim_time)),
+            );
+        }
+        Some(Why {
+            ahead: Some(ahead),
+            ..why
+        })
+    }
+
+    fn by_rule(&self, record: &JobRecord, refusal: &Refusal) -> Why {
+        let queues = &self.ledger.queues;
+        let counts = |run: &&Run| {
+            let job = &run.template.job;
+            queues.is_within(run.account.leaf, refusal.queue)
+                && match &refusal.rule {
+                    Rule::Max | Rule::Static | Rule::Applications => true,
+                    Rule::Holder(name) | Rule::HolderApplications(name) => {
+                        run.account.is_held_against(name)
+                    }
+                    Rule::Guarded => !job.is_preemptible(),
+                    Rule::Controllers => job.controller,
+                    Rule::Revocable => job.revocable,
+                }
+        };
+        let runs = || self.ledger.all_runs().map(|(_, run)| run).filter(counts);
+        let (path, needed) = (
+            &queues[refusal.queue].path,
+            refusal.show(refusal.used + refusal.asked),
+        );
+        let change = match &refusal.rule {
+            Rule::Max => format!("raise the max of {path} to {needed}"),
+            Rule::Static => "lower a static guarantee".to_owned(),
+            Rule::Applications => format!("raise the maxapplications of {path} to {needed}"),
+            Rule::Holder(name) | Rule::HolderApplications(name) => {
+                format!("raise the limit of {name} to {needed}")
+            }
+            Rule::Guarded if refusal.limit == 0 => "make the job preemptible".to_owned(),
+            Rule::Guarded => {
+                format!("make the job preemptible, or raise the guarantee to {needed}")
+            }
+            Rule::Controllers => format!("raise controller.limit in {path}"),
+            Rule::Revocable => format!("raise slack.limit in {path}"),
+        };
+        let counts_jobs = matches!(
+            refusal.rule,
+            Rule::Applications | Rule::HolderApplications(_)
+        );
+        let remedy = match (refusal.asked > refusal.limit, counts_jobs) {
+            (true, _) => change,
+            (false, true) => format!("let one of the running jobs end, or {change}"),
+            (false, false) => format!(
+                "free {} in {path}, or {change}",
+                refusal.show(refusal.excess())
+            ),
+        };
+        let weight = |amounts: &Amounts| amounts[refusal.measure] as f64;
+        let mut ends: Vec<_> = match counts_jobs {
+            true => (holdings(runs(), queues, weight, usize::MAX).iter())
+                .filter_map(|it| Some((it.until?, 1)))
+                .collect(),
+            false => runs()
+                .filter_map(|it| Some((it.end()?, it.account.size[refusal.measure])))
+                .collect(),
+        };
+        ends.sort_unstable();
+        let mut excess = refusal.excess();
+        let enough = ends.into_iter().find(|(_, amount)| {
+            excess -= amount;
+            excess <= 0
+        });
+        Why {
+            holders: holdings(runs(), queues, weight, MAX_HOLDERS),
+            expected_start: enough.map(|(end, _)| end),
+            ..because(
+                record,
+                Blocker::QueueLimit,
+                refusal.describe(queues),
+                remedy,
+            )
+        }
+    }
+
+    fn behind(&self, record: &JobRecord, holder: &JobKey) -> Why {
+        let (id, other, reservation) = (record.key.id(), holder.id(), self.reservations.of(holder));
+        let is_same_queue = reservation.is_some_and(|it| {
+            self.ledger.queues[it.unit.account.leaf].path == record.membership.queue
+        });
+        let overtake = match is_same_queue {
+            true => format!("muster job move {id} -before {other}"),
+            false => format!("give it a higher priority than {other} has"),
+        };
+        let start = reservation.and_then(|it| it.start);
+        let window = start
+            .map(|it| (it - self.ledger.now).0 / 1_000_000_000)
+            .filter(|it| *it > 1);
+        let remedy = match window.map(|it| muster_model::time::Span::seconds(it * 9 / 10)) {
+            Some(limit) => format!(
+                "set max_run_duration to {limit} or less, so that it ends before then; or {overtake}"
+            ),
+            None => overtake,
+        };
+        let holders = reservation.map(|it| Holding {
+            namespace: holder.namespace().to_owned(),
+            job: other.to_owned(),
+            queue: self.ledger.queues[it.unit.account.leaf].path.clone(),
+            runs: 0,
+            holds: it.unit.size.to_quota(),
+            until: start
+                .zip(it.unit.duration())
+                .map(|(start, duration)| start + duration),
+        });
+        let reason = format!(
+            "the room that it fits in is reserved for job {other:?}, which is ahead of it in line"
+        );
+        Why {
+            expected_start: holders.as_ref().and_then(|it| it.until),
+            holders: holders.into_iter().collect(),
+            ..because(record, Blocker::Line, reason, remedy)
+        }
+    }
+
+    fn short_of_room(
+        &mut self,
+        record: &JobRecord,
+        unit: &Arc<Unit>,
+        is_hopeless: bool,
+        ahead: u32,
+    ) -> Why {
+        let finding = examine(unit, is_hopeless, &mut self.ledger);
+        let expected_start = match self.reservations.of(&record.key) {
+            Some(reservation) => reservation.start,
+            None if is_hopeless => None,
+            None => self.expected_start(unit, ahead),
+        };
+        let runs = finding
+            .slots
+            .iter()
+            .flat_map(|slot| self.ledger.runs(*slot));
+        let measure = finding.measure;
+        Why {
+            holders: holdings(
+                runs,
+                &self.ledger.queues,
+                |it| it[measure] as f64,
+                MAX_HOLDERS,
+            ),
+            expected_start,
+            ..because(record, finding.blocker, finding.reason, finding.remedy)
+        }
+    }
+
+    /// Plays the leaf's line forward in order, if everything in it has a time limit.
+    fn expected_start(&mut self, unit: &Arc<Unit>, ahead: u32) -> Option<Timestamp> {
+        const MAX_AHEAD: u32 = 200;
+        (ahead <= MAX_AHEAD && !self.ledger.timed().is_empty()).then_some(())?;
+        let line = self
+            .order
+            .line(unit.account.leaf)
+            .take_while(|(turn, _)| turn.job != unit.account.key);
+        let wants = line
+            .flat_map(|(_, waiting)| &waiting.wants)
+            .filter(|it| it.lacks_only_room());
+        let units = wants.flat_map(|it| std::iter::repeat_n(&it.unit, it.units as usize));
+        let units: Vec<_> = units.take(MAX_AHEAD as usize + 1).chain([unit]).collect();
+        (units.len() <= MAX_AHEAD as usize + 1).then_some(())?;
+        crate::place::forecast(&units, &mut self.ledger)
+    }
+
+    /// For a job that does not wait for room.
+    fn out_of_line(&self, record: &JobRecord) -> Why {
+        let because = |blocker, reason: &str, remedy: &str| {
+            because(record, blocker, reason.into(), remedy.into())
+        };
+        let live = || {
+            self.state
+                .allocations()
+                .of_job(&record.key)
+                .filter(|it| it.is_live())
+        };
+        let launching: Vec<_> = live()
+            .filter(|it| it.run_state() == RunState::Launching)
+            .collect();
+        let awaited = launching
+            .iter()
+            .flat_map(|it| it.origin().waits_for.iter().chain(&it.origin().previous));
+        let awaited = awaited
+            .filter_map(|id| self.state.allocations().get(*id))
+            .filter(|it| !it.has_ended());
+        let mut open = self.state.evaluations().open_of_job(&record.key);
+        if let Some(other) = awaited.min_by_key(|it| it.name()) {
+            let reason = format!("it is placed, and starts when {} has stopped", other.name());
+            because(Blocker::Delay, &reason, "")
+        } else if let Some(slow) = launching
+            .iter()
+            .find(|it| it.awaits_gang() && !it.progress().prepared)
+        {
+            let reason = format!(
+                "it is placed, and its gang waits for {} to be prepared",
+                slow.name()
+            );
+            because(
+                Blocker::Delay,
+                &reason,
+                &format!("see muster alloc status {}", slow.id().short()),
+            )
+        } else if let Some(eval) = open.next() {
+            let reason = match eval.wait_until {
+                Some(_) => format!("it is looked at again after a delay ({})", eval.trigger),
+                None => "the scheduler is working on it".to_owned(),
+            };
+            Why {
+                expected_start: eval.wait_until,
+                ..because(Blocker::Delay, &reason, "")
+            }
+        } else if let Some(first) = launching.first() {
+            let remedy = format!("see muster alloc status {}", first.id().short());
+            because(
+                Blocker::Delay,
+                "it is placed, and its node has yet to start it",
+                &remedy,
+            )
+        } else if let Some(misfit) = super::misfit(&self.state, record.job())
+            .filter(|_| record.status != JobStatus::Dead && live().next().is_none())
+        {
+            because(
+                Blocker::Constraint,
+                &misfit,
+                "change that in the job, or add a node that qualifies",
+            )
+        } else {
+            because(
+                Blocker::Nothing,
+                &format!("it is {}, and nothing of it waits", record.status.as_str()),
+                "",
+            )
+        }
+    }
+}

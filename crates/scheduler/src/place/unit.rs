@@ -1,0 +1,333 @@
+//! What starts whole or not at all: a gang, or one copy of a plain job. Here are the questions about
+//! one that need no scores: whether it fits now, when it will, and whether it ever could.
+
+use std::sync::Arc;
+
+use muster_model::id::AllocId;
+use muster_model::time::{Span, Timestamp};
+
+use super::fit::Need;
+use super::topology::{Residents, Topology};
+use crate::fleet::{Feasible, Slot};
+use crate::ledger::{CPU, Ledger, Run, Seat};
+use crate::queues::{Account, Amounts};
+
+pub(crate) struct Part {
+    pub(crate) need: Need,
+    pub(crate) copies: u32,
+}
+
+pub(crate) struct Unit {
+    /// The hardest to place first.
+    pub(crate) parts: Vec<Part>,
+    pub(crate) account: Arc<Account>,
+    pub(crate) size: Amounts,
+    pub(crate) priority: i32,
+    /// Its job's other runs, where distinctness makes them matter.
+    pub(crate) residents: Residents,
+}
+
+/// A seat for each copy, with the position of its part.
+pub(crate) type Layout = Vec<(usize, Seat)>;
+
+impl Unit {
+    /// The longest of its time limits; `None` if a part has none.
+    pub(crate) fn duration(&self) -> Option<Span> {
+        let mut limits = self
+            .parts
+            .iter()
+            .map(|it| it.need.shape.task_group().max_run_duration);
+        limits.try_fold(Span::ZERO, |longest, limit| Some(longest.max(limit?)))
+    }
+
+    pub(crate) fn copies(&self) -> u32 {
+        self.parts.iter().map(|part| part.copies).sum()
+    }
+
+    /// The sets of nodes that it could be wholly in, the one with least free CPU first.
+    pub(crate) fn domains(&self, ledger: &mut Ledger) -> Vec<Vec<Slot>> {
+        let mut slots = fixedbitset::FixedBitSet::new();
+        for part in &self.parts {
+            slots.union_with(&ledger.fleet.feasible(&part.need.shape.filters).slots);
+        }
+        let Some(column) = self
+            .account
+            .job
+            .gang_domain()
+            .map(|it| ledger.fleet.column(it))
+        else {
+            return vec![slots.ones().collect()];
+        };
+        let mut domains = vec![Vec::new(); column.value_count()];
+        for (slot, value) in slots
+            .ones()
+            .filter_map(|slot| Some((slot, column.at(slot)?)))
+        {
+            domains[value as usize].push(slot);
+        }
+        domains.retain(|slots| !slots.is_empty());
+        let free = &ledger.stock(CPU).free;
+        domains
+            .sort_by_cached_key(|slots| slots.iter().map(|it| i128::from(free[*it])).sum::<i128>());
+        domains
+    }
+
+    /// Which nodes distinctness leaves open to one of its parts.
+    pub(crate) fn open_slots(
+        &self,
+        need: &Need,
+        ledger: &mut Ledger,
+    ) -> impl Fn(Slot) -> bool + use<> {
+        let topology = Topology::new(&need.shape, &self.residents, &mut ledger.fleet);
+        move |slot| topology.broken(slot).next().is_none()
+    }
+
+    /// A quick test that never says no wrongly.
+    pub(crate) fn is_within_free_room(&self, ledger: &Ledger) -> bool {
+        let stops = ledger
+            .queues
+            .job(&self.account.key)
+            .is_some_and(|it| it.runs > 0);
+        stops
+            || self
+                .parts
+                .iter()
+                .all(|it| it.need.is_within_free_room(ledger, it.copies))
+    }
+
+    /// Where it fits as things are, but for its job's stopping runs; or how many of its copies do.
+    pub(crate) fn fit_now(&self, ledger: &mut Ledger) -> Result<(Vec<Slot>, Layout), u32> {
+        let has_runs = ledger
+            .queues
+            .job(&self.account.key)
+            .is_some_and(|it| it.runs > 0);
+        let is_gone = |run: &Run| run.is_stopping() && run.account.key == self.account.key;
+        let mut most = 0;
+        for domain in self.domains(ledger) {
+            match self.fit_among(ledger, &domain, has_runs.then_some(&is_gone)) {
+                Ok(layout) => return Ok((domain, layout)),
+                Err(fitting) => most = most.max(fitting),
+            }
+        }
+        Err(most)
+    }
+
+    /// The same for some nodes, without the runs that are `gone`.
+    pub(crate) fn fit_among(
+        &self,
+        ledger: &mut Ledger,
+        slots: &[Slot],
+        gone: Option<&dyn Fn(&Run) -> bool>,
+    ) -> Result<Layout, u32> {
+        let mut packer = Packer::new(self, ledger);
+        packer.fill_all(ledger, slots, gone);
+        packer.finish(ledger)
+    }
+
+    /// Whether it would fit if everything but system jobs had ended.
+    pub(crate) fn could_ever_fit(&self, ledger: &mut Ledger) -> bool {
+        let domains = self.domains(ledger);
+        (domains.iter()).any(|slots| self.fit_among(ledger, slots, Some(&may_end)).is_ok())
+    }
+
+    /// The earliest time at which time limits give it room, and that room. It is on nodes that are
+    /// busy now where it can be, which leaves most for others meanwhile.
+    pub(crate) fn earliest(&self, ledger: &mut Ledger) -> Option<(Timestamp, Layout)> {
+        let domains = self.domains(ledger);
+        let mut domain_of = vec![None; ledger.fleet.width()];
+        for (number, slots) in domains.iter().enumerate() {
+            slots
+                .iter()
+                .for_each(|slot| domain_of[*slot] = Some(number));
+        }
+        let mut endings = vec![Vec::new(); domains.len()];
+        for &(end, slot, id) in ledger.timed() {
+            if let Some(number) = domain_of[slot] {
+                endings[number].push((end.max(ledger.now), slot, id));
+            }
+        }
+        let each = domains.iter().zip(endings);
+        each.filter_map(|(slots, endings)| self.earliest_among(ledger, slots, &endings))
+            .min_by_key(|(start, _)| *start)
+    }
+
+    fn earliest_among(
+        &self,
+        ledger: &mut Ledger,
+        slots: &[Slot],
+        endings: &[(Timestamp, Slot, AllocId)],
+    ) -> Option<(Timestamp, Layout)> {
+        let (mut packer, mut lifted, mut start) =
+            (Packer::new(self, ledger), Vec::new(), ledger.now);
+        packer.fill_all(ledger, slots, None);
+        for &(end, slot, id) in endings {
+            if packer.is_done() && end > start {
+                break;
+            }
+            start = end;
+            ledger.lift(slot, |run| run.id == id, &mut lifted);
+            packer.fill(ledger, slot);
+        }
+        let layout = packer.finish(ledger).ok().map(|first| {
+            let busy = lifted.iter().rev().map(|(slot, _)| *slot);
+            let order: Vec<_> = busy.chain(slots.iter().copied()).collect();
+            self.fit_among(ledger, &order, None).unwrap_or(first)
+        });
+        ledger.put_back(&lifted);
+        Some((start, layout?))
+    }
+
+    /// Room on the nodes that are closest to having it.
+    pub(crate) fn closest(&self, ledger: &mut Ledger) -> Option<Layout> {
+        let hardest = &self.parts.first()?.need;
+        let layouts = self.domains(ledger).into_iter().filter_map(|mut slots| {
+            let mut packer = Packer::new(self, ledger);
+            packer.fill_all(ledger, &slots, None);
+            let missing: u32 = packer.left.iter().sum();
+            slots.sort_by_cached_key(|slot| hardest.shortfall(ledger, *slot).to_bits());
+            packer.fill_all(ledger, &slots, Some(&may_end));
+            let afresh = |ledger| self.fit_among(ledger, &slots, Some(&may_end));
+            Some((
+                missing,
+                packer.finish(ledger).or_else(|_| afresh(ledger)).ok()?,
+            ))
+        });
+        Some(layouts.min_by_key(|(missing, _)| *missing)?.1)
+    }
+}
+
+/// When the last of some units would start if they started in order, and everything ran to its time
+/// limit. Leaves the ledger as it was.
+pub(crate) fn forecast(units: &[&Arc<Unit>], ledger: &mut Ledger) -> Option<Timestamp> {
+    let mut endings: Vec<_> = ledger.timed().iter().rev().copied().collect();
+    let (mut time, mut lifted) = (ledger.now, Vec::new());
+    let mut seated: Vec<(Option<Timestamp>, Seat)> = Vec::new();
+    let all_start = units.iter().all(|unit| {
+        loop {
+            if unit.is_within_free_room(ledger)
+                && let Ok((_, layout)) = unit.fit_now(ledger)
+            {
+                let end = unit.duration().map(|duration| time + duration);
+                layout
+                    .iter()
+                    .for_each(|(_, seat)| ledger.set_occupied(seat, true));
+                seated.extend(layout.into_iter().map(|(_, seat)| (end, seat)));
+                return true;
+            }
+            let ends = seated.iter().filter_map(|(end, _)| *end);
+            let Some(next) = ends.chain(endings.last().map(|it| it.0)).min() else {
+                return false;
+            };
+            time = time.max(next);
+            while let Some((_, slot, id)) = endings.pop_if(|it| it.0 <= time) {
+                ledger.lift(slot, |run| run.id == id, &mut lifted);
+            }
+            for (_, seat) in seated.extract_if(.., |(end, _)| end.is_some_and(|it| it <= time)) {
+                ledger.set_occupied(&seat, false);
+            }
+        }
+    });
+    seated
+        .iter()
+        .for_each(|(_, seat)| ledger.set_occupied(seat, false));
+    ledger.put_back(&lifted);
+    all_start.then_some(time)
+}
+
+fn may_end(run: &Run) -> bool {
+    run.template.job.job_type() != muster_model::job::JobType::System
+}
+
+/// Seats a unit's copies on one node after another, as many on each as fit.
+struct Packer<'a> {
+    unit: &'a Unit,
+    /// These three are by part.
+    feasible: Vec<Arc<Feasible>>,
+    topologies: Vec<Option<Topology>>,
+    left: Vec<u32>,
+    layout: Layout,
+    lifted: Vec<(Slot, usize)>,
+}
+
+impl<'a> Packer<'a> {
+    fn new(unit: &'a Unit, ledger: &mut Ledger) -> Self {
+        let (shapes, fleet) = (
+            unit.parts.iter().map(|it| &it.need.shape),
+            &mut ledger.fleet,
+        );
+        Self {
+            unit,
+            feasible: shapes
+                .clone()
+                .map(|it| fleet.feasible(&it.filters))
+                .collect(),
+            topologies: shapes
+                .map(|it| {
+                    (!it.distinct.is_empty()).then(|| Topology::new(it, &unit.residents, fleet))
+                })
+                .collect(),
+            left: unit.parts.iter().map(|part| part.copies).collect(),
+            layout: Layout::new(),
+            lifted: Vec::new(),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        self.left.iter().all(|left| *left == 0)
+    }
+
+    fn fill_all(
+        &mut self,
+        ledger: &mut Ledger,
+        slots: &[Slot],
+        gone: Option<&dyn Fn(&Run) -> bool>,
+    ) {
+        for &slot in slots {
+            if self.is_done() {
+                return;
+            }
+            let mut parts = self.unit.parts.iter();
+            if let Some(gone) =
+                gone.filter(|_| parts.any(|it| it.need.is_within_node(ledger, slot)))
+            {
+                ledger.lift(slot, gone, &mut self.lifted);
+            }
+            self.fill(ledger, slot);
+        }
+    }
+
+    fn fill(&mut self, ledger: &mut Ledger, slot: Slot) {
+        let parts = &self.unit.parts;
+        for (position, part) in parts.iter().enumerate() {
+            while self.left[position] > 0
+                && self.feasible[position].slots.contains(slot)
+                && (self.topologies[position].as_ref())
+                    .is_none_or(|it| it.broken(slot).next().is_none())
+                && let Some(seat) = part.need.seat(ledger, slot)
+            {
+                ledger.set_occupied(&seat, true);
+                self.layout.push((position, seat));
+                self.left[position] -= 1;
+                for (other, topology) in parts.iter().zip(&mut self.topologies) {
+                    match topology {
+                        Some(it) if other.need.shape.group == part.need.shape.group => {
+                            it.add(slot, 1)
+                        }
+                        Some(it) => it.add_sibling(slot),
+                        None => (),
+                    }
+                }
+            }
+        }
+    }
+
+    /// Leaves the ledger as it was. Fails with the number of copies that were seated.
+    fn finish(self, ledger: &mut Ledger) -> Result<Layout, u32> {
+        (self.layout.iter()).for_each(|(_, seat)| ledger.set_occupied(seat, false));
+        ledger.put_back(&self.lifted);
+        match self.is_done() {
+            true => Ok(self.layout),
+            false => Err(crate::count_of(self.layout.len())),
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Starting a job's asks: past the rules of its queue and the reservations of others, onto nodes,
+//! and if need be by reclaiming.
+
+mod copies;
+mod eviction;
+mod whole;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::allocation::{StopReason, Template};
+use muster_model::id::{DeploymentId, EvalId, JobKey};
+use muster_model::metrics::Metrics;
+use muster_model::queue::Quota;
+use muster_model::time::Timestamp;
+use muster_state::JobRecord;
+
+use crate::ask::{Ask, Wish};
+use crate::count_of;
+use crate::ledger::Ledger;
+use crate::place::{Dice, Need, Part, Placer, Tenant, Unit};
+use crate::queues::{Account, Amounts, QueueId, Queues, Standing};
+use crate::reservations::Reservations;
+use crate::shape::Shape;
+use crate::waiting::{Obstacle, Want};
+
+/// What one turn works with.
+pub(crate) struct Round<'a> {
+    pub(crate) ledger: &'a mut Ledger,
+    pub(crate) dice: &'a mut Dice,
+    pub(crate) reservations: &'a mut Reservations,
+    /// Since when the job has waited; now, if it has not.
+    pub(crate) since: Timestamp,
+    /// How many other leaves, or jobs of a fair leaf, want a turn.
+    pub(crate) rivals: usize,
+}
+
+pub(crate) struct Starter {
+    pub(crate) tenant: Tenant,
+    record: Arc<JobRecord>,
+    eval: EvalId,
+    pub(crate) leaf: QueueId,
+    /// What could not start.
+    pub(crate) wants: Vec<Want>,
+    /// The same by group, for the job's evaluation.
+    pub(crate) failures: BTreeMap<String, Metrics>,
+}
+
+impl Starter {
+    pub(crate) fn new(
+        tenant: Tenant,
+        record: Arc<JobRecord>,
+        eval: EvalId,
+        queues: &mut Queues,
+    ) -> Self {
+        Self {
+            leaf: queues.leaf_of(record.job().pool(), &record.membership),
+            tenant,
+            record,
+            eval,
+            wants: Vec::new(),
+            failures: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn template(
+        &self,
+        shape: &Shape,
+        deployment: Option<DeploymentId>,
+        ledger: &mut Ledger,
+    ) -> Template {
+        Template {
+            key: self.record.key.clone(),
+            job: shape.job.clone(),
+            group: shape.group,
+            membership: self.record.membership.clone(),
+            priority: self.record.set_priority,
+            roster: None,
+            claimed_at: Quota::new(),
+            demand: shape.demand.clone(),
+            oversubscribed: self.tenant.policy.oversubscribes,
+            eval: self.eval,
+            deployment,
+            metrics: ledger.fleet.feasible(&shape.filters).metrics.clone(),
+        }
+    }
+
+    /// What could not start adds this to its queue's demand.
+    pub(crate) fn demand(&self, queues: &Queues) -> Amounts {
+        let each = self.wants.iter().map(|want| want.demand(queues));
+        each.fold(Amounts::default(), |sum, amounts| sum + amounts)
+    }
+
+    /// `parts` pairs each ask's template with its shape and its number of copies in the unit.
+    fn unit<'a>(
+        &self,
+        parts: impl Iterator<Item = (&'a Arc<Template>, &'a Arc<Shape>, usize)>,
+        ledger: &mut Ledger,
+    ) -> Option<Arc<Unit>> {
+        let (mut account, mut size) = (None, Amounts::default());
+        let parts = parts.map(|(template, shape, copies)| {
+            let (own, copies) = (ledger.queues.account(template), count_of(copies));
+            size += own.size * copies.into();
+            account.get_or_insert(own);
+            let need = Need::new(shape.clone(), ledger);
+            Part { need, copies }
+        });
+        let parts: Vec<_> = parts.collect();
+        let is_distinct = parts
+            .iter()
+            .any(|part| !part.need.shape.distinct.is_empty());
+        Some(Arc::new(Unit {
+            parts,
+            account: account?,
+            size,
+            priority: self.tenant.claimant.priority,
+            residents: is_distinct
+                .then(|| self.tenant.residents.clone())
+                .unwrap_or_default(),
+        }))
+    }
+
+    /// Finds out what keeps some units from starting. `holder` has room reserved that was off limits.
+    fn want(
+        &self,
+        unit: Arc<Unit>,
+        next: &[&Wish],
+        units: usize,
+        holder: Option<JobKey>,
+        round: &mut Round<'_>,
+    ) -> Want {
+        let ledger = &mut *round.ledger;
+        let is_pinned = next.iter().any(|wish| wish.node.is_some());
+        let mut want = Want {
+            need: less_credit(unit.size, next.iter().copied(), &unit.account, ledger),
+            units: count_of(units),
+            replaces: next.iter().any(|wish| wish.frees_room()) || !self.tenant.stopping.is_empty(),
+            is_exempt: next.iter().any(|wish| is_exempt(wish)),
+            obstacle: Obstacle::Room,
+            hopeless_in: (!is_pinned && !unit.could_ever_fit(ledger))
+                .then_some(ledger.fleet_revision),
+            unit,
+        };
+        if let Some(refusal) = ledger.queues.refusal(&want.unit.account, &want.need) {
+            want.obstacle = Obstacle::Rule(refusal);
+        } else if let Some(holder) =
+            holder.filter(|_| want.has_room(&self.tenant.claimant, ledger, None))
+        {
+            want.obstacle = Obstacle::Reserved(holder);
+        }
+        want
+    }
+
+    /// A want's rights to reclaim, by entitlements that count it as demand.
+    fn standing(&self, want: &Want, round: &mut Round<'_>) -> Option<Standing> {
+        let (now, queues) = (round.ledger.now, &mut round.ledger.queues);
+        let has_waited = now >= round.since + queues[self.leaf].properties.preemption_delay();
+        ((has_waited && queues.is_guaranteed(self.leaf)) || queues.has_exposed_leaf())
+            .then_some(())?;
+        let demand = self.demand(queues) + want.demand(queues);
+        queues.set_pending(&self.record.key, Some((self.leaf, demand)));
+        queues.refresh();
+        want.standing(round.ledger, round.since)
+    }
+
+    /// The template of work that starts by a claim.
+    fn claiming(&self, template: &Template, queues: &Queues) -> Arc<Template> {
+        let entitlement = queues[self.leaf].entitlement;
+        Arc::new(Template {
+            claimed_at: crate::queues::to_quota(entitlement.positive()),
+            ..template.clone()
+        })
+    }
+
+    /// Notes for the evaluation that an ask's copies could not start.
+    fn record_failure(
+        &mut self,
+        ask: &Ask,
+        template: &Template,
+        obstacle: &Obstacle,
+        ledger: &mut Ledger,
+    ) -> &mut Metrics {
+        let group = ask.shape.task_group().name();
+        let is_first = !self.failures.contains_key(group);
+        let metrics = self.failures.entry(group.to_owned());
+        let metrics = metrics.or_insert_with(|| Metrics::clone(&template.metrics));
+        metrics.coalesced_failures += count_of(ask.copies.len()) - u32::from(is_first);
+        match obstacle {
+            Obstacle::Rule(refusal) => metrics.held = Some(refusal.describe(&ledger.queues)),
+            Obstacle::Reserved(job) => {
+                metrics.held = Some(format!(
+                    "the room that it fits in is reserved for job {:?}",
+                    job.id()
+                ));
+            }
+            Obstacle::Room => {
+                let placer = Placer::new(ledger, &mut self.tenant, ask.shape.clone());
+                for (position, wish) in ask.copies.iter().enumerate() {
+                    if (is_first && position == 0) || wish.node.is_some() {
+                        placer.explain(wish.node, metrics);
+                    }
+                }
+            }
+        }
+        metrics
+    }
+}
+
+/// It has its own node or brings its own room.
+fn is_exempt(wish: &Wish) -> bool {
+    wish.node.is_some() || wish.frees_room()
+}
+
+/// What some wishes add to their queue. Each starts only after its predecessor has ended, and so may
+/// count on that one's share, unless somebody has evicted it for that share.
+fn less_credit<'a>(
+    size: Amounts,
+    wishes: impl Iterator<Item = &'a Wish>,
+    account: &Account,
+    ledger: &Ledger,
+) -> Amounts {
+    let predecessors = wishes.filter_map(|wish| Some(&wish.succeeds.as_ref()?.previous));
+    let runs = predecessors
+        .filter(|it| !it.progress().stop.is_some_and(StopReason::is_eviction))
+        .filter_map(|it| ledger.find(it.node(), it.id()))
+        .map(|(slot, position)| &ledger.runs(slot)[position].account);
+    runs.filter(|it| it.leaf == account.leaf)
+        .fold(size, |need, it| need - it.size)
+}
+
+pub(crate) fn by_version(template: &Template) -> Template<u64> {
+    template.with_job(template.job.version())
+}

@@ -1,0 +1,59 @@
+//! Questions for the planner, which it answers between two plans.
+
+use std::sync::Mutex;
+
+use muster_scheduler::Planner;
+use tokio::sync::{Semaphore, oneshot};
+
+use crate::locking::Lock;
+
+/// More than this many at a time are turned away. Only one is with the planner, so that they cannot
+/// keep it from planning.
+const MAX_WAITING: usize = 256;
+
+pub(super) type Question = Box<dyn FnOnce(&mut Planner) + Send>;
+type Courier = Box<dyn Fn(Question) + Send>;
+
+pub(crate) enum Unanswered {
+    NoPlanner,
+    TooMany,
+}
+
+pub(crate) struct Inquiries {
+    /// That of the last planner that there was.
+    courier: Mutex<Option<Courier>>,
+    places: Semaphore,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Default for Inquiries {
+    fn default() -> Self {
+        Self {
+            courier: Mutex::default(),
+            places: Semaphore::new(MAX_WAITING),
+            turn: tokio::sync::Mutex::default(),
+        }
+    }
+}
+
+impl Inquiries {
+    /// A question that the courier cannot deliver is to be dropped.
+    pub(super) fn send_by(&self, courier: impl Fn(Question) + Send + 'static) {
+        *self.courier.locked() = Some(Box::new(courier));
+    }
+
+    /// The planner has by then seen every write that was answered before this call.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Planner) -> T + Send + 'static,
+    ) -> Result<T, Unanswered> {
+        let _place = self.places.try_acquire().map_err(|_| Unanswered::TooMany)?;
+        let (_turn, (reply, answer)) = (self.turn.lock().await, oneshot::channel());
+        let question: Question = Box::new(move |planner| drop(reply.send(question(planner))));
+        match &*self.courier.locked() {
+            Some(courier) => courier(question),
+            None => return Err(Unanswered::NoPlanner),
+        }
+        answer.await.map_err(|_| Unanswered::NoPlanner)
+    }
+}

@@ -1,0 +1,240 @@
+//! Queues, the order of waiting jobs, and what the scheduler can say about both.
+
+use axum::response::Response;
+use muster_api::view::{MoveRequest, PriorityRequest, QueueFile, QueuesApplied};
+use muster_jobspec::{Source, parse_queues};
+use muster_model::acl::Capability::ReadJob;
+use muster_model::acl::Level;
+use muster_model::allocation::Allocation;
+use muster_model::id::{JobKey, NodeId};
+use muster_model::queue::report::{Holding, RunState};
+use muster_model::queue::{QueuePath, Submitter};
+use muster_scheduler::Planner;
+use muster_scheduler::explain::{cheapest_to_vacate, run_report};
+use muster_state::Command;
+
+use super::call::{Call, Scope, Verb};
+use super::gate::Gate;
+use super::list::{self, Cursor};
+use super::{Error, Result, jobs};
+use crate::access::Rule;
+use crate::duties::Unanswered;
+use crate::store::{Topic, now};
+
+pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
+    match (gate.verb(), rest) {
+        (Verb::Get, []) => tree(gate.allow(Rule::Somewhere(ReadJob))?).await,
+        (Verb::Get, ["config"]) => file(&gate.allow(Rule::Operator(Level::Read))?),
+        (Verb::Put, ["config"]) => apply(gate.allow(Rule::Operator(Level::Write))?).await,
+        (_, [] | ["config"]) => Err(Error::wrong_method()),
+        _ => Err(Error::no_route()),
+    }
+}
+
+/// Who queues take a call to be from.
+pub(super) fn submitter(call: &Call) -> Submitter {
+    let caller = call.caller();
+    Submitter {
+        user: if caller.is_authenticated() {
+            caller.user().into()
+        } else {
+            String::new()
+        },
+        groups: caller.groups().map(str::to_owned).collect(),
+    }
+}
+
+async fn ask<T: Send + 'static>(
+    call: &Call,
+    question: impl FnOnce(&mut Planner) -> T + Send + 'static,
+) -> Result<T> {
+    call.api
+        .inquiries
+        .ask(question)
+        .await
+        .map_err(|why| match why {
+            Unanswered::NoPlanner => Error::no_leader(None),
+            Unanswered::TooMany => Error::overloaded("questions for the scheduler"),
+        })
+}
+
+async fn tree(call: Call) -> Result<Response> {
+    let index = call.state().index();
+    Ok(call.answer(index, &ask(&call, Planner::queue_reports).await?))
+}
+
+fn file(call: &Call) -> Result<Response> {
+    let config = call.state().queues().clone();
+    let (source, modify_index) = (config.source.clone(), config.modify_index);
+    let name = "queues.yaml".to_owned();
+    Ok(call.answer(
+        modify_index.max(1),
+        &QueueFile {
+            name,
+            source,
+            modify_index,
+        },
+    ))
+}
+
+async fn apply(mut call: Call) -> Result<Response> {
+    let (file, is_dry_run): (QueueFile, _) = (call.body().await?, call.flag("dry_run")?);
+    let name = Some(file.name).filter(|name| !name.is_empty());
+    let source = Source::new(name.unwrap_or_else(|| "queues.yaml".into()), file.source);
+    let parsed = call.compute(move || parse_queues(&source)).await?;
+    let (config, warnings) = parsed.map_err(|error| Error::bad_request(error.to_plain_text()))?;
+    let mut answer = QueuesApplied {
+        warnings,
+        ..QueuesApplied::default()
+    };
+    if is_dry_run {
+        answer.index = call.state().index();
+        let both = move |planner: &mut Planner| {
+            (planner.queue_reports(), planner.queue_reports_under(config))
+        };
+        (answer.before, answer.after) = ask(&call, both).await?;
+    } else {
+        answer.index = call
+            .write(Command::SetQueues(Box::new(config)))
+            .await?
+            .index;
+    }
+    Ok(call.answer(answer.index, &answer))
+}
+
+/// How much others have is no secret, but the names of their jobs are.
+fn conceal(holdings: &mut [Holding], scope: &Scope) {
+    for holding in holdings
+        .iter_mut()
+        .filter(|it| !scope.includes(&it.namespace))
+    {
+        (holding.namespace, holding.job) = Default::default();
+    }
+}
+
+pub(super) async fn status(call: Call, name: &str) -> Result<Response> {
+    let path = match name {
+        _ if name == QueuePath::recovery().as_str() => QueuePath::recovery(),
+        _ => QueuePath::parse(name).map_err(Error::bad_request)?,
+    };
+    let (index, partition) = (
+        call.state().index(),
+        call.text("partition").map(str::to_owned),
+    );
+    let missing = Error::not_found(&format!("queue \"{path}\""));
+    let status = ask(&call, move |planner| {
+        planner.queue_status(partition.as_deref(), &path)
+    });
+    let (mut status, scope) = (status.await?.ok_or(missing)?, call.scope().everywhere());
+    conceal(&mut status.running, &scope);
+    status.victims.retain(|it| scope.includes(&it.namespace));
+    for gang in status
+        .pending
+        .iter_mut()
+        .filter(|it| !scope.includes(&it.namespace))
+    {
+        (gang.namespace, gang.job, gang.reason) = Default::default();
+    }
+    Ok(call.answer(index, &status))
+}
+
+pub(super) async fn why(call: Call, job: JobKey) -> Result<Response> {
+    let index = call.state().index();
+    let why = ask(&call, move |planner| planner.why(&job, now())).await?;
+    let mut why = why.ok_or_else(|| Error::not_found("job"))?;
+    conceal(&mut why.holders, &call.scope().everywhere());
+    Ok(call.answer(index, &why))
+}
+
+/// Going ahead of others is for those who administer the queue.
+pub(super) async fn move_job(mut call: Call, job: JobKey) -> Result<Response> {
+    let MoveRequest { before, first } = call.body().await?;
+    if first != before.is_empty() {
+        return Err(Error::bad_request("give either Before or First"));
+    }
+    let state = call.state();
+    let is_admin = state.job(&job).is_some_and(|record| {
+        let (config, submitter) = (state.queues(), submitter(&call));
+        let partition = &config.partitions[config.partition_of(record.job().pool())];
+        (partition.lineage(&record.membership.queue)).any(|it| it.admin_acl.allows(&submitter))
+    });
+    if !is_admin {
+        call.require(Rule::Operator(Level::Write))?;
+    }
+    let before = (!first).then(|| JobKey::new(job.namespace(), &before));
+    reorder(&call, Command::MoveJob { job, before }).await
+}
+
+pub(super) async fn set_priority(mut call: Call, job: JobKey) -> Result<Response> {
+    let PriorityRequest { priority } = call.body().await?;
+    let max = call.api.config.jobs.max_priority;
+    if !(1..=max).contains(&priority) {
+        return Err(Error::bad_request(format!(
+            "priority must be from 1 to {max}"
+        )));
+    }
+    reorder(&call, Command::SetPriority { job, priority }).await
+}
+
+async fn reorder(call: &Call, command: Command) -> Result<Response> {
+    let outcome = call.write(command).await.map_err(Error::blaming_request)?;
+    Ok(jobs::respond(call, &outcome, String::new()))
+}
+
+pub(super) async fn cheapest(call: Call) -> Result<Response> {
+    let state = call.state();
+    let index = state.index();
+    Ok(call.answer(
+        index,
+        &call
+            .compute(move || cheapest_to_vacate(&state, now()))
+            .await?,
+    ))
+}
+
+pub(super) async fn runs(call: Call) -> Result<Response> {
+    let unknown = |word: &str| {
+        let known = "launching, running, stopping, orphaned, succeeded, failed, killed or lost";
+        Error::bad_request(format!("state {word:?} is not {known}"))
+    };
+    let states = call
+        .all("state")
+        .flat_map(|it| it.split(','))
+        .filter(|it| !it.is_empty());
+    let states = states.map(|word| RunState::from_word(word).ok_or_else(|| unknown(word)));
+    let states = states.collect::<Result<Vec<_>>>()?;
+    let queue = call
+        .text("queue")
+        .map(QueuePath::parse)
+        .transpose()
+        .map_err(Error::bad_request)?;
+    let (job, node) = (
+        call.text("job").map(str::to_owned),
+        call.parsed::<NodeId>("node")?,
+    );
+    let (ids, scope) = (
+        Cursor::of(&call)?.ids(muster_model::id::AllocId::with_prefix(call.prefix()))?,
+        call.scope(),
+    );
+    let is_wanted = move |run: &Allocation| {
+        scope.covers(run.key())
+            && (states.is_empty() || states.contains(&run.run_state()))
+            && queue
+                .as_ref()
+                .is_none_or(|it| run.template.membership.queue.is_within(it.as_str()))
+            && job.as_ref().is_none_or(|it| it == run.key().id())
+            && node.is_none_or(|it| it == run.node())
+    };
+    let rows = list::rows(move |state| {
+        ids.walk(|ids| {
+            state
+                .allocations()
+                .range(ids)
+                .filter(move |it| is_wanted(it))
+        })
+    });
+    let reading = call
+        .read(Topic::Allocations, |state| state.indexes().allocations)
+        .await?;
+    list::answer(&call, reading, rows, |_, it| run_report(it)).await
+}

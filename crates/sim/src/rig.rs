@@ -1,0 +1,143 @@
+//! The production state machine and planner, with no log between them and on a clock that is set.
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::job::{Job, Task, TaskGroup, TaskResources};
+use muster_model::node::{Fingerprint, SecretHash};
+use muster_model::time::Timestamp;
+use muster_scheduler::Planner;
+use muster_state::{Change, Command, Delta, Entry, State};
+
+use crate::Error;
+
+const TERM: u64 = 1;
+const MAX_TRACE_BYTES: u64 = 1 << 30;
+
+pub(crate) struct Rig {
+    state: Arc<State>,
+    planner: Planner,
+    pub(crate) now: Timestamp,
+}
+
+impl Rig {
+    pub(crate) fn new(
+        nodes: impl Iterator<Item = Fingerprint>,
+        now: Timestamp,
+    ) -> Result<Self, Error> {
+        let state = Arc::new(State::new());
+        let planner = Planner::new(state.clone(), TERM, [0; 32]);
+        let mut rig = Self {
+            state,
+            planner,
+            now,
+        };
+        for node in nodes {
+            let (fingerprint, secret_hash) = (Arc::new(node), SecretHash::default());
+            rig.apply(Command::RegisterNode {
+                fingerprint,
+                secret_hash,
+            })?;
+        }
+        Ok(rig)
+    }
+
+    pub(crate) fn apply(&mut self, command: Command) -> Result<Vec<Change>, Error> {
+        let plan = match &command {
+            Command::Plan(plan) => Some(plan.clone()),
+            _ => None,
+        };
+        let (index, mut changes) = (self.state.index() + 1, Vec::new());
+        let entry = Entry {
+            time: self.now,
+            seed: [index << 32, index],
+            command,
+        };
+        Arc::make_mut(&mut self.state).apply(index, TERM, entry, &mut changes)?;
+        self.planner.observe(
+            &self.state,
+            &changes,
+            plan.as_deref().map(|plan| (plan, None)),
+        );
+        Ok(changes)
+    }
+
+    /// Lets the planner do all that it has to, and returns what it started.
+    pub(crate) fn schedule(&mut self) -> Result<Vec<Arc<Allocation>>, Error> {
+        let mut started = Vec::new();
+        while let Some(plan) = self.planner.next_plan(self.now) {
+            for change in self.apply(Command::Plan(plan))? {
+                if let Change::Allocation(Delta::Created(allocation)) = change {
+                    started.push(allocation);
+                }
+            }
+        }
+        Ok(started)
+    }
+}
+
+/// A canonical batch job of one group of one task.
+pub(crate) fn batch_job(id: usize, cpu: i64, memory_mb: i64) -> Job {
+    let task = Task {
+        name: "task".into(),
+        driver: "exec".into(),
+        ..Task::default()
+    };
+    let group = TaskGroup {
+        name: Some("group".into()),
+        tasks: vec![task],
+        ..TaskGroup::default()
+    };
+    let mut job = Job {
+        id: Some(id.to_string()),
+        job_type: Some("batch".into()),
+        groups: vec![group],
+        ..Job::default()
+    };
+    job.canonicalize();
+    job.groups[0].tasks[0].resources = Some(
+        TaskResources {
+            cpu: Some(cpu),
+            memory_mb: Some(memory_mb),
+            ..TaskResources::default()
+        }
+        .into(),
+    );
+    job
+}
+
+/// A trace as UTF-8 with line feeds, however it was saved.
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|it| it.take(MAX_TRACE_BYTES + 1).read_to_end(&mut bytes));
+    let fault = |problem: String| Error::File {
+        path: path.to_owned(),
+        problem,
+    };
+    if read.map_err(|error| fault(error.to_string()))? as u64 > MAX_TRACE_BYTES {
+        return Err(fault("it is larger than the limit of 1 GiB".into()));
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(
+            &bytes
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(unit)
+                .collect::<Vec<_>>(),
+        )
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(&bytes).into_owned(),
+    };
+    Ok(text
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
+        .replace('\r', "\n"))
+}

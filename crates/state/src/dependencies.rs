@@ -1,0 +1,91 @@
+//! Jobs that start only after others have succeeded.
+
+use std::collections::BTreeMap;
+
+use muster_model::allocation::ClientStatus;
+use muster_model::id::JobKey;
+use muster_model::job::Job;
+
+use crate::{JobRecord, JobStatus, State};
+
+/// What became of a job, for those that depend on it.
+pub(crate) enum Fate {
+    Open,
+    Succeeded,
+    /// Completes a sentence about the job.
+    Failed(&'static str),
+}
+
+impl State {
+    pub(crate) fn fate(&self, record: &JobRecord) -> Fate {
+        if record.status != JobStatus::Dead {
+            return Fate::Open;
+        }
+        if record.job().is_stopped() {
+            return Fate::Failed("was stopped");
+        }
+        let mut last_runs = self.allocations.of_job(&record.key).filter(|it| {
+            record.owns(it)
+                && it.job().version() == record.job().version()
+                && it.progress().next.is_none()
+        });
+        let done = last_runs.all(|it| it.is_wanted() && it.status() == ClientStatus::Complete);
+        if done && record.failure.is_none() {
+            Fate::Succeeded
+        } else {
+            Fate::Failed("failed")
+        }
+    }
+
+    /// The jobs that still wait for this one.
+    pub(crate) fn dependents_of(&self, key: &JobKey) -> Vec<JobKey> {
+        let pairs = self.dependents.range((key.clone(), JobKey::new("", ""))..);
+        let own = pairs.take_while(|(dependency, _)| dependency == key);
+        own.map(|(_, dependent)| dependent.clone()).collect()
+    }
+
+    pub(crate) fn list_dependent(&mut self, record: &JobRecord, listed: bool) {
+        for id in &record.awaits {
+            let pair = (JobKey::new(record.key.namespace(), id), record.key.clone());
+            if listed {
+                self.dependents.insert(pair);
+            } else {
+                self.dependents.remove(&pair);
+            }
+        }
+    }
+
+    /// Why a job's dependencies could never be met.
+    pub fn dependency_problem(&self, job: &Job) -> Option<String> {
+        let record = |id: &str| self.job(&JobKey::new(job.namespace(), id));
+        let dependencies = job.dependencies();
+        let endless =
+            |record: &JobRecord| record.is_parent() || !record.job().job_type().is_batch();
+        if let Some(id) = (dependencies.iter()).find(|id| record(id).is_some_and(|it| endless(it)))
+        {
+            return Some(format!(
+                "after: job {id:?} never finishes; only batch jobs can be waited for"
+            ));
+        }
+        // Each job that is waited for, however indirectly, and the one that waits for it.
+        let mut reached: BTreeMap<&str, &str> =
+            dependencies.iter().map(|id| (*id, job.id())).collect();
+        let mut frontier: Vec<&str> = dependencies.into_iter().collect();
+        while let Some(id) = frontier.pop() {
+            for next in record(id).into_iter().flat_map(|record| &record.awaits) {
+                if next == job.id() {
+                    let back = std::iter::successors(Some(id), |id| reached.get(id).copied());
+                    let mut cycle: Vec<_> = back.collect();
+                    cycle.reverse();
+                    cycle.push(job.id());
+                    return Some(format!("after makes a cycle: {}", cycle.join(" -> ")));
+                }
+                reached.entry(next).or_insert_with(|| {
+                    frontier.push(next);
+                    id
+                });
+            }
+        }
+        None
+    }
+}
