@@ -303,7 +303,7 @@ pub struct Progress {
     pub released: bool,
     /// It was given up as lost, but its node has since said that it still runs.
     #[serde(skip_serializing_if = "is_default")]
-    pub lingers: bool,
+    pub orphaned: bool,
 }
 
 static NO_PROGRESS: Progress = Progress {
@@ -328,7 +328,7 @@ static NO_PROGRESS: Progress = Progress {
     began: None,
     stop_time: None,
     released: false,
-    lingers: false,
+    orphaned: false,
 };
 
 static NO_ORIGIN: Origin = Origin {
@@ -456,13 +456,13 @@ impl<T> Allocation<T> {
 
     /// Whether it takes room on its node and in its queue.
     pub fn is_charged(&self) -> bool {
-        !self.has_ended() || self.progress().lingers
+        !self.has_ended() || self.progress().orphaned
     }
 
     pub fn run_state(&self) -> RunState {
         let progress = self.progress();
         match (progress.status, progress.stop) {
-            _ if self.is_charged() && (progress.lingers || progress.next.is_some()) => {
+            _ if self.is_charged() && (progress.orphaned || progress.next.is_some()) => {
                 RunState::Orphaned
             }
             (ClientStatus::Lost, _) => RunState::Lost,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use muster_api::link::{Assignments, Succession};
-use muster_model::allocation::{Allocation, Report};
+use muster_model::allocation::{Allocation, ClientStatus, Report};
 use muster_model::id::AllocId;
 use muster_model::task_state::TaskState;
 use muster_model::time::Timestamp;
@@ -60,6 +60,16 @@ enum Delivery {
 impl Entry {
     fn has_ended(&self) -> bool {
         self.report.as_ref().is_some_and(|r| r.status.has_ended())
+    }
+
+    /// Whether the servers' account lacks what they were told: they have since given the allocation
+    /// up as lost, or gone back to a backup.
+    fn knows_better(&self, theirs: &Allocation) -> bool {
+        let differs = |own: &Report| match theirs.status() {
+            ClientStatus::Lost => own.status.has_ended() == theirs.is_charged(),
+            status => !status.has_ended() && (own.prepared, &own.tasks) != (theirs.progress().prepared, &theirs.progress().tasks),
+        };
+        self.delivery == Delivery::Committed && self.report.as_ref().is_some_and(differs)
     }
 
     /// Its tasks may still run, although the servers have given their room away.
@@ -123,11 +133,8 @@ impl Allocations {
             // Its record was lost, but not its data.
             let is_heirloom =
                 table.unreadable.contains(&id) && allocation.group().ephemeral_disk().is_sticky();
-            // The servers may have been put back to a snapshot from before its last report.
-            if let Some(entry) = table.entries.get_mut(&id).filter(|_| assignments.complete)
-                && (entry.report.as_ref()).is_some_and(|report| {
-                    !allocation.has_ended() && report.tasks != allocation.progress().tasks
-                })
+            if let Some(entry) = table.entries.get_mut(&id)
+                && entry.knows_better(&allocation)
             {
                 entry.delivery = Delivery::Due;
             }
@@ -232,6 +239,13 @@ impl Allocations {
     pub(crate) fn allocation(&self, id: AllocId) -> Option<Allocation> {
         let table = lock(&self.table);
         Some(table.entries.get(&id)?.orders.borrow().allocation.clone())
+    }
+
+    pub(crate) fn live(&self) -> Vec<Allocation> {
+        let table = lock(&self.table);
+        let running = table.entries.values().filter(|entry| !entry.has_ended());
+        let all = running.map(|entry| entry.orders.borrow().allocation.clone());
+        all.filter(Allocation::is_live).collect()
     }
 
     /// Whether an allocation's tasks have ended. `None` if its directory is gone, or going.

@@ -128,6 +128,9 @@ impl Connection {
             self.working.remove(&id);
             return (!allocation.has_ended()).then(|| report(&allocation, ClientStatus::Complete));
         }
+        if allocation.awaits_gang() {
+            return Some(report(&allocation, ClientStatus::Pending));
+        }
         let running = report(&allocation, ClientStatus::Running);
         if allocation.job().job_type().is_batch() && self.working.insert(id, allocation).is_none() {
             self.finishes.push_back((Instant::now() + batch_time, id));
@@ -138,20 +141,22 @@ impl Connection {
 
 fn report(allocation: &Allocation, status: ClientStatus) -> Report {
     let now = Timestamp::from(SystemTime::now());
-    let ended = status.has_ended();
+    let (ended, waits) = (status.has_ended(), status == ClientStatus::Pending);
     let state = TaskState {
         phase: if ended {
             TaskPhase::Dead
+        } else if waits {
+            TaskPhase::Pending
         } else {
             TaskPhase::Running
         },
-        started: Some(allocation.create_time),
+        started: (!waits).then_some(allocation.create_time),
         finished: ended.then_some(now),
         ..TaskState::default()
     };
     let group = allocation.group();
     let manual = (group.update()).is_some_and(|each| each.health_check() == HealthCheck::Manual);
-    let judged = !ended && !manual && !allocation.job().job_type().is_batch();
+    let judged = !ended && !waits && !manual && !allocation.job().job_type().is_batch();
     Report {
         id: allocation.id(),
         status,

@@ -249,7 +249,7 @@ impl Trace {
         let (arrivals, mut records) = (self.arrivals(load, seed)?, Vec::new());
         let (mut arrived, mut allocated, mut pods, mut pods_dropped) = (0, 0, 0, 0);
         for pod in &arrivals {
-            if percent(arrived + pod.asks()).round() > load.into() {
+            if percent(arrived + pod.asks()).round() > f64::from(load) {
                 break;
             }
             let registration = Registration::new(pod.job(pods));
@@ -267,7 +267,8 @@ impl Trace {
                 allocated += pod.asks();
             }
             (arrived, pods) = (arrived + pod.asks(), pods + 1);
-            records.extend((percent(arrived).round() == load.into()).then(|| percent(allocated)));
+            records
+                .extend((percent(arrived).round() == f64::from(load)).then(|| percent(allocated)));
             progress(pods, arrivals.len());
         }
         // On a small cluster one pod may step over the load.

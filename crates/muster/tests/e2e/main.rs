@@ -11,6 +11,7 @@ mod exec;
 mod hand_over;
 mod machine;
 mod provisions;
+mod queues;
 mod recovery;
 mod security;
 mod servers;

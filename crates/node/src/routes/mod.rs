@@ -3,6 +3,7 @@
 mod exec;
 mod follow;
 mod fs;
+mod slack;
 mod stats;
 
 use std::collections::HashMap;
@@ -45,6 +46,7 @@ pub(crate) fn router(node: Arc<Shared>) -> Router {
         .route("/allocation/{id}/exec", any(exec::exec))
         .route("/allocation/{id}/disk", put(crate::disk::serve))
         .route("/stats", get(stats::host))
+        .route("/slack", get(slack::measure))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
     Router::new().nest("/v1/client", routes).with_state(node)

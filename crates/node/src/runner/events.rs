@@ -32,6 +32,11 @@ pub(super) fn received() -> TaskEvent {
     event("Received", "Task received by client", &[])
 }
 
+pub(super) fn ran_out(limit: Span) -> TaskEvent {
+    let message = format!("Exceeded the group's max_run_duration of {limit}");
+    failing(event("Time Limit", message, &[]))
+}
+
 pub(super) fn setup() -> TaskEvent {
     telling("Task Setup", "message", "Building Task Directory")
 }

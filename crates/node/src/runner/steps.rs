@@ -1,9 +1,10 @@
 //! The moves that a runner makes.
 
-use muster_model::allocation::Allocation;
+use muster_model::allocation::{Allocation, StopReason};
 use muster_model::job::Task;
 use muster_model::task_state::TaskEvent;
 use muster_model::time::{Span, Timestamp};
+use nix::sys::signal::Signal;
 
 use super::lifecycle::{Tasks, is_poststop};
 use super::task::TaskRecord;
@@ -123,6 +124,8 @@ impl Runner {
             }
         } else if Tasks(group, &self.progress.tasks).cause_to_stop().is_none() && self.lingers() {
             return;
+        } else if allocation.progress().stop == Some(StopReason::RanOut) {
+            self.tell_living(&events::ran_out(group.max_run_duration.unwrap_or_default()));
         }
         self.progress.teardown = Some(now() + self.delay(group.shutdown_delay()));
     }
@@ -159,10 +162,18 @@ impl Runner {
                 self.record(&task.name).finish(now());
             }
             Some(time) if !is_poststop(task) => self.stop_in_turn(allocation, task, time),
-            _ if self.is_ready(allocation, task) && self.provide(allocation, task).await => {
+            _ if self.is_ready(allocation, task)
+                && self.provide(allocation, task).await
+                && !allocation.awaits_gang() =>
+            {
                 self.start(task).await;
             }
             _ => {}
+        }
+        if let Some(process) = self.processes.get(&task.name)
+            && allocation.progress().transition.kill
+        {
+            process.signal(Signal::SIGKILL as i32);
         }
         if let Some(ending) = self.record(&task.name).ending
             && !ending.signalled
@@ -192,7 +203,8 @@ impl Runner {
 
     fn kill_timeout(&self, task: &Task) -> Span {
         let limit = self.node.config.max_kill_timeout;
-        task.kill_timeout().min(limit.into())
+        let grace = self.orders.allocation.progress().transition.grace;
+        task.kill_timeout().min(limit.into()).max(grace)
     }
 
     fn send_stop(&mut self, task: &Task) {

@@ -451,7 +451,7 @@ impl Cluster {
                 self.restart();
                 return Ok(());
             }
-            "lingers" => {
+            "orphaned" => {
                 let mut lost = self.allocations();
                 lost.retain(|it| {
                     it.status() == ClientStatus::Lost && self.label(it).contains(target)
@@ -469,7 +469,7 @@ impl Cluster {
         };
         match verb {
             "exit" => chosen
-                .retain(|it| !it.is_wanted() && (self.is_reachable(it) || it.progress().lingers)),
+                .retain(|it| !it.is_wanted() && (self.is_reachable(it) || it.progress().orphaned)),
             "prepared" => chosen.retain(|it| self.may_start(it) && !it.progress().prepared),
             "fail" => chosen.retain(|it| self.may_start(it)),
             _ => chosen.retain(|it| self.may_start(it) && !it.awaits_gang()),

@@ -13,6 +13,7 @@ mod periodic;
 mod planner;
 mod reports;
 mod sessions;
+mod slack;
 mod succession;
 mod upkeep;
 
@@ -65,6 +66,7 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(planner::run(tools.clone(), term));
     duties.spawn(once_planning(tools, upkeep::run(tools.clone())));
     duties.spawn(once_planning(tools, upkeep::time_out(tools.clone())));
+    duties.spawn(once_planning(tools, slack::run(tools.clone())));
     duties.spawn(once_planning(tools, periodic::run(tools.clone())));
     duties.spawn(once_planning(tools, collection::run(tools.clone())));
     duties

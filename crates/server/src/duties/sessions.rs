@@ -1,7 +1,7 @@
 //! The server's end of each node's connection.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use futures::StreamExt;
@@ -177,10 +177,14 @@ impl<'a> Session<'a> {
 
     async fn run(&mut self) -> Result<(), End> {
         self.push().await?;
+        let mut reconciled = Instant::now();
         loop {
             let has_room = self.uncommitted.len() < MAX_UNCOMMITTED;
             tokio::select! {
-                message = self.link.receiver.receive(), if has_room => self.handle(message?).await?,
+                message = self.link.receiver.receive(), if has_room => {
+                    self.handle(message?).await?;
+                    self.reconcile_if_due(&mut reconciled).await?;
+                }
                 () = self.watch.changed() => self.push().await?,
                 () = self.lookups.changed() => self.answer_lookups().await?,
                 Some(sequence) = self.uncommitted.next() => {
@@ -189,6 +193,23 @@ impl<'a> Session<'a> {
                 }
             }
         }
+    }
+
+    /// Sends the node its whole list, as after a reconnection. It answers with what it knows better.
+    async fn reconcile_if_due(&mut self, last: &mut Instant) -> Result<(), End> {
+        let interval = self
+            .shared
+            .tools
+            .store
+            .state()
+            .queues()
+            .settings
+            .reconcile_interval;
+        if last.elapsed() >= interval.to_duration() {
+            (*last, self.orders) = (Instant::now(), Orders::new(self.node()));
+            self.push().await?;
+        }
+        Ok(())
     }
 
     async fn handle(&mut self, message: ToServer) -> Result<(), End> {

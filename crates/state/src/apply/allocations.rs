@@ -32,11 +32,11 @@ impl Transaction<'_> {
     }
 
     /// A node that is away cannot say when they end.
-    pub(super) fn forget_lingering(&mut self, node: NodeId) {
-        let lingering = self.state.allocations.on_node(node);
-        let lingering = lingering.filter(|it| it.progress().lingers);
-        for id in lingering.map(|it| it.id()).collect::<Vec<_>>() {
-            self.edit_allocation(id, |allocation| allocation.progress_mut().lingers = false);
+    pub(super) fn forget_orphans(&mut self, node: NodeId) {
+        let orphans = self.state.allocations.on_node(node);
+        let orphans = orphans.filter(|it| it.progress().orphaned);
+        for id in orphans.map(|it| it.id()).collect::<Vec<_>>() {
+            self.edit_allocation(id, |allocation| allocation.progress_mut().orphaned = false);
         }
     }
 
@@ -56,7 +56,7 @@ impl Transaction<'_> {
         self.edit_allocation(report.id, |allocation| {
             let progress = allocation.progress_mut();
             progress.began = progress.began.or(has_begun.then_some(time));
-            progress.lingers = status == ClientStatus::Lost && !report.status.has_ended();
+            progress.orphaned = status == ClientStatus::Lost && !report.status.has_ended();
             (progress.status, progress.prepared, progress.tasks) =
                 (status, report.prepared, report.tasks);
             (progress.services, progress.hand_over) = (report.services, report.hand_over);

@@ -101,7 +101,7 @@ impl Transaction<'_> {
             if status != node.status {
                 self.set_status(&mut node, status, "Node heartbeat missed");
                 self.put_node(node);
-                self.forget_lingering(id);
+                self.forget_orphans(id);
                 self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
                 self.evaluate_followers(id);
             }
@@ -210,7 +210,7 @@ impl Transaction<'_> {
     pub(super) fn remove_node(&mut self, id: NodeId) {
         if let Some(old) = self.state.nodes.remove(&id) {
             self.state.slack.remove(&id);
-            self.forget_lingering(id);
+            self.forget_orphans(id);
             self.state.indexes.nodes = self.index;
             self.changes.push(Change::Node(Delta::Removed(old)));
         }
