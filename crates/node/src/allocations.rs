@@ -67,7 +67,11 @@ impl Entry {
     fn knows_better(&self, theirs: &Allocation) -> bool {
         let differs = |own: &Report| match theirs.status() {
             ClientStatus::Lost => own.status.has_ended() == theirs.is_charged(),
-            status => !status.has_ended() && (own.prepared, &own.tasks) != (theirs.progress().prepared, &theirs.progress().tasks),
+            status => {
+                !status.has_ended()
+                    && (own.prepared, &own.tasks)
+                        != (theirs.progress().prepared, &theirs.progress().tasks)
+            }
         };
         self.delivery == Delivery::Committed && self.report.as_ref().is_some_and(differs)
     }

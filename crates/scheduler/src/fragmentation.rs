@@ -20,6 +20,8 @@ const MAX_SHAPES: usize = 128;
 const MEMORY: u32 = 1 << 16;
 /// The weights are worked out anew when one in this many placements is newer than they are.
 const NEWS: u32 = 32;
+/// As many placements of one whole GPU are taken to have been seen from the start.
+const ASSUMED_WHOLE: u32 = 8;
 const MAX_REMEMBERED: usize = 1 << 16;
 
 /// What one copy of some GPU work takes.
@@ -88,6 +90,14 @@ impl Mix {
             .collect();
         shapes.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
         shapes.truncate(MAX_SHAPES);
+        // So that the first few fractions do not break up every GPU.
+        let whole = Appetite {
+            share: WHOLE_DEVICE,
+            gpus: 1,
+            cpu: 0,
+            memory: 0,
+        };
+        shapes.push((whole, ASSUMED_WHOLE));
         shapes.sort_unstable();
         let weight = |(it, count): &(Appetite, u32)| {
             f64::from(*count) / (f64::from(it.share) * f64::from(it.gpus.max(1)))

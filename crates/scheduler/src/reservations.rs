@@ -209,6 +209,11 @@ impl Reservations {
                 position -= 1;
                 continue;
             };
+            if start.is_some_and(|it| it <= ledger.now) {
+                // Another reservation has moved out of its way.
+                let slots = seats.iter().map(|seat| seat.slot);
+                self.vacated.get_or_insert_default().slots.extend(slots);
+            }
             let open_since = if old.start.is_some() {
                 ledger.now
             } else {

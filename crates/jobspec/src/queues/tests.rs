@@ -143,7 +143,11 @@ fn a_bad_file_is_refused_with_the_place_and_the_cause() {
             &format!("a0: &a0 x\n{bomb}partitions:"),
             "more than 2000000 values",
         ),
-        ("[vcore]", &"[".repeat(100), "levels deep"),
+        (
+            "[vcore]",
+            &("[".repeat(100) + &"]".repeat(100)),
+            "levels deep",
+        ),
         (FILE, "# nothing", "is empty"),
     ] {
         let error = parse_queues(&Source::new("q.yaml", FILE.replace(old, new))).unwrap_err();

@@ -78,6 +78,14 @@ pub(super) fn examine(unit: &Unit, is_hopeless: bool, ledger: &mut Ledger) -> Fi
             each.collect::<Vec<_>>().join(" or ")
         );
         (finding.blocker, finding.slots) = (Blocker::Shortfall, slots.clone());
+    } else if unit.copies() > 1 && finding.blocker == Blocker::Shortfall && !is_hopeless {
+        let all = unit.copies();
+        finding.reason = format!(
+            "there is room for none of the gang's {all} members: {}",
+            finding.reason
+        );
+        finding.remedy = format!("free or add room for all {all}");
+        finding.slots = slots.clone();
     }
     finding
 }

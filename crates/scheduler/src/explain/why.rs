@@ -129,8 +129,10 @@ impl Planner {
             (None, None) => self.short_of_room(record, &unit, is_hopeless, ahead),
         };
         if will_claim {
-            why.remedy =
-                "none is needed: it is within its queue's guarantee, and will reclaim".to_owned();
+            why.remedy = format!(
+                "wait, for it is within its guarantee and may reclaim soon; or {}",
+                why.remedy
+            );
             why.expected_start = Some(
                 why.expected_start
                     .map_or(claim_time, |it| it.min(claim_time)),
@@ -261,7 +263,16 @@ impl Planner {
         is_hopeless: bool,
         ahead: u32,
     ) -> Why {
-        let finding = examine(unit, is_hopeless, &mut self.ledger);
+        let mut finding = examine(unit, is_hopeless, &mut self.ledger);
+        if ahead > 0 && !is_hopeless && finding.blocker == Blocker::Shortfall {
+            finding.blocker = Blocker::Line;
+            finding.reason = format!("it is number {} in line, and {}", ahead + 1, finding.reason);
+            finding.remedy = format!(
+                "muster job move {} -first, and {}",
+                record.key.id(),
+                finding.remedy
+            );
+        }
         let expected_start = match self.reservations.of(&record.key) {
             Some(reservation) => reservation.start,
             None if is_hopeless => None,

@@ -63,7 +63,7 @@ impl Refusal {
                 return format!("it is not preemptible, and {path} has no guarantee");
             }
             Rule::Max => format!("{path} has a max of {limit}"),
-            Rule::Static => format!("other queues' static guarantees leave {path} {limit}"),
+            Rule::Static => format!("other queues' static guarantees leave {limit} of {path}"),
             Rule::Holder(holder) => format!("{holder} is limited to {limit} in {path}"),
             Rule::Guarded => format!("{path} guarantees {limit} to work that is not preemptible"),
             Rule::Controllers => format!("controllers are limited to {limit} in {path}"),

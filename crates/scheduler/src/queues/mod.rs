@@ -11,7 +11,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use muster_model::id::JobKey;
 use muster_model::queue::{
-    self as model, Membership, Properties, QueueConfig, QueuePath, Settings,
+    self as model, Membership, Ordering, Properties, QueueConfig, QueuePath, Settings,
 };
 use muster_state::Usage;
 
@@ -108,6 +108,7 @@ pub(crate) struct Queues {
     /// The leaves, and the jobs of fair leaves, whose usage has changed since the order last looked.
     touched: Vec<QueueId>,
     touched_jobs: Vec<JobKey>,
+    has_new_capacity: bool,
 }
 
 impl Queues {
@@ -128,6 +129,7 @@ impl Queues {
             stored_usage: Usage::default(),
             touched: Vec::new(),
             touched_jobs: Vec::new(),
+            has_new_capacity: false,
         };
         for partition in 0..partitions {
             let root = queues.find_or_add(partition, &QueuePath::root());
@@ -158,6 +160,7 @@ impl Queues {
 
     pub(crate) fn add_capacity(&mut self, pool: &str, amounts: Amounts) {
         self.capacity[self.config.partition_of(pool)] += amounts;
+        self.has_new_capacity = true;
         self.outdated_for = Some(usize::MAX);
     }
 
@@ -261,7 +264,17 @@ impl Queues {
         for id in &self.touched {
             self.queues[*id].is_touched = false;
         }
-        let jobs = std::mem::take(&mut self.touched_jobs);
+        let mut jobs = std::mem::take(&mut self.touched_jobs);
+        // A job's usage is a fraction of the capacity.
+        let is_fair = |queue: &Queue| queue.properties.ordering == Some(Ordering::Fair);
+        if std::mem::take(&mut self.has_new_capacity) && self.queues.iter().any(is_fair) {
+            let waiting = self.jobs.iter().filter(|(_, book)| {
+                book.counted_in
+                    .as_ref()
+                    .is_some_and(|it| is_fair(&self[it.leaf]))
+            });
+            jobs.extend(waiting.map(|(job, _)| job.clone()));
+        }
         (std::mem::take(&mut self.touched), jobs)
     }
 

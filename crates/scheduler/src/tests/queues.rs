@@ -391,7 +391,9 @@ fn invariant_8_a_reservation_never_moves_later() {
             settle_checking(&mut cluster, &mut |_, plan, cluster| for new in started(plan, &cluster.state) {
                 honoured.set(honoured.get() + usize::from(promised.remove(new.key()).is_some()));
             });
+            // Looking brings the reservations up to date, which may let their gangs start.
             lines(&mut cluster);
+            settle_checking(&mut cluster, &mut |_, plan, cluster| started(plan, &cluster.state).for_each(|new| { promised.remove(new.key()); }));
             for record in cluster.state.jobs(..) {
                 let start = cluster.planner.reservations.of(&record.key).and_then(|it| it.start);
                 if let Some(before) = promised.get(&record.key) {

@@ -59,6 +59,7 @@ fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {
     let mut questions: Vec<Question> = Vec::new();
     loop {
         let plan = planner.next_plan(now());
+        let was_asked = !questions.is_empty();
         // Only now, so that a job that has just been submitted has had its turn.
         questions
             .drain(..)
@@ -68,6 +69,8 @@ fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {
                 store.submit(Command::Plan(plan));
                 Duration::ZERO
             }
+            // An answer brings reservations up to date, which may free room.
+            None if was_asked => Duration::ZERO,
             None => planner.next_deadline().map_or(MAX_SLEEP, |deadline| {
                 (deadline - now()).to_duration().min(MAX_SLEEP)
             }),

@@ -304,7 +304,15 @@ mod tests {
                     .min()
                     .unwrap();
                 let mut extra = free_at(shadow) - head;
-                line.sort_by_key(|it| (backfill == Backfill::Shortest).then_some(jobs[*it].limit));
+                // The scheduler has yet to look at a job that arrives at this very instant.
+                let rank = |job: &Entry| {
+                    if job.submit == now {
+                        i64::MAX
+                    } else {
+                        job.limit
+                    }
+                };
+                line.sort_by_key(|it| (backfill == Backfill::Shortest).then(|| rank(&jobs[*it])));
                 for job in line {
                     let (size, is_short) = (jobs[job].size, now + jobs[job].limit <= shadow);
                     if size <= free && (is_short || size <= extra) {
