@@ -29,7 +29,7 @@ pub struct Template<J = Arc<Job>> {
     pub group: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     pub membership: Arc<Membership>,
-    /// Set where `job priority` overrode the job's.
+    /// Set where it was placed at another priority than this version's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
     /// Present for the members of a gang.

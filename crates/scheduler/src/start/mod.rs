@@ -74,7 +74,9 @@ impl Starter {
             job: shape.job.clone(),
             group: shape.group,
             membership: self.record.membership.clone(),
-            priority: self.record.set_priority,
+            // A copy holds the priority that it claims with, even if it is of an earlier version.
+            // Otherwise its victim could evict it in turn, for ever.
+            priority: Some(self.record.priority()).filter(|it| *it != shape.job.priority()),
             roster: None,
             claimed_at: Quota::new(),
             demand: shape.demand.clone(),

@@ -53,7 +53,7 @@ async fn ask<T: Send + 'static>(
         .ask(question)
         .await
         .map_err(|why| match why {
-            Unanswered::NoPlanner => Error::no_leader(None),
+            Unanswered::NoPlanner => Error::no_leader(),
             Unanswered::TooMany => Error::overloaded("questions for the scheduler"),
         })
 }
