@@ -1,6 +1,7 @@
 //! A `template` block's text as a tree, for those who check it and those who render it.
 
 use std::collections::BTreeSet;
+use std::thread;
 
 use gotmpl::parse::{Expr, ListNode, Node, Parser, PipeNode};
 
@@ -9,6 +10,8 @@ use super::Template;
 const MAX_BYTES_WITH_ACTIONS: usize = 1 << 20;
 const MAX_ELSE_IFS: usize = 128;
 const MAX_BLOCKS: usize = 8;
+/// The deepest template that is allowed needs more than a caller is sure to have left.
+const STACK_BYTES: usize = 16 << 20;
 /// The parser takes a stray `end` for the end of the text, and the end of the text for any missing
 /// `end`. Only if there is neither does this, put after the text, come out as its last node.
 const END_MARK: &str = "_end_of_template_";
@@ -62,8 +65,18 @@ impl Template {
             .unwrap_or("}}");
         check_size(text, left)?;
         let marked = format!("{text}{END_MARK}");
-        let parsed = Parser::new(&marked, left, right).and_then(Parser::parse);
-        let (mut main, defines) = parsed.map_err(|error| error.to_string())?;
+        let (mut main, defines) = thread::scope(|scope| {
+            let parse = || Parser::new(&marked, left, right).and_then(Parser::parse);
+            let parsing = thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, parse);
+            let parsed = parsing
+                .map_err(|error| format!("cannot start a thread: {error}"))?
+                .join();
+            parsed
+                .map_err(|_| "the parser panicked")?
+                .map_err(|error| error.to_string())
+        })?;
         match main.nodes.last_mut() {
             Some(Node::Text(last)) if last.text.ends_with(END_MARK) => {
                 last.text = last.text[..last.text.len() - END_MARK.len()].into();

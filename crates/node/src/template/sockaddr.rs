@@ -18,7 +18,9 @@ const UNKNOWN: &str = "muster has GetPrivateIP, GetPublicIP, GetInterfaceIP, and
 pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
     run.spend(WORK_BYTES)?;
     let trees = Template::default().parse(&format!("{{{{ {} }}}}", args.text()?))?;
-    let Some([Node::Action(action)]) = trees.0.first().map(|(_, list)| &list.nodes[..]) else {
+    let Some([Node::Action(action), Node::Text(_)]) =
+        trees.0.first().map(|(_, list)| &list.nodes[..])
+    else {
         return Err(UNKNOWN.into());
     };
     let default = host::default_route_interface();
