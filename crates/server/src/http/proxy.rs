@@ -1,6 +1,6 @@
 //! `/v1/client/...`: requests that only a node can answer, passed down its connection.
 
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{HeaderName, HeaderValue, StatusCode, Uri, header};
 use axum::response::Response;
 use muster_api::link::Until;
 use muster_model::acl::{Capability, Level};
@@ -13,6 +13,14 @@ use super::gate::Gate;
 use super::{Error, Result};
 use crate::access::{Caller, Rule};
 
+/// Of the headers of a node's answer.
+const PASSED_ON: [HeaderName; 5] = [
+    header::CONNECTION,
+    header::CONTENT_LENGTH,
+    header::CONTENT_TYPE,
+    header::SEC_WEBSOCKET_ACCEPT,
+    header::UPGRADE,
+];
 /// A command inside a task of any other driver has the run of the node.
 const ISOLATING_DRIVERS: [&str; 2] = ["docker", "exec"];
 
@@ -128,6 +136,25 @@ async fn named_node(call: &mut Call) -> Result<NodeId> {
     parse_id(&name.ok_or_else(|| Error::bad_request("No local Node and node_id not provided"))?)
 }
 
+/// A node's answer comes under the server's name. It must not send the caller, and the caller's
+/// token, elsewhere, nor act as one of the server's pages.
+fn disarmed(mut answer: Response) -> Response {
+    let given = std::mem::take(answer.headers_mut());
+    let headers = answer.headers_mut();
+    for name in PASSED_ON {
+        headers.extend(given.get(&name).cloned().map(|value| (name, value)));
+    }
+    headers.insert(
+        header::CONTENT_SECURITY_POLICY,
+        HeaderValue::from_static("sandbox"),
+    );
+    headers.insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
+    answer
+}
+
 async fn forward(mut call: Call, node: NodeId) -> Result<Response> {
     let Some(tunnel) = call.api.tunnels.to(node) else {
         let message = match call.state().node(node) {
@@ -143,7 +170,7 @@ async fn forward(mut call: Call, node: NodeId) -> Result<Response> {
         .remove(muster_api::identity::TOKEN_HEADER);
     request.headers_mut().remove(header::AUTHORIZATION);
     let answer = tunnel.forward(request).await;
-    answer.map_err(|error| {
+    answer.map(disarmed).map_err(|error| {
         Error::new(
             StatusCode::BAD_GATEWAY,
             format!("node {node} did not answer: {error}"),

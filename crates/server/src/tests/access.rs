@@ -107,7 +107,8 @@ impl Guarded {
     async fn dial(&self, open_api: bool) -> NodeEnd {
         let routes = Router::new().fallback(async |headers: HeaderMap| {
             let first = std::io::Result::Ok(headers.contains_key(TOKEN_HEADER).to_string());
-            Body::from_stream(stream::iter([first]).chain(stream::pending()))
+            let body = Body::from_stream(stream::iter([first]).chain(stream::pending()));
+            ([("location", "/elsewhere")], body)
         });
         let (plain, address) = (Default::default(), self.server.rpc_address().to_string());
         let (mut node, _) = link::connect(&plain, &address, routes).await.unwrap();
@@ -387,6 +388,7 @@ async fn streams_end_with_their_right_and_nodes_see_no_token() {
     let rules = r#"namespace "default" { capabilities = ["alloc-exec", "alloc-node-exec"] }"#;
     let token = cluster.grant("shell", rules).await;
     let session = cluster.open(&token, &exec, &Value::Null).await;
+    assert!(!session.headers().contains_key("location"));
     cluster.policy("shell", "").await;
     whole(session).await;
 }
