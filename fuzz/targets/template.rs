@@ -1,0 +1,6 @@
+//! A task's `template`.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|source: &[u8]| {
+    muster_node::fuzzing::render_template(source);
+});
