@@ -12,7 +12,7 @@ use muster_model::queue::Backfill;
 use muster_model::time::Timestamp;
 
 use crate::fleet::Slot;
-use crate::ledger::{Ledger, Seat};
+use crate::ledger::{Ledger, Run, Seat};
 use crate::place::{Layout, Unit};
 use crate::queues::Queues;
 use crate::waiting::{Offer, Waiting};
@@ -101,35 +101,41 @@ impl Reservation {
     }
 }
 
-/// What has to stay free now on each node: the seats, less what will have ended by their start.
+/// What has to stay free now on each node: the most that the seats due by any one time exceed what
+/// will have ended by then.
 fn net(reservations: &[&Reservation], ledger: &Ledger) -> Vec<Seat> {
-    let mut by_slot = BTreeMap::<Slot, (Seat, Option<Timestamp>)>::new();
-    for (seat, start) in
-        (reservations.iter()).flat_map(|it| it.seats.iter().map(|seat| (seat, it.start)))
-    {
-        let Some((sum, earliest)) = by_slot.get_mut(&seat.slot) else {
-            by_slot.insert(seat.slot, (seat.clone(), start));
-            continue;
-        };
-        *earliest = (*earliest).min(start);
-        sum.grants.extend(seat.grants.iter().cloned());
-        for &(dimension, amount) in &seat.amounts {
-            match sum.amounts.iter_mut().find(|it| it.0 == dimension) {
-                Some(total) => total.1 += amount,
-                None => sum.amounts.push((dimension, amount)),
+    let seats = reservations
+        .iter()
+        .flat_map(|it| it.seats.iter().map(|seat| (seat, it.start)));
+    let mut seats: Vec<_> = seats.collect();
+    seats.sort_by_key(|(seat, start)| (seat.slot, *start));
+    let on_each_node = seats.chunk_by(|a, b| a.0.slot == b.0.slot).map(|seats| {
+        let slot = seats[0].0.slot;
+        // By dimension: what is due so far, and what is held.
+        let mut sums = BTreeMap::<_, (i64, i64)>::new();
+        for together in seats.chunk_by(|a, b| a.1 == b.1) {
+            for &(dimension, amount) in together.iter().flat_map(|(seat, _)| &seat.amounts) {
+                sums.entry(dimension).or_default().0 += amount;
+            }
+            let has_ended = |run: &&Run| run.end().is_some_and(|end| Some(end) <= together[0].1);
+            for (dimension, (due, held)) in &mut sums {
+                let ended = ledger.runs(slot).iter().filter(has_ended);
+                let freed: i64 = ended
+                    .map(|run| run.holds(&ledger.stock(*dimension).resource))
+                    .sum();
+                *held = (*held).max(*due - freed);
             }
         }
-    }
-    let each = by_slot.into_values().map(|(mut seat, start)| {
-        let runs = ledger.runs(seat.slot).iter();
-        for run in runs.filter(|run| run.end().is_some_and(|end| Some(end) <= start)) {
-            for (dimension, amount) in &mut seat.amounts {
-                *amount = (*amount - run.holds(&ledger.stock(*dimension).resource)).max(0);
-            }
+        Seat {
+            slot,
+            amounts: sums.into_iter().map(|(it, (_, held))| (it, held)).collect(),
+            grants: seats
+                .iter()
+                .flat_map(|(seat, _)| seat.grants.clone())
+                .collect(),
         }
-        seat
     });
-    each.collect()
+    on_each_node.collect()
 }
 
 fn seats_of(layout: Layout) -> Vec<Seat> {

@@ -171,11 +171,17 @@ impl Runner {
                 .is_some_and(|it| it.has_artifacts)
     }
 
-    /// Templates do not count, as they may wait for the very peers that wait for this. Nor does an
-    /// image that comes after them.
+    /// Templates that may read services do not count, as they may wait for the very peers that wait
+    /// for this. Nor does an image that comes after them.
     pub(super) fn is_provided(&self, task: &Task) -> bool {
         let has_image = self.supplies.get(&task.name).is_some_and(|it| it.has_image);
-        self.has_artifacts(task) && (has_image || !task.templates.is_empty())
+        let may_read_peers = |it: &Template| {
+            !it.source().is_empty()
+                || ["service", "Service"]
+                    .iter()
+                    .any(|word| it.data().contains(word))
+        };
+        self.has_artifacts(task) && (has_image || task.templates.iter().any(may_read_peers))
     }
 
     pub(super) async fn start(&mut self, task: &Task) {

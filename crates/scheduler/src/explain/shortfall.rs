@@ -166,9 +166,8 @@ fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Findi
                 WHOLE_DEVICE => free.filter(|it| *it == share).map(i64::from).sum(),
                 _ => free.max().unwrap_or(0).into(),
             };
-            let show =
-                |amount| format!("{} of its devices", quantity::show(&Resource::GPU, amount));
-            lacks.push(if usable < asked {
+            let show = |amount| format!("{} GPU", quantity::show(&Resource::GPU, amount));
+            lacks.push(if usable < asked && !host.gpus().is_empty() {
                 show(asked - usable)
             } else {
                 "a matching device".to_owned()
