@@ -62,7 +62,10 @@ impl Want {
     fn could_be_given(&self) -> bool {
         let leaf = self.unit.account.leaf;
         self.hopeless_in.is_none()
-            && !matches!(&self.obstacle, Obstacle::Rule(refusal) if !refusal.is_shared(leaf))
+            && match &self.obstacle {
+                Obstacle::Rule(refusal) => refusal.is_shared(leaf) && !refusal.is_outright(),
+                _ => true,
+            }
     }
 
     /// What it adds to its queue's demand: not what could never fit, or what the queue's own rules

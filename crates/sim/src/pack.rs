@@ -91,7 +91,13 @@ fn read_rows<T>(
         .zip(&columns[..names.len() - 1])
         .find(|(_, it)| it.is_none())
     {
-        return Err(fault(format!("the first line names no column {name}")));
+        let hint = match header.len() {
+            1 => "; columns are separated by commas",
+            _ => "",
+        };
+        return Err(fault(format!(
+            "the first line names no column {name}{hint}"
+        )));
     }
     let mut rows = Vec::new();
     for record in reader.records() {

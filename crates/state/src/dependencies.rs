@@ -16,20 +16,32 @@ pub(crate) enum Fate {
     Failed(&'static str),
 }
 
+impl JobRecord {
+    pub(crate) fn never_finishes(&self) -> bool {
+        self.is_parent() || !self.job().job_type().is_batch()
+    }
+}
+
 impl State {
     pub(crate) fn fate(&self, record: &JobRecord) -> Fate {
+        if record.never_finishes() {
+            return Fate::Failed("is not a batch job, and never finishes");
+        }
         if record.status != JobStatus::Dead {
             return Fate::Open;
         }
         if record.job().is_stopped() {
             return Fate::Failed("was stopped");
         }
-        let mut last_runs = self.allocations.of_job(&record.key).filter(|it| {
-            record.owns(it)
-                && it.job().version() == record.job().version()
-                && it.progress().next.is_none()
-        });
-        let done = last_runs.all(|it| it.is_wanted() && it.status() == ClientStatus::Complete);
+        let last_runs = || {
+            let runs = self.allocations.of_job(&record.key);
+            runs.filter(|it| record.owns(it) && it.progress().next.is_none())
+        };
+        // A version that scales a job to nothing has no runs, and stops those of the one before.
+        let version = last_runs().map(|it| it.job().version()).max();
+        let done = last_runs()
+            .filter(|it| Some(it.job().version()) == version)
+            .all(|it| it.is_wanted() && it.status() == ClientStatus::Complete);
         if done && record.failure.is_none() {
             Fate::Succeeded
         } else {
@@ -55,14 +67,25 @@ impl State {
         }
     }
 
+    /// Why a job that was submitted now would end without starting.
+    pub fn failed_dependency(&self, job: &Job) -> Option<String> {
+        job.dependencies().into_iter().find_map(|id| {
+            match self.fate(self.job(&JobKey::new(job.namespace(), id))?) {
+                Fate::Failed(how) => Some(format!("its dependency {id:?} {how}")),
+                Fate::Open | Fate::Succeeded => None,
+            }
+        })
+    }
+
     /// Why a job's dependencies could never be met.
     pub fn dependency_problem(&self, job: &Job) -> Option<String> {
         let record = |id: &str| self.job(&JobKey::new(job.namespace(), id));
         let dependencies = job.dependencies();
-        let endless =
-            |record: &JobRecord| record.is_parent() || !record.job().job_type().is_batch();
-        if let Some(id) = (dependencies.iter()).find(|id| record(id).is_some_and(|it| endless(it)))
-        {
+        if dependencies.contains(job.id()) {
+            return Some(format!("after makes a cycle: {0} -> {0}", job.id()));
+        }
+        let is_endless = |id: &&&str| record(id).is_some_and(|it| it.never_finishes());
+        if let Some(id) = dependencies.iter().find(is_endless) {
             return Some(format!(
                 "after: job {id:?} never finishes; only batch jobs can be waited for"
             ));

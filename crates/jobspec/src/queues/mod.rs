@@ -123,6 +123,7 @@ impl Reader {
                 ("fair", Algorithm::Spread),
                 ("binpacking", Algorithm::Binpack),
             ];
+            let kind = kind.filter(|it| !it.is_empty_text());
             partition.algorithm = kind.map(|kind| word(kind, &choices)).transpose()?;
             if let Some(node) = weights {
                 self.warn(
@@ -219,6 +220,7 @@ fn read_filter(node: &Node<'_>) -> Result<Filter> {
             _ => Ok(names),
         }
     };
+    let kind = kind.filter(|it| !it.is_empty_text());
     let choices = [("allow", false), ("deny", true)];
     Ok(Filter {
         deny: kind.map_or(Ok(false), |kind| word(kind, &choices))?,

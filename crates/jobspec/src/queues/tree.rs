@@ -27,6 +27,13 @@ const QUEUE_KEYS: [&str; 10] = [
     "properties",
 ];
 
+const COUNTED: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
+
+fn uncounted(resource: &Resource) -> String {
+    let (name, counted) = (resource.name(), COUNTED.join(", "));
+    format!("no job can ask for {name:?}; queues count {counted}")
+}
+
 pub(super) struct Tree<'a> {
     pub(super) partition: &'a mut Partition,
     pub(super) warnings: &'a mut Vec<String>,
@@ -171,8 +178,12 @@ impl Tree<'_> {
             None | Some((_, Ok(false))) => BTreeSet::new(),
             Some((_, Ok(true))) => queue.guaranteed.keys().cloned().collect(),
             Some((names, Err(_))) => {
-                let names = names.texts()?;
-                names.iter().map(|name| quantity::resource(name)).collect()
+                let texts = names.texts()?;
+                let fixed: BTreeSet<_> = texts.iter().map(|it| quantity::resource(it)).collect();
+                if let Some(other) = fixed.iter().find(|it| !COUNTED.contains(&it.name())) {
+                    self.warnings.push(names.warning(&uncounted(other)));
+                }
+                fixed
             }
         };
         for (resource, max_amount) in &queue.max {
@@ -193,17 +204,12 @@ impl Tree<'_> {
     }
 
     fn quota(&mut self, node: Option<&Node<'_>>) -> Result<Quota> {
-        const COUNTED: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
         let (read, Some(node)) = (quota(node)?, node) else {
             return Ok(Quota::new());
         };
         for resource in read.keys() {
             if self.resources.insert(resource.clone()) && !COUNTED.contains(&resource.name()) {
-                self.warnings.push(node.warning(&format!(
-                    "no job can ask for {:?}; queues count {}",
-                    resource.name(),
-                    COUNTED.join(", ")
-                )));
+                self.warnings.push(node.warning(&uncounted(resource)));
             }
         }
         if self.resources.len() > MAX_RESOURCES {

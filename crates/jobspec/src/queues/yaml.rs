@@ -178,6 +178,11 @@ impl<'a> Node<'a> {
         matches!(*self.value, Value::Null)
     }
 
+    /// How YuniKorn writes out a word that was left unset.
+    pub(super) fn is_empty_text(&self) -> bool {
+        self.text().is_ok_and(str::is_empty)
+    }
+
     pub(super) fn is_text(&self) -> bool {
         matches!(*self.value, Value::Text(_))
     }

@@ -140,6 +140,7 @@ fn print_basics(job: &Job) {
         .with("Namespace", job.namespace())
         .with("Node Pool", job.pool())
         .with("Status", super::status_text(job.status(), job.is_stopped()))
+        .optional("Status Description", job.status_description.as_deref())
         .with("Periodic", job.is_periodic())
         .with("Parameterized", job.is_parameterized())
         .optional("Idempotency Token", Some(job.idempotency_token()))

@@ -121,7 +121,15 @@ impl Unit {
     ) -> Result<Layout, u32> {
         let mut packer = Packer::new(self, ledger);
         packer.fill_all(ledger, slots, gone);
-        packer.finish(ledger)
+        packer.finish(ledger).or_else(|packed| {
+            if self.parts.len() == 1 {
+                return Err(packed);
+            }
+            // Large copies side by side may leave gaps that are too narrow for the small ones.
+            let mut packer = Packer::new(self, ledger);
+            packer.deal(ledger, slots, gone);
+            packer.finish(ledger).map_err(|dealt| dealt.max(packed))
+        })
     }
 
     /// Whether it would fit if everything but system jobs had ended.
@@ -168,7 +176,9 @@ impl Unit {
             ledger.lift(slot, |run| run.id == id, &mut lifted);
             packer.fill(ledger, slot);
         }
-        let layout = packer.finish(ledger).ok().map(|first| {
+        let first = packer.finish(ledger);
+        let first = first.or_else(|_| self.fit_among(ledger, slots, None));
+        let layout = first.ok().map(|first| {
             let busy = lifted.iter().rev().map(|(slot, _)| *slot);
             let order: Vec<_> = busy.chain(slots.iter().copied()).collect();
             self.fit_among(ledger, &order, None).unwrap_or(first)
@@ -286,39 +296,55 @@ impl<'a> Packer<'a> {
             if self.is_done() {
                 return;
             }
-            let mut parts = self.unit.parts.iter();
-            if let Some(gone) =
-                gone.filter(|_| parts.any(|it| it.need.is_within_node(ledger, slot)))
-            {
-                ledger.lift(slot, gone, &mut self.lifted);
-            }
+            self.clear(ledger, slot, gone);
             self.fill(ledger, slot);
         }
     }
 
-    fn fill(&mut self, ledger: &mut Ledger, slot: Slot) {
-        let parts = &self.unit.parts;
-        for (position, part) in parts.iter().enumerate() {
-            while self.left[position] > 0
-                && self.feasible[position].slots.contains(slot)
-                && (self.topologies[position].as_ref())
-                    .is_none_or(|it| it.broken(slot).next().is_none())
-                && let Some(seat) = part.need.seat(ledger, slot)
-            {
-                ledger.set_occupied(&seat, true);
-                self.layout.push((position, seat));
-                self.left[position] -= 1;
-                for (other, topology) in parts.iter().zip(&mut self.topologies) {
-                    match topology {
-                        Some(it) if other.need.shape.group == part.need.shape.group => {
-                            it.add(slot, 1)
-                        }
-                        Some(it) => it.add_sibling(slot),
-                        None => (),
-                    }
-                }
+    /// Seats each part's copies like cards: one on every node, then a second, and so on.
+    fn deal(&mut self, ledger: &mut Ledger, slots: &[Slot], gone: Option<&dyn Fn(&Run) -> bool>) {
+        (slots.iter()).for_each(|slot| self.clear(ledger, *slot, gone));
+        for position in 0..self.left.len() {
+            let mut open = slots.to_vec();
+            while !open.is_empty() {
+                open.retain(|slot| self.seat_one(ledger, position, *slot));
             }
         }
+    }
+
+    fn clear(&mut self, ledger: &mut Ledger, slot: Slot, gone: Option<&dyn Fn(&Run) -> bool>) {
+        let mut parts = self.unit.parts.iter();
+        if let Some(gone) = gone.filter(|_| parts.any(|it| it.need.is_within_node(ledger, slot))) {
+            ledger.lift(slot, gone, &mut self.lifted);
+        }
+    }
+
+    fn fill(&mut self, ledger: &mut Ledger, slot: Slot) {
+        for position in 0..self.left.len() {
+            while self.seat_one(ledger, position, slot) {}
+        }
+    }
+
+    fn seat_one(&mut self, ledger: &mut Ledger, position: usize, slot: Slot) -> bool {
+        let (parts, topology) = (&self.unit.parts, self.topologies[position].as_ref());
+        let is_open = self.left[position] > 0
+            && self.feasible[position].slots.contains(slot)
+            && topology.is_none_or(|it| it.broken(slot).next().is_none());
+        let need = &parts[position].need;
+        let Some(seat) = is_open.then(|| need.seat(ledger, slot)).flatten() else {
+            return false;
+        };
+        ledger.set_occupied(&seat, true);
+        self.layout.push((position, seat));
+        self.left[position] -= 1;
+        for (other, topology) in parts.iter().zip(&mut self.topologies) {
+            match topology {
+                Some(it) if other.need.shape.group == need.shape.group => it.add(slot, 1),
+                Some(it) => it.add_sibling(slot),
+                None => (),
+            }
+        }
+        true
     }
 
     /// Leaves the ledger as it was. Fails with the number of copies that were seated.

@@ -1,5 +1,6 @@
 //! The rules of queues that work has to keep in order to start.
 
+use muster_model::job::Job;
 use muster_model::queue::quantity;
 
 use super::{Account, Amounts, Measure, QueueId, Queues, Tally};
@@ -34,6 +35,11 @@ pub(crate) struct Refusal {
 impl Refusal {
     pub(crate) fn excess(&self) -> i128 {
         self.used + self.asked - self.limit
+    }
+
+    /// Whether the work is too large for a max even when nothing else runs.
+    pub(crate) fn is_outright(&self) -> bool {
+        self.rule == Rule::Max && self.asked > self.limit
     }
 
     /// Whether other leaves use up what `leaf`'s work lacks, so that a claim could help.
@@ -74,13 +80,21 @@ impl Refusal {
     }
 }
 
+/// Whether a new version comes under a limit that the old one's runs do not count towards.
+pub(crate) fn needs_admission(old: &Job, new: &Job) -> bool {
+    (old.is_preemptible() && !new.is_preemptible())
+        || (!old.controller && new.controller)
+        || old.revocable != new.revocable
+}
+
 impl Queues {
     /// The rule that keeps `need` of an account's work from starting: one of its own, if any does,
     /// and otherwise one that it shares with other leaves.
     pub(crate) fn refusal(&self, account: &Account, need: &Amounts) -> Option<Refusal> {
         let mut found: Option<Refusal> = None;
         self.each_bound(account, need, |bound| {
-            if bound.excess() > 0 && found.as_ref().is_none_or(|it| it.is_shared(account.leaf)) {
+            let may_pass = |it: &Refusal| it.is_shared(account.leaf) && !it.is_outright();
+            if bound.excess() > 0 && found.as_ref().is_none_or(may_pass) {
                 found = Some(bound);
             }
         });
@@ -183,6 +197,18 @@ impl Queues {
                         measure,
                         ceiling - amount,
                         amounts[measure],
+                    );
+                }
+            }
+            // Leaves that are made from a template may together be guaranteed more than their parent.
+            if below.is_some() && !account.job.is_preemptible() {
+                for (measure, guaranteed) in queue.guaranteed.set() {
+                    bound(
+                        &Rule::Guarded,
+                        id,
+                        measure,
+                        guaranteed,
+                        queue.guarded[measure],
                     );
                 }
             }

@@ -128,9 +128,11 @@ impl Queues {
             });
         }
         self.tally(account, |tally| tally.amounts += change);
+        if !account.job.is_preemptible() {
+            self.up_from(account.leaf, |queue| queue.guarded += change);
+        }
         let (leaf, job) = (&mut self.queues[account.leaf], &account.job);
         for (counts, total) in [
-            (!job.is_preemptible(), &mut leaf.guarded),
             (job.controller, &mut leaf.controllers),
             (job.revocable, &mut leaf.revocable),
         ] {

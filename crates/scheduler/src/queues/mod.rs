@@ -15,7 +15,7 @@ use muster_model::queue::{
 };
 use muster_state::Usage;
 
-pub(crate) use self::admission::{Refusal, Rule};
+pub(crate) use self::admission::{Refusal, Rule, needs_admission};
 pub(crate) use self::amounts::{Amounts, Bounds, Each, Measure, to_quota};
 pub(crate) use self::books::{Account, JobBook, Tally};
 pub(crate) use self::laws::{Losses, Standing};
@@ -50,8 +50,9 @@ pub(crate) struct Queue {
     /// The part of `all` that has been told to stop.
     pub(crate) stopping: Amounts,
     pub(crate) pending: Amounts,
-    /// Three parts of a leaf's `all`, each with a limit of its own.
+    /// The part of `all` that is not preemptible.
     guarded: Amounts,
+    /// Two more parts of a leaf's `all`, each with a limit of its own.
     controllers: Amounts,
     revocable: Amounts,
     /// By the user or group whose limit it is held against.

@@ -7,6 +7,7 @@ use muster_model::allocation::Allocation;
 use super::Reconciler;
 use super::standing::{Seat, Standing};
 use crate::fleet::resolve;
+use crate::queues::needs_admission;
 use crate::shape::{Distinct, Shape};
 
 /// How many of the runs that stay where they are have each value of each distinct property.
@@ -50,6 +51,7 @@ impl Reconciler<'_> {
                         &shape.job,
                     ) || allocation.template.demand != shape.demand
                         || allocation.template.roster.is_some()
+                        || needs_admission(allocation.job(), &shape.job)
                 });
             let qualifies = self
                 .fleet

@@ -19,7 +19,7 @@ use crate::ask::{Ask, Wish};
 use crate::count_of;
 use crate::ledger::Ledger;
 use crate::place::{Dice, Need, Part, Placer, Tenant, Unit};
-use crate::queues::{Account, Amounts, QueueId, Queues, Standing};
+use crate::queues::{Account, Amounts, QueueId, Queues, Standing, needs_admission};
 use crate::reservations::Reservations;
 use crate::shape::Shape;
 use crate::waiting::{Obstacle, Want};
@@ -226,7 +226,7 @@ fn less_credit<'a>(
         .filter(|it| !it.progress().stop.is_some_and(StopReason::is_eviction))
         .filter_map(|it| ledger.find(it.node(), it.id()))
         .map(|(slot, position)| &ledger.runs(slot)[position].account);
-    runs.filter(|it| it.leaf == account.leaf)
+    runs.filter(|it| it.leaf == account.leaf && !needs_admission(&it.job, &account.job))
         .fold(size, |need, it| need - it.size)
 }
 

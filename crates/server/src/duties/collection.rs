@@ -148,7 +148,21 @@ fn choose(state: &State, cutoffs: &Cutoffs) -> Collection {
             cited_deployments.extend(allocation.template.deployment);
         }
     }
-    let jobs = state.jobs(..).filter(|it| job_may_go(state, cutoffs, it));
+    // Each child of a periodic or parameterized job looks its dependencies up afresh.
+    let parents = state
+        .jobs(..)
+        .filter(|it| it.is_parent() && it.status != JobStatus::Dead);
+    let awaited: HashSet<_> = parents
+        .flat_map(|it| {
+            it.job()
+                .dependencies()
+                .into_iter()
+                .map(|id| (it.key.namespace(), id))
+        })
+        .collect();
+    let jobs = state.jobs(..).filter(|it| {
+        job_may_go(state, cutoffs, it) && !awaited.contains(&(it.key.namespace(), it.key.id()))
+    });
     chosen.jobs.extend(jobs.map(|it| it.key.clone()));
     let evals = state
         .evaluations()

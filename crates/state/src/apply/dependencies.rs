@@ -31,7 +31,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// For a job that has just ended or been purged.
+    /// For a job that has just ended, been purged or turned out to have no end.
     pub(super) fn tell_dependents(&mut self, key: &JobKey) {
         let dependents = self.state.dependents_of(key);
         if dependents.is_empty() {

@@ -102,7 +102,8 @@ impl<'a> Transaction<'a> {
             self.state.list_dependent(record, true);
         }
         let was = delta.before().map(|record| record.status);
-        if was != status && status.is_none_or(|status| status == JobStatus::Dead) {
+        let is_decided = |it: &JobRecord| it.status == JobStatus::Dead || it.never_finishes();
+        if was != status && delta.after().is_none_or(|it| is_decided(it)) {
             // A dependent that fails is settled in its turn, and so tells its own.
             self.tell_dependents(key);
         }

@@ -9,7 +9,7 @@ use muster_model::job::{Job, Limits, Problem, Report};
 use muster_model::namespace::Capabilities;
 use muster_model::queue::{Membership, QueuePath};
 use muster_scheduler::explain::misfit;
-use muster_state::State;
+use muster_state::{JobStatus, State};
 use std::sync::Arc;
 
 use crate::access::Rule;
@@ -76,6 +76,12 @@ fn enrol(call: &Call, state: &State, job: &Job, report: &mut Report) -> Arc<Memb
     report
         .errors
         .extend(state.dependency_problem(job).map(problem));
+    let is_new = (state.job(&job.key())).is_none_or(|it| it.status == JobStatus::Dead);
+    if let Some(why) = state.failed_dependency(job).filter(|_| is_new) {
+        report
+            .warnings
+            .push(problem(format!("the job will not start: {why}")));
+    }
     let membership = state.enrol(job, &submitter).unwrap_or_else(|why| {
         report.errors.push(problem(why));
         Arc::default()
