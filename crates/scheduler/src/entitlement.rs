@@ -19,6 +19,9 @@ pub struct Terms<'a> {
     pub demand: u64,
 }
 
+/// From a child and its share: how much more it may get, and its weight.
+type Step = fn(&Portion, u64) -> (u64, u64);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Portion {
     /// The most that it could use.
@@ -58,7 +61,7 @@ pub fn entitle(queues: &[Terms<'_>], roots: &[(usize, u64)]) -> Vec<Portion> {
     }
     for (id, queue) in queues.iter().enumerate() {
         let (children, mut left) = (queue.children.unwrap_or_default(), portions[id].entitlement);
-        let steps: [fn(&Portion, u64) -> (u64, u64); 3] = [
+        let steps: [Step; 3] = [
             |it, _| (it.need.min(it.guaranteed), it.guaranteed),
             |it, share| (it.need - it.entitlement, share),
             |it, share| (it.max - it.entitlement, share),

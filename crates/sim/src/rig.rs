@@ -97,14 +97,11 @@ pub(crate) fn batch_job(id: usize, cpu: i64, memory_mb: i64) -> Job {
         ..Job::default()
     };
     job.canonicalize();
-    job.groups[0].tasks[0].resources = Some(
-        TaskResources {
-            cpu: Some(cpu),
-            memory_mb: Some(memory_mb),
-            ..TaskResources::default()
-        }
-        .into(),
-    );
+    job.groups[0].tasks[0].resources = Some(TaskResources {
+        cpu: Some(cpu),
+        memory_mb: Some(memory_mb),
+        ..TaskResources::default()
+    });
     job
 }
 

@@ -50,7 +50,10 @@ impl Command {
             Self::Runs(runs) => runs.run(client).await,
             Self::Inspect => match client.queue_file().await?.source {
                 source if source.is_empty() => bail!("no file of queues has been applied"),
-                source => Ok(output::write(source.as_bytes())),
+                source => {
+                    output::write(source.as_bytes());
+                    Ok(())
+                }
             },
         }
     }

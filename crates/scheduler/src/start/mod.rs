@@ -116,9 +116,10 @@ impl Starter {
             account: account?,
             size,
             priority: self.tenant.claimant.priority,
-            residents: is_distinct
-                .then(|| self.tenant.residents.clone())
-                .unwrap_or_default(),
+            residents: match is_distinct {
+                true => self.tenant.residents.clone(),
+                false => Default::default(),
+            },
         }))
     }
 
