@@ -6,13 +6,11 @@ use std::sync::Arc;
 
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
 
 use super::Error;
-use crate::transport::{pem, provider};
+use crate::transport::{Credulous, pem, provider};
 
 #[derive(Clone, Debug, Default)]
 pub struct TlsOptions {
@@ -70,8 +68,7 @@ impl TlsOptions {
             _ => return Err(invalid("give both a client certificate and its key")),
         };
         if self.skip_verify {
-            let credulous = Credulous(provider().signature_verification_algorithms);
-            (config.dangerous()).set_certificate_verifier(Arc::new(credulous));
+            (config.dangerous()).set_certificate_verifier(Arc::new(Credulous));
         }
         Ok(config)
     }
@@ -94,44 +91,5 @@ impl TlsOptions {
             }
         }
         Ok(roots)
-    }
-}
-
-/// Takes any certificate.
-#[derive(Debug)]
-struct Credulous(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for Credulous {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
     }
 }

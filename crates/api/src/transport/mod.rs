@@ -3,6 +3,7 @@
 //! As in Nomad, a certificate's name is its role: `server.REGION.nomad` or `client.REGION.nomad`.
 
 mod credentials;
+mod credulous;
 pub mod pem;
 mod socket;
 
@@ -15,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use self::credentials::{Credentials, Role, TlsSettings, node_certificate_name, provider};
+pub use self::credulous::Credulous;
 pub use self::socket::{Peer, Socket};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
