@@ -53,8 +53,10 @@ impl Tls {
     /// Once a day, because an expired certificate cuts the agent off at its next connection.
     pub(super) async fn warn_of_expiry(&self) -> Infallible {
         loop {
+            // A certificate still holds in its last second.
+            let ahead = |days| DAY * days + Duration::from_secs(1);
             let expires =
-                |days: &u32| (self.credentials.iter()).any(|it| it.expires_within(DAY * *days));
+                |days: &u32| (self.credentials.iter()).any(|it| it.expires_within(ahead(*days)));
             if let Some(days) = (0..=NOTICE_DAYS).find(expires) {
                 tracing::warn!(
                     "tls.cert_file expires within {days} days; replace it and send SIGHUP"

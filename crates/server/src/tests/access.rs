@@ -163,11 +163,12 @@ const ROUTES: &str = "
         GET job/j/services, GET jobs/statuses, PUT validate/job, GET allocations, GET allocation/A,
         GET allocation/A/checks, GET allocation/A/services, GET evaluations, GET evaluations/count,
         GET evaluation/E, GET evaluation/E/allocations, GET deployments, GET services,
+        GET job/j/why, GET runs,
         GET client/allocation/A/stats, GET event/stream, GET event/stream?topic=Job
     read-job-scaling: GET job/j/scale
     list-scaling-policies: GET scaling/policies
     parse-job: PUT jobs/parse
-    register-job: PUT jobs, PUT job/k
+    register-job: PUT jobs, PUT job/k, PUT job/k/priority
     plan-job: PUT job/k/plan
     scale-job: PUT job/k/scale
     evaluate-job: PUT job/k/evaluate
@@ -190,8 +191,8 @@ const ROUTES: &str = "
         PUT client/metadata?node_id=N
     agent=read: GET acl/check/agent
     agent=write: PUT acl/check/agent, PUT agent/join
-    operator=read: GET operator/scheduler/configuration
-    operator=write: PUT operator/scheduler/configuration, GET operator/snapshot
+    operator=read: GET operator/scheduler/configuration, GET queues/config
+    operator=write: PUT operator/scheduler/configuration, GET operator/snapshot, PUT queues/config
     management: PUT namespace, DELETE namespace/x, DELETE evaluations, PUT system/gc,
         PUT operator/snapshot, DELETE operator/raft/peer, PUT agent/force-leave,
         GET operator/raft/configuration, GET acl/tokens, PUT acl/token, PUT acl/policy/x,
@@ -266,6 +267,8 @@ async fn lists_searches_and_events_show_only_what_may_be_read() {
         "PUT jobs/statuses",
         "GET allocations?namespace=*",
         "GET evaluations?namespace=*",
+        "GET runs?namespace=*",
+        "GET queue/root.default",
         &format!("GET node/{}/allocations", shown.node()),
         "PUT search?namespace=*",
         "PUT search/fuzzy?namespace=*",
@@ -327,6 +330,31 @@ async fn variables_go_by_their_own_paths() {
         (&json!("a/open"), &Value::Null)
     );
     assert_eq!(cluster.status("", "GET vars").await, 403);
+}
+
+#[tokio::test]
+async fn queues_know_a_token_by_its_name_and_its_roles() {
+    let cluster = Guarded::start().await;
+    let rules = r#"namespace "default" { policy = "write" }"#;
+    cluster.policy("p", rules).await;
+    let role = json!({"Name": "vision", "Policies": [{"Name": "p"}]});
+    cluster.admin("PUT acl/role", role).await;
+    let tree = "partitions: [{name: default, queues: [{name: root, \
+        queues: [{name: ml, submitacl: ada vision}]}]}]";
+    cluster
+        .admin("PUT queues/config", json!({"Source": tree}))
+        .await;
+    for (name, roles, is_admitted) in [
+        ("ada", json!([]), true),
+        ("bob", json!([{"Name": "vision"}]), true),
+        ("vision", json!([]), false),
+    ] {
+        let terms = json!({"Name": name, "Policies": ["p"], "Roles": roles});
+        let (token, mut job) = (cluster.token(terms).await, job(name));
+        job["Queue"] = "root.ml".into();
+        let answer = cluster.ask(&token, "PUT jobs", json!({"Job": job})).await;
+        assert_eq!(answer.status == 200, is_admitted, "{name}: {}", answer.text);
+    }
 }
 
 #[tokio::test]
