@@ -214,8 +214,9 @@ impl Put {
         let source = input::source(Path::new(file))?;
         match self
             .syntax
-            .map_or(file.ends_with(".json"), |syntax| syntax == Syntax::Json)
-        {
+            .map_or(file.to_lowercase().ends_with(".json"), |syntax| {
+                syntax == Syntax::Json
+            }) {
             true => spec::from_json(&source),
             false => spec::variable(&source),
         }

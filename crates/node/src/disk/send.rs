@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use nix::libc;
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs};
 
 use super::blocks::each_block;
 use super::frames::{Frame, Writer};
@@ -227,9 +228,22 @@ fn stamp(file: &Metadata) -> Digest {
 }
 
 /// Whether every write from now on will change the file's stamp. A write through a memory map does
-/// so only if its page is clean, hence the sync; the pages of a tmpfs never are.
+/// so only if its page is clean.
 fn will_show_changes(file: &File, metadata: &Metadata) -> bool {
-    metadata.ctime() < now().0 / NANOSECONDS - COARSEST_CLOCK_SECONDS
-        && fstatfs(file).is_ok_and(|system| system.filesystem_type() != TMPFS_MAGIC)
-        && file.sync_data().is_ok()
+    metadata.ctime() < now().0 / NANOSECONDS - COARSEST_CLOCK_SECONDS && clean_pages(file)
+}
+
+fn clean_pages(file: &File) -> bool {
+    match fstatfs(file).map(|system| system.filesystem_type()) {
+        // This costs nothing for a clean file, whereas a sync would wait for the disk each time.
+        Ok(kind) if [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&kind) => {
+            let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+                | libc::SYNC_FILE_RANGE_WRITE
+                | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+            // SAFETY: the descriptor is open, and the call touches no memory.
+            unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) == 0 }
+        }
+        Ok(kind) => kind != TMPFS_MAGIC && file.sync_data().is_ok(),
+        Err(_) => false,
+    }
 }

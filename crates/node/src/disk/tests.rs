@@ -1,11 +1,14 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
+use nix::libc;
 use nix::sys::stat::Mode;
 use nix::unistd::{Uid, mkfifo};
 use rand::rngs::StdRng;
@@ -184,6 +187,40 @@ fn only_what_is_missing_or_has_changed_is_sent() {
     big.write_all_at(b"new", 2 * BLOCK).unwrap();
     big.set_modified(before).unwrap();
     assert_eq!(pair.pass(true).1, BLOCK);
+}
+
+/// Only the first write to a page that is dirty already shows in a file's times.
+#[test]
+fn a_write_through_a_memory_map_is_not_missed() {
+    let mut pair = Pair::new();
+    fs::write(pair.source("mapped"), "old").unwrap();
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .open(pair.source("mapped"))
+        .unwrap();
+    // SAFETY: a new mapping, of a file that keeps its length.
+    let page = unsafe {
+        libc::mmap(
+            null_mut(),
+            3,
+            libc::PROT_WRITE,
+            libc::MAP_SHARED,
+            file.as_raw_fd(),
+            0,
+        )
+    };
+    assert_ne!(page, libc::MAP_FAILED);
+    // SAFETY: the mapping is never undone, and nothing else refers to it.
+    let write = |byte| unsafe { page.cast::<u8>().write_volatile(byte) };
+    write(b'1');
+    // A file gets a stamp only once it has been still for a while.
+    while file.metadata().unwrap().ctime() + 3 > crate::now().0 / 1_000_000_000 {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    pair.pass(false);
+    write(b'2');
+    assert_eq!(pair.pass(true).1, 3);
 }
 
 #[test]

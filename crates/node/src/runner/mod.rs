@@ -3,6 +3,7 @@
 //! A runner sleeps until something happens, then moves each task as far as it can go, saves what
 //! changed and reports it. After a restart of the agent it carries on from what was saved.
 
+mod change_mode;
 mod errands;
 mod events;
 mod health;

@@ -15,7 +15,7 @@ use super::errands::{Chore, Errand, News};
 use super::{Runner, events, identity, setup};
 use crate::alloc_dir::AllocDir;
 use crate::confined::Owner;
-use crate::driver::{self, Failure, Launch, Process, signal_number};
+use crate::driver::{self, Failure, Launch};
 use crate::node::Shared;
 use crate::template::{Setting, Templates, Update};
 use crate::{artifact, now, sandbox};
@@ -64,7 +64,7 @@ impl Departure {
     }
 }
 
-fn chore(task: &Task, chore: Chore) -> Errand {
+pub(super) fn chore(task: &Task, chore: Chore) -> Errand {
     Errand::Task(task.name.clone(), chore)
 }
 
@@ -385,72 +385,5 @@ impl Runner {
             }
             (News::ChangeScript(_) | News::Disk(_) | News::Check(..), _) => {}
         }
-    }
-
-    /// Applies the `change_mode` of the templates at these positions. A restart stands for all the rest.
-    fn react(&mut self, task: &Task, changed: &[usize]) {
-        let process = self.processes.get(&task.name).cloned();
-        let Some(process) = process.filter(|_| self.record(&task.name).ending.is_none()) else {
-            return;
-        };
-        let changed = || {
-            changed
-                .iter()
-                .filter_map(|at| Some((*at, task.templates.get(*at)?)))
-        };
-        let with_mode =
-            |mode| changed().filter(move |(_, template)| template.change_mode() == mode);
-        if with_mode("restart").next().is_some() {
-            if self.progress.teardown.is_none() {
-                let reason = "Template with change_mode restart re-rendered";
-                self.record(&task.name).restart(reason, task, now());
-            }
-            return;
-        }
-        let mut signals: Vec<_> = with_mode("signal")
-            .map(|(_, template)| template.change_signal())
-            .collect();
-        signals.sort_unstable();
-        signals.dedup();
-        for (name, number) in signals
-            .into_iter()
-            .filter_map(|name| Some((name, signal_number(name)?)))
-        {
-            self.record(&task.name)
-                .state
-                .record(events::template_signal(name));
-            process.signal(number);
-        }
-        for (position, template) in with_mode("script") {
-            self.run_change_script(task, position, template, process.clone());
-        }
-    }
-
-    fn run_change_script(
-        &mut self,
-        task: &Task,
-        position: usize,
-        template: &Template,
-        process: Arc<dyn Process>,
-    ) {
-        let Some(script) = &template.change_script else {
-            return;
-        };
-        let words = [script.command()]
-            .into_iter()
-            .chain(script.args.iter().map(String::as_str));
-        let words = self.with_environment(task, |environment| {
-            words.map(|word| environment.interpolate(word)).collect()
-        });
-        let limit = script.timeout().to_duration();
-        self.errands.start(
-            chore(task, Chore::ChangeScript(position)),
-            |teller| async move {
-                let output = process.run(words, limit).await;
-                teller
-                    .tell(News::ChangeScript(output.map(|output| output.code)))
-                    .await;
-            },
-        );
     }
 }
