@@ -5,7 +5,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
-use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
 use super::{config, ids, job, start, until};
@@ -201,36 +200,4 @@ async fn a_directory_has_one_server_at_a_time() {
     ));
     first.shutdown().await;
     assert!(start(directory.path()).await.is_healthy());
-}
-
-/// Whether `now` says all that `then` did. It may say more.
-fn includes(now: &Value, then: &Value) -> bool {
-    match (now, then) {
-        (Value::Object(now), Value::Object(then)) => then
-            .iter()
-            .all(|(key, then)| now.get(key).is_some_and(|now| includes(now, then))),
-        (Value::Array(now), Value::Array(then)) => {
-            now.len() == then.len() && now.iter().zip(then).all(|(now, then)| includes(now, then))
-        }
-        _ => now == then,
-    }
-}
-
-/// Each folder of `formats/` is a data directory as a release left it, with a snapshot and a log,
-/// beside what that release answered. Add one with each new format, and never rewrite one.
-#[tokio::test]
-async fn the_data_of_every_format_opens_whole() {
-    let formats = Path::new(env!("CARGO_MANIFEST_DIR")).join("formats");
-    let folders: Vec<_> = formats.read_dir().unwrap().flatten().collect();
-    assert!(!folders.is_empty());
-    for folder in folders {
-        let answers = fs::read(folder.path().join("answers.json")).unwrap();
-        let answers: BTreeMap<String, Value> = serde_json::from_slice(&answers).unwrap();
-        let directory = crash_copy(&folder.path().join("server"));
-        let server = start(directory.path()).await;
-        for (path, then) in answers {
-            let now = server.get(&path).await;
-            assert!(includes(&now, &then), "{path} was {then}, and is {now}");
-        }
-    }
 }

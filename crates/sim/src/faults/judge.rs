@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use muster_model::allocation::{Allocation, ClientStatus};
+use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 use muster_model::deployment::{Deployment, DeploymentStatus};
 use muster_model::evaluation::{EvalStatus, Evaluation};
-use muster_model::job::TaskGroup;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::resources::Resource;
 use muster_state::{Change, Delta, JobRecord, State};
 
 use super::machine::Machine;
-use super::users::RACK;
+use super::users::{CAPPED, RACK};
 
 /// An error names the rule that was broken.
 pub(super) type Verdict = Result<(), String>;
@@ -26,8 +25,26 @@ macro_rules! ensure {
 }
 pub(super) use ensure;
 
-/// Nothing that has ended or been given up comes back: its room may be another's by now.
-pub(super) fn step(change: &Change) -> Verdict {
+/// A start suits the job and the node as they are when it commits. And nothing that has ended or
+/// been given up comes back: its room may be another's by now.
+pub(super) fn step(state: &State, change: &Change) -> Verdict {
+    if let Change::Allocation(Delta::Created(new)) = change {
+        let node = state.node(new.node());
+        let takes_work = node.is_some_and(|it| it.status == NodeStatus::Ready && it.eligible);
+        ensure!(
+            takes_work,
+            "{} starts on a node that takes no work",
+            label(new)
+        );
+        let is_asked_for = state
+            .job(new.key())
+            .is_some_and(|it| !it.job().is_stopped());
+        ensure!(
+            is_asked_for,
+            "{} starts for a job that is stopped",
+            label(new)
+        );
+    }
     if let Change::Allocation(Delta::Updated { old, new }) = change {
         let name = || label(new);
         ensure!(
@@ -39,6 +56,28 @@ pub(super) fn step(change: &Change) -> Verdict {
             old.is_wanted() || !new.is_wanted(),
             "{} is wanted again",
             name()
+        );
+    }
+    Ok(())
+}
+
+/// A disconnected run that has been replaced may be gone, and its successor has its share.
+pub(super) fn start_keeps_to_the_cap(state: &State, change: &Change) -> Verdict {
+    let is_capped = |it: &Allocation| it.template.membership.queue.to_string() == CAPPED.0;
+    if let Change::Allocation(Delta::Created(new)) = change
+        && is_capped(new)
+    {
+        let wanted = state
+            .allocations()
+            .range(..)
+            .filter(|it| it.is_live() && it.progress().next.is_none() && is_capped(it));
+        let used: i64 = wanted
+            .map(|it| it.template.demand.get(&Resource::CPU))
+            .sum();
+        ensure!(
+            used <= CAPPED.1,
+            "{} takes its queue to {used} MHz",
+            label(new)
         );
     }
     Ok(())
@@ -104,7 +143,9 @@ fn live<'a>(state: &'a State, record: &'a JobRecord) -> impl Iterator<Item = &'a
 fn lacks_copies(state: &State, record: &JobRecord) -> bool {
     let job = record.job();
     let counts = |it: &&Arc<Allocation>| {
-        it.is_live() || (job.job_type().is_batch() && it.status() == ClientStatus::Complete)
+        let ran_out = it.progress().stop == Some(StopReason::RanOut);
+        it.is_live()
+            || (job.job_type().is_batch() && (ran_out || it.status() == ClientStatus::Complete))
     };
     let copies = state.allocations().of_job(&record.key).filter(counts);
     copies.count() < job.groups[0].count() as usize
@@ -114,60 +155,79 @@ fn wanted_jobs(state: &State) -> impl Iterator<Item = &Arc<JobRecord>> {
     state.jobs(..).filter(|it| !it.job().is_stopped())
 }
 
-/// Knows only the few rules that the simulated users write.
-fn has_room(state: &State, node: &Node, record: &JobRecord, group: &TaskGroup) -> bool {
+/// How many more copies a node takes. Knows only the few rules that the simulated users write.
+fn room(state: &State, node: &Node, record: &JobRecord) -> i64 {
     let residents = || {
         state
             .allocations()
             .on_node(node.id())
             .filter(|it| !it.has_ended())
     };
+    let group = &record.job().groups[0];
     let asked = group.tasks[0].resources();
-    let fits = [
+    let amounts = [
         (Resource::CPU, asked.cpu()),
         (Resource::MEMORY, asked.memory_mb()),
     ];
-    let fits = fits.iter().all(|(resource, amount)| {
-        let used: i64 = residents().map(|it| it.template.demand.get(resource)).sum();
-        used + amount <= node.fingerprint.usable(resource)
+    let by_size = amounts.into_iter().map(|(resource, amount)| {
+        let used: i64 = residents()
+            .map(|it| it.template.demand.get(&resource))
+            .sum();
+        (node.fingerprint.usable(&resource) - used) / amount
     });
-    let is_alone = !residents().any(|it| *it.key() == record.key);
-    let is_allowed = group
+    let by_rule = group
         .constraints
         .iter()
-        .all(|rule| match rule.value.as_str() {
-            "" => is_alone,
-            rack => node.fingerprint.meta[RACK] == rack,
+        .map(|rule| match rule.value.as_str() {
+            "" => i64::from(!residents().any(|it| *it.key() == record.key)),
+            rack if node.fingerprint.meta[RACK] == rack => i64::MAX,
+            _ => 0,
         });
-    let has_port = group.networks.is_empty() || residents().all(|it| it.grant().ports.is_empty());
-    node.eligible && fits && is_allowed && has_port
+    let is_port_free = residents().all(|it| it.grant().ports.is_empty());
+    let by_port = group.networks.iter().map(|_| i64::from(is_port_free));
+    let limits = by_size.chain(by_rule).chain(by_port);
+    limits.min().filter(|_| node.eligible).unwrap_or(0)
+}
+
+/// Whether room may be reserved for another job, which also waits.
+fn may_yield(state: &State, record: &JobRecord) -> bool {
+    let mut others = wanted_jobs(state).filter(|it| it.key != record.key);
+    others.any(|other| {
+        let outranks = state.queues().has_tree && other.priority() > record.priority();
+        let is_waiting = state.evaluations().open_of_job(&other.key).next().is_some();
+        is_waiting && (other.job().is_gang() || outranks)
+    })
 }
 
 /// A rollout that has failed holds its job back on purpose.
 pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
     for record in wanted_jobs(state) {
         let (job, name) = (record.job(), record.key.id());
-        if current_rollout(state, record)
-            .is_some_and(|it| it.status != DeploymentStatus::Successful)
+        let rollout = current_rollout(state, record);
+        if rollout.is_some_and(|it| it.status != DeploymentStatus::Successful)
+            || may_yield(state, record)
         {
             continue;
         }
-        for node in state.nodes(..) {
-            let is_wanting = match job.job_type().is_system() {
-                // A copy that failed or was stopped by hand is not put back.
-                true => !state
-                    .allocations()
-                    .on_node(node.id())
-                    .any(|it| *it.key() == record.key),
-                false => lacks_copies(state, record),
-            };
-            let could_run = is_wanting && has_room(state, node, record, &job.groups[0]);
-            ensure!(
-                !could_run,
-                "{name} waits, though it fits on {}",
-                node.fingerprint.name
-            );
-        }
+        let wants = |node: &&Arc<Node>| match job.job_type().is_system() {
+            // A copy that failed or was stopped by hand is not put back.
+            true => !state
+                .allocations()
+                .on_node(node.id())
+                .any(|it| *it.key() == record.key),
+            false => lacks_copies(state, record),
+        };
+        let nodes = state.nodes(..).filter(wants);
+        let fitting: i64 = nodes.map(|node| room(state, node, record)).sum();
+        let needed = if job.is_gang() {
+            job.groups[0].count().max(1)
+        } else {
+            1
+        };
+        ensure!(
+            fitting < needed.into(),
+            "{name} waits, though there is room for {fitting}"
+        );
     }
     Ok(())
 }
@@ -283,7 +343,9 @@ pub(super) fn describe(state: &State) -> Vec<String> {
         let asked = group.tasks[0].resources();
         let rules: Vec<_> = group.constraints.iter().map(|it| &it.operator).collect();
         format!(
-            "job {name} v{version}: {} of {}/{}, rules {rules:?}, port={} stopped={}",
+            "job {name} v{version} in {}, priority {}: {} of {}/{}, rules {rules:?}, port={} stopped={}",
+            record.membership.queue,
+            record.priority(),
             group.count(),
             asked.cpu(),
             asked.memory_mb(),

@@ -11,7 +11,7 @@ use muster_model::time::{Span, Timestamp};
 use muster_scheduler::{Planner, upkeep};
 use muster_server::decisions::{Calendar, Deadlines, Orders, garbage};
 use muster_server::{Collection, Heartbeats};
-use muster_state::{Change, Command, Entry, State};
+use muster_state::{Change, Command, Entry, Plan, State};
 use rand::Rng;
 use tokio::time::Instant;
 
@@ -57,6 +57,7 @@ struct Session {
 pub(super) struct Leader {
     pub(super) term: u64,
     pub(super) proposals: VecDeque<(Entry, Sequel)>,
+    is_slow: bool,
     planner: Planner,
     /// The planner has a thread of its own, and lags.
     unobserved: Vec<Applied>,
@@ -82,6 +83,19 @@ fn advance(timer: &mut Option<Timestamp>, time: Timestamp, event: Event, clock: 
     }
 }
 
+/// What a user might do just before a plan reaches the log, and just after, so that it is stale.
+fn spoilers(plan: &Plan, clock: &mut Clock) -> [Option<Command>; 2] {
+    let starts = plan.steps.iter().flat_map(|step| &step.starts);
+    let mut rows = starts.filter_map(|it| Some((&it.template.key, it.rows.first()?.node)));
+    match rows.next() {
+        Some((job, _)) if clock.one_in(5) => [Some(super::users::stop(job.clone(), false)), None],
+        Some((_, node)) => {
+            [false, true].map(|eligible| Some(Command::SetEligibility { node, eligible }))
+        }
+        None => [None, None],
+    }
+}
+
 impl Leader {
     pub(super) fn new(state: &Arc<State>, term: u64, clock: &mut Clock, weather: &Weather) -> Self {
         let (origin, now) = (Instant::now(), clock.now);
@@ -94,6 +108,7 @@ impl Leader {
             term,
             proposals: VecDeque::new(),
             planner: Planner::new(state.clone(), term, clock.dice.random()),
+            is_slow: false,
             unobserved: Vec::new(),
             plan_at: None,
             upkeep_at: None,
@@ -114,14 +129,25 @@ impl Leader {
         self.origin + (clock.now - START).to_duration()
     }
 
-    pub(super) fn propose(&mut self, command: Command, sequel: Sequel, clock: &mut Clock) {
+    /// A user's command, as the routes admit it.
+    pub(super) fn request(&mut self, mut command: Command, state: &State, clock: &mut Clock) {
+        if let Command::RegisterJob(registration) = &mut command {
+            let Ok(membership) = state.enrol(&registration.job, &Default::default()) else {
+                return;
+            };
+            registration.membership = Some(membership);
+        }
+        self.propose(command, Sequel::Nobody, clock);
+    }
+
+    fn propose(&mut self, command: Command, sequel: Sequel, clock: &mut Clock) {
         let entry = Entry {
             time: clock.now,
             seed: clock.dice.random(),
             command,
         };
         if self.proposals.is_empty() {
-            clock.soon(30, Event::Commit);
+            clock.soon(if self.is_slow { 8000 } else { 30 }, Event::Commit);
         }
         self.proposals.push_back((entry, sequel));
     }
@@ -169,7 +195,7 @@ impl Leader {
         );
     }
 
-    pub(super) fn plan(&mut self, state: &Arc<State>, clock: &mut Clock) {
+    pub(super) fn plan(&mut self, state: &Arc<State>, clock: &mut Clock, weather: &Weather) {
         if self.plan_at.take_if(|due| *due == clock.now).is_none() {
             return;
         }
@@ -182,7 +208,21 @@ impl Leader {
         }
         let next = match self.planner.next_plan(clock.now) {
             Some(plan) => {
-                self.propose(Command::Plan(plan), Sequel::Nobody, clock);
+                let races = weather.is_stormy && clock.one_in(4);
+                let [before, after] = if races {
+                    spoilers(&plan, clock)
+                } else {
+                    [None, None]
+                };
+                // Further plans pile up behind the one that will be refused.
+                self.is_slow = before.is_some();
+                for command in [before, Some(Command::Plan(plan)), after]
+                    .into_iter()
+                    .flatten()
+                {
+                    self.propose(command, Sequel::Nobody, clock);
+                }
+                self.is_slow = false;
                 Some(clock.within(10))
             }
             None => self.planner.next_deadline(),
@@ -208,7 +248,7 @@ impl Leader {
         }
     }
 
-    /// Heartbeats, periodic jobs and collection.
+    /// Heartbeats, periodic jobs, collection and time-outs.
     pub(super) fn tick(&mut self, state: &State, clock: &mut Clock) -> Verdict {
         let (now, mut commands) = (clock.now, Vec::new());
         let silent = self.deadlines.take_overdue(self.instant(clock));
@@ -226,6 +266,7 @@ impl Leader {
         if now >= self.collect_at {
             self.collect_at = now + COLLECTION.interval.into();
             commands.extend(garbage(state, now, &COLLECTION));
+            commands.extend(upkeep::overdue(state, now).commands);
         }
         for command in commands {
             self.propose(command, Sequel::Nobody, clock);

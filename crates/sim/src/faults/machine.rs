@@ -32,6 +32,7 @@ struct Task {
     health: Option<Health>,
     /// When it next does something by itself.
     due: Option<Timestamp>,
+    is_prepared: bool,
     is_stopping: bool,
     delivery: Delivery,
 }
@@ -151,6 +152,7 @@ impl Machine {
                     finished: None,
                     health: None,
                     due: None,
+                    is_prepared: false,
                     is_stopping: false,
                     delivery: Delivery::Committed,
                 };
@@ -219,7 +221,14 @@ impl Machine {
             let is_batch = task.allocation.job().job_type().is_batch();
             let deployment = task.allocation.template.deployment;
             let limit = match task.status {
+                ClientStatus::Pending if is_cleared && task.allocation.awaits_gang() => {
+                    if !std::mem::replace(&mut task.is_prepared, true) {
+                        task.delivery = Delivery::Due;
+                    }
+                    continue;
+                }
                 ClientStatus::Pending if is_cleared => {
+                    task.is_prepared = true;
                     (task.status, task.started) = (ClientStatus::Running, Some(now));
                     (task.delivery, has_started) = (Delivery::Due, true);
                     if is_batch { 60_000 } else { 5000 }
@@ -322,7 +331,7 @@ impl Task {
         Report {
             id: self.allocation.id(),
             status: self.status,
-            prepared: true,
+            prepared: self.is_prepared,
             tasks: [(self.allocation.group().tasks[0].name.clone(), state)].into(),
             health: self.health,
             services: Vec::new(),

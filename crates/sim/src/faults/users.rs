@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use muster_jobspec::{Source, parse_queues};
 use muster_model::deployment::{Cause, DeploymentStatus};
 use muster_model::id::JobKey;
 use muster_model::job::Job;
@@ -17,7 +18,11 @@ use crate::fleet;
 
 pub(super) const RACK: &str = "rack";
 const SECOND: i64 = 1_000_000_000;
-const JOBS: [(&str, &str); 7] = [
+/// The queue that has a max while the faults last, and that max in MHz.
+pub(super) const CAPPED: (&str, i64) = ("root.c", 1500);
+const JOBS: [(&str, &str); 9] = [
+    ("train", "batch"),
+    ("ring", "service"),
     ("web", "service"),
     ("api", "service"),
     ("db", "service"),
@@ -53,13 +58,15 @@ pub(super) struct Users {
     /// The last file of each job.
     files: BTreeMap<&'static str, Value>,
     edits: u32,
+    has_queues: bool,
+    has_lifted_the_cap: bool,
 }
 
 fn key(name: &str) -> JobKey {
     JobKey::new("default", name)
 }
 
-fn stop(job: JobKey, purge: bool) -> Command {
+pub(super) fn stop(job: JobKey, purge: bool) -> Command {
     Command::StopJob {
         job,
         purge,
@@ -71,6 +78,28 @@ fn stop(job: JobKey, purge: bool) -> Command {
 fn register(mut job: Job) -> Command {
     job.canonicalize();
     Command::RegisterJob(Registration::new(job))
+}
+
+/// Three leaves, whose guarantees may be more than the machines hold.
+fn set_queues(guarantees: [usize; 3], policy: &str, is_capped: bool) -> Option<Command> {
+    let [a, b, c] = guarantees.map(|mhz| format!("guaranteed: {{vcore: {}m}}", mhz + 100));
+    let cap = format!(", max: {{vcore: {}m}}", CAPPED.1);
+    let cap = if is_capped { &cap } else { "" };
+    let text = format!(
+        "partitions: [{{queues: [{{name: root,
+            properties: {{preemption.delay: 5s, reclaim.policy: {policy}}},
+            queues: [{{name: default}}, {{name: a, resources: {{{a}}}}},
+              {{name: b, resources: {{{b}}}}}, {{name: c, resources: {{{c}{cap}}}}}]}}]}}]\n\
+        scheduler: {{mhz_per_core: 1000, launch_timeout: 60s, stop_timeout: 30s, max_backoff: 20s,
+            excess_interval: 10s, excess_checks: 2}}"
+    );
+    let (config, _) = parse_queues(&Source::new("queues.yaml", text)).ok()?;
+    Some(Command::SetQueues(Box::new(config)))
+}
+
+fn random_queues(clock: &mut Clock) -> Option<Command> {
+    let guarantees = [2500, 2500, 1000].map(|most| clock.below(most));
+    set_queues(guarantees, clock.pick(&["guarantee", "entitlement"]), true)
 }
 
 fn first_file(name: &str, kind: &str, clock: &mut Clock) -> Value {
@@ -86,7 +115,11 @@ fn first_file(name: &str, kind: &str, clock: &mut Clock) -> Value {
             "Unlimited": true, "Attempts": 0, "Delay": 5 * SECOND, "DelayFunction": "constant",
         });
     }
-    if kind == "service" {
+    if ["train", "report"].contains(&name) && clock.one_in(2) {
+        group["MaxRunDuration"] = json!(70 * SECOND);
+    }
+    let is_gang = ["train", "ring"].contains(&name);
+    if kind == "service" && !is_gang {
         group["Update"] = json!({
             "MinHealthyTime": SECOND, "HealthyDeadline": 30 * SECOND, "ProgressDeadline": 60 * SECOND,
             "MaxParallel": 1 + clock.below(3), "Canary": clock.pick(&[0, 0, 1]),
@@ -95,6 +128,9 @@ fn first_file(name: &str, kind: &str, clock: &mut Clock) -> Value {
         if clock.one_in(3) {
             group["Disconnect"] = json!({"LostAfter": 40 * SECOND});
         }
+    }
+    if is_gang {
+        file["Gang"] = json!({});
     }
     if name == "cron" {
         file["Periodic"] = json!({"Spec": "* * * * *", "ProhibitOverlap": clock.one_in(2)});
@@ -117,6 +153,8 @@ impl Users {
             config,
             check_index,
         }];
+        self.has_queues = clock.one_in(2);
+        commands.extend(self.has_queues.then(|| random_queues(clock)).flatten());
         commands.extend((0..3).filter_map(|_| self.edit(clock)));
         commands
     }
@@ -125,6 +163,9 @@ impl Users {
     fn edit(&mut self, clock: &mut Clock) -> Option<Command> {
         let (name, kind) = clock.pick(&JOBS);
         let file = (self.files.entry(name)).or_insert_with(|| first_file(name, kind, clock));
+        if self.has_queues && file["Queue"].is_null() {
+            file["Queue"] = json!(clock.pick(&["root.a", "root.b", CAPPED.0]));
+        }
         let group = &mut file["TaskGroups"][0];
         self.edits += 1;
         match clock.below(10) {
@@ -201,6 +242,11 @@ impl Users {
                 cause: Cause::Operator,
             },
             11 => Command::PurgeNode(node?),
+            12 if self.has_queues => random_queues(clock)?,
+            13 => Command::SetPriority {
+                job,
+                priority: clock.pick(&[10, 50, 80]),
+            },
             _ => self.edit(clock)?,
         })
     }
@@ -209,6 +255,9 @@ impl Users {
     /// trying a failed rollout again.
     pub(super) fn tidy(&mut self, state: &State, has_room: bool) -> Vec<Command> {
         let mut commands = Vec::new();
+        if self.has_queues && !std::mem::replace(&mut self.has_lifted_the_cap, true) {
+            commands.extend(set_queues([1000, 500, 200], "entitlement", false));
+        }
         for record in state.jobs(..).filter(|it| !it.job().is_stopped()) {
             if record.job().is_periodic() {
                 commands.push(stop(record.key.clone(), false));
@@ -256,6 +305,7 @@ impl Users {
             }
             Command::ReportAllocations(_) => "ReportAllocations".into(),
             Command::Plan(_) => "Plan".into(),
+            Command::SetQueues(_) => "SetQueues".into(),
             other => format!("{other:?}").chars().take(160).collect(),
         }
     }

@@ -10,7 +10,7 @@ use muster_state::{Change, Command, Delta, Entry};
 
 use super::clock::{Clock, Event, Line, START};
 use super::judge::{self, Verdict, ensure};
-use super::leader::{Leader, Sequel};
+use super::leader::Leader;
 use super::log::{Applied, Log};
 use super::machine::{Machine, Weather};
 use super::users::{self, Users};
@@ -98,8 +98,9 @@ impl<'a> World<'a> {
             self.clock.at(START, event);
         }
         self.clock.soon(20_000, Event::Fault);
-        for command in self.users.set_up(&mut self.clock) {
-            self.clock.soon(100, Event::Request(command.into()));
+        for (second, command) in (0..).zip(self.users.set_up(&mut self.clock)) {
+            let time = START + Span::seconds(second);
+            self.clock.at(time, Event::Request(command.into()));
         }
         self.run_for(STORM)
     }
@@ -131,6 +132,14 @@ impl<'a> World<'a> {
         while self.clock.now < self.stirred + QUIET {
             ensure!(self.clock.now < limit, "the cluster does not come to rest");
             self.run_for(Span::seconds(20))?;
+            // Until there is a leader, and it has caught up.
+            if self
+                .leader
+                .as_ref()
+                .is_none_or(|it| !it.proposals.is_empty())
+            {
+                continue;
+            }
             for command in self.users.tidy(&self.log.state, has_room) {
                 self.clock.soon(100, Event::Request(command.into()));
                 self.stirred = self.clock.now;
@@ -168,10 +177,8 @@ impl<'a> World<'a> {
             (Event::Fault, _) if weather.is_stormy => self.go_wrong()?,
             (Event::Elect, _) => self.elect()?,
             (Event::Commit, _) => self.commit()?,
-            (Event::Request(command), Some(leader)) => {
-                leader.propose(*command, Sequel::Nobody, clock)
-            }
-            (Event::Plan, Some(leader)) => leader.plan(state, clock),
+            (Event::Request(command), Some(leader)) => leader.request(*command, state, clock),
+            (Event::Plan, Some(leader)) => leader.plan(state, clock, weather),
             (Event::Upkeep, Some(leader)) => leader.keep_up(state, clock),
             (Event::Tick, leader) => {
                 clock.at(clock.now + TICK, Event::Tick);
@@ -325,7 +332,10 @@ impl<'a> World<'a> {
         }
         self.tally.entries += 1;
         for change in &applied.changes {
-            judge::step(change)?;
+            judge::step(&self.log.state, change)?;
+            if self.weather.is_stormy {
+                judge::start_keeps_to_the_cap(&self.log.state, change)?;
+            }
             self.count(change);
             if !is_collection && !matches!(change, Change::Evaluation(_) | Change::Job(_)) {
                 self.stirred = self.clock.now;
