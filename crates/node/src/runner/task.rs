@@ -133,7 +133,12 @@ impl TaskRecord {
         wanted: bool,
         now: Timestamp,
     ) {
-        self.state.record(events::terminated(exit));
+        // A quick task ends before its start is recorded, and readers rely on events being in order.
+        let mut event = events::terminated(exit);
+        if let Some(last) = self.state.events.last() {
+            event.time = event.time.max(last.time + Span(1));
+        }
+        self.state.record(event);
         let time = exit.map_or(now, |exit| exit.time);
         let meant_to_end = !task.is_sidecar() && (job_type.is_batch() || task.hook().is_some());
         let done = meant_to_end && exit.is_some_and(|exit| exit.code == 0);
