@@ -390,8 +390,18 @@ fn no_truncation_of_a_file_panics() {
 #[test]
 fn the_examples_are_valid_and_draw_no_warning() {
     let directory = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
-    for entry in std::fs::read_dir(directory).unwrap() {
-        let source = Source::read(&entry.unwrap().path()).unwrap();
+    let mut paths = vec![std::path::PathBuf::from(directory)];
+    while let Some(path) = paths.pop() {
+        if let Ok(entries) = std::fs::read_dir(&path) {
+            paths.extend(entries.map(|entry| entry.unwrap().path()));
+            continue;
+        }
+        let source = Source::read(&path).unwrap();
+        if path.extension().is_some_and(|it| it == "yaml") {
+            let (_, warnings) = crate::parse_queues(&source).unwrap();
+            assert_eq!(warnings, Vec::<String>::new());
+            continue;
+        }
         let mut job = parse_job(&source, &Options::default()).unwrap();
         job.canonicalize();
         assert_eq!(
