@@ -30,6 +30,9 @@ const MAX_IN_FLIGHT: usize = 4;
 const RECONCILE_UNITS: usize = 4;
 /// How many plans others may make before a job that has spoiled one has its next turn.
 const PENALTY_PLANS: u32 = 4;
+/// Of one blocked job in one slice. A retry that fails may move a reservation, and so make a new offer
+/// to the jobs that are blocked, itself included.
+const MAX_RETRIES: u32 = 16;
 
 /// What the planner has under way for one job.
 #[derive(Default)]
@@ -368,7 +371,7 @@ impl Planner {
     }
 
     fn fill_slice(&mut self, steps: &mut Vec<Step>) {
-        let mut budget = self.slice;
+        let (mut budget, mut retries) = (self.slice, HashMap::<JobKey, u32>::default());
         // Retries that come to nothing make no plan, and so must not end the slice.
         while budget > 0 || steps.is_empty() {
             let is_busy = |job: &JobKey| {
@@ -382,6 +385,14 @@ impl Planner {
             else {
                 break;
             };
+            let has_news = (self.tracks.get(&turn.job)).is_some_and(|it| it.wanted);
+            if !has_news && self.order.waiting(&turn.job).is_some() {
+                let count = retries.entry(turn.job.clone()).or_default();
+                *count += 1;
+                if *count > MAX_RETRIES {
+                    continue;
+                }
+            }
             budget = budget.max(1);
             steps.extend(self.take_turn(&turn, &mut budget));
             self.line_up(&turn.job);

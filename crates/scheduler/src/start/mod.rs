@@ -215,7 +215,7 @@ fn is_exempt(wish: &Wish) -> bool {
 }
 
 /// What some wishes add to their queue. Each starts only after its predecessor has ended, and so may
-/// count on that one's share, unless somebody has evicted it for that share.
+/// count on that one's share, unless that went to others when it was evicted or given up as lost.
 fn less_credit<'a>(
     size: Amounts,
     wishes: impl Iterator<Item = &'a Wish>,
@@ -224,7 +224,9 @@ fn less_credit<'a>(
 ) -> Amounts {
     let predecessors = wishes.filter_map(|wish| Some(&wish.succeeds.as_ref()?.previous));
     let runs = predecessors
-        .filter(|it| !it.progress().stop.is_some_and(StopReason::is_eviction))
+        .filter(|it| {
+            !(it.progress().stop).is_some_and(|why| why.is_eviction() || why == StopReason::Lost)
+        })
         .filter_map(|it| ledger.find(it.node(), it.id()))
         .map(|(slot, position)| &ledger.runs(slot)[position].account);
     runs.filter(|it| it.leaf == account.leaf && !needs_admission(&it.job, &account.job))

@@ -17,6 +17,15 @@ fn a_few_seeds_pass_and_meet_every_kind_of_fault() {
     assert!(!counts.contains(&0), "{all:?}");
 }
 
+/// In the first, failed retries keep offering each other room. In the others, a lost run turns up
+/// again after its share of a full queue has gone to other work.
+#[test]
+fn seeds_with_rare_stories_pass() {
+    for seed in [7709, 1315, 9772] {
+        run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
+    }
+}
+
 #[test]
 fn a_seed_tells_the_same_story_every_time() {
     let story = |seed| {
