@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use muster_api::transport::Transport;
@@ -9,6 +10,7 @@ use muster_model::node::SecretHash;
 use muster_model::scheduler_config::SchedulerConfig;
 
 use crate::Keyring;
+use crate::outside::Outside;
 
 const MIB: usize = 1024 * 1024;
 
@@ -40,6 +42,7 @@ pub struct Config {
     pub max_request_bytes: usize,
     /// No snapshot is taken until the log has grown by this much since the last one.
     pub min_snapshot_log_bytes: u64,
+    pub outside: Vec<Arc<dyn Outside>>,
 }
 
 impl Config {
@@ -64,6 +67,7 @@ impl Config {
             keyring: Keyring::default(),
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
+            outside: Vec::new(),
         }
     }
 }

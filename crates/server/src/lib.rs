@@ -7,6 +7,7 @@ mod events;
 mod http;
 mod keyring;
 mod locking;
+pub mod outside;
 mod raft;
 mod registry;
 mod rpc;

@@ -34,6 +34,7 @@ pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
+use crate::outside::Lead;
 use crate::raft::Cluster;
 use crate::rpc::Door;
 use crate::store::{Store, WriteError};
@@ -69,6 +70,10 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(once_planning(tools, slack::run(tools.clone())));
     duties.spawn(once_planning(tools, periodic::run(tools.clone())));
     duties.spawn(once_planning(tools, collection::run(tools.clone())));
+    for system in &tools.config.outside {
+        let duty = system.clone().lead(Lead::new(tools.clone()));
+        duties.spawn(once_planning(tools, duty));
+    }
     duties
 }
 

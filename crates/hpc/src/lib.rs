@@ -1,0 +1,1 @@
+//! Slurm and PBS clusters as pools.
