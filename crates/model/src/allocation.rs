@@ -12,6 +12,7 @@ use crate::metrics::{Metrics, NodeScore};
 use crate::queue::report::RunState;
 use crate::queue::{Membership, Quota};
 use crate::resources::{Grant, Resources};
+use crate::rules::{Profile, Shared};
 use crate::service::Instance;
 use crate::task_state::TaskState;
 use crate::time::{Span, Timestamp};
@@ -41,6 +42,9 @@ pub struct Template<J = Arc<Job>> {
     pub claimed_at: Quota,
     /// What each copy is charged, apart from its [`Grant`].
     pub demand: Resources,
+    /// Only the runs of outside systems have one, and those are never stored.
+    #[serde(skip)]
+    pub profile: Option<Shared<Profile>>,
     /// Whether tasks may use memory up to their `memory_max`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub oversubscribed: bool,
@@ -71,6 +75,7 @@ impl<J> Template<J> {
             roster: self.roster.clone(),
             claimed_at: self.claimed_at.clone(),
             demand: self.demand.clone(),
+            profile: self.profile.clone(),
             oversubscribed: self.oversubscribed,
             eval: self.eval,
             deployment: self.deployment,

@@ -17,6 +17,7 @@ pub mod node;
 pub mod pool;
 pub mod queue;
 pub mod resources;
+pub mod rules;
 pub mod scheduler_config;
 pub mod service;
 pub mod suggest;

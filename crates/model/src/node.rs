@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::Index;
 use crate::id::NodeId;
 use crate::resources::{DeviceModel, Resource, Resources};
+use crate::rules::NodeTraits;
 use crate::time::{Span, Timestamp};
 use crate::word::words;
 
@@ -47,6 +48,9 @@ pub struct Fingerprint {
     pub reserved_ports: Vec<RangeInclusive<u16>>,
     pub devices: Vec<DeviceGroup>,
     pub host_volumes: BTreeMap<String, HostVolume>,
+    /// Only the nodes of outside systems have them, and those are never stored.
+    #[serde(skip)]
+    pub traits: Option<Arc<NodeTraits>>,
 }
 
 impl Fingerprint {

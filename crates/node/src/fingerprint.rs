@@ -45,6 +45,7 @@ pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartErro
         reserved_ports: config.reserved.ports.clone(),
         devices: Vec::new(),
         host_volumes: config.host_volumes.clone(),
+        traits: None,
     };
     let derived = derived_attributes(&fingerprint, config);
     fingerprint.attributes.extend(derived);

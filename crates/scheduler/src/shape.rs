@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use muster_model::job::{Constraint, Hook, Job, Network, Port, Spread, Task, TaskGroup};
 use muster_model::resources::{Resource, Resources};
+use muster_model::rules::{Profile, Shared};
 
 use crate::fleet::{Comparison, DeviceRule, DeviceSelector, DeviceTest, Filter};
 
@@ -22,6 +23,7 @@ pub(crate) struct Shape {
     /// With weights whose magnitudes sum to one.
     pub(crate) affinities: Vec<(Filter, f32)>,
     pub(crate) spreads: Vec<Spread>,
+    pub(crate) profile: Option<Shared<Profile>>,
 }
 
 pub(crate) struct PortAsk {
@@ -92,10 +94,29 @@ impl Shape {
             distinct: Vec::new(),
             affinities: affinities(job, group),
             spreads: job.spreads.iter().chain(&group.spreads).cloned().collect(),
+            profile: None,
         };
         shape.add_rules(job, group, index);
         group.tasks.iter().for_each(|task| shape.add_devices(task));
         shape
+    }
+
+    /// For the nodes of an outside system. The job gives only the pool and a group.
+    #[allow(dead_code)]
+    pub(crate) fn of_guest(job: &Arc<Job>, demand: Resources, profile: &Shared<Profile>) -> Self {
+        Self {
+            job: job.clone(),
+            group: 0,
+            demand,
+            ports: Vec::new(),
+            cores: Vec::new(),
+            devices: Vec::new(),
+            filters: Filter::of_guest(job.pool(), profile),
+            distinct: Vec::new(),
+            affinities: Vec::new(),
+            spreads: Vec::new(),
+            profile: Some(profile.clone()),
+        }
     }
 
     pub(crate) fn task_group(&self) -> &TaskGroup {

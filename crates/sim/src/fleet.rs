@@ -89,6 +89,7 @@ pub(crate) fn generated(number: u32) -> Fingerprint {
         reserved_ports: Vec::new(),
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
+        traits: None,
     }
 }
 

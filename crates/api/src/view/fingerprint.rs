@@ -68,6 +68,7 @@ impl TryFrom<Node> for Fingerprint {
             reservable_cores: has.cpu.reservable_cpu_cores,
             devices: has.devices.into_iter().map(device_group).collect(),
             host_volumes: volumes.collect(),
+            traits: None,
         })
     }
 }

@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use muster_model::job::operator::{Matcher, Operator};
 use muster_model::node::Fingerprint;
 use muster_model::pool::ALL_POOLS;
+use muster_model::rules::Profile;
 
-use super::DeviceRule;
+use super::{DeviceRule, TraitFilter};
 
 /// The two sides and the operator of a constraint or an affinity, as written.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +49,11 @@ pub(crate) fn resolve<'a>(operand: &'a str, node: &Fingerprint) -> Option<Cow<'a
 pub(crate) enum Filter {
     /// A name in which `*` stands for any text.
     Datacenters(Vec<String>),
+    /// Among muster's own nodes.
     Pool(String),
+    /// Among the nodes of outside systems.
+    GuestPool(String),
+    Traits(TraitFilter),
     Constraint(Comparison),
     Driver(String),
     /// A mode other than `host`.
@@ -65,9 +70,18 @@ pub(crate) enum Filter {
 }
 
 impl Filter {
+    pub(crate) fn of_guest(pool: &str, profile: &Profile) -> Vec<Self> {
+        let of_traits = TraitFilter::all_of(profile).map(Self::Traits);
+        let pool = Self::GuestPool(pool.to_owned());
+        [pool].into_iter().chain(of_traits).collect()
+    }
+
     /// Nodes outside a job's datacenters and pool are not even counted as evaluated.
     pub(super) fn is_scope(&self) -> bool {
-        matches!(self, Self::Datacenters(_) | Self::Pool(_))
+        matches!(
+            self,
+            Self::Datacenters(_) | Self::Pool(_) | Self::GuestPool(_)
+        )
     }
 
     /// Whether running work must leave a node that fails. A driver or a device that is unwell for a
@@ -80,7 +94,8 @@ impl Filter {
     pub(crate) fn reason(&self) -> String {
         match self {
             Self::Datacenters(_) => "datacenter".to_owned(),
-            Self::Pool(_) => "node pool".to_owned(),
+            Self::Pool(_) | Self::GuestPool(_) => "node pool".to_owned(),
+            Self::Traits(filter) => filter.reason(),
             Self::Constraint(Comparison {
                 left,
                 operator,
@@ -96,11 +111,20 @@ impl Filter {
         }
     }
 
+    /// The same for a node that fails, where that says more.
+    pub(super) fn reason_on(&self, node: &Fingerprint) -> Option<String> {
+        match self {
+            Self::Traits(filter) => filter.reason_on(node.traits.as_ref()?),
+            _ => None,
+        }
+    }
+
     /// What to say when it rules out the last node.
     pub(crate) fn complaint(&self) -> String {
         match self {
             Self::Datacenters(names) => format!("no node is in datacenter {}", names.join(" or ")),
-            Self::Pool(name) => format!("no node is in pool {name:?}"),
+            Self::Pool(name) | Self::GuestPool(name) => format!("no node is in pool {name:?}"),
+            Self::Traits(filter) => filter.complaint(),
             Self::Constraint(_) => format!("no node meets the constraint {}", self.reason()),
             Self::Driver(name) => format!("no node has a healthy {name} driver"),
             Self::HostVolume { name, .. } => format!("no node has the host volume {name:?}"),
@@ -118,7 +142,15 @@ impl Filter {
                     .iter()
                     .any(|pattern| muster_model::job::matches_glob(pattern, &node.datacenter))
             }),
-            Self::Pool(pool) => Box::new(move |node| pool == ALL_POOLS || pool == node.pool),
+            Self::Pool(pool) => Box::new(move |node| {
+                node.traits.is_none() && (pool == ALL_POOLS || pool == node.pool)
+            }),
+            Self::GuestPool(pool) => {
+                Box::new(move |node| node.traits.is_some() && pool == node.pool)
+            }
+            Self::Traits(filter) => Box::new(move |node| {
+                (node.traits.as_ref()).is_some_and(|traits| filter.admits(&node.name, traits))
+            }),
             Self::Constraint(comparison) if property_name(&comparison.right).is_some() => {
                 Box::new(move |node| {
                     let matcher = comparison.matcher(resolve(&comparison.right, node).as_deref());

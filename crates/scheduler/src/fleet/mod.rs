@@ -6,6 +6,7 @@
 mod column;
 mod devices;
 mod filter;
+mod traits;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use muster_model::resources::Resource;
 pub(crate) use column::Column;
 pub(crate) use devices::{DeviceRule, DeviceSelector, DeviceTest};
 pub(crate) use filter::{Comparison, Filter, resolve};
+pub(crate) use traits::TraitFilter;
 
 use crate::count_of;
 
@@ -167,7 +169,7 @@ impl Fleet {
         let mut metrics = Metrics::default();
         for filter in filters.iter().filter(|filter| filter.is_scope()) {
             slots.intersect_with(&self.passing(filter));
-            if matches!(filter, Filter::Pool(_)) {
+            if matches!(filter, Filter::Pool(_) | Filter::GuestPool(_)) {
                 metrics.nodes_in_pool = count_of(slots.count_ones(..));
             }
         }
@@ -181,7 +183,9 @@ impl Fleet {
         for filter in filters.iter().filter(|filter| !filter.is_scope()) {
             let (passed, reason) = (self.passing(filter), filter.reason());
             for slot in slots.difference(&passed) {
-                count_filtered(&mut metrics, self.node(slot), &reason);
+                let node = self.node(slot);
+                let own = filter.reason_on(&node.fingerprint);
+                count_filtered(&mut metrics, node, own.as_ref().unwrap_or(&reason));
             }
             slots.intersect_with(&passed);
         }

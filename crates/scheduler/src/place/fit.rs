@@ -316,7 +316,7 @@ impl Need {
             }
         }
         lacking[Measure::Vcore] |= self.choose_cores(ledger, slot).is_err();
-        lacking[Measure::Gpu] = self.choose_devices(ledger, slot, None).is_none();
+        lacking[Measure::Gpu] |= self.choose_devices(ledger, slot, None).is_none();
         lacking
     }
 

@@ -80,6 +80,7 @@ impl Starter {
             roster: None,
             claimed_at: Quota::new(),
             demand: shape.demand.clone(),
+            profile: shape.profile.clone(),
             oversubscribed: self.tenant.policy.oversubscribes,
             eval: self.eval,
             deployment,

@@ -153,6 +153,7 @@ fn fingerprint(name: &str, words: &Words) -> Fingerprint {
             .into_iter()
             .collect(),
         devices: gpus.collect(),
+        traits: None,
         host_volumes: words
             .under("volume:")
             .map(|(name, mode)| {

@@ -48,6 +48,7 @@ pub(super) fn fingerprint() -> Fingerprint {
         reserved_ports: Vec::new(),
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
+        traits: None,
     }
 }
 
