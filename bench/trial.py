@@ -170,21 +170,28 @@ class Trial:
         leader.start()
 
     def kill_follower_until_it_needs_a_snapshot(self) -> None:
-        leader, (lagging, _) = self.roles()
+        leader, (lagging, other) = self.roles()
         lagging.end(signal.SIGKILL)
 
-        def count(host: Host, words: str) -> int:
-            with open(host.log) as log:
-                return log.read().count(words)
+        def snapshots_taken() -> int:
+            with open(lagging.log) as log:
+                return log.read().count("took in the leader's snapshot")
 
-        saved, taken = count(leader, "saved a snapshot"), count(lagging, "took in the leader's snapshot")
-        for edition in itertools.takewhile(lambda _: count(leader, "saved a snapshot") == saved, range(200)):
+        def index(host: Host, kind: str) -> float:
+            gauges = until("metrics", lambda: host.get("/v1/metrics")["Gauges"])
+            return float(next(gauge["Value"] for gauge in gauges if gauge["Name"] == f"muster_raft_{kind}_index"))
+
+        # Either of the others may lead by the time that it is back, so both must drop what it lacks.
+        taken, known = snapshots_taken(), index(leader, "last")
+        for edition in range(200):
+            if min(index(leader, "snapshot"), index(other, "snapshot")) > known:
+                break
             ballast = job("ballast", "batch", 1, 100, 0, ParameterizedJob={}, Meta={"x": "x" * (900_000 + edition)})
             leader.ask("PUT", "/v1/jobs", ballast)
         leader.ask("DELETE", "/v1/job/ballast?purge=true")
-        time.sleep(3)  # the entries outlast the snapshot by two seconds
+        self.wait("the log to be cut", lambda: min(index(leader, "purged"), index(other, "purged")) > known)
         lagging.start()
-        self.wait("a snapshot", lambda: count(lagging, "took in the leader's snapshot") > taken)
+        self.wait("a snapshot", lambda: snapshots_taken() > taken)
 
     def cut_leader_from_servers(self) -> None:
         leader, others = self.roles()

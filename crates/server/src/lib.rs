@@ -7,6 +7,7 @@ mod events;
 mod http;
 mod keyring;
 mod locking;
+mod metrics;
 pub mod outside;
 mod raft;
 mod registry;

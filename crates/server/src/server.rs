@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::middleware::from_fn_with_state;
+use prometheus::proto::MetricFamily;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
@@ -19,6 +21,7 @@ use crate::access::AuditLog;
 use crate::duties::{self, Inquiries, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api, Forwarder};
+use crate::metrics::{Meters, census, requests};
 use crate::raft::{Leader, Member, Replica};
 use crate::rpc::{Door, Reception};
 use crate::store::Store;
@@ -72,7 +75,7 @@ impl StartError {
 
 pub struct Server {
     replica: Replica,
-    router: Router,
+    tools: Tools,
     rpc_address: SocketAddr,
     forwarder: Arc<Forwarder>,
     /// Other servers' connections for forwarded requests.
@@ -128,7 +131,9 @@ impl Server {
             stopping: stopping.clone(),
             computing: Arc::new(Semaphore::new(http::MAX_COMPUTATIONS)),
         };
-        let router = http::router(api, forwarder.clone());
+        let meters = Arc::new(Meters::new());
+        let router = http::router(api, forwarder.clone())
+            .layer(from_fn_with_state(meters.clone(), requests::count));
 
         let (mut tasks, forwarding) = (JoinSet::new(), TaskTracker::new());
         let reception = Arc::new(Reception {
@@ -148,15 +153,22 @@ impl Server {
             config,
             tunnels,
             inquiries,
-            router: router.clone(),
+            meters,
+            router,
             planning: CancellationToken::new(),
         };
         let (report, ending) = watch::channel(None);
-        let performing = duties::perform(cluster.clone(), tools, door, backups, retiring.clone());
+        let performing = duties::perform(
+            cluster.clone(),
+            tools.clone(),
+            door,
+            backups,
+            retiring.clone(),
+        );
         tasks.spawn(async move { drop(report.send_replace(Some(performing.await))) });
         let server = Self {
             replica,
-            router,
+            tools,
             rpc_address,
             forwarder,
             forwarding,
@@ -178,7 +190,21 @@ impl Server {
 
     /// The HTTP API. It has no routes but a fallback, so any other router can be merged with it.
     pub fn router(&self) -> Router {
-        self.router.clone()
+        self.tools.router.clone()
+    }
+
+    pub async fn metrics(&self) -> Vec<MetricFamily> {
+        let mut families = self.tools.meters.gather();
+        families.extend(census::take(&self.replica.cluster, &self.tools).await);
+        families
+    }
+
+    /// While this server leads: each outside system's name, and what keeps it from working.
+    pub fn outside_health(&self) -> Vec<(String, Option<String>)> {
+        let systems = self.tools.config.outside.iter().filter(|_| self.leads());
+        systems
+            .map(|it| (it.name().to_owned(), it.trouble()))
+            .collect()
     }
 
     #[cfg(test)]

@@ -62,6 +62,9 @@ pub(crate) struct Args {
     /// trace, debug, info, warn, error or off [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<String>,
+    /// Log one JSON object on each line
+    #[arg(long)]
+    log_json: bool,
     /// How many servers found a new cluster together
     #[arg(long, value_name = "N")]
     bootstrap_expect: Option<u32>,
@@ -119,6 +122,7 @@ impl Args {
             settings.node.meta.insert(key.into(), value.into());
         }
         settings.server.acl.enabled |= self.acl_enabled;
+        settings.logs_json |= self.log_json;
         settings.runs_server |= self.server;
         settings.runs_node |= self.client;
         settings.data_dir = self.data_dir.or(settings.data_dir.take());

@@ -15,7 +15,7 @@ pub(crate) struct DevCluster(Agent);
 impl DevCluster {
     /// Listens on free ports, and returns once the node is ready.
     pub(crate) async fn start() -> Result<Self> {
-        super::start_logging(LevelFilter::WARN);
+        super::start_logging(LevelFilter::WARN, false);
         let mut settings = Settings::dev();
         (settings.http.port, settings.rpc.port, settings.serf.port) = (0, 0, 0);
         // Following the output of many tasks takes two connections for each.

@@ -6,6 +6,7 @@ mod data_dir;
 mod dev;
 mod guard;
 mod http;
+mod metrics;
 mod roles;
 mod routes;
 mod tls;
@@ -27,7 +28,7 @@ use self::roles::Agent;
 /// Runs until a signal, or until the server fails.
 pub(crate) async fn run(args: Args) -> Result<()> {
     let settings = args.clone().into_settings()?;
-    start_logging(settings.log_level);
+    start_logging(settings.log_level, settings.logs_json);
     for warning in &settings.warnings {
         tracing::warn!("{warning}");
     }
@@ -62,7 +63,7 @@ pub(crate) fn raise_open_files() -> Option<u64> {
 }
 
 /// Libraries speak only of errors, unless everything is asked for.
-fn start_logging(level: LevelFilter) {
+fn start_logging(level: LevelFilter, as_json: bool) {
     let libraries = match level {
         LevelFilter::TRACE => LevelFilter::DEBUG,
         _ => level.min(LevelFilter::ERROR),
@@ -71,8 +72,12 @@ fn start_logging(level: LevelFilter) {
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(io::stderr)
         .with_target(!io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .with_filter(targets.with_target("muster", level));
+        .log_internal_errors(false);
+    let lines = match as_json {
+        true => lines.json().flatten_event(true).with_target(true).boxed(),
+        false => lines.boxed(),
+    };
+    let lines = lines.with_filter(targets.with_target("muster", level));
     // This fails only if logging has been started before.
     let _ = tracing_subscriber::registry().with(lines).try_init();
 }

@@ -14,8 +14,8 @@ use hyper_util::service::TowerToHyperService;
 use muster_node::Node;
 use serde_json::{Map, Value, json};
 
-use super::guard;
 use super::roles::Roles;
+use super::{guard, metrics};
 
 /// How long a request waits for a client to find a server.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,6 +24,7 @@ pub(super) fn router(roles: Arc<Roles>) -> Router {
     let own = Router::new()
         .route("/v1/agent/self", get(describe))
         .route("/v1/agent/servers", get(servers))
+        .route("/v1/metrics", get(metrics::serve))
         // The routes above need a token, and those below none.
         .route_layer(middleware::from_fn_with_state(roles.clone(), guard::agent))
         .route("/v1/agent/health", get(health));
@@ -111,6 +112,17 @@ async fn health(State(roles): State<Arc<Roles>>, uri: Uri) -> Response {
         if !ok {
             status = StatusCode::INTERNAL_SERVER_ERROR;
         }
+    }
+    // Restarting this server would not mend another system, so that fails only a check that asks for it.
+    let asks_for_pools = asked.contains(&"pools");
+    let systems = roles.server.iter().flat_map(|it| it.outside_health());
+    for (name, trouble) in systems.filter(|_| asked.is_empty() || asks_for_pools) {
+        if trouble.is_some() && asks_for_pools {
+            status = StatusCode::INTERNAL_SERVER_ERROR;
+        }
+        let health =
+            json!({"ok": trouble.is_none(), "message": trouble.as_deref().unwrap_or("ok")});
+        report.entry("pools").or_insert_with(|| json!({}))[name] = health;
     }
     (status, Json(report)).into_response()
 }

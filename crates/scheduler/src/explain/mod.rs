@@ -1,6 +1,7 @@
 //! What the scheduler can say about queues, waiting work and nodes. None of it changes anything.
 
 mod holders;
+mod load;
 mod nodes;
 mod queues;
 mod shortfall;
@@ -9,6 +10,7 @@ mod why;
 use muster_model::allocation::{Allocation, StopReason};
 use muster_model::queue::report::RunReport;
 
+pub use self::load::{LongestWait, PoolLoad};
 pub use self::nodes::{cheapest_to_vacate, misfit};
 
 pub fn run_report(allocation: &Allocation) -> RunReport {

@@ -162,7 +162,7 @@ impl Ledger {
     }
 
     /// What a node adds to its partition: nothing unless it takes work.
-    fn capacity(&self, slot: Slot, queues: &Queues) -> Amounts {
+    pub(crate) fn capacity(&self, slot: Slot, queues: &Queues) -> Amounts {
         let (node, slack) = (self.fleet.node(slot), self.stocks[SLACK].usable[slot]);
         match node.takes_work() {
             true => Amounts::of_node(&node.fingerprint, slack, queues.settings().mhz_per_core),

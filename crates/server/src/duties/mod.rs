@@ -18,6 +18,7 @@ mod succession;
 mod upkeep;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::Router;
 use muster_state::{Command, Outcome};
@@ -34,6 +35,7 @@ pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
+use crate::metrics::{self, Meters};
 use crate::outside::Lead;
 use crate::raft::Cluster;
 use crate::rpc::Door;
@@ -46,6 +48,7 @@ pub(crate) struct Tools {
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) inquiries: Arc<Inquiries>,
+    pub(crate) meters: Arc<Meters>,
     /// Answers the requests that nodes forward.
     pub(crate) router: Router,
     /// Set off once the planner has taken stock.
@@ -64,7 +67,11 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
     duties.spawn(sessions::run(tools.clone(), door.open()));
+    duties.spawn(metrics::count_plans(&tools.store, tools.meters.clone()));
     duties.spawn(planner::run(tools.clone(), term));
+    let (began, recovery) = (Instant::now(), tools.meters.recovery.clone());
+    let recovered = async move { recovery.set(began.elapsed().as_secs_f64()) };
+    duties.spawn(once_planning(tools, recovered));
     duties.spawn(once_planning(tools, upkeep::run(tools.clone())));
     duties.spawn(once_planning(tools, upkeep::time_out(tools.clone())));
     duties.spawn(once_planning(tools, slack::run(tools.clone())));

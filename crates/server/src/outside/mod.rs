@@ -1,11 +1,14 @@
 //! Pools whose machines belong to another system, such as Kubernetes or Slurm.
 
+mod meter;
+
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use muster_state::State;
 
+pub use self::meter::Meter;
 use crate::duties::Tools;
 
 /// All that a server knows of another system.

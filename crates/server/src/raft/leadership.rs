@@ -231,7 +231,7 @@ impl Cluster {
     }
 
     /// On the leader: itself, and the servers that have answered it lately.
-    pub(super) fn in_touch(&self) -> Vec<ServerId> {
+    pub(crate) fn in_touch(&self) -> Vec<ServerId> {
         let heard = self.raft.data_metrics().borrow_watched().heartbeat.clone();
         let heard = heard.into_iter().flatten();
         let recent = heard.filter_map(|(id, time)| (time?.elapsed() < self.lease()).then_some(id));

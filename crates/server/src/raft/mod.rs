@@ -25,6 +25,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use muster_state::{Outcome, Refusal};
+use openraft::async_runtime::WatchReceiver;
 use openraft::type_config::alias;
 use openraft::{SnapshotPolicy, impls};
 use tokio::sync::{Notify, watch};
@@ -113,9 +114,29 @@ pub(crate) struct Cluster {
     unknown_commands: Mutex<BTreeMap<String, String>>,
 }
 
+/// The last entry that each part of this server has; 0 for none.
+pub(crate) struct Extent {
+    pub(crate) last: u64,
+    pub(crate) applied: u64,
+    pub(crate) snapshot: u64,
+    pub(crate) purged: u64,
+}
+
 impl Cluster {
     pub(crate) fn id(&self) -> ServerId {
         *self.raft.node_id()
+    }
+
+    pub(crate) fn extent(&self) -> Extent {
+        let metrics = self.raft.data_metrics();
+        let log = metrics.borrow_watched();
+        let index = |entry: Option<LogId>| entry.map_or(0, |it| it.index);
+        Extent {
+            last: index(log.last_log),
+            applied: index(log.last_applied),
+            snapshot: index(log.snapshot),
+            purged: index(log.purged),
+        }
     }
 }
 

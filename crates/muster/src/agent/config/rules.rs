@@ -41,6 +41,7 @@ const RULES: &[(&str, Rule)] = rules! {
     "data_dir" => (data_dir = absolute_path),
     "bind_addr" => (bind = ip),
     "log_level" => (log_level),
+    "log_json" => (logs_json = flag),
     "addresses.http" => (http.ip = ip),
     "addresses.rpc" => (rpc.ip = ip),
     "addresses.serf" => (serf.ip = ip),

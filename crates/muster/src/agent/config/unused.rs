@@ -2,19 +2,20 @@
 
 use super::value::{Field, Outcome, Problem};
 
-/// These only turn off something that muster never does, or tune something that is refused.
+/// These only turn off something that muster never does, turn on what it always does, or tune
+/// something that is refused.
 const MOOT: &str = "
     disable_anonymous_signature disable_update_check
     acl.policy_ttl acl.replication_token acl.role_ttl acl.token_ttl
-    tls.tls_prefer_server_cipher_suites
+    telemetry.prometheus_metrics tls.tls_prefer_server_cipher_suites
     plugin.docker.config.infra_image plugin.docker.config.infra_image_pull_timeout
     plugin.docker.config.gc.image_delay plugin.raw_exec.config.no_cgroups";
 
 const IGNORED: &str = "
     autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
-    leave_on_interrupt leave_on_terminate log_file log_include_location log_json log_rotate_bytes
+    leave_on_interrupt leave_on_terminate log_file log_include_location log_rotate_bytes
     log_rotate_duration log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility
-    telemetry ui vault
+    telemetry.* ui vault
     audit.filter audit.sink.*.mode audit.sink.*.rotate_duration tls.tls_cipher_suites
     limits.https_handshake_timeout limits.rpc_handshake_timeout
     plugin.* plugin.docker.args plugin.exec.args plugin.nomad-device-nvidia.args plugin.raw_exec.args

@@ -1,0 +1,241 @@
+//! How things stand at the moment of a scrape. Only the leader speaks of the cluster, so that a sum
+//! over all servers counts each thing once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_model::queue::Quota;
+use muster_model::queue::report::QueueReport;
+use muster_model::resources::Resource;
+use muster_scheduler::Planner;
+use muster_scheduler::explain::{LongestWait, PoolLoad};
+use muster_state::{Counts, JobStatus, State};
+use prometheus::proto::MetricFamily;
+use prometheus::{GaugeVec, Opts, Registry};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::registered;
+use crate::duties::Tools;
+use crate::raft::Cluster;
+use crate::store::now;
+
+/// A scrape goes without the queues and the pools rather than wait any longer for the planner.
+const PLANNER_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+struct Census(Registry);
+
+pub(crate) async fn take(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily> {
+    let census = Census::default();
+    census.count_log(cluster);
+    if !cluster.leads() {
+        return census.0.gather();
+    }
+    let systems = tools.config.outside.iter();
+    census.list(
+        "muster_outside_up",
+        "Whether the Kubernetes, Slurm or PBS cluster is in working order.",
+        ["system"],
+        systems.map(|it| ([it.name()], it.trouble().is_none().into())),
+    );
+    let question = |planner: &mut Planner| {
+        (
+            planner.queue_reports(),
+            planner.longest_waits(),
+            planner.pool_loads(),
+        )
+    };
+    let answer = timeout(PLANNER_TIMEOUT, tools.inquiries.ask(question)).await;
+    let (books, state) = (answer.ok().and_then(Result::ok), tools.store.state());
+    let counting = spawn_blocking(move || {
+        census.count_work(&state);
+        let help = "Whether the planner answered this scrape.";
+        census.single("muster_planner_up", help, books.is_some().into());
+        if let Some((queues, waits, pools)) = books {
+            census.count_queues(&queues, &waits);
+            census.count_pools(&pools);
+        }
+        census.0.gather()
+    });
+    counting.await.unwrap_or_default()
+}
+
+/// In cores, bytes and whole GPUs.
+fn in_base_units(quota: &Quota) -> impl Iterator<Item = (&str, f64)> {
+    quota.iter().map(|(resource, amount)| {
+        let in_thousandths = [Resource::VCORE, Resource::SLACK, Resource::GPU].contains(resource);
+        let scale = if in_thousandths { 1000.0 } else { 1.0 };
+        (resource.name(), *amount as f64 / scale)
+    })
+}
+
+impl Census {
+    /// Rows with the same labels add up.
+    fn list<'a, const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+        rows: impl IntoIterator<Item = ([&'a str; N], f64)>,
+    ) {
+        let gauges = registered(&self.0, GaugeVec::new(Opts::new(name, help), &labels));
+        for (values, amount) in rows {
+            gauges.with_label_values(&values).add(amount);
+        }
+    }
+
+    fn single(&self, name: &str, help: &str, value: f64) {
+        self.list(name, help, [], [([], value)]);
+    }
+
+    fn count_log(&self, cluster: &Cluster) {
+        let (log, has_leader) = (cluster.extent(), cluster.leader_address().is_some());
+        let voters = cluster.servers().iter().filter(|it| it.votes).count();
+        for (name, help, value) in [
+            (
+                "leader",
+                "Whether this server leads.",
+                cluster.leads().into(),
+            ),
+            (
+                "has_leader",
+                "Whether this server knows a leader.",
+                has_leader.into(),
+            ),
+            ("term", "Rises with each election.", cluster.term()),
+            ("voters", "Servers that have a vote.", voters as u64),
+            (
+                "last_index",
+                "The last entry of this server's log.",
+                log.last,
+            ),
+            (
+                "applied_index",
+                "The last entry that is in its state.",
+                log.applied,
+            ),
+            (
+                "snapshot_index",
+                "The last entry that is in its snapshot.",
+                log.snapshot,
+            ),
+            (
+                "purged_index",
+                "The last entry that it has dropped from its log.",
+                log.purged,
+            ),
+        ] {
+            self.single(&format!("muster_raft_{name}"), help, value as f64);
+        }
+        if cluster.leads() {
+            let help = "Servers that have answered the leader lately, itself included.";
+            let answering = cluster.in_touch().len();
+            self.single("muster_raft_answering_servers", help, answering as f64);
+        }
+    }
+
+    fn count_work(&self, state: &Arc<State>) {
+        let nodes = state.nodes(..);
+        self.list(
+            "muster_nodes",
+            "Registered nodes.",
+            ["pool", "status"],
+            nodes.map(|it| ([it.fingerprint.pool.as_str(), it.status.as_str()], 1.0)),
+        );
+        let jobs = || state.jobs(..).filter(|it| it.status != JobStatus::Dead);
+        self.list(
+            "muster_jobs",
+            "Jobs that are pending or running.",
+            ["namespace", "status"],
+            jobs().map(|it| ([it.key.namespace(), it.status.as_str()], 1.0)),
+        );
+        let by_status = |counts: &Counts| {
+            [
+                ("queued", counts.queued),
+                ("starting", counts.starting),
+                ("running", counts.running),
+                ("unknown", counts.unknown),
+            ]
+        };
+        let allocations = jobs().flat_map(|job| {
+            let counts = job.summary.values().flat_map(by_status);
+            counts.map(|(status, count)| ([job.job().pool(), status], count.into()))
+        });
+        let help = "Allocations of those jobs that have not ended, or wait to be placed.";
+        self.list("muster_allocations", help, ["pool", "status"], allocations);
+    }
+
+    fn count_queues(&self, queues: &[QueueReport], waits: &[LongestWait]) {
+        let amounts = |name: &str, help, pick: fn(&QueueReport) -> &Quota| {
+            let rows = queues.iter().flat_map(|it| {
+                let each = in_base_units(pick(it));
+                each.map(|(resource, amount)| ([&it.partition, it.name.as_str(), resource], amount))
+            });
+            self.list(name, help, ["partition", "queue", "resource"], rows);
+        };
+        amounts(
+            "muster_queue_guaranteed",
+            "What a queue can always have.",
+            |it| &it.guaranteed,
+        );
+        amounts("muster_queue_max", "What it can never exceed.", |it| {
+            &it.max
+        });
+        amounts(
+            "muster_queue_entitlement",
+            "Its fair share just now.",
+            |it| &it.entitlement,
+        );
+        amounts("muster_queue_used", "What its runs hold.", |it| &it.used);
+        amounts(
+            "muster_queue_demand",
+            "That, and what its waiting work asks for.",
+            |it| &it.demand,
+        );
+        let jobs = queues.iter().flat_map(|it| {
+            [("running", it.running_jobs), ("waiting", it.waiting_jobs)]
+                .map(|(state, count)| ([&it.partition, it.name.as_str(), state], count.into()))
+        });
+        let help = "Jobs and applications in a queue and below it.";
+        self.list(
+            "muster_queue_jobs",
+            help,
+            ["partition", "queue", "state"],
+            jobs,
+        );
+        let age = |it: &LongestWait| (now() - it.since).to_duration().as_secs_f64();
+        self.list(
+            "muster_queue_longest_wait_seconds",
+            "How long a leaf's oldest blocked job has waited under this leader.",
+            ["partition", "queue"],
+            waits
+                .iter()
+                .map(|it| ([&it.partition, it.queue.as_str()], age(it))),
+        );
+    }
+
+    fn count_pools(&self, pools: &[PoolLoad]) {
+        let amounts = |name: &str, help, pick: fn(&PoolLoad) -> &Quota| {
+            let rows = pools.iter().flat_map(|it| {
+                in_base_units(pick(it)).map(|(resource, amount)| ([&it.pool, resource], amount))
+            });
+            self.list(name, help, ["pool", "resource"], rows);
+        };
+        amounts(
+            "muster_pool_capacity",
+            "What a pool's nodes that take work have.",
+            |it| &it.capacity,
+        );
+        amounts("muster_pool_used", "What the runs in a pool hold.", |it| {
+            &it.used
+        });
+        let nodes = pools.iter().flat_map(|it| {
+            let closed = it.nodes - it.nodes_taking_work;
+            [("true", it.nodes_taking_work), ("false", closed)]
+                .map(|(open, count)| ([it.pool.as_str(), open], count as f64))
+        });
+        let help = "The nodes that the planner knows, those of Kubernetes included.";
+        self.list("muster_pool_nodes", help, ["pool", "takes_work"], nodes);
+    }
+}
