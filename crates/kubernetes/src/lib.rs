@@ -1,1 +1,13 @@
 //! A Kubernetes cluster as a pool.
+
+// Until the parts are joined.
+#![allow(dead_code, unused_imports)]
+
+mod accounting;
+mod api;
+mod objects;
+mod quantity;
+mod settings;
+mod watch;
+
+pub use self::settings::Settings;

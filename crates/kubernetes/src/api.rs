@@ -1,0 +1,231 @@
+//! Requests to the API server, over connections that are kept alive.
+
+use std::error::Error as _;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, USER_AGENT};
+use http::{HeaderValue, Method, Request, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::{Body, ConfigExt};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tower::{BoxError, ServiceBuilder};
+
+use crate::Settings;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A little over the API server's own, so that it has given a request up before we do.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(65);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+const MAX_REPLY_BYTES: usize = 1 << 30;
+const JSON: &str = "application/json";
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum ApiError {
+    /// The request may or may not have taken effect.
+    #[error("no answer from the API server: {0}")]
+    Unanswered(String),
+    #[error("the API server answered {code}: {message}")]
+    Refused { code: u16, message: String },
+    #[error("cannot use the credentials: {0}")]
+    Credentials(String),
+}
+
+impl ApiError {
+    pub(crate) fn code(&self) -> Option<u16> {
+        match self {
+            Self::Refused { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+
+    /// Whether the same request may well succeed later.
+    pub(crate) fn is_passing(&self) -> bool {
+        matches!(self.code(), None | Some(401 | 408 | 429 | 500..))
+    }
+
+    /// From a `Status` object, or whatever a proxy wrote in its place.
+    pub(crate) fn refusal(code: u16, body: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Status {
+            code: u16,
+            message: String,
+        }
+        let Status { code, message } = serde_json::from_slice(body).unwrap_or_else(|_| Status {
+            code,
+            message: String::from_utf8_lossy(body).chars().take(200).collect(),
+        });
+        Self::Refused { code, message }
+    }
+
+    pub(crate) fn unanswered(error: impl Into<BoxError>) -> Self {
+        let error = error.into();
+        let causes = std::iter::successors(error.source(), |it| (*it).source());
+        let cause = causes.last().map(ToString::to_string);
+        Self::Unanswered(cause.unwrap_or_else(|| error.to_string()))
+    }
+}
+
+/// Paths start at the server's root, as in `/api/v1/nodes`.
+#[derive(Clone)]
+pub(crate) struct Api {
+    settings: Arc<Settings>,
+    /// Made on first use, and anew once its credentials are refused: they may have been replaced.
+    client: Arc<Mutex<Option<Client>>>,
+}
+
+impl Api {
+    pub(crate) fn new(settings: Arc<Settings>) -> Self {
+        let client = Arc::default();
+        Self { settings, client }
+    }
+
+    /// The namespace of muster's own ConfigMaps.
+    pub(crate) async fn home(&self) -> Result<String, ApiError> {
+        match &self.settings.namespace {
+            Some(namespace) => Ok(namespace.clone()),
+            None => Ok(self.client().await?.default_namespace().to_owned()),
+        }
+    }
+
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
+        serde_json::from_slice(&self.fetch(path).await?).map_err(ApiError::unanswered)
+    }
+
+    pub(crate) async fn fetch(&self, path: &str) -> Result<Bytes, ApiError> {
+        self.call(Method::GET, path, JSON, Vec::new()).await
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: &impl Serialize) -> Result<(), ApiError> {
+        self.write(Method::POST, path, JSON, body).await
+    }
+
+    /// A strategic merge patch. A `uid` or `resourceVersion` in it is a precondition.
+    pub(crate) async fn patch(&self, path: &str, body: &impl Serialize) -> Result<(), ApiError> {
+        let kind = "application/strategic-merge-patch+json";
+        self.write(Method::PATCH, path, kind, body).await
+    }
+
+    pub(crate) async fn delete(&self, path: &str, body: &impl Serialize) -> Result<(), ApiError> {
+        self.write(Method::DELETE, path, JSON, body).await
+    }
+
+    /// A reply whose body is still arriving.
+    pub(crate) async fn stream(&self, path: &str) -> Result<Body, ApiError> {
+        let opening = self.send(Method::GET, path, JSON, Vec::new());
+        (timeout(REQUEST_TIMEOUT, opening).await).map_err(ApiError::unanswered)?
+    }
+
+    async fn write(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: &impl Serialize,
+    ) -> Result<(), ApiError> {
+        let body = serde_json::to_vec(body).map_err(ApiError::unanswered)?;
+        self.call(method, path, kind, body).await.map(drop)
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: Vec<u8>,
+    ) -> Result<Bytes, ApiError> {
+        let whole = async { collect(self.send(method, path, kind, body).await?).await };
+        (timeout(REQUEST_TIMEOUT, whole).await).map_err(ApiError::unanswered)?
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        kind: &'static str,
+        body: Vec<u8>,
+    ) -> Result<Body, ApiError> {
+        const AGENT: &str = concat!("muster/", env!("CARGO_PKG_VERSION"));
+        let request = (Request::builder().method(method).uri(path))
+            .header(CONTENT_TYPE, HeaderValue::from_static(kind))
+            .header(USER_AGENT, HeaderValue::from_static(AGENT))
+            .body(Body::from(body))
+            .map_err(|error| ApiError::refusal(400, error.to_string().as_bytes()))?;
+        let sent = self.client().await?.send(request).await;
+        let (head, body) = sent.map_err(ApiError::unanswered)?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        if head.status == StatusCode::UNAUTHORIZED {
+            self.reload().await;
+        }
+        let body = collect(body).await?;
+        Err(ApiError::refusal(head.status.as_u16(), &body))
+    }
+
+    /// Has the next request read the credentials again.
+    pub(crate) async fn reload(&self) {
+        *self.client.lock().await = None;
+    }
+
+    async fn client(&self) -> Result<Client, ApiError> {
+        let mut slot = self.client.lock().await;
+        if let Some(client) = &*slot {
+            return Ok(client.clone());
+        }
+        let config = configuration(&self.settings).await;
+        let client = config.and_then(|config| Ok(connect(&config)?));
+        let client = client.map_err(|error| ApiError::Credentials(error.to_string()))?;
+        Ok(slot.insert(client).clone())
+    }
+}
+
+async fn collect(body: Body) -> Result<Bytes, ApiError> {
+    let whole = Limited::new(body, MAX_REPLY_BYTES).collect().await;
+    Ok(whole.map_err(ApiError::unanswered)?.to_bytes())
+}
+
+async fn configuration(settings: &Settings) -> Result<Config, BoxError> {
+    let Some(path) = &settings.kubeconfig else {
+        return Ok(Config::incluster()?);
+    };
+    // The parser's own words quote the file, which holds secrets.
+    let file = Kubeconfig::read_from(path).map_err(|error| match error {
+        kube::config::KubeconfigError::ReadConfig(why, _) => format!("{}: {why}", path.display()),
+        _ => format!("{} is not a kubeconfig", path.display()),
+    })?;
+    let options = KubeConfigOptions {
+        context: settings.context.clone(),
+        ..KubeConfigOptions::default()
+    };
+    Ok(Config::from_custom_kubeconfig(file, &options).await?)
+}
+
+/// Unlike `kube`'s own stack, this one neither retries nor logs, and it notices a dead peer.
+fn connect(config: &Config) -> kube::Result<Client> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_keepalive_interval(Some(KEEPALIVE));
+    tcp.set_keepalive_retries(Some(2));
+    let connections = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+        .pool_timer(TokioTimer::new())
+        .build::<_, Body>(config.rustls_https_connector_with_connector(tcp)?);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(connections);
+    Ok(Client::new(service, &config.default_namespace))
+}

@@ -1,0 +1,152 @@
+//! Pods, as they arrive. None is kept in this form.
+
+use k8s_openapi::jiff::Timestamp;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::{HostPort, Labels, Meta, Raw, Watched};
+use crate::quantity::Amounts;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Pod {
+    pub(crate) metadata: Meta,
+    pub(crate) spec: Spec,
+    pub(crate) status: Status,
+}
+
+impl Watched for Pod {
+    fn meta(&self) -> &Meta {
+        &self.metadata
+    }
+}
+
+impl Pod {
+    pub(crate) fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|it| it.kind == kind)
+    }
+
+    pub(crate) fn claims(&self) -> Vec<PodClaim> {
+        let claim = |volume: &Volume| {
+            let is_ephemeral = volume.ephemeral.is_some();
+            let name = match &volume.persistent_volume_claim {
+                Some(claim) => claim.claim_name.clone(),
+                None => is_ephemeral.then(|| format!("{}-{}", self.metadata.name, volume.name))?,
+            };
+            Some(PodClaim { name, is_ephemeral })
+        };
+        self.spec.volumes.iter().filter_map(claim).collect()
+    }
+}
+
+/// A volume claim that a pod mounts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct PodClaim {
+    pub(crate) name: String,
+    /// Made for this pod, which has to own it.
+    pub(crate) is_ephemeral: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Spec {
+    pub(crate) scheduler_name: String,
+    pub(crate) node_name: String,
+    pub(crate) scheduling_gates: Vec<Named>,
+    pub(crate) priority: i32,
+    pub(crate) priority_class_name: String,
+    pub(crate) preemption_policy: String,
+    pub(crate) containers: Vec<Container>,
+    pub(crate) init_containers: Vec<Container>,
+    pub(crate) resources: Requirements,
+    pub(crate) overhead: Amounts,
+    pub(crate) node_selector: Labels,
+    pub(crate) affinity: Option<Raw>,
+    pub(crate) tolerations: Option<Raw>,
+    pub(crate) topology_spread_constraints: Option<Raw>,
+    pub(crate) resource_claims: Vec<IgnoredAny>,
+    pub(crate) volumes: Vec<Volume>,
+    pub(crate) image_pull_secrets: Option<Raw>,
+    pub(crate) active_deadline_seconds: Option<i64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Named {
+    pub(crate) name: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Container {
+    pub(crate) name: String,
+    pub(crate) resources: Requirements,
+    pub(crate) ports: Vec<HostPort>,
+    restart_policy: String,
+}
+
+impl Container {
+    /// Of an init container: whether it goes on beside the others.
+    pub(crate) fn is_sidecar(&self) -> bool {
+        self.restart_policy == "Always"
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Requirements {
+    pub(crate) requests: Amounts,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Volume {
+    name: String,
+    persistent_volume_claim: Option<ClaimSource>,
+    ephemeral: Option<IgnoredAny>,
+    /// A disk that is named in the pod itself, and that not every two pods of a node may share.
+    #[serde(
+        rename = "iscsi",
+        alias = "rbd",
+        alias = "gcePersistentDisk",
+        alias = "awsElasticBlockStore"
+    )]
+    pub(crate) inline_disk: Option<IgnoredAny>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ClaimSource {
+    claim_name: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Status {
+    pub(crate) phase: String,
+    pub(crate) reason: String,
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) container_statuses: Vec<ContainerStatus>,
+    pub(crate) init_container_statuses: Vec<ContainerStatus>,
+    /// What the condition `PodResizePending` replaced.
+    pub(crate) resize: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Condition {
+    #[serde(rename = "type")]
+    pub(crate) kind: String,
+    pub(crate) status: String,
+    pub(crate) reason: String,
+    pub(crate) message: String,
+    pub(crate) last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ContainerStatus {
+    pub(crate) name: String,
+    pub(crate) allocated_resources: Option<Amounts>,
+    pub(crate) resources: Option<Requirements>,
+}

@@ -1,0 +1,56 @@
+//! What decides where a pod may go, and how it bears on others.
+
+use serde::Deserialize;
+
+use super::{Labels, Pod, Raw};
+use crate::accounting;
+use crate::quantity::Amounts;
+
+/// The replicas of a workload are equal in this, and share one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Template {
+    pub(crate) namespace: String,
+    pub(crate) labels: Labels,
+    /// With overhead, and `pods: 1`.
+    pub(crate) requests: Amounts,
+    pub(crate) node_selector: Labels,
+    pub(crate) affinity: Option<Raw>,
+    pub(crate) tolerations: Option<Raw>,
+    pub(crate) spread: Option<Raw>,
+    pub(crate) host_ports: Vec<HostPort>,
+    pub(crate) has_resource_claims: bool,
+    /// An iSCSI, RBD, GCE or EBS disk that is mounted without a claim.
+    pub(crate) has_inline_disk: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub(crate) struct HostPort {
+    /// Empty for every address.
+    #[serde(rename = "hostIP")]
+    pub(crate) address: String,
+    pub(crate) protocol: String,
+    #[serde(rename = "hostPort")]
+    pub(crate) port: u16,
+}
+
+impl From<Pod> for Template {
+    fn from(pod: Pod) -> Self {
+        let requests = accounting::requests(&pod);
+        let Pod { metadata, spec, .. } = pod;
+        let sidecars = (spec.init_containers.into_iter()).filter(|it| it.is_sidecar());
+        let ports = sidecars.chain(spec.containers).flat_map(|it| it.ports);
+        Self {
+            namespace: metadata.namespace,
+            labels: metadata.labels,
+            requests,
+            node_selector: spec.node_selector,
+            affinity: spec.affinity,
+            tolerations: spec.tolerations,
+            spread: spec.topology_spread_constraints,
+            host_ports: ports.filter(|it| it.port > 0).collect(),
+            has_resource_claims: !spec.resource_claims.is_empty(),
+            has_inline_disk: spec.volumes.iter().any(|it| it.inline_disk.is_some()),
+        }
+    }
+}
