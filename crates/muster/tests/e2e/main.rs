@@ -9,6 +9,7 @@ mod disks;
 mod docker;
 mod exec;
 mod hand_over;
+mod kubernetes;
 mod machine;
 mod provisions;
 mod queues;
