@@ -7,6 +7,13 @@ use serde::{Deserialize, Serialize};
 use crate::Index;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
+/// They restrict a namespace's jobs, so they must not be accepted and ignored.
+pub const ENTERPRISE_SETTINGS: [&str; 4] = [
+    "Quota",
+    "NodePoolConfiguration",
+    "VaultConfiguration",
+    "ConsulConfiguration",
+];
 
 /// In Nomad's JSON shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,10 @@ use tokio::runtime::Builder;
 
 use crate::output;
 
-#[derive(Args)]
+/// The beginnings of variables' names, of which the first that is set counts.
+const SYSTEMS: [&str; 2] = ["MUSTER", "NOMAD"];
+
+#[derive(Args, Default)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct Connection {
     /// The agent's HTTP address [env: MUSTER_ADDR, NOMAD_ADDR] [default: http://127.0.0.1:4646]
@@ -49,6 +52,9 @@ pub(crate) struct Connection {
     /// Use colour even without a terminal [env: MUSTER_CLI_FORCE_COLOR, NOMAD_CLI_FORCE_COLOR]
     #[arg(long, global = true)]
     force_color: bool,
+    /// Where a command talks to both systems, neither may be sent the other's credentials.
+    #[arg(skip)]
+    only_system: Option<&'static str>,
 }
 
 /// A family of subcommands that all talk to a cluster.
@@ -71,6 +77,20 @@ impl<C: Subcommand> Remote<C> {
 }
 
 impl Connection {
+    /// One that reads only the variables that begin with `system`.
+    pub(crate) fn to_one_system(
+        system: &'static str,
+        address: Option<&String>,
+        token: &Option<String>,
+    ) -> Self {
+        Self {
+            address: address.cloned(),
+            token: token.clone(),
+            only_system: Some(system),
+            ..Self::default()
+        }
+    }
+
     /// Runs a command against the cluster, until it ends or nobody reads its output.
     pub(crate) fn session<T: Termination>(
         &self,
@@ -87,15 +107,17 @@ impl Connection {
         })
     }
 
-    fn client(&self) -> Result<Client> {
+    pub(crate) fn client(&self) -> Result<Client> {
         let setting = |flag: &Option<String>, name| {
             flag.clone()
                 .filter(|value| !value.is_empty())
-                .or_else(|| variable(name))
+                .or_else(|| self.variable(name))
         };
         let address = setting(&self.address, "ADDR");
         let path = |flag, name| setting(flag, name).map(PathBuf::from);
-        let skip_verify = variable("SKIP_VERIFY").map(|text| crate::flags::parse_bool(&text));
+        let skip_verify = self
+            .variable("SKIP_VERIFY")
+            .map(|text| crate::flags::parse_bool(&text));
         let skip_verify = skip_verify.transpose();
         let tls = TlsOptions {
             ca_cert: path(&self.ca_cert, "CACERT"),
@@ -121,18 +143,19 @@ impl Connection {
 
     /// Left alone, colour is used on terminals only.
     pub(crate) fn choose_colour(&self) {
-        let off = self.no_color || variable("CLI_NO_COLOR").is_some();
-        if off || self.force_color || variable("CLI_FORCE_COLOR").is_some() {
+        let off = self.no_color || self.variable("CLI_NO_COLOR").is_some();
+        if off || self.force_color || self.variable("CLI_FORCE_COLOR").is_some() {
             console::set_colors_enabled(!off);
             console::set_colors_enabled_stderr(!off);
         }
     }
-}
 
-/// `MUSTER_NAME`, or failing that `NOMAD_NAME`. An empty one counts as unset.
-fn variable(name: &str) -> Option<String> {
-    ["MUSTER", "NOMAD"].into_iter().find_map(|prefix| {
-        let value = std::env::var(format!("{prefix}_{name}"));
-        value.ok().filter(|value| !value.is_empty())
-    })
+    /// `MUSTER_NAME`, or failing that `NOMAD_NAME`. An empty one counts as unset.
+    fn variable(&self, name: &str) -> Option<String> {
+        let counts = |system: &&str| self.only_system.is_none_or(|only| only == *system);
+        SYSTEMS.into_iter().filter(counts).find_map(|prefix| {
+            let value = std::env::var(format!("{prefix}_{name}"));
+            value.ok().filter(|value| !value.is_empty())
+        })
+    }
 }

@@ -11,10 +11,12 @@ mod eval;
 mod failures;
 mod faults;
 mod flags;
+mod import;
 mod input;
 mod job;
 mod listing;
 mod lookup;
+mod manual;
 mod monitor;
 mod namespace;
 mod node;
@@ -93,9 +95,16 @@ enum Command {
     /// Write the certificates and configuration of a secure cluster
     #[command(subcommand)]
     Cluster(cluster::Command),
+    /// Bring over what another scheduler has
+    #[command(subcommand)]
+    Import(import::Command),
     /// Simulate parts of a cluster
     #[command(subcommand)]
     Sim(sim::Command),
+    /// Print a script that completes muster's commands in a shell
+    Completions(manual::Completions),
+    /// Write man pages
+    Man(manual::Man),
     /// Print muster's version
     Version,
 }
@@ -150,6 +159,12 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::System(remote) => remote.run(operator::System::run),
         Command::Agent(args) => agent::on_all_cores(agent::run(*args)).map(Termination::report),
         Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),
+        Command::Import(command) => command.run(),
+        Command::Completions(completions) => {
+            completions.print(Cli::command());
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Man(man) => man.write(Cli::command()).map(Termination::report),
         Command::Version => {
             output::say!("muster v{}", env!("CARGO_PKG_VERSION"));
             Ok(ExitCode::SUCCESS)

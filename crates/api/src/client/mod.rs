@@ -135,6 +135,11 @@ impl Client {
         }
     }
 
+    /// For a route that only Nomad has. `path` is what follows `/v1/`.
+    pub fn get(&self, path: &[&str]) -> Call<serde_json::Value> {
+        Call::new(self, http::Method::GET, path)
+    }
+
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
     }

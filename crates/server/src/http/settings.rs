@@ -7,7 +7,7 @@ use axum::response::Response;
 use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
 use muster_model::Index;
 use muster_model::acl::{Capability, Level, PoolAction};
-use muster_model::namespace::Namespace;
+use muster_model::namespace::{ENTERPRISE_SETTINGS, Namespace};
 use muster_model::pool::Pool;
 use muster_state::{Command, Refusal, State};
 use serde::Serialize;
@@ -22,13 +22,6 @@ use crate::store::{Topic, WriteError};
 
 const MAX_NAME_LENGTH: usize = 128;
 const MAX_DESCRIPTION_LENGTH: usize = 256;
-/// They restrict a namespace's jobs, so they must not be accepted and ignored.
-const ENTERPRISE_SETTINGS: [&str; 4] = [
-    "Quota",
-    "NodePoolConfiguration",
-    "VaultConfiguration",
-    "ConsulConfiguration",
-];
 
 /// A small table whose rows have names, and are shown as they are stored.
 trait Named: Clone + Serialize + Send + Sync + 'static {

@@ -1,0 +1,91 @@
+//! One thing that Nomad has, and how it is written to muster.
+
+use muster_api::client::{Client, Error};
+use muster_api::view::{AclPolicy, AclRole, RegisterRequest, Variable};
+use muster_model::namespace::Namespace;
+use muster_model::pool::Pool;
+
+pub(super) struct Item {
+    /// Its kind and its name.
+    pub(super) label: String,
+    /// What to write, unless its fate is known without trying.
+    pub(super) object: Result<Object, Fate>,
+    /// What will be different.
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Clone)]
+pub(super) enum Fate {
+    Copied,
+    /// On purpose.
+    Left(String),
+    Refused(Vec<String>),
+}
+
+pub(super) enum Object {
+    Namespace(Box<Namespace>),
+    Pool(Pool),
+    Policy(AclPolicy),
+    Role(AclRole),
+    Variable(Variable),
+    Job(Box<RegisterRequest>),
+}
+
+impl Item {
+    pub(super) fn new(label: String, object: Result<Object, Fate>) -> Self {
+        let notes = Vec::new();
+        Self {
+            label,
+            object,
+            notes,
+        }
+    }
+}
+
+impl Fate {
+    pub(super) fn refused(reason: impl ToString) -> Self {
+        Self::Refused(vec![reason.to_string()])
+    }
+}
+
+pub(super) fn if_found<T>(answer: Result<T, Error>) -> Result<Option<T>, Error> {
+    match answer {
+        Err(error) if error.is_not_found() => Ok(None),
+        answer => answer.map(Some),
+    }
+}
+
+impl Object {
+    pub(super) async fn exists_in(&self, muster: &Client) -> Result<bool, Error> {
+        let lookup = match self {
+            Self::Namespace(it) => muster.read_namespace(&it.name).raw(),
+            Self::Pool(it) => muster.pool(&it.name).raw(),
+            Self::Policy(it) => muster.acl_policy(&it.name).raw(),
+            Self::Role(it) => muster.acl_role_named(&it.name).raw(),
+            Self::Variable(it) => muster.in_namespace(&it.namespace).variable(&it.path).raw(),
+            Self::Job(request) => match &request.job {
+                Some(job) => muster.in_namespace(job.namespace()).job(job.id()).raw(),
+                None => return Ok(false),
+            },
+        };
+        Ok(if_found(lookup.await)?.is_some())
+    }
+
+    pub(super) async fn write_to(&self, muster: &Client) -> Result<(), Error> {
+        let call = match self {
+            Self::Namespace(it) => muster.put_namespace(it).raw(),
+            Self::Pool(it) => muster.put_pool(it).raw(),
+            Self::Policy(it) => muster.put_acl_policy(&it.name, it).raw(),
+            Self::Role(it) => match if_found(muster.acl_role_named(&it.name).await)? {
+                Some(old) => muster.update_acl_role(&old.id, it).raw(),
+                None => muster.create_acl_role(it).raw(),
+            },
+            Self::Variable(it) => muster
+                .in_namespace(&it.namespace)
+                .put_variable(&it.path, it)
+                .raw(),
+            Self::Job(request) => muster.register(request).raw(),
+        };
+        call.await.map(drop)
+    }
+}

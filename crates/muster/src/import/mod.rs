@@ -1,0 +1,144 @@
+//! `muster import nomad`. Everything is read and judged before anything is written.
+
+mod item;
+mod job;
+mod survey;
+
+use std::process::ExitCode;
+
+use clap::{Args, Subcommand};
+use miette::{Context, Result, bail};
+use muster_api::client::{Client, Error};
+
+use self::item::{Fate, Item};
+use crate::connection::Connection;
+use crate::output::{self, say};
+
+/// As from `job run`, when not all could be placed.
+const INCOMPLETE: u8 = 2;
+
+const HELP: &str = "\
+Nomad is only read. Its TLS settings come from NOMAD_CACERT, NOMAD_CLIENT_CERT and so on, and
+muster's from MUSTER_CACERT and so on. With ACLs, both tokens should be management tokens.
+
+Exits with 2 if something cannot be copied.";
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Copy namespaces, pools, policies, roles, variables and jobs from a running Nomad
+    #[command(after_help = HELP)]
+    Nomad(FromNomad),
+}
+
+#[derive(Args)]
+pub(crate) struct FromNomad {
+    /// Nomad's HTTP address
+    #[arg(long, value_name = "URL")]
+    address: String,
+    /// Nomad's token [env: NOMAD_TOKEN]
+    #[arg(long)]
+    token: Option<String>,
+    /// muster's HTTP address [env: MUSTER_ADDR] [default: http://127.0.0.1:4646]
+    #[arg(long, value_name = "URL")]
+    to: Option<String>,
+    /// muster's token [env: MUSTER_TOKEN]
+    #[arg(long, value_name = "TOKEN")]
+    to_token: Option<String>,
+    /// Only list what would be copied, and what would not work here; needs no muster cluster
+    #[arg(long)]
+    dry_run: bool,
+    /// Copy every job as stopped, for `muster job start`
+    #[arg(long)]
+    stopped: bool,
+    /// Replace what muster already has under the same name
+    #[arg(long)]
+    overwrite: bool,
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<ExitCode> {
+        let Self::Nomad(options) = self;
+        let source = Connection::to_one_system("NOMAD", Some(&options.address), &options.token);
+        let target = Connection::to_one_system("MUSTER", options.to.as_ref(), &options.to_token);
+        let muster = target.client()?;
+        source.session(async |nomad| options.copy(nomad, &muster).await)
+    }
+}
+
+impl FromNomad {
+    async fn copy(&self, nomad: &Client, muster: &Client) -> Result<ExitCode> {
+        let muster = self.reach(muster).await?;
+        let items = survey::everything(nomad, self.stopped).await;
+        let items = items.wrap_err("cannot read from Nomad; nothing was copied")?;
+        let (mut copied, mut left, mut failed) = (0, 0, 0);
+        for item in &items {
+            let (verdict, reasons) = match self.carry_over(item, muster).await? {
+                Fate::Copied => {
+                    copied += 1;
+                    (if self.dry_run { "would copy" } else { "copied" }, vec![])
+                }
+                Fate::Left(why) => {
+                    left += 1;
+                    ("left", vec![why])
+                }
+                Fate::Refused(reasons) => {
+                    failed += 1;
+                    ("CANNOT COPY", reasons)
+                }
+            };
+            say!("{verdict:<11}  {}", item.label);
+            for line in reasons.iter().chain(&item.notes).flat_map(|it| it.lines()) {
+                say!("{:15}{}", "", line.trim());
+            }
+        }
+        let verb = if self.dry_run { "to copy" } else { "copied" };
+        say!("\n{copied} {verb}, {left} left alone, {failed} that cannot be copied.");
+        Ok(if failed > 0 {
+            INCOMPLETE.into()
+        } else {
+            ExitCode::SUCCESS
+        })
+    }
+
+    /// The two systems share their default address, so it is easy to name Nomad twice.
+    async fn reach<'a>(&self, muster: &'a Client) -> Result<Option<&'a Client>> {
+        let problem = match muster.queues().await {
+            Ok(_) => return Ok(Some(muster)),
+            Err(error) if error.is_not_found() => "the agent there is not muster's".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        if !self.dry_run {
+            bail!(
+                help = "give muster's address with -to",
+                "cannot copy to muster: {problem}"
+            );
+        }
+        output::warn(&format!("not compared with a muster cluster: {problem}"));
+        Ok(None)
+    }
+
+    async fn carry_over(&self, item: &Item, muster: Option<&Client>) -> Result<Fate> {
+        let (object, muster) = match (&item.object, muster) {
+            (Err(fate), _) => return Ok(fate.clone()),
+            (Ok(_), None) => return Ok(Fate::Copied),
+            (Ok(object), Some(muster)) => (object, muster),
+        };
+        let attempt = async {
+            if object.exists_in(muster).await? && !self.overwrite {
+                return Ok(Fate::Left(
+                    "muster has one of this name; see -overwrite".into(),
+                ));
+            }
+            if !self.dry_run {
+                object.write_to(muster).await?;
+            }
+            Ok(Fate::Copied)
+        };
+        match attempt.await {
+            Err(Error::Refused { message, .. }) => Ok(Fate::Refused(vec![message])),
+            outcome => outcome.wrap_err_with(|| {
+                format!("stopped at {}; run this again to copy the rest", item.label)
+            }),
+        }
+    }
+}
