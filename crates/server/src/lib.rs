@@ -16,6 +16,7 @@ mod server;
 mod store;
 #[cfg(test)]
 mod tests;
+mod usage_history;
 
 pub use config::{Acl, Audit, Collection, Config, Heartbeats, JobLimits, Load, Servers};
 pub use http::{CALLER_HEADER, HostNames, refuse_browsers};

@@ -25,6 +25,7 @@ use crate::metrics::{Meters, census, requests};
 use crate::raft::{Leader, Member, Replica};
 use crate::rpc::{Door, Reception};
 use crate::store::Store;
+use crate::usage_history::UsageHistory;
 
 /// A whole fleet reconnects at once after a restart.
 const BACKLOG: u32 = 4096;
@@ -119,7 +120,9 @@ impl Server {
         let forwarder = Forwarder::new(cluster.clone(), transport.clone(), stopping.clone());
         let (forwarder, (restores, backups)) = (Arc::new(forwarder), mpsc::channel(1));
         let inquiries = Arc::new(Inquiries::default());
+        let usage_history = Arc::new(UsageHistory::default());
         let api = Api {
+            usage_history: usage_history.clone(),
             inquiries: inquiries.clone(),
             events: Events::record(&store, config.event_buffer_size),
             store: store.clone(),
@@ -147,6 +150,7 @@ impl Server {
         for listener in listeners {
             tasks.spawn(reception.clone().listen(listener));
         }
+        tasks.spawn(usage_history.keep(inquiries.clone()));
         let rpc_address = config.rpc_address;
         let tools = Tools {
             store,

@@ -49,6 +49,10 @@ impl State {
         }
     }
 
+    pub fn has_succeeded(&self, record: &JobRecord) -> bool {
+        matches!(self.fate(record), Fate::Succeeded)
+    }
+
     /// The jobs that still wait for this one.
     pub(crate) fn dependents_of(&self, key: &JobKey) -> Vec<JobKey> {
         let pairs = self.dependents.range((key.clone(), JobKey::new("", ""))..);

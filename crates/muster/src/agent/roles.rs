@@ -95,8 +95,10 @@ impl Agent {
     pub(super) fn banner(&self) -> String {
         let config = &self.roles.settings.server;
         let (server, node) = (self.roles.server.as_ref(), self.roles.node.as_ref());
+        let console = ("Console", format!("{}/ui/", self.url()));
         let rows = [
             Some(("API", self.url())),
+            self.roles.settings.serves_console.then_some(console),
             server.map(|server| ("Server", server.rpc_address().to_string())),
             node.map(|node| ("Node", node.id().to_string())),
             Some(("Place", format!("{}, {}", config.datacenter, config.region))),

@@ -28,6 +28,10 @@ pub(super) fn router(roles: Arc<Roles>) -> Router {
         // The routes above need a token, and those below none.
         .route_layer(middleware::from_fn_with_state(roles.clone(), guard::agent))
         .route("/v1/agent/health", get(health));
+    let own = match roles.settings.serves_console {
+        true => own.merge(muster_ui::router()),
+        false => own,
+    };
     let mut router = match &roles.server {
         Some(server) => own.fallback_service(server.router()),
         None => own.fallback(forward),
@@ -169,7 +173,8 @@ async fn describe(State(roles): State<Arc<Roles>>) -> Json<Value> {
         },
         "Server": {"Enabled": settings.runs_server}, "Client": {"Enabled": settings.runs_node},
         "TLSConfig": {"EnableHTTP": settings.security.tls.http, "EnableRPC": settings.security.tls.rpc},
-        "ACL": {"Enabled": config.acl.enabled}, "UI": {"Enabled": false},
+        "ACL": {"Enabled": config.acl.enabled},
+        "UI": {"Enabled": settings.serves_console, "ShowCLIHints": settings.hints_at_console},
         "Version": {"Version": env!("CARGO_PKG_VERSION")},
     });
     Json(json!({"config": config, "member": member, "stats": stats}))

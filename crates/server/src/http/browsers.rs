@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::http::{HeaderName, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
 use super::Error;
 
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+const FETCH_DESTINATION: HeaderName = HeaderName::from_static("sec-fetch-dest");
 
 /// What an agent may be called, beside `localhost` and any IP address.
 #[derive(Clone)]
@@ -31,14 +32,14 @@ pub async fn refuse_browsers(
     request: Request,
     next: Next,
 ) -> Response {
-    match objection(&names, request.headers()) {
+    match objection(&names, &request) {
         Some(reason) => Error::new(StatusCode::FORBIDDEN, reason).into_response(),
         None => next.run(request).await,
     }
 }
 
-fn objection(names: &HostNames, headers: &HeaderMap) -> Option<&'static str> {
-    let text = |name| headers.get(name).map(|value| value.as_bytes());
+fn objection(names: &HostNames, request: &Request) -> Option<&'static str> {
+    let text = |name| request.headers().get(name).map(|value| value.as_bytes());
     let host = text(header::HOST);
     if host.is_some_and(|host| !names.include(host)) {
         return Some("the Host header must be an IP address, localhost or in http_allowed_hosts");
@@ -47,9 +48,14 @@ fn objection(names: &HostNames, headers: &HeaderMap) -> Option<&'static str> {
         let authority = (origin.strip_prefix(b"http://")).or(origin.strip_prefix(b"https://"));
         host.is_none() || authority != host
     };
+    // Any page may link to the console, whose pages hold no data and change nothing by being opened.
+    let is_link = request.method() == Method::GET
+        && text(FETCH_DESTINATION).is_some_and(|kind| kind == b"document")
+        && (request.uri() == "/" || request.uri().path().split('/').nth(1) == Some("ui"));
     // A GET for an image has no `Origin`.
-    let refused = text(header::ORIGIN).is_some_and(foreign)
-        || text(FETCH_SITE).is_some_and(|site| site != b"same-origin" && site != b"none");
+    let is_from_elsewhere =
+        text(FETCH_SITE).is_some_and(|site| site != b"same-origin" && site != b"none");
+    let refused = text(header::ORIGIN).is_some_and(foreign) || (is_from_elsewhere && !is_link);
     refused.then_some("requests from web pages of another origin are refused")
 }
 
@@ -93,15 +99,37 @@ mod tests {
             ("example.com:4646", None, false),
             ("127.0.0.1.example.com", None, false),
         ] {
-            let mut headers = HeaderMap::new();
+            let mut request = Request::default();
             for (name, value) in more.into_iter().chain([("host", host)]) {
-                headers.insert(name, value.parse().unwrap());
+                request.headers_mut().insert(name, value.parse().unwrap());
             }
             assert_eq!(
-                objection(&names, &headers).is_none(),
+                objection(&names, &request).is_none(),
                 passes,
                 "{host} {more:?}"
             );
+        }
+    }
+
+    #[test]
+    fn another_site_may_only_link_to_the_console() {
+        for (method, host, path, destination, passes) in [
+            ("GET", "localhost", "/", "document", true),
+            ("GET", "localhost", "/ui/jobs/web", "document", true),
+            ("GET", "localhost", "/ui/jobs/web", "iframe", false),
+            ("GET", "localhost", "/ui/assets/main.js", "script", false),
+            ("GET", "localhost", "/v1/client/gc", "document", false),
+            ("GET", "localhost", "/uix", "document", false),
+            ("POST", "localhost", "/ui/", "document", false),
+            ("GET", "example.com", "/ui/", "document", false),
+        ] {
+            let request = (Request::builder().method(method).uri(path))
+                .header("host", host)
+                .header(FETCH_SITE, "cross-site")
+                .header(FETCH_DESTINATION, destination);
+            let request = request.body(Default::default()).unwrap();
+            let objection = objection(&HostNames::Only([].into()), &request);
+            assert_eq!(objection.is_none(), passes, "{method} {path} {destination}");
         }
     }
 }

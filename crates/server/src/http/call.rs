@@ -256,6 +256,15 @@ impl Call {
         topic: Topic,
         index_of: impl Fn(&State) -> Index,
     ) -> Result<Reading> {
+        self.read_any([topic], index_of).await
+    }
+
+    /// Like [`Self::read`], for what several topics bear on.
+    pub(super) async fn read_any<const N: usize>(
+        &self,
+        topics: [Topic; N],
+        index_of: impl Fn(&State) -> Index,
+    ) -> Result<Reading> {
         let look = || {
             let state = self.state();
             // A client that was told 0 would ask again with 0, and never wait.
@@ -271,7 +280,7 @@ impl Call {
         let Some(seen) = self.parsed::<Index>("index")? else {
             return Ok(look());
         };
-        let watch = self.api.store.watch([topic]);
+        let watch = self.api.store.watch(topics);
         let news = async {
             loop {
                 if let Some(reading) = Some(look()).filter(|reading| reading.index > seen) {

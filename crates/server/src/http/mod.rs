@@ -16,6 +16,7 @@ mod jobs;
 mod list;
 mod nodes;
 mod overload;
+mod overview;
 mod proxy;
 mod queues;
 mod scaling;
@@ -46,6 +47,7 @@ use crate::duties::{Inquiries, Restore, Tunnels};
 use crate::events::Events;
 use crate::raft::Cluster;
 use crate::store::Store;
+use crate::usage_history::UsageHistory;
 
 /// How many plans, parses, filters and searches are worked on at once; more wait their turn.
 pub(crate) const MAX_COMPUTATIONS: usize = 4;
@@ -60,6 +62,7 @@ pub(crate) struct Api {
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) inquiries: Arc<Inquiries>,
     pub(crate) events: Arc<Events>,
+    pub(crate) usage_history: Arc<UsageHistory>,
     pub(crate) audit: Option<Arc<AuditLog>>,
     pub(crate) cluster: Arc<Cluster>,
     /// Has room for one.
@@ -125,6 +128,7 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("node", [id, rest @ ..]) => nodes::route(gate, id, rest).await,
         ("namespaces" | "namespace", rest) => settings::route_namespaces(gate, rest).await,
         ("operator", ["scheduler", "configuration"]) => settings::route_scheduler(gate).await,
+        ("overview", rest) => overview::route(gate, rest).await,
         ("scaling", rest) => scaling::route(gate, rest).await,
         ("search", []) => search::by_prefix(gate.put(Rule::Filtered)?).await,
         ("search", ["fuzzy"]) => search::fuzzy(gate.put(Rule::Filtered)?).await,

@@ -112,11 +112,16 @@ fn conceal(holdings: &mut [Holding], scope: &Scope) {
     }
 }
 
+/// The recovery queue has a name that no file may give.
+pub(super) fn queue_named(name: &str) -> Result<QueuePath> {
+    match QueuePath::recovery() {
+        recovery if name == recovery.as_str() => Ok(recovery),
+        _ => QueuePath::parse(name).map_err(Error::bad_request),
+    }
+}
+
 pub(super) async fn status(call: Call, name: &str) -> Result<Response> {
-    let path = match name {
-        _ if name == QueuePath::recovery().as_str() => QueuePath::recovery(),
-        _ => QueuePath::parse(name).map_err(Error::bad_request)?,
-    };
+    let path = queue_named(name)?;
     let (index, partition) = (
         call.state().index(),
         call.text("partition").map(str::to_owned),

@@ -158,12 +158,12 @@ async fn whole(response: Response) -> String {
 
 /// The least that each request needs: a capability in its namespace, a level, or management.
 const ROUTES: &str = "
-    list-jobs: GET jobs
+    list-jobs: GET jobs, GET overview/jobs
     read-job: GET job/j, GET job/j/versions, GET job/j/submission, GET job/j/allocations,
         GET job/j/services, GET jobs/statuses, PUT validate/job, GET allocations, GET allocation/A,
         GET allocation/A/checks, GET allocation/A/services, GET evaluations, GET evaluations/count,
         GET evaluation/E, GET evaluation/E/allocations, GET deployments, GET services,
-        GET job/j/why, GET runs,
+        GET job/j/why, GET runs, GET overview, GET overview/allocations,
         GET client/allocation/A/stats, GET event/stream, GET event/stream?topic=Job
     read-job-scaling: GET job/j/scale
     list-scaling-policies: GET scaling/policies
@@ -186,7 +186,8 @@ const ROUTES: &str = "
     alloc-lifecycle: PUT client/allocation/A/signal, PUT client/allocation/A/restart,
         PUT allocation/A/stop
     node=read: GET nodes, GET node/N, GET node/N/allocations, GET agent/members,
-        GET client/stats?node_id=N, GET event/stream?topic=Node
+        GET client/stats?node_id=N, GET event/stream?topic=Node, GET overview/nodes,
+        GET overview/pools
     node=write: PUT node/N/eligibility, PUT node/N/evaluate, GET client/gc?node_id=N,
         PUT client/metadata?node_id=N
     agent=read: GET acl/check/agent
@@ -247,6 +248,39 @@ async fn each_route_needs_its_own_right_and_no_other() {
                 assert_eq!(status(token).await, 403, "{request} with {token:?}");
             }
             assert_ne!(status(&holder).await, 403, "{request}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn overviews_count_only_what_may_be_read_and_tell_a_caller_its_rights() {
+    let cluster = Guarded::start().await;
+    let mut node = cluster.dial(false).await;
+    cluster.place(&mut node, "hidden", "job-hidden").await;
+    cluster.place(&mut node, "team-a", "job-shown").await;
+    let rules = r#"namespace "team-*" { policy = "read" } node { policy = "read" }"#;
+    let token = cluster.grant("reader", rules).await;
+    let get = async |token: &str, path: &str| {
+        let request = format!("GET overview{path}?namespace=*");
+        cluster.ask(token, &request, Value::Null).await.json()
+    };
+    for (token, count) in [(ROOT, 2), (&token, 1)] {
+        assert_eq!(get(token, "").await["Copies"]["Starting"], count);
+        assert_eq!(get(token, "/jobs").await["Total"], count);
+        let states = json!({"launching": count});
+        assert_eq!(get(token, "/allocations").await["States"], states);
+    }
+    let rights = json!({
+        "ACL": true, "User": "reader", "Refusal": null, "Management": false, "Node": "read",
+        "Namespaces": {"team-a": ["list-jobs", "parse-job", "read-job"]},
+    });
+    assert_eq!(get(&token, "/rights").await, rights);
+    for (stranger, why) in [("", "has no token"), ("not-a-token", "is not known")] {
+        let rights = get(stranger, "/rights").await;
+        assert!(rights["Refusal"].as_str().unwrap().ends_with(why));
+        assert_eq!(rights["Namespaces"], json!({}));
+        for request in ["GET overview/changes", "GET overview/usage"] {
+            assert_eq!(cluster.status(stranger, request).await, 403);
         }
     }
 }

@@ -4,6 +4,7 @@ mod access;
 mod formats;
 mod nodes;
 mod overload;
+mod overview;
 mod power_cuts;
 mod routes;
 mod servers;

@@ -53,6 +53,8 @@ const RULES: &[(&str, Rule)] = rules! {
     "ports.serf" => (serf.port = port),
     "limits.http_max_conns_per_client" => (http_connections_per_client = count),
     "limits.rpc_max_conns_per_client" => (rpc_limit),
+    "ui.enabled" => (serves_console = flag),
+    "ui.show_cli_hints" => (hints_at_console = flag),
 
     "allow_insecure_network" => (security.allow_insecure_network = flag),
     "http_allowed_hosts" => (security.allowed_hosts = texts),

@@ -49,6 +49,9 @@ pub(crate) struct Settings {
     pub(crate) serf: Endpoint,
     /// Zero for no limit.
     pub(crate) http_connections_per_client: usize,
+    pub(crate) serves_console: bool,
+    /// Nomad's command line asks, and then prints links to the console.
+    pub(crate) hints_at_console: bool,
     pub(crate) security: Security,
     pub(crate) log_level: LevelFilter,
     pub(crate) logs_json: bool,
@@ -78,6 +81,8 @@ impl Default for Settings {
             rpc: Endpoint::at(RPC_PORT),
             serf: Endpoint::at(SERF_PORT),
             http_connections_per_client: 100,
+            serves_console: true,
+            hints_at_console: true,
             security: Security::default(),
             log_level: LevelFilter::INFO,
             logs_json: false,

@@ -15,7 +15,8 @@ const IGNORED: &str = "
     autopilot consul enable_debug enable_syslog eventlog http_api_response_headers keyring
     leave_on_interrupt leave_on_terminate log_file log_include_location log_rotate_bytes
     log_rotate_duration log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility
-    telemetry.* ui vault
+    telemetry.* vault
+    ui.consul ui.content_security_policy ui.label ui.vault
     audit.filter audit.sink.*.mode audit.sink.*.rotate_duration tls.tls_cipher_suites
     limits.https_handshake_timeout limits.rpc_handshake_timeout
     plugin.* plugin.docker.args plugin.exec.args plugin.nomad-device-nvidia.args plugin.raw_exec.args
