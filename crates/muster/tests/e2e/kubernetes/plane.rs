@@ -129,7 +129,7 @@ impl Plane {
         let request = request.header("content-type", kind).body(body.into());
         let answer = self.runtime.block_on(async {
             let (head, body) = self.client.send(request.unwrap()).await?.into_parts();
-            kube::Result::Ok((head.status.as_u16(), body.collect_bytes().await?))
+            Ok::<_, kube::Error>((head.status.as_u16(), body.collect_bytes().await?))
         });
         match answer {
             Ok((status, body)) => (status, serde_json::from_slice(&body).unwrap_or_default()),
