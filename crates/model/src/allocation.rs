@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::gang::Roster;
+use crate::guest::Guest;
 use crate::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
 use crate::job::{Job, TaskGroup};
 use crate::metrics::{Metrics, NodeScore};
@@ -52,6 +53,9 @@ pub struct Template<J = Arc<Job>> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<DeploymentId>,
     pub metrics: Arc<Metrics>,
+    /// Set for work that another system stores.
+    #[serde(skip)]
+    pub guest: Option<Arc<Guest>>,
 }
 
 impl Template {
@@ -80,6 +84,7 @@ impl<J> Template<J> {
             eval: self.eval,
             deployment: self.deployment,
             metrics: self.metrics.clone(),
+            guest: self.guest.clone(),
         }
     }
 }

@@ -9,6 +9,7 @@ pub mod deployment;
 pub mod environment;
 pub mod evaluation;
 pub mod gang;
+pub mod guest;
 pub mod id;
 pub mod job;
 pub mod metrics;

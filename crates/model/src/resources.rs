@@ -47,7 +47,7 @@ impl Resource {
 }
 
 /// An amount of each of some resources. What is not named is zero.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Resources(BTreeMap<Resource, i64>);
 

@@ -51,6 +51,7 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         | Command::SetQueues(_)
         | Command::DropDrainedQueues
         | Command::RecordSlack(_)
+        | Command::RecordGuests { .. }
         | Command::PutNamespace(_)
         | Command::DeleteNamespace(_)
         | Command::SetSchedulerConfig { .. } => "",

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use muster_model::Index;
 use muster_model::allocation::Report;
 use muster_model::deployment::Cause;
+use muster_model::guest::Checkpoint;
 use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
 use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
@@ -156,6 +157,11 @@ pub enum Command {
     },
     /// The MHz that each node has allocated but measures as idle.
     RecordSlack(Vec<(NodeId, i64)>),
+    /// Makes a pool one of guests, or with `None` an ordinary one again.
+    RecordGuests {
+        pool: String,
+        checkpoint: Option<Arc<Checkpoint>>,
+    },
     TimeOut(Overdue),
 
     Plan(Arc<Plan>),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use muster_model::guest::Checkpoint;
 use muster_model::job::Job;
 use muster_model::queue::{Membership, Queue, QueueConfig, QueuePath, Submitter};
 use muster_model::time::Timestamp;
@@ -34,6 +35,11 @@ impl Position {
         Self([index, u64::MAX].into())
     }
 
+    /// For work that is in no log: after what was submitted up to `index`, and then by `rank`.
+    pub fn of_guest(index: u64, rank: &[u64]) -> Self {
+        Self([&[index + 1, 0], rank, &[u64::MAX]].concat().into())
+    }
+
     /// Ahead of every submission, and of whatever was put first earlier.
     pub(crate) fn first(index: u64) -> Self {
         Self([0, u64::MAX - index, u64::MAX].into())
@@ -53,6 +59,15 @@ impl State {
 
     pub fn usage(&self) -> &Usage {
         &self.usage
+    }
+
+    /// `None` unless the pool is one of guests.
+    pub fn checkpoint(&self, pool: &str) -> Option<&Arc<Checkpoint>> {
+        self.guests.get(pool)
+    }
+
+    pub fn checkpoints(&self) -> impl Iterator<Item = (&str, &Arc<Checkpoint>)> {
+        self.guests.iter().map(|(pool, it)| (pool.as_str(), it))
     }
 
     /// The queue and the owner of a job that is being submitted. One that is under way keeps its
@@ -82,8 +97,11 @@ impl State {
 
     /// `config`, with the present queues that it drops but that still have work, as draining.
     pub fn with_draining_queues(&self, mut config: QueueConfig) -> QueueConfig {
-        for record in self.unfinished_jobs() {
-            let (pool, leaf) = (record.job().pool(), &record.membership.queue);
+        let jobs = (self.unfinished_jobs()).map(|it| (it.job().pool(), &it.membership.queue));
+        let guests = self.checkpoints().flat_map(|(pool, checkpoint)| {
+            (checkpoint.holdings.iter()).map(move |it| (pool, &it.membership.queue))
+        });
+        for (pool, leaf) in jobs.chain(guests) {
             let old = &self.queues.partitions[self.queues.partition_of(pool)];
             let position = config.partition_of(pool);
             let new = &mut config.partitions[position];

@@ -7,6 +7,7 @@ use muster_model::Index;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
+use muster_model::guest::Checkpoint;
 use muster_model::id::NodeId;
 use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
@@ -40,6 +41,7 @@ enum Piece {
     Queues(Arc<QueueConfig>),
     Usage(Arc<Usage>),
     Slack(NodeId, i64),
+    Guests(String, Arc<Checkpoint>),
     Job(Arc<JobRecord>),
     Evaluation(Arc<Evaluation>),
     Deployment(Arc<Deployment>),
@@ -78,6 +80,7 @@ impl State {
             Piece::Usage(self.usage.clone()),
         ])
         .chain(self.slack.iter().map(|(id, mhz)| Piece::Slack(*id, *mhz)))
+        .chain((self.guests.iter()).map(|(pool, it)| Piece::Guests(pool.clone(), it.clone())))
         .chain(self.jobs(..).cloned().map(Piece::Job))
         .chain(self.evaluations.by_age(..).cloned().map(Piece::Evaluation))
         .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
@@ -163,6 +166,7 @@ impl Restore {
             Piece::Queues(config) => state.queues = config,
             Piece::Usage(usage) => state.usage = usage,
             Piece::Slack(node, mhz) => drop(state.slack.insert(node, mhz)),
+            Piece::Guests(pool, checkpoint) => drop(state.guests.insert(pool, checkpoint)),
             Piece::Job(record) => {
                 if record.versions().is_empty() {
                     return Err(BrokenSnapshot("a job"));

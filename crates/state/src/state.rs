@@ -6,6 +6,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use muster_model::Index;
 use muster_model::deployment::GroupRollout;
+use muster_model::guest::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 use muster_model::node::Node;
@@ -53,6 +54,8 @@ pub struct State {
     pub(crate) queues: Arc<QueueConfig>,
     pub(crate) usage: Arc<Usage>,
     pub(crate) slack: OrdMap<NodeId, i64>,
+    /// By pool.
+    pub(crate) guests: OrdMap<String, Arc<Checkpoint>>,
     pub(crate) allocations: Allocations,
     pub(crate) evaluations: Evaluations,
     pub(crate) deployments: Deployments,
@@ -85,6 +88,7 @@ impl State {
             queues: Arc::default(),
             usage: Arc::default(),
             slack: OrdMap::new(),
+            guests: OrdMap::new(),
             allocations: Allocations::default(),
             evaluations: Evaluations::default(),
             deployments: Deployments::default(),

@@ -45,6 +45,9 @@ pub struct PendingGang {
     pub namespace: String,
     #[serde(rename = "JobID")]
     pub job: String,
+    /// Set if `job` names an application of this pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub app_pool: Option<String>,
     pub queue: QueuePath,
     pub priority: i32,
     pub copies: u32,
@@ -62,6 +65,9 @@ pub struct Holding {
     pub namespace: String,
     #[serde(rename = "JobID")]
     pub job: String,
+    /// Set if `job` names an application of this pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub app_pool: Option<String>,
     pub queue: QueuePath,
     pub runs: u32,
     pub holds: Quota,

@@ -38,6 +38,7 @@ pub(super) fn holdings<'a>(
         .map(|(_, key, (leaf, runs, amounts, until))| Holding {
             namespace: key.namespace().to_owned(),
             job: key.id().to_owned(),
+            app_pool: None,
             queue: queues[leaf].path.clone(),
             runs,
             holds: amounts.to_quota(),

@@ -98,6 +98,7 @@ impl Planner {
             PendingGang {
                 namespace: turn.job.namespace().to_owned(),
                 job: turn.job.id().to_owned(),
+                app_pool: None,
                 queue: queues[leaf].path.clone(),
                 priority: turn.priority,
                 copies: waiting

@@ -239,6 +239,7 @@ impl Planner {
         let holders = reservation.map(|it| Holding {
             namespace: holder.namespace().to_owned(),
             job: other.to_owned(),
+            app_pool: None,
             queue: self.ledger.queues[it.unit.account.leaf].path.clone(),
             runs: 0,
             holds: it.unit.size.to_quota(),

@@ -85,6 +85,7 @@ impl Starter {
             eval: self.eval,
             deployment,
             metrics: ledger.fleet.feasible(&shape.filters).metrics.clone(),
+            guest: None,
         }
     }
 

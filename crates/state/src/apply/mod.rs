@@ -126,6 +126,7 @@ impl Transaction<'_> {
             Command::MoveJob { job, before } => self.move_job(&job, before.as_ref())?,
             Command::SetPriority { job, priority } => self.set_priority(&job, priority)?,
             Command::RecordSlack(amounts) => self.record_slack(&amounts),
+            Command::RecordGuests { pool, checkpoint } => self.record_guests(pool, checkpoint)?,
             Command::TimeOut(overdue) => self.time_out(&overdue),
 
             Command::Plan(plan) => self.commit_plan(&plan, term)?,

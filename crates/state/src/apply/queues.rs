@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use muster_model::evaluation::Trigger;
+use muster_model::guest::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
+use muster_model::pool::Pool;
 use muster_model::queue::QueueConfig;
 
 use super::Transaction;
@@ -40,6 +42,27 @@ impl Transaction<'_> {
                 self.changes.push(Change::Slack(node));
             }
         }
+    }
+
+    pub(super) fn record_guests(
+        &mut self,
+        name: String,
+        checkpoint: Option<Arc<Checkpoint>>,
+    ) -> Result<(), Refusal> {
+        let Some(checkpoint) = checkpoint else {
+            self.state.guests.remove(&name);
+            return Ok(());
+        };
+        if !self.state.guests.contains_key(&name) {
+            let pool = self.state.pool(&name).map(|it| Pool::clone(it));
+            self.put_pool(pool.unwrap_or_else(|| Pool {
+                name: name.clone(),
+                description: "Its nodes and its work belong to another system.".into(),
+                ..Pool::default()
+            }))?;
+        }
+        self.state.guests.insert(name, checkpoint);
+        Ok(())
     }
 
     /// The job also takes the priority of the place that it moves to.
