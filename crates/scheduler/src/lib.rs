@@ -4,6 +4,7 @@
 //! of the *queues*, by being *placed* on the *ledger*; the [`Planner`] cuts that work into plans and runs ahead of the log.
 
 mod ask;
+mod census;
 pub mod check;
 mod chores;
 mod dry_run;

@@ -372,6 +372,7 @@ impl Planner {
 
     fn fill_slice(&mut self, steps: &mut Vec<Step>) {
         let (mut budget, mut retries) = (self.slice, HashMap::<JobKey, u32>::default());
+        self.offer_peers();
         // Retries that come to nothing make no plan, and so must not end the slice.
         while budget > 0 || steps.is_empty() {
             let is_busy = |job: &JobKey| {
@@ -383,7 +384,10 @@ impl Planner {
                 .order
                 .next(&mut self.ledger, &mut self.reservations, is_busy)
             else {
-                break;
+                match self.offer_peers() {
+                    true => continue,
+                    false => break,
+                }
             };
             let has_news = (self.tracks.get(&turn.job)).is_some_and(|it| it.wanted);
             if !has_news && self.order.waiting(&turn.job).is_some() {
@@ -397,6 +401,15 @@ impl Planner {
             steps.extend(self.take_turn(&turn, &mut budget));
             self.line_up(&turn.job);
         }
+    }
+
+    /// A run that starts frees no room, and yet may be what others wait for.
+    fn offer_peers(&mut self) -> bool {
+        let has_news = self.ledger.census.take_news();
+        if has_news {
+            self.order.widen(|_| ());
+        }
+        has_news
     }
 
     fn take_turn(&mut self, turn: &Turn, budget: &mut usize) -> Option<Step> {

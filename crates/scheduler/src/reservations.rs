@@ -133,6 +133,10 @@ fn net(reservations: &[&Reservation], ledger: &Ledger) -> Vec<Seat> {
                 .iter()
                 .flat_map(|(seat, _)| seat.grants.clone())
                 .collect(),
+            profiles: seats
+                .iter()
+                .flat_map(|(seat, _)| seat.profiles.clone())
+                .collect(),
         }
     });
     on_each_node.collect()

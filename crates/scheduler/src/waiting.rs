@@ -33,6 +33,8 @@ pub(crate) struct Want {
     pub(crate) obstacle: Obstacle,
     /// The revision of the fleet in which it could never fit, if that is so.
     pub(crate) hopeless_in: Option<u64>,
+    /// Its unit's [`Unit::peers_revision`] when no node had room for it.
+    pub(crate) peers_revision: u64,
 }
 
 /// What is being offered to the blocked jobs, one after another.
@@ -132,17 +134,20 @@ impl Want {
         }
         // It has passed over whatever was offered while a rule held it.
         let was_held = matches!(self.obstacle, Obstacle::Rule(_));
-        let offered = Some(&offer.slots).filter(|_| !offer.everywhere && !was_held);
+        let peers_revision = self.unit.peers_revision(ledger);
+        let peers_moved = peers_revision != self.peers_revision;
+        let offered = Some(&offer.slots).filter(|_| !offer.everywhere && !was_held && !peers_moved);
         if was_held {
             self.obstacle = Obstacle::Room;
         }
         if self
             .hopeless_in
-            .is_some_and(|it| it != ledger.fleet_revision)
+            .is_some_and(|it| it != ledger.fleet_revision || peers_moved)
         {
             self.hopeless_in = (!self.unit.could_ever_fit(ledger)).then_some(ledger.fleet_revision);
         }
         if !self.has_room(claimant, ledger, offered) {
+            self.peers_revision = peers_revision;
             return false;
         }
         let Some(holds) = (!self.is_exempt)

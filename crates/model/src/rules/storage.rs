@@ -12,6 +12,8 @@ pub struct Storage {
     pub attachments: Vec<Attachment>,
     /// The claims that only one run may use at a time.
     pub exclusive: Vec<String>,
+    /// The nodes for which making a volume has failed. They come last.
+    pub refused_by: Option<Shared<NodeSelector>>,
     /// What has to happen before any node will do, as a sentence for its owner.
     pub obstacle: Option<String>,
 }

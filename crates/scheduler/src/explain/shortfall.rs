@@ -182,6 +182,13 @@ fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Findi
             ));
             smaller.push(None);
         }
+        Err(lack @ Lack::Rule(_)) => {
+            let rule = need.describe(lack, ledger);
+            return constraint(
+                format!("a rule keeps it off {node}, the closest node: {rule}"),
+                "relax that rule, or add a node that meets it",
+            );
+        }
         Err(Lack::Quantity(_)) | Ok(_) => (),
     }
     let (reason, remedy) = match (lacks.join(" and "), is_hopeless) {

@@ -8,6 +8,8 @@ pub(crate) enum TraitFilter {
     Obstacle(String),
     Uncordoned,
     Tolerated(Shared<Tolerations>),
+    /// It tolerates even the taints that only advise against work.
+    Welcomed(Shared<Tolerations>),
     Selected(Shared<NodeSelector>),
     /// The nodes that can reach a claim's volume.
     Volume(String, Shared<NodeSelector>),
@@ -33,6 +35,7 @@ impl TraitFilter {
             Self::Obstacle(_) => false,
             Self::Uncordoned => !node.cordoned,
             Self::Tolerated(tolerations) => tolerations.barred_by(node).is_none(),
+            Self::Welcomed(tolerations) => !tolerations.is_discouraged_by(node),
             Self::Selected(nodes) | Self::Volume(_, nodes) => nodes.admits(name, &node.labels),
         }
     }
@@ -41,7 +44,7 @@ impl TraitFilter {
         match self {
             Self::Obstacle(text) => text.clone(),
             Self::Uncordoned => "cordoned".to_owned(),
-            Self::Tolerated(_) => "untolerated taint".to_owned(),
+            Self::Tolerated(_) | Self::Welcomed(_) => "untolerated taint".to_owned(),
             Self::Selected(nodes) => format!("node selector {}", **nodes),
             Self::Volume(claim, nodes) => format!("the volume of claim {claim} needs {}", **nodes),
         }
@@ -59,7 +62,7 @@ impl TraitFilter {
         match self {
             Self::Obstacle(text) => text.clone(),
             Self::Uncordoned => "every node is cordoned".to_owned(),
-            Self::Tolerated(_) => {
+            Self::Tolerated(_) | Self::Welcomed(_) => {
                 "every open node has a taint that it does not tolerate".to_owned()
             }
             Self::Selected(_) => format!("no node that it may use meets the {}", self.reason()),

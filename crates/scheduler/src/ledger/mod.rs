@@ -17,6 +17,8 @@ use muster_state::State;
 
 use self::host::Host;
 pub(crate) use self::run::{Run, Seat};
+use crate::census::Census;
+use crate::census::Presence::{Exists, Occupies, Stays};
 use crate::fleet::{Fleet, Slot};
 use crate::fragmentation::Mix;
 use crate::queues::{Amounts, Queues};
@@ -53,6 +55,7 @@ impl Stock {
 
 pub(crate) struct Ledger {
     pub(crate) fleet: Fleet,
+    pub(crate) census: Census,
     pub(crate) queues: Queues,
     pub(crate) mix: Mix,
     /// The time of the turn that is being taken.
@@ -72,6 +75,7 @@ impl Ledger {
     pub(crate) fn of(state: &State) -> Self {
         let mut ledger = Self {
             fleet: Fleet::default(),
+            census: Census::default(),
             queues: Queues::new(state.queues().clone()),
             mix: Mix::default(),
             now: Timestamp::default(),
@@ -184,6 +188,7 @@ impl Ledger {
         let slot = self.fleet.put(node.clone());
         self.hosts.resize_with(self.fleet.width(), Host::default);
         self.hosts[slot].describe(&node.fingerprint);
+        self.census.put_node(slot, &node.fingerprint);
         for (dimension, stock) in self.stocks.iter_mut().enumerate() {
             stock.usable.resize(self.hosts.len(), 0);
             stock.free.resize(self.hosts.len(), 0);
@@ -218,6 +223,7 @@ impl Ledger {
             self.count_capacity(slot, -1);
             (self.stocks.iter_mut()).for_each(|stock| stock.set_usable(slot, 0));
             self.hosts[slot] = Host::default();
+            self.census.remove_node(slot);
             self.fleet.remove(id);
         }
     }
@@ -315,6 +321,7 @@ impl Ledger {
 
     fn add(&mut self, slot: Slot, run: Run) {
         let position = self.runs(slot).len();
+        (self.census).count(slot, run.template.profile.as_ref(), &[Exists], 1);
         self.hosts[slot].runs.push(run);
         self.set_lifted(slot, position, false);
         self.enter(slot, position, 1);
@@ -332,7 +339,8 @@ impl Ledger {
         self.list_end(slot, position, false);
         self.enter(slot, position, -1);
         self.set_lifted(slot, position, true);
-        self.hosts[slot].runs.swap_remove(position);
+        let run = self.hosts[slot].runs.swap_remove(position);
+        (self.census).count(slot, run.template.profile.as_ref(), &[Exists], -1);
         self.outlook_revision += 1;
     }
 
@@ -362,7 +370,10 @@ impl Ledger {
     pub(crate) fn set_stopping(&mut self, slot: Slot, position: usize, stopping: bool) {
         let run = &mut self.hosts[slot].runs[position];
         if std::mem::replace(&mut run.stopping, stopping) != stopping {
-            (self.queues).book_stopping(&run.account, if stopping { 1 } else { -1 });
+            let sign = if stopping { 1 } else { -1 };
+            self.queues.book_stopping(&run.account, sign);
+            let profile = run.template.profile.as_ref().filter(|_| !run.lifted);
+            self.census.count(slot, profile, &[Stays], -sign);
         }
     }
 
@@ -400,6 +411,11 @@ impl Ledger {
         }
         let (template, grant) = (run.template.clone(), run.grant.clone());
         let sign: i8 = if lifted { -1 } else { 1 };
+        let senses: &[_] = match run.stopping {
+            true => &[Occupies],
+            false => &[Occupies, Stays],
+        };
+        (self.census).count(slot, template.profile.as_ref(), senses, sign);
         for (resource, amount) in template.demand.iter() {
             let dimension = self.dimension(resource);
             self.stocks[dimension].give(slot, -i64::from(sign) * amount);
@@ -437,6 +453,9 @@ impl Ledger {
         let sign: i8 = if occupied { 1 } else { -1 };
         for &(dimension, amount) in &seat.amounts {
             self.stocks[dimension].give(seat.slot, -i64::from(sign) * amount);
+        }
+        for profile in &seat.profiles {
+            (self.census).count(seat.slot, Some(profile), &[Occupies], sign);
         }
         for grant in &seat.grants {
             let host = &mut self.hosts[seat.slot];

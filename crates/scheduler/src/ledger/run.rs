@@ -5,6 +5,7 @@ use std::sync::Arc;
 use muster_model::allocation::Template;
 use muster_model::id::AllocId;
 use muster_model::resources::{Grant, Resource};
+use muster_model::rules::{Profile, Shared};
 use muster_model::time::Timestamp;
 use smallvec::SmallVec;
 
@@ -52,4 +53,5 @@ pub(crate) struct Seat {
     pub(crate) slot: Slot,
     pub(crate) amounts: SmallVec<[(Dimension, i64); 4]>,
     pub(crate) grants: SmallVec<[Arc<Grant>; 1]>,
+    pub(crate) profiles: SmallVec<[Shared<Profile>; 1]>,
 }

@@ -84,6 +84,21 @@ pub(crate) fn claim<T>(
         });
     }
 
+    if let Some(rules) = need.rules(ledger) {
+        let runs = ledger.runs(slot);
+        let is_needed = |at: &usize| {
+            let profile = runs[candidates[*at].0].template.profile.as_ref();
+            profile.is_some_and(|it| rules.needs(it))
+        };
+        let peers = (0..candidates.len()).filter(is_needed);
+        // The dearest of the peers that it needs stays, unless others do anyway.
+        if let Some(dearest) = peers.clone().next()
+            && peers.count() >= rules.needed_near(slot)
+        {
+            candidates.remove(dearest);
+        }
+    }
+
     candidates
         .iter()
         .for_each(|&(position, ..)| ledger.set_lifted(slot, position, true));

@@ -9,6 +9,7 @@ use muster_model::node::{Fingerprint, HostAddress};
 use muster_model::resources::{CoreGrant, Grant, PortGrant, Resource};
 use smallvec::SmallVec;
 
+use crate::census::{Breach, Rulebook, Rules};
 use crate::count_of;
 use crate::fleet::{Slot, resolve};
 use crate::ledger::{CPU, Dimension, Ledger, MEMORY, Seat};
@@ -22,6 +23,8 @@ pub(crate) struct Need {
     amounts: SmallVec<[(Dimension, i64); 4]>,
     cores: i64,
     needs_grant: bool,
+    /// Present if the shape has a profile.
+    rulebook: Option<Arc<Rulebook>>,
 }
 
 /// What a node lacks.
@@ -32,6 +35,7 @@ pub(crate) enum Lack {
     Port(usize),
     Cores,
     Devices,
+    Rule(Breach),
 }
 
 /// How a copy would sit on a node.
@@ -64,8 +68,22 @@ impl Need {
             amounts,
             cores,
             needs_grant: shape.needs_grant(),
+            rulebook: (shape.profile.as_ref())
+                .map(|profile| ledger.census.rulebook(shape.job.pool(), profile)),
             shape,
         }
+    }
+
+    #[inline]
+    pub(super) fn rules<'a>(&'a self, ledger: &'a Ledger) -> Option<Rules<'a>> {
+        Some(ledger.census.rules(self.rulebook.as_ref()?))
+    }
+
+    /// Out of line, so that plain jobs do not pay for it.
+    #[inline(never)]
+    fn check_rules(&self, ledger: &Ledger, slot: Slot) -> Result<(), Lack> {
+        let checked = self.rules(ledger).map_or(Ok(()), |it| it.check(slot));
+        checked.map_err(Lack::Rule)
     }
 
     /// What a copy would be charged on a node, where a core is worth what that node's cores are.
@@ -117,6 +135,9 @@ impl Need {
                     (amount as f32 * scale, free.max(0) as f32 * scale);
                 fit.node_is_idle &= free == usable;
             }
+        }
+        if self.rulebook.is_some() {
+            self.check_rules(ledger, slot)?;
         }
         Ok(fit)
     }
@@ -251,6 +272,7 @@ impl Need {
             slot,
             amounts: self.amounts(ledger, slot).collect(),
             grants: grant.map(Arc::new).into_iter().collect(),
+            profiles: self.shape.profile.iter().cloned().collect(),
         })
     }
 
@@ -285,7 +307,7 @@ impl Need {
         let quantities = self
             .missing(ledger, slot)
             .map(|(_, missing, of)| missing as f32 / of as f32);
-        let things = match self.check_grant(ledger, slot) {
+        let things = match (self.check_rules(ledger, slot)).and(self.check_grant(ledger, slot)) {
             Ok(_) => 0.0,
             Err(Lack::Devices) => self.missing_devices(ledger, slot),
             Err(_) => 1.0,
@@ -338,6 +360,9 @@ impl Need {
                 ),
             },
             Lack::Cores => "cores".to_owned(),
+            Lack::Rule(breach) => {
+                (self.rules(ledger)).map_or_else(String::new, |it| it.describe(breach))
+            }
             Lack::Devices => "devices: no devices match request".to_owned(),
         }
     }

@@ -1,5 +1,7 @@
 //! Scoring one node for one shape, with and without eviction.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
@@ -9,10 +11,12 @@ use muster_model::scheduler_config::Algorithm;
 use super::claimant::Claimant;
 use super::evict::Price;
 use super::fit::{Fit, Need};
+use super::preferences::Preferences;
 use super::ranking::Merit;
 use super::score;
 use super::tenant::Policy;
 use super::topology::Topology;
+use crate::count_of;
 use crate::fleet::Slot;
 use crate::ledger::Ledger;
 
@@ -25,6 +29,10 @@ pub(super) struct Judge {
     packs_gpus: bool,
     affinities: Vec<(Arc<FixedBitSet>, f32)>,
     group_count: u32,
+    /// Present if the shape has a profile.
+    preferences: Option<Preferences>,
+    /// Those that any run has, in order.
+    priorities: OnceCell<Vec<i32>>,
 }
 
 /// A node's own terms, and what taking it would cost others.
@@ -55,6 +63,9 @@ impl Judge {
             .collect();
         let group_count = need.shape.task_group().count();
         Self {
+            preferences: (need.shape.profile.as_ref())
+                .map(|profile| Preferences::new(profile, &mut ledger.fleet)),
+            priorities: OnceCell::new(),
             need,
             topology,
             avoided: Vec::new(),
@@ -80,7 +91,7 @@ impl Judge {
             packing = score::fit_beside_gpus(packing, effect);
         }
         Some(Verdict {
-            terms: self.terms(slot, fit, packing),
+            terms: self.terms(ledger, slot, fit, packing),
             cost: 0,
         })
     }
@@ -96,7 +107,8 @@ impl Judge {
             return None;
         }
         let claim = claimant.claim(ledger, &self.need, (slot, true), |_| ())?;
-        let (mut dearest, mut sum, mut victims, mut oldest) = ((0, 0), 0i32, 0u32, ledger.now);
+        let (mut dearest, mut sum, mut victims, mut oldest) =
+            ((0, i32::MIN), 0i32, 0u32, ledger.now);
         let mut gangs = Vec::new();
         for (position, price) in claim.runs {
             let Price::Evict {
@@ -115,7 +127,8 @@ impl Judge {
                 (sum, victims) = (sum.saturating_add(priority), victims.saturating_add(runs));
             }
         }
-        let mut terms = self.terms(slot, claim.fit, score::fit(self.algorithm, claim.fit));
+        let packing = score::fit(self.algorithm, claim.fit);
+        let mut terms = self.terms(ledger, slot, claim.fit, packing);
         if victims > 0 && claimant.reclaims() {
             // Between queues nothing counts but how much work would be lost.
             terms = Terms::default();
@@ -124,17 +137,40 @@ impl Judge {
             terms.set(Term::Preemption, score::preemption(dearest.1, sum));
         }
         // The dearest victim decides, then their number. Classes fit in 3 bits, priorities in 15.
-        let (class, priority) = (u32::from(dearest.0), dearest.1.unsigned_abs());
+        let (class, priority) = match victims {
+            0 => (0, 0),
+            _ => (u32::from(dearest.0), self.rank_of(dearest.1, ledger)),
+        };
         Some(Verdict {
             terms,
             cost: (class << 29) | (priority << 14) | victims.min((1 << 14) - 1),
         })
     }
 
+    /// A priority in 15 bits. That of a job fits as it is, but that of a guest may be any number.
+    fn rank_of(&self, priority: i32, ledger: &Ledger) -> u32 {
+        if self.preferences.is_none() {
+            return priority.unsigned_abs();
+        }
+        let all = self.priorities.get_or_init(|| {
+            let each = ledger.all_runs().map(|(_, run)| run.template.priority());
+            let mut all = BTreeSet::new();
+            all.extend(each);
+            all.into_iter().collect()
+        });
+        count_of(all.partition_point(|it| *it < priority)).min((1 << 15) - 1)
+    }
+
     #[inline]
-    fn terms(&self, slot: Slot, fit: Fit, packing: f32) -> Terms {
+    fn terms(&self, ledger: &Ledger, slot: Slot, fit: Fit, packing: f32) -> Terms {
         let mut terms = Terms::default();
         terms.set(Term::Fit, packing);
+        if let Some(preferences) = &self.preferences
+            && let Some(rules) = self.need.rules(ledger)
+        {
+            preferences.add_terms(rules, slot, &mut terms);
+            return terms;
+        }
         let present = self.topology.group_runs_on(slot);
         if present > 0 {
             terms.set(

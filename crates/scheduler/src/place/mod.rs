@@ -5,6 +5,7 @@ mod devices;
 mod evict;
 mod fit;
 mod judge;
+mod preferences;
 mod ranking;
 mod score;
 mod tenant;
@@ -13,6 +14,7 @@ mod unit;
 
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
 use muster_model::allocation::{Origin, Placement, StopReason, Template};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::metrics::{Metrics, NodeScore, Term};
@@ -36,6 +38,8 @@ use crate::shape::Shape;
 
 /// How many nodes' scores an allocation keeps.
 const RECORDED_SCORES: usize = 3;
+/// Ranking afresh is quicker than scoring more than one node in this many again.
+const RESCORED_PART: usize = 2;
 
 /// Separate streams, so that asking for a port does not change the ids that follow.
 pub(crate) struct Dice {
@@ -65,6 +69,10 @@ pub(crate) struct Placer<'a> {
     judge: Judge,
     /// Without and with eviction. Each is built when first needed.
     rankings: [Option<Ranking>; 2],
+    /// Where runs have come or gone since the rankings were last used, which the rules of a profile
+    /// may feel on other nodes; and those rules' horizon at that time.
+    stirred: Vec<Slot>,
+    horizon: u64,
     /// The runs that it has evicted, in that order.
     pub(crate) victims: Vec<(Slot, AllocId)>,
 }
@@ -86,6 +94,8 @@ impl<'a> Placer<'a> {
             feasible,
             judge,
             rankings: [None, None],
+            stirred: Vec::new(),
+            horizon: 0,
             victims: Vec::new(),
         };
         placer.lift_stopping(true);
@@ -170,7 +180,31 @@ impl<'a> Placer<'a> {
             .residents
             .add(self.judge.need.shape.task_group().name(), node, change);
         self.judge.topology.add(slot, change);
+        self.stir(slot);
+    }
+
+    /// Takes note that a node's runs have changed.
+    fn stir(&mut self, slot: Slot) {
+        if self.judge.need.shape.profile.is_some() {
+            self.stirred.push(slot);
+        }
         self.rescore(slot);
+    }
+
+    fn rescore_neighbours(&mut self) {
+        let Some(rules) = self.judge.need.rules(self.ledger) else {
+            return;
+        };
+        let (horizon, width) = (rules.horizon(), self.ledger.fleet.width());
+        let stirred = self.stirred.drain(..);
+        let neighbours: FixedBitSet = stirred.flat_map(|it| rules.neighbours(it)).collect();
+        if std::mem::replace(&mut self.horizon, horizon) != horizon
+            || neighbours.count_ones(..) > width / RESCORED_PART
+        {
+            self.rankings = [None, None];
+        } else {
+            neighbours.ones().for_each(|slot| self.rescore(slot));
+        }
     }
 
     fn avoid(&mut self, slots: Vec<Slot>) {
@@ -252,6 +286,7 @@ impl<'a> Placer<'a> {
     }
 
     fn best(&mut self, evicting: bool) -> Vec<Slot> {
+        self.rescore_neighbours();
         let Self {
             ledger,
             tenant,
@@ -348,7 +383,7 @@ impl<'a> Placer<'a> {
             stops.push(Stop { id, reason, grace });
             self.victims.push((home, id));
             if home != slot {
-                self.rescore(home);
+                self.stir(home);
             }
         }
     }
@@ -387,7 +422,11 @@ impl<'a> Placer<'a> {
                 };
                 fleet::count_filtered(metrics, node, &reason);
             } else if let Err(lack) = need.fit(self.ledger, slot) {
-                fleet::count_exhausted(metrics, node, &need.describe(lack, self.ledger));
+                let count = match lack {
+                    Lack::Rule(_) => fleet::count_filtered,
+                    _ => fleet::count_exhausted,
+                };
+                count(metrics, node, &need.describe(lack, self.ledger));
             }
         };
         match node {

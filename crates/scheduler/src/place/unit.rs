@@ -8,6 +8,7 @@ use muster_model::time::{Span, Timestamp};
 
 use super::fit::Need;
 use super::topology::{Residents, Topology};
+use crate::census::Presence;
 use crate::fleet::{Feasible, Slot};
 use crate::ledger::{CPU, Ledger, Run, Seat};
 use crate::queues::{Account, Amounts};
@@ -42,6 +43,12 @@ impl Unit {
 
     pub(crate) fn copies(&self) -> u32 {
         self.parts.iter().map(|part| part.copies).sum()
+    }
+
+    /// While this stays the same, a node can only come to suit it by changing, or by losing a run.
+    pub(crate) fn peers_revision(&self, ledger: &Ledger) -> u64 {
+        let rules = self.parts.iter().filter_map(|it| it.need.rules(ledger));
+        rules.fold(0, |sum, it| sum.wrapping_add(it.revision()))
     }
 
     /// The sets of nodes that it could be wholly in, the one with least free CPU first.
@@ -114,6 +121,61 @@ impl Unit {
 
     /// The same for some nodes, without the runs that are `gone`.
     pub(crate) fn fit_among(
+        &self,
+        ledger: &mut Ledger,
+        slots: &[Slot],
+        gone: Option<&dyn Fn(&Run) -> bool>,
+    ) -> Result<Layout, u32> {
+        let packed = self.pack(ledger, slots, gone);
+        let mut rules = self.parts.iter().filter_map(|it| it.need.rules(ledger));
+        if packed.is_ok() || !rules.any(|it| it.reach_across_nodes()) {
+            return packed;
+        }
+        // A run that is gone may have been in the way from any node.
+        let mut lifted = Vec::new();
+        if let Some(gone) = gone {
+            (0..ledger.fleet.width()).for_each(|slot| ledger.lift(slot, gone, &mut lifted));
+        }
+        let packed = packed.or_else(|fitting| match lifted.is_empty() {
+            true => Err(fitting),
+            false => self.pack(ledger, slots, None),
+        });
+        let packed = packed.or_else(|fitting| self.found_elsewhere(ledger, slots, fitting));
+        ledger.put_back(&lifted);
+        packed
+    }
+
+    /// The first copy of a group that wants to be together chooses for all, and may have chosen a
+    /// domain that is too small. Tries each in turn.
+    fn found_elsewhere(
+        &self,
+        ledger: &mut Ledger,
+        slots: &[Slot],
+        mut most: u32,
+    ) -> Result<Layout, u32> {
+        let mut needs = self.parts.iter().map(|part| &part.need);
+        let founder = needs.find(|it| it.rules(ledger).is_some_and(|it| it.founds_group()));
+        let mut untried = slots.to_vec();
+        while let Some(rules) = founder.and_then(|it| it.rules(ledger))
+            && let Some(&first) = untried.first().filter(|_| self.copies() > 1)
+        {
+            let is_near = |slot: &Slot| rules.are_together(first, *slot);
+            let (mut order, far): (Vec<_>, Vec<_>) = slots.iter().copied().partition(is_near);
+            untried.retain(|slot| !is_near(slot));
+            // Only a part that does not found a group has a use for the other nodes.
+            let mut all = self.parts.iter().map(|part| part.need.rules(ledger));
+            if !all.all(|rules| rules.is_some_and(|it| it.founds_group())) {
+                order.extend(far);
+            }
+            match self.pack(ledger, &order, None) {
+                Ok(layout) => return Ok(layout),
+                Err(fitting) => most = most.max(fitting),
+            }
+        }
+        Err(most)
+    }
+
+    fn pack(
         &self,
         ledger: &mut Ledger,
         slots: &[Slot],
@@ -248,6 +310,16 @@ fn may_end(run: &Run) -> bool {
     run.template.job.job_type() != muster_model::job::JobType::System
 }
 
+/// To the rest of its own unit, a seat is as good as a run.
+fn set_taken(ledger: &mut Ledger, seat: &Seat, taken: bool) {
+    ledger.set_occupied(seat, taken);
+    let (senses, sign) = (
+        [Presence::Exists, Presence::Stays],
+        if taken { 1 } else { -1 },
+    );
+    (ledger.census).count(seat.slot, seat.profiles.first(), &senses, sign);
+}
+
 /// Seats a unit's copies on one node after another, as many on each as fit.
 struct Packer<'a> {
     unit: &'a Unit,
@@ -299,6 +371,20 @@ impl<'a> Packer<'a> {
             self.clear(ledger, slot, gone);
             self.fill(ledger, slot);
         }
+        self.go_round(ledger, slots);
+    }
+
+    /// With spread or affinity, each copy that is seated may open a node that was passed over.
+    fn go_round(&mut self, ledger: &mut Ledger, slots: &[Slot]) {
+        let mut rules = (self.unit.parts.iter()).filter_map(|it| it.need.rules(ledger));
+        if !rules.any(|it| it.reach_across_nodes()) {
+            return;
+        }
+        let mut seated = 0;
+        while !self.is_done() && self.layout.len() > seated {
+            seated = self.layout.len();
+            slots.iter().for_each(|slot| self.fill(ledger, *slot));
+        }
     }
 
     /// Seats each part's copies like cards: one on every node, then a second, and so on.
@@ -310,6 +396,7 @@ impl<'a> Packer<'a> {
                 open.retain(|slot| self.seat_one(ledger, position, *slot));
             }
         }
+        self.go_round(ledger, slots);
     }
 
     fn clear(&mut self, ledger: &mut Ledger, slot: Slot, gone: Option<&dyn Fn(&Run) -> bool>) {
@@ -334,7 +421,7 @@ impl<'a> Packer<'a> {
         let Some(seat) = is_open.then(|| need.seat(ledger, slot)).flatten() else {
             return false;
         };
-        ledger.set_occupied(&seat, true);
+        set_taken(ledger, &seat, true);
         self.layout.push((position, seat));
         self.left[position] -= 1;
         for (other, topology) in parts.iter().zip(&mut self.topologies) {
@@ -349,7 +436,7 @@ impl<'a> Packer<'a> {
 
     /// Leaves the ledger as it was. Fails with the number of copies that were seated.
     fn finish(self, ledger: &mut Ledger) -> Result<Layout, u32> {
-        (self.layout.iter()).for_each(|(_, seat)| ledger.set_occupied(seat, false));
+        (self.layout.iter()).for_each(|(_, seat)| set_taken(ledger, seat, false));
         ledger.put_back(&self.lifted);
         match self.is_done() {
             true => Ok(self.layout),

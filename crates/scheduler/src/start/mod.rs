@@ -144,6 +144,7 @@ impl Starter {
             obstacle: Obstacle::Room,
             hopeless_in: (!is_pinned && !unit.could_ever_fit(ledger))
                 .then_some(ledger.fleet_revision),
+            peers_revision: unit.peers_revision(ledger),
             unit,
         };
         if let Some(refusal) = ledger.queues.refusal(&want.unit.account, &want.need) {
