@@ -7,7 +7,9 @@ mod accounting;
 mod api;
 mod objects;
 mod quantity;
+mod rules;
 mod settings;
+mod volumes;
 mod watch;
 
 pub use self::settings::Settings;
