@@ -180,6 +180,12 @@ pub enum StopReason {
     RanOut,
     /// It did not start within the launch time-out.
     NotLaunched,
+    /// Its batch system preempted it.
+    Displaced,
+    /// Somebody cancelled it in its batch system.
+    Cancelled,
+    /// It waited too long in its batch system's queue, and moves to its job's overflow pool.
+    Overflowed,
 }
 
 impl StopReason {
@@ -199,12 +205,18 @@ impl StopReason {
             Self::GangFailed => "alloc was stopped because a member of its gang failed".into(),
             Self::RanOut => "alloc exceeded its max_run_duration".into(),
             Self::NotLaunched => "alloc did not start within the launch timeout".into(),
+            Self::Displaced => "alloc was preempted by its batch system".into(),
+            Self::Cancelled => "alloc was cancelled in its batch system".into(),
+            Self::Overflowed => "alloc waited too long, and overflows to another pool".into(),
         }
     }
 
     /// Whether it made way for others, and so waits for room again without spending a retry.
     pub fn is_eviction(self) -> bool {
-        matches!(self, Self::Preempted(_) | Self::OverQuota | Self::Revoked)
+        matches!(
+            self,
+            Self::Preempted(_) | Self::OverQuota | Self::Revoked | Self::Displaced
+        )
     }
 }
 

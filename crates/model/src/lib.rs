@@ -6,11 +6,13 @@
 pub mod acl;
 pub mod allocation;
 pub mod deployment;
+pub mod dispatch;
 pub mod environment;
 pub mod evaluation;
 pub mod gang;
 pub mod guest;
 pub mod id;
+pub mod inventory;
 pub mod job;
 pub mod metrics;
 pub mod namespace;

@@ -23,9 +23,25 @@ pub struct Namespace {
     pub description: String,
     pub quota: String,
     pub capabilities: Option<Capabilities>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_pool_configuration: Option<NamespacePools>,
     pub meta: Option<BTreeMap<String, String>>,
     pub create_index: Index,
     pub modify_index: Index,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct NamespacePools {
+    /// For its jobs that name no pool, or only the batch system that this one is of.
+    pub default: String,
+}
+
+impl Namespace {
+    pub fn default_pool(&self) -> Option<&str> {
+        let pools = self.node_pool_configuration.as_ref()?;
+        Some(pools.default.as_str()).filter(|name| !name.is_empty())
+    }
 }
 
 /// What the namespace's jobs may use. An empty list of enabled things allows all.

@@ -1,6 +1,6 @@
 //! Machines: what each says about itself, and what the cluster has decided about it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -8,7 +8,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::Index;
+use crate::dispatch::StandIn;
 use crate::id::NodeId;
+use crate::pool::ALL_POOLS;
 use crate::resources::{DeviceModel, Resource, Resources};
 use crate::rules::NodeTraits;
 use crate::time::{Span, Timestamp};
@@ -48,12 +50,23 @@ pub struct Fingerprint {
     pub reserved_ports: Vec<RangeInclusive<u16>>,
     pub devices: Vec<DeviceGroup>,
     pub host_volumes: BTreeMap<String, HostVolume>,
+    /// Set if it is no machine, but a batch system's whole partition.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stand_in: Option<Box<StandIn>>,
     /// Only the nodes of outside systems have them, and those are never stored.
     #[serde(skip)]
     pub traits: Option<Arc<NodeTraits>>,
 }
 
 impl Fingerprint {
+    /// Whether a job that names this pool may run here. A batch system has to be asked for by name.
+    pub fn is_in(&self, pool: &str) -> bool {
+        match &self.stand_in {
+            Some(stand_in) => stand_in.pools.contains(pool),
+            None => pool == ALL_POOLS || pool == self.pool,
+        }
+    }
+
     /// How much of a resource allocations may take.
     pub fn usable(&self, resource: &Resource) -> i64 {
         self.total
@@ -142,6 +155,9 @@ pub struct Node {
     pub eligible: bool,
     pub drain: Option<Drain>,
     pub last_drain: Option<DrainRecord>,
+    /// The ids of the devices that an operator keeps new work off.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub disabled_devices: BTreeSet<String>,
     /// The newest few, oldest first.
     pub events: Vec<NodeEvent>,
     pub create_index: Index,
@@ -152,6 +168,18 @@ pub struct Node {
 impl Node {
     pub fn id(&self) -> NodeId {
         self.fingerprint.id
+    }
+
+    /// The node with its disabled devices as unhealthy ones.
+    pub fn as_scheduled(self: &Arc<Self>) -> Arc<Self> {
+        let mut node = self.clone();
+        if !self.disabled_devices.is_empty() {
+            let groups = &mut Arc::make_mut(&mut Arc::make_mut(&mut node).fingerprint).devices;
+            for device in groups.iter_mut().flat_map(|group| &mut group.instances) {
+                device.healthy &= !self.disabled_devices.contains(&device.id);
+            }
+        }
+        node
     }
 
     pub fn takes_work(&self) -> bool {

@@ -46,6 +46,7 @@ pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartErro
         devices: Vec::new(),
         host_volumes: config.host_volumes.clone(),
         traits: None,
+        stand_in: None,
     };
     let derived = derived_attributes(&fingerprint, config);
     fingerprint.attributes.extend(derived);

@@ -16,6 +16,7 @@ mod ledger;
 mod order;
 mod place;
 mod planner;
+mod pools;
 mod queues;
 mod reconcile;
 mod reservations;

@@ -18,7 +18,7 @@ use crate::ledger::Ledger;
 use crate::order::{Order, Turn};
 use crate::place::Dice;
 use crate::reservations::Reservations;
-use crate::start::Round;
+use crate::start::{Round, overflow_time};
 use crate::waiting::Waiting;
 use crate::work::Work;
 
@@ -476,6 +476,12 @@ impl Planner {
     fn block(&mut self, waiting: Waiting) {
         let turn = Turn::of(&self.state, &waiting.claimant.job, &mut self.ledger.queues);
         self.waiting_since.insert(turn.job.clone(), waiting.since);
+        if let Some(record) = self.state.job(&turn.job)
+            && let Some(at) =
+                overflow_time(record, waiting.since).filter(|at| *at > self.ledger.now)
+        {
+            self.timers.insert((at, turn.job.clone()));
+        }
         self.chores
             .expect_claim(turn.leaf, waiting.since, &self.ledger);
         self.reservations.consider(&waiting, &mut self.ledger);

@@ -278,6 +278,9 @@ impl Reservations {
         if !is_possible || unit.account.job.revocable || self.failed_tries >= MAX_TRIES {
             return;
         }
+        if crate::pools::is_for_batch_system(unit, &mut ledger.fleet) {
+            return;
+        }
         let depth = if is_line {
             1
         } else {

@@ -83,6 +83,7 @@ impl Work {
         let mut reconciled = reconcile(&occasion, &mut ledger.fleet);
         if let Some(record) = state.job(key) {
             hold_back(&mut reconciled.gang, record, &mut reconciled.unmatched);
+            crate::pools::adapt(&mut reconciled, record.job(), state);
         }
         let needed = !(reconciled.gang.asks.is_empty() && reconciled.in_place.is_empty());
         let starter = state.job(key).filter(|_| needed).map(|record| {
@@ -136,7 +137,7 @@ impl Work {
                 round.ledger.set_stopping(slot, position, true);
             }
         }
-        self.update_and_start(round, &mut step, &mut left);
+        self.update_and_start(state, round, &mut step, &mut left);
         *budget = budget.saturating_sub(allowance - left);
 
         self.has_acted |= step.size() > 0;
@@ -154,7 +155,13 @@ impl Work {
         (step.size() > 0 || step.verdict.is_some()).then_some(step)
     }
 
-    fn update_and_start(&mut self, round: &mut Round<'_>, step: &mut Step, left: &mut usize) {
+    fn update_and_start(
+        &mut self,
+        state: &State,
+        round: &mut Round<'_>,
+        step: &mut Step,
+        left: &mut usize,
+    ) {
         let Some(starter) = &mut self.starter else {
             return;
         };
@@ -170,13 +177,18 @@ impl Work {
                 .extend(Some(update).filter(|update| !update.ids.is_empty()));
         }
         if self.gang.cohesion == Cohesion::Whole {
-            starter.start_gang(std::mem::take(&mut self.gang.asks).into(), round, step);
+            starter.start_gang_or_overflow(
+                state,
+                std::mem::take(&mut self.gang.asks).into(),
+                round,
+                step,
+            );
             *left = left.saturating_sub(step.size());
         }
         while *left > 0
             && let Some(mut ask) = self.gang.asks.pop_front()
         {
-            starter.start_copies(&mut ask, round, step, left);
+            starter.start_copies_or_overflow(state, &mut ask, round, step, left);
             if !ask.copies.is_empty() {
                 self.gang.asks.push_front(ask);
                 if self.gang.cohesion == Cohesion::None {

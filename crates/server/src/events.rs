@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use muster_model::Index;
-use muster_state::{Change, Command, Delta};
+use muster_state::{Change, Command, Delta, DispatchCommand};
 use tokio::sync::mpsc;
 
 use crate::locking::Lock;
@@ -28,7 +28,12 @@ pub(crate) fn type_of(command: &Command) -> &'static str {
         Command::RegisterNode { .. } | Command::NodesSilent(_) | Command::GiveUpOnNodes(_) => {
             "NodeRegistration"
         }
-        Command::SetEligibility { .. } => "NodeEligibility",
+        Command::SetEligibility { .. } | Command::DisableDevice { .. } => "NodeEligibility",
+        Command::Dispatch(command) => match **command {
+            DispatchCommand::Announce { .. } => "NodeRegistration",
+            DispatchCommand::Exclude { .. } => "NodeEligibility",
+            DispatchCommand::Open(_) | DispatchCommand::Update(_) => "AllocationUpdated",
+        },
         Command::SetDrain(_) | Command::CompleteDrains(_) => "NodeDrain",
         Command::PurgeNode(_) => "NodeDeregistration",
         Command::ReportAllocations(_) => "AllocationUpdated",

@@ -18,7 +18,7 @@ use muster_model::time::Timestamp;
 use muster_model::variable::{Key, Sealed};
 use serde::{Deserialize, Serialize};
 
-use crate::{AccessCommand, Plan, Source};
+use crate::{AccessCommand, DispatchCommand, Plan, Source};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -84,6 +84,12 @@ pub enum Command {
     SetEligibility {
         node: NodeId,
         eligible: bool,
+    },
+    /// Keeps new work off one of a node's devices, or lets it on again.
+    DisableDevice {
+        node: NodeId,
+        device: String,
+        disabled: bool,
     },
     SetDrain(DrainRequest),
     CompleteDrains(Vec<NodeId>),
@@ -163,6 +169,7 @@ pub enum Command {
         checkpoint: Option<Arc<Checkpoint>>,
     },
     TimeOut(Overdue),
+    Dispatch(Box<DispatchCommand>),
 
     Plan(Arc<Plan>),
     Collect(Box<Collection>),

@@ -10,6 +10,7 @@ mod change;
 mod command;
 mod dependencies;
 mod deployments;
+mod dispatches;
 mod evaluations;
 mod hand_over;
 mod job_record;
@@ -29,6 +30,7 @@ pub use command::{
     Stale,
 };
 pub use deployments::Deployments;
+pub use dispatches::{DispatchCommand, DispatchUpdate, Dispatches};
 pub use evaluations::Evaluations;
 pub use job_record::{
     ChildCounts, Counts, JobRecord, JobStatus, JobVersion, ScalingEvent, Source, Tag,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use muster_model::Index;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::deployment::Deployment;
+use muster_model::dispatch::{BatchSystem, Dispatch};
 use muster_model::evaluation::Evaluation;
 use muster_model::guest::Checkpoint;
 use muster_model::id::NodeId;
@@ -47,6 +48,8 @@ enum Piece {
     Deployment(Arc<Deployment>),
     Variable(Arc<Variable>),
     VariablesKey(Key),
+    BatchSystem(Arc<BatchSystem>),
+    Dispatch(Arc<Dispatch>),
     /// A version that its job no longer keeps, but an allocation still runs.
     DroppedVersion(#[serde(with = "packed")] Arc<Job>),
     /// Names its job by `JobModifyIndex`, which unlike the version is unique across purges.
@@ -86,6 +89,8 @@ impl State {
         .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
         .chain(self.variables(..).cloned().map(Piece::Variable))
         .chain(self.variables_key.map(Piece::VariablesKey))
+        .chain(self.dispatches.systems().cloned().map(Piece::BatchSystem))
+        .chain(self.dispatches.all().cloned().map(Piece::Dispatch))
         .chain(self.allocation_pieces())
         .map(Record)
     }
@@ -159,7 +164,16 @@ impl Restore {
                 drop(state.namespaces.insert(namespace.name.clone(), namespace))
             }
             Piece::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
-            Piece::Node(node) => drop(state.nodes.insert(node.id(), node)),
+            Piece::Node(node) => {
+                if node.fingerprint.stand_in.is_some() {
+                    state.stand_ins.insert(node.id());
+                }
+                state.nodes.insert(node.id(), node);
+            }
+            Piece::BatchSystem(system) => {
+                drop(state.dispatches.systems.insert(system.name.clone(), system))
+            }
+            Piece::Dispatch(record) => state.dispatches.put(record),
             Piece::Queues(config) if config.partitions.is_empty() => {
                 return Err(BrokenSnapshot("a partition"));
             }

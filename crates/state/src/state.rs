@@ -17,7 +17,7 @@ use muster_model::time::Span;
 use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Allocations, Deployments, Epoch, Evaluations, JobRecord, Usage};
+use crate::{Access, Allocations, Deployments, Dispatches, Epoch, Evaluations, JobRecord, Usage};
 
 /// The index of the last change to each table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +46,9 @@ pub struct State {
     pub(crate) namespaces: OrdMap<String, Arc<Namespace>>,
     pub(crate) pools: OrdMap<String, Arc<Pool>>,
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
+    /// Those of the nodes that stand in for a batch system's partition.
+    pub(crate) stand_ins: OrdSet<NodeId>,
+    pub(crate) dispatches: Dispatches,
     pub(crate) jobs: OrdMap<JobKey, Arc<JobRecord>>,
     /// The jobs that are evaluated when a node joins or changes.
     pub(crate) node_followers: OrdSet<JobKey>,
@@ -82,6 +85,8 @@ impl State {
             namespaces: OrdMap::new(),
             pools: OrdMap::new(),
             nodes: OrdMap::new(),
+            stand_ins: OrdSet::new(),
+            dispatches: Dispatches::default(),
             jobs: OrdMap::new(),
             node_followers: OrdSet::new(),
             dependents: OrdSet::new(),

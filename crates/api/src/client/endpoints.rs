@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use http::Method;
+use muster_model::inventory::OtherJob;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
@@ -116,6 +117,12 @@ endpoints! {
     node_meta() GET ["client", "metadata"] -> NodeMeta;
     /// Takes `node_id`; without it, the agent's own node answers.
     set_node_meta() POST ["client", "metadata"] (NodeMetaRequest) -> NodeMeta;
+
+    switch_device(node) PUT ["node", node, "device"] (DeviceSwitch) -> NodeUpdateResponse;
+
+    batch_systems() GET ["hpc"] -> Vec<BatchSystem>;
+    batch_nodes(system) GET ["hpc", system, "nodes"] -> Vec<BatchNode>;
+    other_jobs(system) GET ["hpc", system, "jobs"] -> Vec<OtherJob>;
 
     pools() GET ["node", "pools"] -> Vec<Pool>;
     pool(name) GET ["node", "pool", name] -> Pool;

@@ -8,6 +8,7 @@ use muster_model::allocation::{self as model, ClientStatus, StopReason};
 use muster_model::job::Job;
 use muster_model::time::{Span, Timestamp};
 
+use super::batch_system::BatchJob;
 use super::metrics::{Metrics, NodeScore};
 use super::resources::{AllocatedResources, FlatResources};
 use super::shape::{Date, or_null, shapes, text_of};
@@ -42,6 +43,8 @@ shapes! {
         #[serde(serialize_with = "or_null")]
         preempted_allocations: Vec<String>,
         preempted_by_allocation: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        batch_job: Option<Box<BatchJob>>,
         create_index: Index,
         modify_index: Index,
         create_time: Timestamp,
@@ -137,6 +140,7 @@ impl AllocationStub {
                 Some(StopReason::Preempted(by)) => by.to_string(),
                 _ => String::new(),
             },
+            batch_job: None,
             create_index: allocation.create_index,
             modify_index: allocation.modify_index,
             create_time: allocation.create_time,

@@ -69,6 +69,7 @@ impl TryFrom<Node> for Fingerprint {
             devices: has.devices.into_iter().map(device_group).collect(),
             host_volumes: volumes.collect(),
             traits: None,
+            stand_in: None,
         })
     }
 }
@@ -180,6 +181,7 @@ mod tests {
             eligible: true,
             drain: None,
             last_drain: None,
+            disabled_devices: Default::default(),
             events: Vec::new(),
             create_index: 1,
             modify_index: 1,

@@ -5,6 +5,7 @@
 
 mod acl;
 mod allocation;
+mod batch_system;
 mod cluster;
 mod deployment;
 mod diff;
@@ -25,6 +26,7 @@ mod variable;
 
 pub use acl::*;
 pub use allocation::*;
+pub use batch_system::*;
 pub use cluster::*;
 pub use deployment::*;
 pub use diff::*;

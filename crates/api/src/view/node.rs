@@ -45,6 +45,8 @@ shapes! {
         #[serde(serialize_with = "or_null")]
         host_networks: BTreeMap<String, HostNetwork>,
         drain_strategy: Option<DrainStrategy>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        disabled_devices: Vec<String>,
         /// In seconds since the Unix epoch.
         status_updated_at: i64,
         events: Vec<NodeEvent>,
@@ -186,6 +188,7 @@ impl From<&model::Node> for Node {
             host_networks: networks
                 .map(|address| (address.host_network.clone(), address.into()))
                 .collect(),
+            disabled_devices: node.disabled_devices.iter().cloned().collect(),
             drain_strategy: node.drain.map(DrainStrategy::from),
             status_updated_at: (node.status_time - Timestamp(0)).0 / Span::seconds(1).0,
             events: node.events.iter().map(NodeEvent::from).collect(),

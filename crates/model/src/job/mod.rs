@@ -4,6 +4,7 @@
 //! fills in the rest, and every stored job has been through it. Read a field that is an `Option`
 //! through the method of the same name, which gives its plain value.
 
+mod batch_system;
 mod canonical;
 mod change;
 mod child;
@@ -28,6 +29,7 @@ mod tests;
 mod validate;
 mod wire;
 
+pub use batch_system::{Hpc, Overflow};
 pub use child::{Dispatch, DispatchError, MAX_PAYLOAD_BYTES};
 pub use connect::*;
 pub use driver::check_driver_keys;

@@ -2,8 +2,8 @@
 
 use super::schema::{blocks, choices};
 use super::{
-    Affinity, Constraint, MigrateStrategy, Payload, ReschedulePolicy, Spread, TaskGroup, TextMap,
-    UpdateStrategy,
+    Affinity, Constraint, Hpc, MigrateStrategy, Overflow, Payload, ReschedulePolicy, Spread,
+    TaskGroup, TextMap, UpdateStrategy,
 };
 use crate::Index;
 use crate::id::JobKey;
@@ -59,6 +59,8 @@ blocks! {
         revocable: bool = "Revocable" [Extension],
         controller: bool = "Controller" [Extension],
         gang: Option<Box<Gang>> = "Gang" [Extension],
+        hpc: Option<Box<Hpc>> = "HPC" [Extension],
+        overflow: Option<Box<Overflow>> = "Overflow" [Extension],
 
         stop: Option<bool> = "Stop" [JsonOnly] -> bool = false,
         parent_id: Option<String> = "ParentID" [JsonOnly] -> &str = "",

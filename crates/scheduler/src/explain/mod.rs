@@ -1,5 +1,6 @@
 //! What the scheduler can say about queues, waiting work and nodes. None of it changes anything.
 
+mod elsewhere;
 mod holders;
 mod load;
 mod nodes;

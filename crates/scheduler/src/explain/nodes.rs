@@ -61,6 +61,7 @@ pub fn cheapest_to_vacate(state: &State, now: Timestamp) -> Vec<VacancyCost> {
 /// Why one of a job's groups would fit no present node even if that were empty, if that is so. It
 /// stops at the first node that would do, so it costs little for most jobs.
 pub fn misfit(state: &State, job: &Arc<Job>) -> Option<String> {
+    (!crate::pools::is_dispatched(state, job)).then_some(())?;
     let groups = (0..job.groups.len()).filter(|it| job.groups[*it].count() > 0);
     groups.map(|it| Shape::of(job, it)).find_map(|shape| {
         let why = misfit_of_group(state, &shape)?;

@@ -7,6 +7,7 @@ use muster_model::queue::report::{Blocker, Holding, RunState, Why};
 use muster_model::time::Timestamp;
 use muster_state::{JobRecord, JobStatus};
 
+use super::elsewhere::{add_overflow, in_batch_system};
 use super::holders::holdings;
 use super::shortfall::examine;
 use crate::ledger::Run;
@@ -138,6 +139,7 @@ impl Planner {
                     .map_or(claim_time, |it| it.min(claim_time)),
             );
         }
+        add_overflow(&mut why, record, since, self.ledger.now);
         Some(Why {
             ahead: Some(ahead),
             ..why
@@ -337,6 +339,8 @@ impl Planner {
         if let Some(other) = awaited.min_by_key(|it| it.name()) {
             let reason = format!("it is placed, and starts when {} has stopped", other.name());
             because(Blocker::Delay, &reason, "")
+        } else if let Some((reason, remedy)) = in_batch_system(&self.state, record) {
+            because(Blocker::Delay, &reason, &remedy)
         } else if let Some(slow) = launching
             .iter()
             .find(|it| it.awaits_gang() && !it.progress().prepared)

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 
 use muster_model::job::operator::{Matcher, Operator};
 use muster_model::node::Fingerprint;
-use muster_model::pool::ALL_POOLS;
 use muster_model::rules::Profile;
 
 use super::{DeviceRule, TraitFilter};
@@ -142,9 +141,7 @@ impl Filter {
                     .iter()
                     .any(|pattern| muster_model::job::matches_glob(pattern, &node.datacenter))
             }),
-            Self::Pool(pool) => Box::new(move |node| {
-                node.traits.is_none() && (pool == ALL_POOLS || pool == node.pool)
-            }),
+            Self::Pool(pool) => Box::new(move |node| node.traits.is_none() && node.is_in(&pool)),
             Self::GuestPool(pool) => {
                 Box::new(move |node| node.traits.is_some() && pool == node.pool)
             }

@@ -183,6 +183,7 @@ impl Ledger {
 
     /// A node that is new to the ledger is charged with what the state has on it.
     pub(crate) fn put_node(&mut self, node: &Arc<Node>, state: &State) -> Slot {
+        let node = &node.as_scheduled();
         let known = self.fleet.slot(node.id());
         known.inspect(|slot| self.count_capacity(*slot, -1));
         let slot = self.fleet.put(node.clone());

@@ -161,13 +161,17 @@ impl Reconciler<'_> {
             StopReason::RanOut if self.record.job().job_type().is_batch() => {
                 self.is_current(allocation).then_some(Standing::Resting)
             }
-            StopReason::GangFailed => self.is_current(allocation).then_some(Standing::Resting),
+            StopReason::GangFailed | StopReason::Cancelled => {
+                self.is_current(allocation).then_some(Standing::Resting)
+            }
             StopReason::Lost
             | StopReason::Preempted(_)
             | StopReason::OverQuota
             | StopReason::Revoked
             | StopReason::Requeued
             | StopReason::RanOut
+            | StopReason::Displaced
+            | StopReason::Overflowed
             | StopReason::NotLaunched => Some(Standing::Vacated),
             StopReason::NotNeeded
             | StopReason::Updating

@@ -7,6 +7,7 @@ use muster_model::allocation::Allocation;
 use super::Reconciler;
 use super::standing::{Seat, Standing};
 use crate::fleet::resolve;
+use crate::pools::carries_on;
 use crate::queues::needs_admission;
 use crate::shape::{Distinct, Shape};
 
@@ -42,6 +43,11 @@ impl Reconciler<'_> {
             .filter(|seat| seat.is_live() || matches!(seat.standing, Standing::Failed { .. }))
         {
             let allocation = seat.allocation;
+            if let Some(stays) = carries_on(self.occasion.state, allocation, shape) {
+                outdated.destructive.extend((!stays).then_some(*seat));
+                (outdated.in_place).extend((stays && seat.is_live()).then_some(*seat));
+                continue;
+            }
             let differs = *differs
                 .entry(allocation.job().version())
                 .or_insert_with(|| {

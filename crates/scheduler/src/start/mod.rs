@@ -3,6 +3,7 @@
 
 mod copies;
 mod eviction;
+mod overflow;
 mod whole;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use muster_model::queue::Quota;
 use muster_model::time::Timestamp;
 use muster_state::JobRecord;
 
+pub(crate) use self::overflow::overflow_time;
 use crate::ask::{Ask, Wish};
 use crate::count_of;
 use crate::ledger::Ledger;

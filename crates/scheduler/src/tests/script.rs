@@ -154,6 +154,7 @@ fn fingerprint(name: &str, words: &Words) -> Fingerprint {
             .collect(),
         devices: gpus.collect(),
         traits: None,
+        stand_in: None,
         host_volumes: words
             .under("volume:")
             .map(|(name, mode)| {

@@ -58,6 +58,8 @@ fn launch_deadline(state: &State, allocation: &Allocation) -> Option<Timestamp> 
     let (queues, origin) = (state.queues(), allocation.origin());
     let applies = queues.has_tree || allocation.template.roster.is_some();
     (applies && allocation.is_wanted() && allocation.progress().began.is_none()).then_some(())?;
+    // A batch system's own queue may be of any length.
+    state.stand_in(allocation.node()).is_none().then_some(())?;
     let awaited = origin.previous.iter().chain(&origin.waits_for);
     let mut awaited = awaited.filter_map(|id| state.allocations().get(*id));
     let free = awaited.try_fold(allocation.create_time, |latest, other| {

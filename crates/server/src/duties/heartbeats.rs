@@ -41,7 +41,10 @@ impl Deadlines {
     pub fn inherit(settings: Heartbeats, state: &State, now: Instant) -> Self {
         let mut deadlines = Self::new(settings);
         let deadline = now + settings.failover_ttl.min(MAX_WAIT);
-        for node in state.nodes(..).filter(|it| it.status == NodeStatus::Ready) {
+        let machines = state
+            .nodes(..)
+            .filter(|it| it.fingerprint.stand_in.is_none());
+        for node in machines.filter(|it| it.status == NodeStatus::Ready) {
             deadlines.expect(node.id(), deadline);
         }
         deadlines

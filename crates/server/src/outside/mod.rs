@@ -1,5 +1,6 @@
 //! Pools whose machines belong to another system, such as Kubernetes or Slurm.
 
+pub mod dispatch;
 mod meter;
 
 use std::fmt::Debug;
@@ -21,6 +22,11 @@ pub trait Outside: Debug + Send + Sync {
 
     /// What keeps it from working, while this server leads.
     fn trouble(&self) -> Option<String>;
+
+    /// `None` unless work is dispatched to it.
+    fn batch_system(&self) -> Option<&dyn dispatch::BatchSystem> {
+        None
+    }
 }
 
 /// What an outside system may do during one reign.

@@ -46,7 +46,12 @@ impl Transaction<'_> {
         let status = match (old.status(), report.status) {
             (ended, _) if ended.has_ended() => ended,
             (ClientStatus::Unknown, reported) if !reported.has_ended() => ClientStatus::Unknown,
-            (_, ClientStatus::Complete) if old.progress().stop == Some(StopReason::RanOut) => {
+            (_, ClientStatus::Complete)
+                if matches!(
+                    old.progress().stop,
+                    Some(StopReason::RanOut | StopReason::Cancelled)
+                ) =>
+            {
                 ClientStatus::Failed
             }
             (_, reported) => reported,

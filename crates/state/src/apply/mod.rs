@@ -4,6 +4,7 @@ mod allocations;
 mod collection;
 mod dependencies;
 mod deployments;
+mod dispatches;
 mod jobs;
 mod limits;
 mod nodes;
@@ -79,6 +80,11 @@ impl Transaction<'_> {
             Command::NodesSilent(nodes) => self.nodes_silent(&nodes, NodeStatus::Ready),
             Command::GiveUpOnNodes(nodes) => self.nodes_silent(&nodes, NodeStatus::Disconnected),
             Command::SetEligibility { node, eligible } => self.set_eligibility(node, eligible)?,
+            Command::DisableDevice {
+                node,
+                device,
+                disabled,
+            } => self.disable_device(node, device, disabled)?,
             Command::SetDrain(request) => self.set_drain(request)?,
             Command::CompleteDrains(nodes) => self.complete_drains(&nodes),
             Command::EvaluateNode(node) => self.evaluate_node(node)?,
@@ -128,6 +134,7 @@ impl Transaction<'_> {
             Command::RecordSlack(amounts) => self.record_slack(&amounts),
             Command::RecordGuests { pool, checkpoint } => self.record_guests(pool, checkpoint)?,
             Command::TimeOut(overdue) => self.time_out(&overdue),
+            Command::Dispatch(command) => self.dispatch(*command)?,
 
             Command::Plan(plan) => self.commit_plan(&plan, term)?,
             Command::Collect(collection) => self.collect(&collection),

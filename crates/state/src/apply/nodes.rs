@@ -1,5 +1,6 @@
 //! Nodes joining, falling silent, draining and leaving.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use muster_model::evaluation::{Evaluation, Trigger};
@@ -40,6 +41,17 @@ impl Transaction<'_> {
                 "a node cannot be in the node pool {ALL_POOLS:?}"
             )));
         }
+        if fingerprint.stand_in.is_some() || self.state.stand_in(fingerprint.id).is_some() {
+            return Err(Refusal::Invalid(
+                "a node cannot stand in for a partition".into(),
+            ));
+        }
+        if let Some(system) = self.state.dispatches.system_of_pool(&fingerprint.pool) {
+            return Err(Refusal::Invalid(format!(
+                "the node pool {:?} is a partition of the batch system {:?}",
+                fingerprint.pool, system.name
+            )));
+        }
         if self.state.pool(&fingerprint.pool).is_none() {
             self.put_pool(Pool {
                 name: fingerprint.pool.clone(),
@@ -62,18 +74,7 @@ impl Transaction<'_> {
                 );
                 node
             }
-            None => Node {
-                fingerprint,
-                secret_hash,
-                status: NodeStatus::Ready,
-                status_time: self.time,
-                eligible: true,
-                drain: None,
-                last_drain: None,
-                events: vec![self.event(Subsystem::Cluster, "Node registered")],
-                create_index: self.index,
-                modify_index: self.index,
-            },
+            None => self.new_node(fingerprint, secret_hash),
         };
         let id = self.put_node(node);
         self.evaluate_followers(id);
@@ -87,10 +88,26 @@ impl Transaction<'_> {
         Ok(())
     }
 
+    pub(super) fn new_node(&self, fingerprint: Arc<Fingerprint>, secret_hash: SecretHash) -> Node {
+        Node {
+            fingerprint,
+            secret_hash,
+            status: NodeStatus::Ready,
+            status_time: self.time,
+            eligible: true,
+            drain: None,
+            last_drain: None,
+            disabled_devices: BTreeSet::new(),
+            events: vec![self.event(Subsystem::Cluster, "Node registered")],
+            create_index: self.index,
+            modify_index: self.index,
+        }
+    }
+
     /// Acts only on nodes that are in the status `from`.
     pub(super) fn nodes_silent(&mut self, ids: &[NodeId], from: NodeStatus) {
         for &id in ids {
-            let Some(mut node) = self.node(id).ok().filter(|node| node.status == from) else {
+            let Some(mut node) = self.machine(id).ok().filter(|node| node.status == from) else {
                 continue;
             };
             let status = if self.state.awaits_node(id) {
@@ -128,8 +145,34 @@ impl Transaction<'_> {
         Ok(())
     }
 
+    pub(super) fn disable_device(
+        &mut self,
+        id: NodeId,
+        device: String,
+        disabled: bool,
+    ) -> Result<(), Refusal> {
+        let mut node = self.machine(id)?;
+        let mut devices = node.fingerprint.devices.iter().flat_map(|it| &it.instances);
+        // One that has been taken out of the node can still be enabled.
+        if !devices.any(|it| it.id == device) && !node.disabled_devices.contains(&device) {
+            return Err(not_found(&format!("device {device:?}")));
+        }
+        let word = if disabled { "disabled" } else { "enabled" };
+        let event = self.event(Subsystem::Cluster, &format!("Device {device} {word}"));
+        let has_changed = match disabled {
+            true => node.disabled_devices.insert(device),
+            false => node.disabled_devices.remove(&device),
+        };
+        if has_changed {
+            node.events.push(event);
+            self.put_node(node);
+            self.evaluate_followers(id);
+        }
+        Ok(())
+    }
+
     pub(super) fn set_drain(&mut self, request: DrainRequest) -> Result<(), Refusal> {
-        let mut node = self.node(request.node)?;
+        let mut node = self.machine(request.node)?;
         let now = self.time;
         if let Some(spec) = request.spec {
             let started = node.drain.map_or(now, |drain| drain.started);
@@ -200,7 +243,7 @@ impl Transaction<'_> {
     }
 
     pub(super) fn purge_node(&mut self, id: NodeId) -> Result<(), Refusal> {
-        self.node(id)?;
+        self.machine(id)?;
         self.remove_node(id);
         self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
         self.evaluate_followers(id);
@@ -276,7 +319,18 @@ impl Transaction<'_> {
         }
     }
 
-    fn node(&self, id: NodeId) -> Result<Node, Refusal> {
+    /// A node that is no stand-in.
+    fn machine(&self, id: NodeId) -> Result<Node, Refusal> {
+        match self.state.stand_in(id) {
+            Some(stand_in) => Err(Refusal::Invalid(format!(
+                "node {id} stands for a whole partition of the batch system {:?}",
+                stand_in.system
+            ))),
+            None => self.node(id),
+        }
+    }
+
+    pub(super) fn node(&self, id: NodeId) -> Result<Node, Refusal> {
         self.state
             .node(id)
             .map(|node| Node::clone(node))
@@ -290,7 +344,7 @@ impl Transaction<'_> {
         }
     }
 
-    fn event(&self, subsystem: Subsystem, message: &str) -> NodeEvent {
+    pub(super) fn event(&self, subsystem: Subsystem, message: &str) -> NodeEvent {
         NodeEvent {
             subsystem,
             message: message.to_owned(),
@@ -299,7 +353,7 @@ impl Transaction<'_> {
         }
     }
 
-    fn put_node(&mut self, mut node: Node) -> NodeId {
+    pub(super) fn put_node(&mut self, mut node: Node) -> NodeId {
         node.modify_index = self.index;
         node.events
             .drain(..node.events.len().saturating_sub(KEPT_EVENTS));

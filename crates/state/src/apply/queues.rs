@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use muster_model::allocation::Allocation;
+use muster_model::dispatch::Phase;
 use muster_model::evaluation::Trigger;
 use muster_model::guest::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
@@ -131,7 +133,16 @@ impl Transaction<'_> {
 
     fn waits(&self, record: &JobRecord) -> bool {
         let mut open = self.state.evaluations.open_of_job(&record.key);
-        record.status != JobStatus::Dead && open.next().is_some()
+        let mut allocations = self.state.allocations.of_job(&record.key);
+        let waits_in_batch_system = |it: &Arc<Allocation>| {
+            let dispatch = self.state.dispatches.of(it.id());
+            it.is_live()
+                && self.state.stand_in(it.node()).is_some()
+                && dispatch.is_none_or(|it| it.phase <= Phase::Queued)
+        };
+        record.status != JobStatus::Dead
+            && (open.next().is_some()
+                || (!self.state.stand_ins.is_empty() && allocations.any(waits_in_batch_system)))
     }
 
     fn waiting_job(&self, key: &JobKey) -> Result<Arc<JobRecord>, Refusal> {

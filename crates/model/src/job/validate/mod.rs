@@ -10,6 +10,7 @@ macro_rules! require {
     }};
 }
 
+mod batch_system;
 mod group;
 mod network;
 mod policy;
@@ -83,6 +84,8 @@ impl Job {
                 group::check_group(&at.named("group", group.name()), self, group, limits);
             }
             queueing::check_queueing(at, self);
+            batch_system::check_hpc(at, self);
+            batch_system::check_overflow(at, self);
             support::check_support(at, self);
         })
     }

@@ -1,0 +1,49 @@
+//! Why work waits in a batch system, and what will become of work that may overflow.
+
+use muster_model::dispatch::Phase;
+use muster_model::queue::report::{Blocker, Why};
+use muster_model::time::Timestamp;
+use muster_state::{JobRecord, State};
+
+use crate::start::overflow_time;
+
+/// What the dispatcher says of the first of a job's runs that it holds but has not started.
+pub(super) fn in_batch_system(state: &State, record: &JobRecord) -> Option<(String, String)> {
+    let live = state.allocations().of_job(&record.key);
+    let live = live.filter(|it| it.is_live() && state.stand_in(it.node()).is_some());
+    let waiting = live.filter(|it| {
+        let phase = state.dispatches().of(it.id()).map(|it| it.phase);
+        phase.is_none_or(|it| it < Phase::Running || it == Phase::Suspended)
+    });
+    let first = waiting.min_by_key(|it| (it.template.group, it.index()))?;
+    let said = state.dispatches().of(first.id()).map(|it| &it.status);
+    let held = first.progress().hand_over.as_ref().map(|it| &it.waiting);
+    let said = said.into_iter().chain(held).find(|it| !it.is_empty());
+    let reason = format!(
+        "it is admitted to pool {:?}; {}",
+        state.pool_of(first),
+        said.map_or("it has yet to be submitted", String::as_str)
+    );
+    let remedy = format!("see muster alloc status {}", first.id().short());
+    Some((reason, remedy))
+}
+
+/// Adds what the job's `overflow` will do about a wait that began at `since`.
+pub(super) fn add_overflow(why: &mut Why, record: &JobRecord, since: Timestamp, now: Timestamp) {
+    let (pool, time) = (record.job().overflow_pool(), overflow_time(record, since));
+    let Some((pool, time)) = pool
+        .zip(time)
+        .filter(|_| why.blocker != Blocker::QueueLimit)
+    else {
+        return;
+    };
+    if time > now {
+        why.remedy = format!(
+            "wait, for it may overflow to pool {pool:?}; or {}",
+            why.remedy
+        );
+        why.expected_start = Some(why.expected_start.map_or(time, |it| it.min(time)));
+    } else {
+        why.reason += "; neither of its pools has room";
+    }
+}
