@@ -12,6 +12,7 @@ pub mod entitlement;
 pub mod explain;
 mod fleet;
 mod fragmentation;
+mod guests;
 mod ledger;
 mod order;
 mod place;
@@ -29,6 +30,7 @@ mod waiting;
 mod work;
 
 pub use dry_run::{DryRun, dry_run};
+pub use guests::Answers;
 pub use planner::Planner;
 pub use reconcile::UpdateCounts;
 

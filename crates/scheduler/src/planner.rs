@@ -14,6 +14,7 @@ use muster_model::time::Timestamp;
 use muster_state::{Change, Delta, Epoch, JobRecord, Plan, Refusal, Stale, State, Step};
 
 use crate::chores::Chores;
+use crate::guests::{Pool, is_guest};
 use crate::ledger::Ledger;
 use crate::order::{Order, Turn};
 use crate::place::Dice;
@@ -49,12 +50,13 @@ struct Track {
 pub struct Planner {
     pub(crate) state: Arc<State>,
     pub(crate) ledger: Ledger,
-    dice: Dice,
+    pub(crate) dice: Dice,
     epoch: Epoch,
     in_flight: VecDeque<Arc<Plan>>,
     pub(crate) order: Order,
     pub(crate) reservations: Reservations,
-    chores: Chores,
+    pub(crate) chores: Chores,
+    pub(crate) guests: Vec<Pool>,
     /// Since when each job has had work that could not start.
     waiting_since: HashMap<JobKey, Timestamp>,
     tracks: HashMap<JobKey, Track>,
@@ -78,6 +80,7 @@ impl Planner {
             order: Order::default(),
             reservations: Reservations::default(),
             chores: Chores::default(),
+            guests: Vec::new(),
             waiting_since: HashMap::default(),
             tracks: HashMap::default(),
             penalized: Vec::new(),
@@ -85,6 +88,9 @@ impl Planner {
             slice: SLICE,
             state: state.clone(),
         };
+        for (pool, _) in state.checkpoints() {
+            planner.find_or_add_pool(pool);
+        }
         for eval in state
             .evaluations()
             .by_age(..)
@@ -105,6 +111,7 @@ impl Planner {
         plan: Option<(&Plan, Option<&Refusal>)>,
     ) {
         self.state = state.clone();
+        self.stir_guests();
         changes.iter().for_each(|change| self.take_change(change));
         match plan.filter(|(plan, _)| plan.epoch == self.epoch) {
             Some((_, None)) => self.plan_committed(),
@@ -206,6 +213,7 @@ impl Planner {
         let mut jobs = std::mem::take(&mut self.order).jobs();
         let tracks = self.tracks.iter_mut();
         jobs.extend(tracks.filter_map(|(job, track)| track.work.take().map(|_| job.clone())));
+        self.enrol_guests_again();
         jobs.iter().for_each(|job| self.want(job));
     }
 
@@ -229,6 +237,9 @@ impl Planner {
     }
 
     fn want(&mut self, job: &JobKey) {
+        if is_guest(job) {
+            return self.wake_line(job);
+        }
         self.tracks.entry(job.clone()).or_default().wanted = true;
         self.line_up(job);
     }
@@ -297,7 +308,8 @@ impl Planner {
     pub fn next_deadline(&self) -> Option<Timestamp> {
         let evaluation = self.timers.first().map(|(at, _)| *at);
         let reservation = self.reservations.next_deadline(&self.ledger.queues);
-        [evaluation, reservation, self.chores.next_deadline()]
+        let (chores, guests) = (self.chores.next_deadline(), self.next_guest_deadline());
+        [evaluation, reservation, chores, guests]
             .into_iter()
             .flatten()
             .min()
@@ -306,6 +318,13 @@ impl Planner {
     /// `None` when there is nothing to do until more is observed or the deadline comes.
     pub fn next_plan(&mut self, now: Timestamp) -> Option<Arc<Plan>> {
         self.ledger.now = now;
+        self.mind_guests();
+        let plan = self.plan_slice(now);
+        self.answer_guests();
+        plan
+    }
+
+    fn plan_slice(&mut self, now: Timestamp) -> Option<Arc<Plan>> {
         if self.ledger.queues.is_cluttered() {
             self.rebuild_queues();
         }
@@ -357,16 +376,17 @@ impl Planner {
     }
 
     fn unclaimed_evictions(&mut self) -> Vec<Step> {
-        let steps = std::mem::take(&mut self.chores.stops)
-            .into_iter()
-            .map(|(job, stops)| {
-                self.tracks.entry(job.clone()).or_default().plans_in_flight += 1;
-                let fence = self.state.job(&job).map_or(0, |record| record.fence);
-                Step {
-                    stops,
-                    ..Step::new(job, fence)
-                }
-            });
+        let stops = std::mem::take(&mut self.chores.stops).into_iter();
+        let (of_guests, of_jobs): (Vec<_>, Vec<_>) = stops.partition(|(job, _)| is_guest(job));
+        (of_guests.iter()).for_each(|(_, stops)| self.evict_guests(stops));
+        let steps = of_jobs.into_iter().map(|(job, stops)| {
+            self.tracks.entry(job.clone()).or_default().plans_in_flight += 1;
+            let fence = self.state.job(&job).map_or(0, |record| record.fence);
+            Step {
+                stops,
+                ..Step::new(job, fence)
+            }
+        });
         steps.collect()
     }
 
@@ -398,6 +418,13 @@ impl Planner {
                 }
             }
             budget = budget.max(1);
+            if is_guest(&turn.job) {
+                self.take_guest_turn(&turn, &mut budget);
+                match budget {
+                    0 => break,
+                    _ => continue,
+                }
+            }
             steps.extend(self.take_turn(&turn, &mut budget));
             self.line_up(&turn.job);
         }

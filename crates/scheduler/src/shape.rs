@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use muster_model::guest::Guest;
 use muster_model::job::{Constraint, Hook, Job, Network, Port, Spread, Task, TaskGroup};
 use muster_model::resources::{Resource, Resources};
 use muster_model::rules::{Profile, Shared};
@@ -24,6 +25,7 @@ pub(crate) struct Shape {
     pub(crate) affinities: Vec<(Filter, f32)>,
     pub(crate) spreads: Vec<Spread>,
     pub(crate) profile: Option<Shared<Profile>>,
+    pub(crate) guest: Option<Arc<Guest>>,
 }
 
 pub(crate) struct PortAsk {
@@ -95,6 +97,7 @@ impl Shape {
             affinities: affinities(job, group),
             spreads: job.spreads.iter().chain(&group.spreads).cloned().collect(),
             profile: None,
+            guest: None,
         };
         shape.add_rules(job, group, index);
         group.tasks.iter().for_each(|task| shape.add_devices(task));
@@ -102,7 +105,6 @@ impl Shape {
     }
 
     /// For the nodes of an outside system. The job gives only the pool and a group.
-    #[allow(dead_code)]
     pub(crate) fn of_guest(job: &Arc<Job>, demand: Resources, profile: &Shared<Profile>) -> Self {
         Self {
             job: job.clone(),
@@ -116,6 +118,7 @@ impl Shape {
             affinities: Vec::new(),
             spreads: Vec::new(),
             profile: Some(profile.clone()),
+            guest: None,
         }
     }
 

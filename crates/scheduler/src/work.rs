@@ -89,7 +89,8 @@ impl Work {
         let starter = state.job(key).filter(|_| needed).map(|record| {
             let mut tenant = Tenant::new(state, record, &mut ledger.queues);
             settle_in(&mut tenant, state, key, &reconciled.step.stops);
-            Starter::new(tenant, record.clone(), eval.id, &mut ledger.queues)
+            let leaf = (ledger.queues).leaf_of(record.job().pool(), &record.membership);
+            Starter::new(tenant, leaf, record.membership.clone(), eval.id)
         });
         // Taken from the end.
         reconciled.step.stops.reverse();

@@ -56,6 +56,8 @@ pub enum StartError {
     },
     #[error("cannot start the replicated log: {0}")]
     Raft(String),
+    #[error("{0:?} and {1:?} both keep the file of the queues, and only one may")]
+    QueueSources(String, String),
 }
 
 impl StartError {
@@ -106,6 +108,13 @@ impl Server {
         config: Config,
         listeners: Vec<TcpListener>,
     ) -> Result<Self, StartError> {
+        let mut sources = config.outside.iter().filter(|it| it.sources_queues());
+        if let Some((one, other)) = sources.next().zip(sources.next()) {
+            return Err(StartError::QueueSources(
+                one.name().into(),
+                other.name().into(),
+            ));
+        }
         let open = |audit: &crate::Audit| {
             AuditLog::open(audit.clone()).map_err(|cause| StartError::storage(&audit.path, cause))
         };
@@ -154,6 +163,7 @@ impl Server {
         let rpc_address = config.rpc_address;
         let tools = Tools {
             store,
+            cluster: cluster.clone(),
             config,
             tunnels,
             inquiries,

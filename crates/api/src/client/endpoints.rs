@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use http::Method;
+use muster_model::guest::report::{AppReport, AppStatus};
 use muster_model::inventory::OtherJob;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
@@ -58,6 +59,12 @@ endpoints! {
     queues() GET ["queues"] -> Vec<QueueReport>;
     /// Takes `partition`.
     queue(name) GET ["queue", name] -> QueueStatus;
+    /// Takes `pool`, `queue` and `prefix`.
+    apps() GET ["apps"] -> Vec<AppReport>;
+    /// Takes `pool`, as do the next two.
+    app(id) GET ["app", id] -> AppStatus;
+    app_why(id) GET ["app", id, "why"] -> Why;
+    kill_app(id) DELETE ["app", id] -> AppReport;
     queue_file() GET ["queues", "config"] -> QueueFile;
     /// Takes `dry_run`.
     apply_queues() PUT ["queues", "config"] (QueueFile) -> QueuesApplied;

@@ -17,12 +17,12 @@ pub(super) fn holdings<'a>(
     let mut jobs = HashMap::default();
     for run in runs {
         let first = (
-            run.account.leaf,
+            &run.account,
             0,
             Amounts::default(),
             Some(Timestamp::default()),
         );
-        let (_, count, amounts, until) = jobs.entry(&run.account.key).or_insert(first);
+        let (_, count, amounts, until) = jobs.entry(run.account.application()).or_insert(first);
         *count += 1;
         *amounts += run.account.size;
         *until = until.zip(run.end()).map(|(one, other)| one.max(other));
@@ -35,11 +35,11 @@ pub(super) fn holdings<'a>(
     let each = jobs
         .into_iter()
         .take(limit)
-        .map(|(_, key, (leaf, runs, amounts, until))| Holding {
-            namespace: key.namespace().to_owned(),
+        .map(|(_, key, (account, runs, amounts, until))| Holding {
+            namespace: account.job.namespace().to_owned(),
             job: key.id().to_owned(),
-            app_pool: None,
-            queue: queues[leaf].path.clone(),
+            app_pool: account.guest_pool().map(str::to_owned),
+            queue: queues[account.leaf].path.clone(),
             runs,
             holds: amounts.to_quota(),
             until,

@@ -6,6 +6,7 @@ use muster_model::queue::{QueuePath, Quota};
 use muster_model::time::Timestamp;
 
 use crate::Planner;
+use crate::guests::is_nowhere;
 use crate::queues::Amounts;
 
 /// Amounts are in the queues' units.
@@ -28,7 +29,7 @@ impl Planner {
     pub fn pool_loads(&self) -> Vec<PoolLoad> {
         let ledger = &self.ledger;
         let mut pools = BTreeMap::<&str, (usize, usize, Amounts, Amounts)>::new();
-        for (slot, node) in ledger.fleet.occupied() {
+        for (slot, node) in ledger.fleet.occupied().filter(|(_, it)| !is_nowhere(it)) {
             let (nodes, open, capacity, used) = pools.entry(&node.fingerprint.pool).or_default();
             *nodes += 1;
             *open += usize::from(node.takes_work());

@@ -1,5 +1,6 @@
 //! What the scheduler can say about queues, waiting work and nodes. None of it changes anything.
 
+mod apps;
 mod elsewhere;
 mod holders;
 mod load;
@@ -13,6 +14,8 @@ use muster_model::queue::report::RunReport;
 
 pub use self::load::{LongestWait, PoolLoad};
 pub use self::nodes::{cheapest_to_vacate, misfit};
+
+pub(crate) use self::shortfall::why_no_room;
 
 pub fn run_report(allocation: &Allocation) -> RunReport {
     let stop = allocation.progress().stop;

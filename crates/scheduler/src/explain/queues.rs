@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use muster_model::allocation::StopReason;
 use muster_model::queue::report::{PendingGang, QueueReport, QueueStatus};
 use muster_model::queue::{QueueConfig, QueuePath};
@@ -29,9 +30,7 @@ impl Planner {
         let mut queues = self.ledger.queues_under(config, &self.state);
         for leaf in self.order.leaves_with_blocked_jobs() {
             for (turn, waiting) in self.order.line(leaf) {
-                let Some(record) = self.state.job(&turn.job) else {
-                    continue;
-                };
+                let account = &waiting.wants[0].unit.account;
                 let possible = waiting
                     .wants
                     .iter()
@@ -39,7 +38,7 @@ impl Planner {
                 let asked = possible.fold(Amounts::default(), |sum, it| {
                     sum + it.unit.size * it.units.into()
                 });
-                let leaf = queues.leaf_of(record.job().pool(), &record.membership);
+                let leaf = queues.leaf_of(account.job.pool(), &account.membership);
                 queues.set_pending(&turn.job, Some((leaf, asked)));
             }
         }
@@ -67,6 +66,7 @@ impl Planner {
             all.filter(|run| queues.is_within(run.account.leaf, id))
         };
         let stopping = runs().filter(|run| run.is_stopping());
+        let guests = stopping.clone().filter_map(|run| self.guest_victim(run));
         let victims = stopping.filter_map(|run| self.state.allocations().get(run.id));
         let victims = victims.filter(|it| it.progress().stop.is_some_and(StopReason::is_eviction));
         let kept = runs().filter(|run| !run.is_stopping());
@@ -83,7 +83,9 @@ impl Planner {
                 |it| it.dominant(queues.capacity(id)),
                 MAX_LISTED,
             ),
-            victims: victims.take(MAX_LISTED).map(|it| run_report(it)).collect(),
+            victims: (victims.map(|it| run_report(it)).chain(guests))
+                .take(MAX_LISTED)
+                .collect(),
         })
     }
 
@@ -96,9 +98,9 @@ impl Planner {
                 .iter()
                 .map(|it| it.unit.size * it.units.into());
             PendingGang {
-                namespace: turn.job.namespace().to_owned(),
+                namespace: first.unit.account.job.namespace().to_owned(),
                 job: turn.job.id().to_owned(),
-                app_pool: None,
+                app_pool: first.unit.account.guest_pool().map(str::to_owned),
                 queue: queues[leaf].path.clone(),
                 priority: turn.priority,
                 copies: waiting
@@ -150,7 +152,12 @@ impl Planner {
         let queues = &self.ledger.queues;
         let mut counts = vec![0; queues.len()];
         for leaf in self.order.leaves_with_blocked_jobs() {
-            let count = count_of(self.order.line(leaf).count());
+            let accounts = self
+                .order
+                .line(leaf)
+                .map(|(_, it)| &it.wants[0].unit.account);
+            let applications: HashSet<_> = accounts.map(|it| it.application()).collect();
+            let count = count_of(applications.len());
             queues.lineage(leaf).for_each(|id| counts[id] += count);
         }
         counts

@@ -7,8 +7,10 @@ use muster_model::resources::Resource;
 
 use crate::fleet::Slot;
 use crate::ledger::{Ledger, Run};
-use crate::place::{Lack, Need, Unit};
+use crate::place::{Lack, Need, Part, Unit};
 use crate::queues::Measure;
+
+const MAX_REASONS: usize = 5;
 
 pub(super) struct Finding {
     pub(super) blocker: Blocker,
@@ -17,6 +19,50 @@ pub(super) struct Finding {
     /// The nodes whose runs are in the way, and what it needs of them.
     pub(super) slots: Vec<Slot>,
     pub(super) measure: Measure,
+}
+
+/// In the units of a guest's own system.
+fn show_to_guest(resource: &Resource, amount: i64) -> String {
+    let shown = quantity::show(&quantity::resource(resource.name()), amount);
+    format!("{shown} {}", resource.name())
+}
+
+/// For a guest: how many nodes each thing rules out, and what the nearest miss lacks.
+pub(crate) fn why_no_room(unit: &Unit, is_hopeless: bool, ledger: &mut Ledger) -> String {
+    let finding = examine(unit, is_hopeless, ledger);
+    let [Part { need, .. }] = unit.parts.as_slice() else {
+        return finding.reason;
+    };
+    let feasible = ledger.fleet.feasible(&need.shape.filters);
+    let mut counts = feasible.metrics.constraint_filtered.clone();
+    let mut lacks: Vec<(Lack, u32)> = Vec::new();
+    for lack in feasible
+        .slots
+        .ones()
+        .filter_map(|it| need.fit(ledger, it).err())
+    {
+        match lacks.iter_mut().find(|(it, _)| *it == lack) {
+            Some((_, count)) => *count += 1,
+            None => lacks.push((lack, 1)),
+        }
+    }
+    for (lack, count) in lacks {
+        let reason = match (lack, need.describe(lack, ledger)) {
+            (Lack::Quantity(_), resource) => format!("too little {resource}"),
+            (_, reason) => reason,
+        };
+        *counts.entry(reason).or_default() += count;
+    }
+    let all = feasible.metrics.nodes_evaluated;
+    let mut counts: Vec<_> = counts.into_iter().collect();
+    counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let each = counts.iter().take(MAX_REASONS);
+    let each: Vec<_> =
+        (each.map(|(reason, count)| format!("{count} of {all} nodes: {reason}"))).collect();
+    match each.is_empty() || all == 1 {
+        true => finding.reason,
+        false => format!("{} ({})", finding.reason, each.join("; ")),
+    }
 }
 
 /// In the units of job files.
@@ -73,10 +119,13 @@ pub(super) fn examine(unit: &Unit, is_hopeless: bool, ledger: &mut Ledger) -> Fi
             .map(|it| it.need.shape.task_group().name());
         let add = if is_hopeless { "add" } else { "free or add" };
         finding.reason = format!("{room} room for {fitting} of the gang's {all} members{place}");
-        finding.remedy = format!(
-            "{add} room for {missing} more of group {}, or lower the count to {fitting}",
-            each.collect::<Vec<_>>().join(" or ")
-        );
+        finding.remedy = match unit.account.guest {
+            Some(_) => format!("{add} room for {missing} more, or lower the minimum to {fitting}"),
+            None => format!(
+                "{add} room for {missing} more of group {}, or lower the count to {fitting}",
+                each.collect::<Vec<_>>().join(" or ")
+            ),
+        };
         (finding.blocker, finding.slots) = (Blocker::Shortfall, slots.clone());
     } else if unit.copies() > 1 && finding.blocker == Blocker::Shortfall && !is_hopeless {
         let all = unit.copies();
@@ -94,6 +143,11 @@ pub(super) fn examine(unit: &Unit, is_hopeless: bool, ledger: &mut Ledger) -> Fi
 fn ruled_out(need: &Need, ledger: &mut Ledger) -> Option<Finding> {
     let filters = &need.shape.filters;
     let is_left_none = |count: &usize| ledger.fleet.feasible(&filters[..*count]).slots.is_clear();
+    let asker = if need.shape.guest.is_some() {
+        "task"
+    } else {
+        "job"
+    };
     Some(
         match (0..=filters.len()).find(is_left_none)?.checked_sub(1) {
             None => constraint(
@@ -102,7 +156,7 @@ fn ruled_out(need: &Need, ledger: &mut Ledger) -> Option<Finding> {
             ),
             Some(last) => constraint(
                 filters[last].complaint(),
-                "change that in the job, or add a node that qualifies",
+                &format!("change that in the {asker}, or add a node that qualifies"),
             ),
         },
     )
@@ -142,15 +196,19 @@ fn closest_node(unit: &Unit, slots: &[Slot], is_hopeless: bool, ledger: &mut Led
 }
 
 fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Finding {
-    let (node, group) = (
-        &ledger.fleet.node(slot).fingerprint.name,
-        need.shape.task_group().name(),
-    );
+    let node = &ledger.fleet.node(slot).fingerprint.name;
+    let (group, show): (_, fn(&Resource, i64) -> String) = match need.shape.guest {
+        None => (
+            format!("group {:?}", need.shape.task_group().name()),
+            show_on_node,
+        ),
+        Some(_) => ("it".to_owned(), show_to_guest),
+    };
     let (mut lacks, mut smaller, mut measure) = (Vec::new(), Vec::new(), None);
     for (dimension, missing, asked) in need.missing(ledger, slot) {
         let resource = &ledger.stock(dimension).resource;
-        lacks.push(show_on_node(resource, missing));
-        smaller.push((asked > missing).then(|| show_on_node(resource, asked - missing)));
+        lacks.push(show(resource, missing));
+        smaller.push((asked > missing).then(|| show(resource, asked - missing)));
         measure = measure.or(Measure::of(resource));
     }
     match need.fit(ledger, slot) {
@@ -193,17 +251,17 @@ fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Findi
     }
     let (reason, remedy) = match (lacks.join(" and "), is_hopeless) {
         (lacks, _) if lacks.is_empty() => (
-            format!("the nodes that group {group:?} could use are full"),
+            format!("the nodes that {group} could use are full"),
             "stop other work on them".to_owned(),
         ),
         (lacks, true) => (
             format!(
-                "no node is large enough for group {group:?}; the closest, {node}, would lack {lacks} even when empty"
+                "no node is large enough for {group}; the closest, {node}, would lack {lacks} even when empty"
             ),
             "add a larger node".to_owned(),
         ),
         (lacks, false) => (
-            format!("no node has room for group {group:?}; the closest, {node}, lacks {lacks}"),
+            format!("no node has room for {group}; the closest, {node}, lacks {lacks}"),
             format!("free {lacks} on {node}"),
         ),
     };

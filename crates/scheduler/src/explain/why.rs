@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use muster_model::id::JobKey;
+use muster_model::queue::Membership;
 use muster_model::queue::report::{Blocker, Holding, RunState, Why};
 use muster_model::time::Timestamp;
 use muster_state::{JobRecord, JobStatus};
@@ -12,15 +13,20 @@ use super::holders::holdings;
 use super::shortfall::examine;
 use crate::ledger::Run;
 use crate::place::Unit;
-use crate::queues::{Amounts, Refusal, Rule};
+use crate::queues::{Account, Amounts, Refusal, Rule};
 use crate::waiting::Obstacle;
 use crate::{Planner, count_of};
 
 const MAX_HOLDERS: usize = 3;
 
-fn because(record: &JobRecord, blocker: Blocker, reason: String, remedy: String) -> Why {
+pub(super) fn because(
+    membership: &Membership,
+    blocker: Blocker,
+    reason: String,
+    remedy: String,
+) -> Why {
     Why {
-        queue: record.membership.queue.clone(),
+        queue: membership.queue.clone(),
         blocker,
         reason,
         ahead: None,
@@ -43,14 +49,14 @@ impl Planner {
         if self.state.scheduler_config().pause_eval_broker && record.status != JobStatus::Dead {
             let remedy = "muster operator scheduler set-config -pause-eval-broker=false";
             return Some(because(
-                &record,
+                &record.membership,
                 Blocker::Delay,
                 "the scheduler is paused".into(),
                 remedy.into(),
             ));
         }
         Some(
-            self.in_line(&record)
+            self.in_line(key)
                 .unwrap_or_else(|| self.out_of_line(&record)),
         )
     }
@@ -59,7 +65,7 @@ impl Planner {
         if let Some(failure) = &record.failure {
             let remedy = "have that job succeed, then submit this one again".to_owned();
             return Some(because(
-                record,
+                &record.membership,
                 Blocker::Dependency,
                 format!("it will not start: {failure}"),
                 remedy,
@@ -95,12 +101,12 @@ impl Planner {
             expected_start: ends
                 .collect::<Option<Vec<_>>>()
                 .and_then(|it| it.into_iter().max()),
-            ..because(record, Blocker::Dependency, reason, remedy)
+            ..because(&record.membership, Blocker::Dependency, reason, remedy)
         })
     }
 
-    fn in_line(&mut self, record: &JobRecord) -> Option<Why> {
-        let (turn, waiting) = self.order.waiting(&record.key)?;
+    pub(super) fn in_line(&mut self, key: &JobKey) -> Option<Why> {
+        let (turn, waiting) = self.order.waiting(key)?;
         let (want, since) = (&waiting.wants[0], waiting.since);
         let line = self
             .order
@@ -125,9 +131,9 @@ impl Planner {
             _ => None,
         };
         let mut why = match (refusal.filter(|_| !is_hopeless), holder) {
-            (Some(refusal), _) => self.by_rule(record, &refusal),
-            (None, Some(holder)) => self.behind(record, &holder),
-            (None, None) => self.short_of_room(record, &unit, is_hopeless, ahead),
+            (Some(refusal), _) => self.by_rule(&unit.account, &refusal),
+            (None, Some(holder)) => self.behind(&unit.account, &holder),
+            (None, None) => self.short_of_room(&unit, is_hopeless, ahead),
         };
         if will_claim {
             why.remedy = format!(
@@ -139,14 +145,16 @@ impl Planner {
                     .map_or(claim_time, |it| it.min(claim_time)),
             );
         }
-        add_overflow(&mut why, record, since, self.ledger.now);
+        if let Some(record) = self.state.job(key) {
+            add_overflow(&mut why, record, since, self.ledger.now);
+        }
         Some(Why {
             ahead: Some(ahead),
             ..why
         })
     }
 
-    fn by_rule(&self, record: &JobRecord, refusal: &Refusal) -> Why {
+    fn by_rule(&self, account: &Account, refusal: &Refusal) -> Why {
         let queues = &self.ledger.queues;
         let counts = |run: &&Run| {
             let job = &run.template.job;
@@ -211,7 +219,7 @@ impl Planner {
             holders: holdings(runs(), queues, weight, MAX_HOLDERS),
             expected_start: enough.map(|(end, _)| end),
             ..because(
-                record,
+                &account.membership,
                 Blocker::QueueLimit,
                 refusal.describe(queues),
                 remedy,
@@ -219,19 +227,22 @@ impl Planner {
         }
     }
 
-    fn behind(&self, record: &JobRecord, holder: &JobKey) -> Why {
-        let (id, other, reservation) = (record.key.id(), holder.id(), self.reservations.of(holder));
+    fn behind(&self, account: &Account, holder: &JobKey) -> Why {
+        let (id, other, reservation) =
+            (account.key.id(), holder.id(), self.reservations.of(holder));
         let is_same_queue = reservation.is_some_and(|it| {
-            self.ledger.queues[it.unit.account.leaf].path == record.membership.queue
+            self.ledger.queues[it.unit.account.leaf].path == account.membership.queue
         });
-        let overtake = match is_same_queue {
+        let is_job = account.guest.is_none()
+            && reservation.is_some_and(|it| it.unit.account.guest.is_none());
+        let overtake = match is_same_queue && is_job {
             true => format!("muster job move {id} -before {other}"),
             false => format!("give it a higher priority than {other} has"),
         };
         let start = reservation.and_then(|it| it.start);
         let window = start
             .map(|it| (it - self.ledger.now).0 / 1_000_000_000)
-            .filter(|it| *it > 1);
+            .filter(|it| *it > 1 && is_job);
         let remedy = match window.map(|it| muster_model::time::Span::seconds(it * 9 / 10)) {
             Some(limit) => format!(
                 "set max_run_duration to {limit} or less, so that it ends before then; or {overtake}"
@@ -239,9 +250,9 @@ impl Planner {
             None => overtake,
         };
         let holders = reservation.map(|it| Holding {
-            namespace: holder.namespace().to_owned(),
+            namespace: it.unit.account.job.namespace().to_owned(),
             job: other.to_owned(),
-            app_pool: None,
+            app_pool: it.unit.account.guest_pool().map(str::to_owned),
             queue: self.ledger.queues[it.unit.account.leaf].path.clone(),
             runs: 0,
             holds: it.unit.size.to_quota(),
@@ -255,28 +266,22 @@ impl Planner {
         Why {
             expected_start: holders.as_ref().and_then(|it| it.until),
             holders: holders.into_iter().collect(),
-            ..because(record, Blocker::Line, reason, remedy)
+            ..because(&account.membership, Blocker::Line, reason, remedy)
         }
     }
 
-    fn short_of_room(
-        &mut self,
-        record: &JobRecord,
-        unit: &Arc<Unit>,
-        is_hopeless: bool,
-        ahead: u32,
-    ) -> Why {
+    fn short_of_room(&mut self, unit: &Arc<Unit>, is_hopeless: bool, ahead: u32) -> Why {
+        let account = &unit.account;
         let mut finding = examine(unit, is_hopeless, &mut self.ledger);
         if ahead > 0 && !is_hopeless && finding.blocker == Blocker::Shortfall {
             finding.blocker = Blocker::Line;
             finding.reason = format!("it is number {} in line, and {}", ahead + 1, finding.reason);
-            finding.remedy = format!(
-                "muster job move {} -first, and {}",
-                record.key.id(),
-                finding.remedy
-            );
+            if account.guest.is_none() {
+                let id = account.key.id();
+                finding.remedy = format!("muster job move {id} -first, and {}", finding.remedy);
+            }
         }
-        let expected_start = match self.reservations.of(&record.key) {
+        let expected_start = match self.reservations.of(&account.key) {
             Some(reservation) => reservation.start,
             None if is_hopeless => None,
             None => self.expected_start(unit, ahead),
@@ -294,7 +299,12 @@ impl Planner {
                 MAX_HOLDERS,
             ),
             expected_start,
-            ..because(record, finding.blocker, finding.reason, finding.remedy)
+            ..because(
+                &account.membership,
+                finding.blocker,
+                finding.reason,
+                finding.remedy,
+            )
         }
     }
 
@@ -318,7 +328,7 @@ impl Planner {
     /// For a job that does not wait for room.
     fn out_of_line(&self, record: &JobRecord) -> Why {
         let because = |blocker, reason: &str, remedy: &str| {
-            because(record, blocker, reason.into(), remedy.into())
+            because(&record.membership, blocker, reason.into(), remedy.into())
         };
         let live = || {
             self.state

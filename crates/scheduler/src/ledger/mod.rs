@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, Template};
+use muster_model::guest::Shelter;
 use muster_model::id::{AllocId, NodeId};
 use muster_model::node::Node;
 use muster_model::queue::QueueConfig;
@@ -21,6 +22,7 @@ use crate::census::Census;
 use crate::census::Presence::{Exists, Occupies, Stays};
 use crate::fleet::{Fleet, Slot};
 use crate::fragmentation::Mix;
+use crate::guests::is_nowhere;
 use crate::queues::{Amounts, Queues};
 
 /// A resource's number. Others are interned as nodes and work name them.
@@ -155,7 +157,7 @@ impl Ledger {
         &self.hosts[slot].runs
     }
 
-    pub(crate) fn all_runs(&self) -> impl Iterator<Item = (Slot, &Run)> {
+    pub(crate) fn all_runs(&self) -> impl Iterator<Item = (Slot, &Run)> + Clone {
         let hosts = self.hosts.iter().enumerate();
         hosts.flat_map(|(slot, host)| host.runs.iter().map(move |run| (slot, run)))
     }
@@ -165,12 +167,21 @@ impl Ledger {
         &self.timed
     }
 
-    /// What a node adds to its partition: nothing unless it takes work.
+    /// What a node adds to its partition: nothing unless it takes work, and not what foreign runs have.
     pub(crate) fn capacity(&self, slot: Slot, queues: &Queues) -> Amounts {
         let (node, slack) = (self.fleet.node(slot), self.stocks[SLACK].usable[slot]);
-        match node.takes_work() {
-            true => Amounts::of_node(&node.fingerprint, slack, queues.settings().mhz_per_core),
-            false => Amounts::default(),
+        match &node.fingerprint.traits {
+            None if node.takes_work() => {
+                Amounts::of_node(&node.fingerprint, slack, queues.settings().mhz_per_core)
+            }
+            Some(traits) if !traits.cordoned && !is_nowhere(node) => {
+                let foreign = self.runs(slot).iter().filter(|it| it.account.is_foreign());
+                let left = foreign.fold(Amounts::of_guest(&node.fingerprint.total), |left, run| {
+                    left - Amounts::of_guest(&run.template.demand)
+                });
+                Amounts::from_fn(|measure| left[measure].max(0))
+            }
+            _ => Amounts::default(),
         }
     }
 
@@ -315,6 +326,7 @@ impl Ledger {
             grant,
             since: self.now,
             has_begun: false,
+            shelter: Shelter::None,
             stopping: false,
             lifted: true,
         }
@@ -323,7 +335,7 @@ impl Ledger {
     fn add(&mut self, slot: Slot, run: Run) {
         let position = self.runs(slot).len();
         (self.census).count(slot, run.template.profile.as_ref(), &[Exists], 1);
-        self.hosts[slot].runs.push(run);
+        self.change_runs(slot, run.account.is_foreign(), |runs| runs.push(run));
         self.set_lifted(slot, position, false);
         self.enter(slot, position, 1);
         self.list_end(slot, position, true);
@@ -336,11 +348,28 @@ impl Ledger {
             .is_some()
     }
 
+    /// A foreign run comes out of its node's capacity.
+    fn change_runs<T>(
+        &mut self,
+        slot: Slot,
+        is_foreign: bool,
+        change: impl FnOnce(&mut Vec<Run>) -> T,
+    ) -> T {
+        if !is_foreign {
+            return change(&mut self.hosts[slot].runs);
+        }
+        self.count_capacity(slot, -1);
+        let changed = change(&mut self.hosts[slot].runs);
+        self.count_capacity(slot, 1);
+        changed
+    }
+
     fn remove(&mut self, slot: Slot, position: usize) {
+        let is_foreign = self.runs(slot)[position].account.is_foreign();
         self.list_end(slot, position, false);
         self.enter(slot, position, -1);
         self.set_lifted(slot, position, true);
-        let run = self.hosts[slot].runs.swap_remove(position);
+        let run = self.change_runs(slot, is_foreign, |runs| runs.swap_remove(position));
         (self.census).count(slot, run.template.profile.as_ref(), &[Exists], -1);
         self.outlook_revision += 1;
     }
@@ -366,6 +395,18 @@ impl Ledger {
                 false => self.timed.remove(&entry),
             };
         }
+    }
+
+    /// What ranks a guest among victims.
+    pub(crate) fn set_standing(
+        &mut self,
+        slot: Slot,
+        position: usize,
+        shelter: Shelter,
+        has_begun: bool,
+    ) {
+        let run = &mut self.hosts[slot].runs[position];
+        (run.shelter, run.has_begun) = (shelter, has_begun);
     }
 
     pub(crate) fn set_stopping(&mut self, slot: Slot, position: usize, stopping: bool) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use muster_model::allocation::Template;
+use muster_model::guest::Shelter;
 use muster_model::id::AllocId;
 use muster_model::resources::{Grant, Resource};
 use muster_model::rules::{Profile, Shared};
@@ -22,6 +23,7 @@ pub(crate) struct Run {
     /// When it began to run, or until then when it was placed.
     pub(crate) since: Timestamp,
     pub(crate) has_begun: bool,
+    pub(crate) shelter: Shelter,
     pub(super) stopping: bool,
     /// Taken off the books for a trial: what would fit once this run has ended?
     pub(super) lifted: bool,

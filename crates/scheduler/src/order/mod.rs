@@ -72,6 +72,11 @@ impl Order {
         Some(turn)
     }
 
+    pub(crate) fn remove(&mut self, job: &JobKey) {
+        self.make_unready(job);
+        self.unblock(job);
+    }
+
     pub(crate) fn block(&mut self, turn: Turn, waiting: Waiting) {
         self.unblock(&turn.job);
         self.lane(turn.leaf).blocked.insert(turn.clone(), waiting);

@@ -16,6 +16,8 @@ pub(crate) struct Turn {
     pub(crate) job: JobKey,
     pub(crate) leaf: QueueId,
     pub(crate) priority: i32,
+    /// For a line of guests: whose usage it goes by.
+    application: Option<JobKey>,
 }
 
 impl Turn {
@@ -29,6 +31,7 @@ impl Turn {
                 job: job.clone(),
                 leaf: queues.leaf_of("", &Membership::default()),
                 priority: i32::MAX,
+                application: None,
             };
         };
         let spec = record.job();
@@ -45,6 +48,26 @@ impl Turn {
             job: job.clone(),
             leaf: queues.leaf_of(spec.pool(), &record.membership),
             priority: record.set_priority.or(asked).unwrap_or(spec.priority()),
+            application: None,
+        };
+        turn.with_present_usage(queues)
+    }
+
+    pub(crate) fn of_line(
+        (line, application): (&JobKey, &JobKey),
+        leaf: QueueId,
+        priority: i32,
+        position: Position,
+        queues: &Queues,
+    ) -> Self {
+        let turn = Self {
+            is_revocable: false,
+            keys: [0; 2],
+            position,
+            job: line.clone(),
+            leaf,
+            priority,
+            application: Some(application.clone()),
         };
         turn.with_present_usage(queues)
     }
@@ -52,7 +75,8 @@ impl Turn {
     pub(super) fn with_present_usage(mut self, queues: &Queues) -> Self {
         let properties = &queues[self.leaf].properties;
         let is_fair = properties.ordering == Some(Ordering::Fair);
-        let book = is_fair.then(|| queues.job(&self.job)).flatten();
+        let application = self.application.as_ref().unwrap_or(&self.job);
+        let book = is_fair.then(|| queues.job(application)).flatten();
         let usage = book.map_or(0.0, |book| book.kept.dominant(queues.capacity(self.leaf)));
         let (usage, priority) = (sortable(usage), -i64::from(self.priority));
         self.keys = match (properties.sorts_by_priority(), is_fair) {

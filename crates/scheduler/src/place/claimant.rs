@@ -1,6 +1,7 @@
 //! Who wants room, which decides whose room it may take.
 
 use foldhash::{HashMap, HashSet};
+use muster_model::guest::Shelter;
 use muster_model::id::JobKey;
 use muster_model::time::Span;
 
@@ -11,7 +12,8 @@ use crate::fleet::Slot;
 use crate::ledger::{Ledger, Run};
 use crate::queues::{Each, Losses, QueueId, Standing};
 
-/// Within a leaf, a victim's priority is at least this much below its claimant's.
+/// Within a leaf, a victim's priority is at least this much below its claimant's. For guests any
+/// difference will do, as their own systems have it.
 const PRIORITY_GAP: i32 = 10;
 
 #[derive(Clone, Copy)]
@@ -29,6 +31,8 @@ pub(crate) enum Reach {
 #[derive(Clone)]
 pub(crate) struct Claimant {
     pub(crate) job: JobKey,
+    /// The application of a line of guests, if its other lines are to be spared too.
+    pub(crate) kin: Option<JobKey>,
     pub(crate) priority: i32,
     pub(crate) is_revocable: bool,
     pub(crate) reach: Reach,
@@ -113,11 +117,17 @@ impl Claimant {
             return None;
         };
         let (template, is_revocable) = (&run.template, run.template.job.revocable);
-        let is_lower = by_priority && self.priority - template.priority() >= PRIORITY_GAP;
+        let gap = if template.guest.is_some() {
+            1
+        } else {
+            PRIORITY_GAP
+        };
+        let is_lower = by_priority && self.priority.saturating_sub(template.priority()) >= gap;
         let gives_way = is_lower || (is_revocable && !self.is_revocable);
         if !gives_way
             || run.account.leaf != leaf
             || template.key == self.job
+            || self.kin.as_ref() == Some(run.account.application())
             || !ledger.queues.is_evictable(run)
         {
             return None;
@@ -136,7 +146,7 @@ impl Claimant {
             .filter(|_| spare > 0)
             .map_or(0, |evicted| (evicted + 1).saturating_sub(spare));
         Some(Price::Evict {
-            class: u8::from(!is_revocable),
+            class: u8::from(!is_revocable) + run.shelter as u8,
             priority: template.priority(),
             overdrawn,
             runs: runs_of_victim(ledger, run),
@@ -153,10 +163,14 @@ fn runs_of_victim(ledger: &Ledger, run: &Run) -> u32 {
 }
 
 /// Between queues the cheapest victims are revocable, then not yet running, then no controllers,
-/// then of low priority.
+/// then of low priority. Guests are neither, and have the top classes for those with shelter.
 pub(crate) fn rank_of_victim(ledger: &Ledger, run: &Run) -> Price {
     let job = &run.template.job;
-    let marks = [!job.revocable, run.has_begun, job.controller];
+    let marks = match (&run.template.guest, run.shelter) {
+        (None, _) => [!job.revocable, run.has_begun, job.controller],
+        (Some(_), Shelter::None) => [true, false, run.has_begun],
+        (Some(_), shelter) => [true, true, shelter > Shelter::OptedOut],
+    };
     Price::Evict {
         class: marks
             .into_iter()

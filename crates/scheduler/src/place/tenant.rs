@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use muster_model::id::{AllocId, NodeId};
+use muster_model::allocation::Template;
+use muster_model::id::{AllocId, JobKey, NodeId};
 use muster_model::job::Job;
 use muster_model::scheduler_config::Algorithm;
 use muster_state::{JobRecord, State};
@@ -60,6 +61,7 @@ impl Tenant {
             .allows(job.job_type());
         let claimant = Claimant {
             job: record.key.clone(),
+            kin: None,
             priority: record.priority(),
             is_revocable: job.revocable,
             reach: match by_priority || (queues.has_revocable(leaf) && !job.revocable) {
@@ -68,6 +70,27 @@ impl Tenant {
             },
             evicted: Default::default(),
         };
+        Self::of(claimant, state, job)
+    }
+
+    pub(crate) fn of_guest(
+        state: &State,
+        template: &Template,
+        kin: Option<JobKey>,
+        reach: Reach,
+    ) -> Self {
+        let claimant = Claimant {
+            job: template.key.clone(),
+            kin,
+            priority: template.priority(),
+            is_revocable: false,
+            reach,
+            evicted: Default::default(),
+        };
+        Self::of(claimant, state, &template.job)
+    }
+
+    fn of(claimant: Claimant, state: &State, job: &Job) -> Self {
         Self {
             policy: Policy::of(state, job),
             claimant,

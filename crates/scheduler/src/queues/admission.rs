@@ -114,6 +114,17 @@ impl Queues {
         copies
     }
 
+    /// How many times `size` all the rules let the account have, given that they let it have one.
+    pub(crate) fn headroom(&self, account: &Account, size: &Amounts) -> i128 {
+        let mut copies = i128::MAX;
+        self.each_bound(account, size, |bound| {
+            if !matches!(bound.rule, Rule::Applications | Rule::HolderApplications(_)) {
+                copies = copies.min((bound.limit - bound.used).max(0) / bound.asked);
+            }
+        });
+        copies
+    }
+
     /// How many more of an account's copies its partition, and the maxes above its leaf, have room for.
     pub(crate) fn shared_room(&self, account: &Account) -> i128 {
         let capacity = self.capacity(account.leaf);
@@ -142,7 +153,9 @@ impl Queues {
         if !self.config.has_tree {
             return;
         }
-        let is_new = self.job(&account.key).is_none_or(|book| book.runs == 0);
+        let is_new = self
+            .job(account.application())
+            .is_none_or(|book| book.runs == 0);
         let mut bound = |rule: &Rule, queue, measure, limit, used| {
             let asked = match rule {
                 Rule::Applications | Rule::HolderApplications(_) => is_new.into(),

@@ -2,6 +2,7 @@
 
 use std::ops::{Add, AddAssign, Index, IndexMut, Mul, Sub};
 
+use muster_model::guest::Guest;
 use muster_model::job::{TaskGroup, WHOLE_DEVICE};
 use muster_model::node::Fingerprint;
 use muster_model::queue::Quota;
@@ -90,6 +91,30 @@ impl Amounts {
         }
         amounts[Measure::Pods] = 1;
         amounts
+    }
+
+    /// Guests and their nodes count in the queues' own units.
+    pub(crate) fn of_guest(amounts: &Resources) -> Self {
+        let mut sum = Self::default();
+        for (resource, amount) in amounts.iter() {
+            if let Some(measure) = Measure::of(resource) {
+                sum[measure] += i128::from(amount.max(0));
+            }
+        }
+        sum
+    }
+
+    /// What one copy counts as. A foreign run is in no queue.
+    pub(crate) fn of_shape(
+        (group, demand): (&TaskGroup, &Resources),
+        guest: Option<&Guest>,
+        mhz_per_core: i64,
+    ) -> Self {
+        match guest {
+            None => Self::of_copy(group, demand, mhz_per_core),
+            Some(Guest { app: None, .. }) => Self::default(),
+            Some(guest) => Self::of_guest(&guest.request),
+        }
     }
 
     /// What a node adds to its partition.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use muster_model::allocation::Template;
+use muster_model::guest::Guest;
 use muster_model::id::{AllocId, JobKey};
 use muster_model::job::Job;
 use muster_model::queue::{Limit, Membership, Ordering};
@@ -11,18 +12,21 @@ use super::{Amounts, Bounds, QueueId, Queues};
 use crate::fleet::Slot;
 
 /// What each copy of one group of one job version counts as, and against whom.
+#[derive(Clone)]
 pub(crate) struct Account {
     pub(crate) key: JobKey,
     pub(crate) leaf: QueueId,
     pub(crate) size: Amounts,
     pub(crate) is_gang: bool,
     pub(crate) job: Arc<Job>,
+    pub(crate) guest: Option<Arc<Guest>>,
     group: usize,
-    membership: Arc<Membership>,
+    pub(crate) membership: Arc<Membership>,
     pub(super) limits: Vec<Binding>,
 }
 
 /// A user's or a group's limit in one queue.
+#[derive(Clone)]
 pub(super) struct Binding {
     pub(super) queue: QueueId,
     pub(super) holder: String,
@@ -31,6 +35,30 @@ pub(super) struct Binding {
 }
 
 impl Account {
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.guest.as_ref().is_some_and(|guest| guest.app.is_none())
+    }
+
+    /// What counts as one towards `maxapplications`: its job, or the application of a line of guests.
+    pub(crate) fn application(&self) -> &JobKey {
+        let of_guest = self.guest.as_ref().and_then(|guest| guest.app.as_ref());
+        of_guest.unwrap_or(&self.key)
+    }
+
+    /// `None` for a job.
+    pub(crate) fn guest_pool(&self) -> Option<&str> {
+        self.guest.as_ref().map(|_| self.job.pool())
+    }
+
+    /// For booking many copies as one run.
+    pub(crate) fn standing_for(&self, size: Amounts) -> Self {
+        Self {
+            size,
+            is_gang: false,
+            ..self.clone()
+        }
+    }
+
     /// Whether it counts towards a limit of this user or group.
     pub(crate) fn is_held_against(&self, holder: &str) -> bool {
         self.limits.iter().any(|limit| limit.holder == holder)
@@ -74,7 +102,11 @@ impl Queues {
             return account.clone();
         }
         let (job, membership) = (&template.job, &template.membership);
-        let leaf = self.leaf_of(job.pool(), membership);
+        let is_foreign = template.guest.as_ref().is_some_and(|it| it.app.is_none());
+        let leaf = match is_foreign {
+            true => self.roots[self.config.partition_of(job.pool())],
+            false => self.leaf_of(job.pool(), membership),
+        };
         let limits = self.lineage(leaf).flat_map(|queue| {
             let binding = Limit::binding(&self[queue].config.limits, &membership.submitter);
             binding.into_iter().map(move |(limit, holder)| Binding {
@@ -85,32 +117,43 @@ impl Queues {
             })
         });
         let mhz_per_core = self.settings().mhz_per_core;
+        let copy = (template.task_group(), &template.demand);
         let account = Arc::new(Account {
             key: template.key.clone(),
             leaf,
-            size: Amounts::of_copy(template.task_group(), &template.demand, mhz_per_core),
+            size: Amounts::of_shape(copy, template.guest.as_deref(), mhz_per_core),
             is_gang: job.is_gang(),
             job: job.clone(),
+            guest: template.guest.clone(),
             group: template.group,
             membership: membership.clone(),
             limits: limits.collect(),
         });
+        if is_foreign {
+            return account;
+        }
         let accounts = &mut self.jobs.entry(template.key.clone()).or_default().accounts;
         accounts.retain(|it| Arc::strong_count(it) > 1);
         accounts.push(account.clone());
         account
     }
 
-    /// Counts a run that is not stopping in, with a `sign` of 1, or out, with -1.
-    pub(crate) fn book(&mut self, account: &Arc<Account>, run: (Slot, AllocId), sign: i8) {
-        let change = account.size * sign.into();
-        let book = self.jobs.entry(account.key.clone()).or_default();
+    /// Enters a run in one book. If it is the first to come or the last to go, returns where the book's
+    /// job counts as an application.
+    fn enter(
+        &mut self,
+        key: &JobKey,
+        account: &Arc<Account>,
+        member: Option<(Slot, AllocId)>,
+        sign: i8,
+    ) -> Option<Arc<Account>> {
+        let book = self.jobs.entry(key.clone()).or_default();
         book.runs = book.runs.saturating_add_signed(sign.into());
-        book.kept += change;
-        if account.is_gang && sign > 0 {
-            book.members.push(run);
-        } else if account.is_gang
-            && let Some(position) = book.members.iter().rposition(|it| *it == run)
+        book.kept += account.size * sign.into();
+        if sign > 0 {
+            book.members.extend(member);
+        } else if let Some(member) = member
+            && let Some(position) = book.members.iter().rposition(|it| *it == member)
         {
             book.members.swap_remove(position);
         }
@@ -120,7 +163,20 @@ impl Queues {
             (_, Some(_)) => None,
         };
         if book.runs == 0 && book.pending.is_none() {
-            self.jobs.remove(&account.key);
+            self.jobs.remove(key);
+        }
+        application
+    }
+
+    /// Counts a run that is not stopping in, with a `sign` of 1, or out, with -1.
+    pub(crate) fn book(&mut self, account: &Arc<Account>, run: (Slot, AllocId), sign: i8) {
+        if account.is_foreign() {
+            return;
+        }
+        let (change, member) = (account.size * sign.into(), account.is_gang.then_some(run));
+        let mut application = self.enter(&account.key, account, member, sign);
+        if account.guest.is_some() {
+            application = self.enter(account.application(), account, None, sign);
         }
         if let Some(account) = application {
             self.tally(&account, |tally| {
@@ -145,9 +201,15 @@ impl Queues {
 
     /// Counts a run as stopping, with a `sign` of 1, or again as not, with -1.
     pub(crate) fn book_stopping(&mut self, account: &Account, sign: i8) {
+        if account.is_foreign() {
+            return;
+        }
         let change = account.size * sign.into();
-        if let Some(book) = self.jobs.get_mut(&account.key) {
-            book.kept = book.kept - change;
+        let of_guest = account.guest.as_ref().map(|_| account.application());
+        for key in [&account.key].into_iter().chain(of_guest) {
+            if let Some(book) = self.jobs.get_mut(key) {
+                book.kept = book.kept - change;
+            }
         }
         self.up_from(account.leaf, |queue| queue.stopping += change);
         self.touch(account);
@@ -171,6 +233,11 @@ impl Queues {
             }
             self.outdated_for.get_or_insert(0);
         }
+    }
+
+    /// Has the order look again at the usage of some jobs of fair leaves.
+    pub(crate) fn touch_jobs(&mut self, jobs: impl Iterator<Item = JobKey>) {
+        self.touched_jobs.extend(jobs);
     }
 
     pub(crate) fn has_revocable(&self, leaf: QueueId) -> bool {

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use muster_model::guest::Shelter;
 use muster_model::queue::{Fence, Reclaim};
 use smallvec::SmallVec;
 
@@ -44,7 +45,9 @@ impl Queues {
     ) -> Option<Standing> {
         let (id, leaf) = (account.leaf, &self[account.leaf]);
         let after = leaf.kept() + *size;
-        let may = self.has_excess && self.config.partitions[leaf.partition].preemption;
+        let may = self.has_excess
+            && self.config.partitions[leaf.partition].preemption
+            && account.guest.as_ref().is_none_or(|guest| guest.evicts);
         let mut asked = size.positive();
         (may && !account.job.revocable && asked.all(|(it, _)| after[it] <= leaf.entitlement[it]))
             .then_some(())?;
@@ -80,7 +83,9 @@ impl Queues {
     /// Whether anybody at all may evict a run.
     pub(crate) fn is_evictable(&self, run: &Run) -> bool {
         let policy = self[run.account.leaf].properties.preemption;
-        run.template.job.is_preemptible() && policy != Some(Fence::Disabled)
+        run.template.job.is_preemptible()
+            && run.shelter != Shelter::Total
+            && policy != Some(Fence::Disabled)
     }
 
     /// Whether a claimant that lacks some measures may take a run, with the rest of its gang, on top

@@ -9,6 +9,7 @@ mod periodic;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use muster_model::guest::LeafTerms;
 use muster_model::id::JobKey;
 use muster_model::queue::{
     self as model, Membership, Ordering, Properties, QueueConfig, QueuePath, Settings,
@@ -234,6 +235,25 @@ impl Queues {
             self.adopt(parent, id);
         }
         id
+    }
+
+    /// Lays terms over what a created leaf has from its template. Says whether that changed anything.
+    pub(crate) fn shape_leaf(&mut self, id: QueueId, terms: &LeafTerms) -> bool {
+        let queue = &mut self.queues[id];
+        if !queue.created || queue.path == QueuePath::recovery() {
+            return false;
+        }
+        let mut config = self.config.partitions[queue.partition].created_leaf(&queue.path);
+        config.max.extend(terms.max.clone());
+        config.guaranteed.extend(terms.guaranteed.clone());
+        config.max_applications = terms.max_applications.or(config.max_applications);
+        if config == queue.config {
+            return false;
+        }
+        (queue.guaranteed, queue.max) = (Bounds::of(&config.guaranteed), Bounds::of(&config.max));
+        queue.config = config;
+        self.outdated_for = Some(usize::MAX);
+        true
     }
 
     fn adopt(&mut self, parent: QueueId, id: QueueId) {

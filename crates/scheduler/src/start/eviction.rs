@@ -128,9 +128,11 @@ fn free_quota(
     if shortfalls(ledger).is_empty() {
         return true;
     }
-    let runs = ledger
-        .all_runs()
-        .filter(|(_, run)| ledger.queues.is_within(run.account.leaf, standing.reach));
+    // Nothing can wait for the end of a run that another system keeps.
+    let runs = ledger.all_runs().filter(|(_, run)| {
+        ledger.queues.is_within(run.account.leaf, standing.reach)
+            && run.account.guest_pool() == bid.unit.account.guest_pool()
+    });
     let ranked = runs.map(|(slot, run)| {
         (
             rank_of_victim(ledger, run),

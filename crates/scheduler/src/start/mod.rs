@@ -12,16 +12,15 @@ use std::sync::Arc;
 use muster_model::allocation::{StopReason, Template};
 use muster_model::id::{DeploymentId, EvalId, JobKey};
 use muster_model::metrics::Metrics;
-use muster_model::queue::Quota;
+use muster_model::queue::{Membership, Quota};
 use muster_model::time::Timestamp;
-use muster_state::JobRecord;
 
 pub(crate) use self::overflow::overflow_time;
 use crate::ask::{Ask, Wish};
 use crate::count_of;
 use crate::ledger::Ledger;
 use crate::place::{Dice, Need, Part, Placer, Tenant, Unit};
-use crate::queues::{Account, Amounts, QueueId, Queues, Standing, needs_admission};
+use crate::queues::{Account, Amounts, QueueId, Queues, Refusal, Standing, needs_admission};
 use crate::reservations::Reservations;
 use crate::shape::Shape;
 use crate::waiting::{Obstacle, Want};
@@ -39,7 +38,7 @@ pub(crate) struct Round<'a> {
 
 pub(crate) struct Starter {
     pub(crate) tenant: Tenant,
-    record: Arc<JobRecord>,
+    membership: Arc<Membership>,
     eval: EvalId,
     pub(crate) leaf: QueueId,
     /// What could not start.
@@ -51,14 +50,14 @@ pub(crate) struct Starter {
 impl Starter {
     pub(crate) fn new(
         tenant: Tenant,
-        record: Arc<JobRecord>,
+        leaf: QueueId,
+        membership: Arc<Membership>,
         eval: EvalId,
-        queues: &mut Queues,
     ) -> Self {
         Self {
-            leaf: queues.leaf_of(record.job().pool(), &record.membership),
+            leaf,
             tenant,
-            record,
+            membership,
             eval,
             wants: Vec::new(),
             failures: BTreeMap::new(),
@@ -72,13 +71,13 @@ impl Starter {
         ledger: &mut Ledger,
     ) -> Template {
         Template {
-            key: self.record.key.clone(),
+            key: self.tenant.claimant.job.clone(),
             job: shape.job.clone(),
             group: shape.group,
-            membership: self.record.membership.clone(),
+            membership: self.membership.clone(),
             // A copy holds the priority that it claims with, even if it is of an earlier version.
             // Otherwise its victim could evict it in turn, for ever.
-            priority: Some(self.record.priority()).filter(|it| *it != shape.job.priority()),
+            priority: Some(self.tenant.claimant.priority).filter(|it| *it != shape.job.priority()),
             roster: None,
             claimed_at: Quota::new(),
             demand: shape.demand.clone(),
@@ -87,7 +86,7 @@ impl Starter {
             eval: self.eval,
             deployment,
             metrics: ledger.fleet.feasible(&shape.filters).metrics.clone(),
-            guest: None,
+            guest: shape.guest.clone(),
         }
     }
 
@@ -159,6 +158,39 @@ impl Starter {
         want
     }
 
+    /// Takes an ask's copies from it if its queues lack room for `total`, which stands for more work
+    /// than theirs, and a claim could not help. Says whether it has.
+    pub(crate) fn hold_back(
+        &mut self,
+        ask: &mut Ask,
+        total: Amounts,
+        round: &mut Round<'_>,
+    ) -> bool {
+        let template = Arc::new(self.template(&ask.shape, None, round.ledger));
+        let Some(unit) = self.unit([(&template, &ask.shape, 1)].into_iter(), round.ledger) else {
+            return false;
+        };
+        let queues = &round.ledger.queues;
+        let may_claim = |it: &Refusal| it.is_shared(self.leaf) && queues.is_guaranteed(self.leaf);
+        let Some(refusal) = (queues.refusal(&unit.account, &total)).filter(|it| !may_claim(it))
+        else {
+            return false;
+        };
+        let want = self.want(
+            unit,
+            &[],
+            std::mem::take(&mut ask.copies).len(),
+            None,
+            round,
+        );
+        self.wants.push(Want {
+            need: total,
+            obstacle: Obstacle::Rule(refusal),
+            ..want
+        });
+        true
+    }
+
     /// A want's rights to reclaim, by entitlements that count it as demand.
     fn standing(&self, want: &Want, round: &mut Round<'_>) -> Option<Standing> {
         let (now, queues) = (round.ledger.now, &mut round.ledger.queues);
@@ -166,7 +198,7 @@ impl Starter {
         ((has_waited && queues.is_guaranteed(self.leaf)) || queues.has_exposed_leaf())
             .then_some(())?;
         let demand = self.demand(queues) + want.demand(queues);
-        queues.set_pending(&self.record.key, Some((self.leaf, demand)));
+        queues.set_pending(&self.tenant.claimant.job, Some((self.leaf, demand)));
         queues.refresh();
         want.standing(round.ledger, round.since)
     }
@@ -201,6 +233,8 @@ impl Starter {
                     job.id()
                 ));
             }
+            // A guest has no evaluation.
+            Obstacle::Room if template.guest.is_some() => (),
             Obstacle::Room => {
                 let placer = Placer::new(ledger, &mut self.tenant, ask.shape.clone());
                 for (position, wish) in ask.copies.iter().enumerate() {

@@ -35,7 +35,7 @@ impl Starter {
         step: &mut Step,
         left: &mut usize,
     ) {
-        let Some(pool) = self.overflow_pool(ask, round) else {
+        let Some(pool) = self.overflow_pool(state, ask, round) else {
             return self.start_copies(ask, round, step, left);
         };
         let (mut failed, starts, notes) = (ask.copies.clone(), step.starts.len(), self.notes());
@@ -62,7 +62,10 @@ impl Starter {
         round: &mut Round<'_>,
         step: &mut Step,
     ) {
-        let Some(pool) = asks.first().and_then(|it| self.overflow_pool(it, round)) else {
+        let Some(pool) = asks
+            .first()
+            .and_then(|it| self.overflow_pool(state, it, round))
+        else {
             return self.start_gang(asks, round, step);
         };
         let moved = asks
@@ -78,9 +81,10 @@ impl Starter {
     }
 
     /// `None` unless the time has come, and the ask is not for that pool already.
-    fn overflow_pool(&self, ask: &Ask, round: &Round<'_>) -> Option<String> {
-        (overflow_time(&self.record, round.since)? <= round.ledger.now).then_some(())?;
-        let pool = self.record.job().overflow_pool()?.to_owned();
+    fn overflow_pool(&self, state: &State, ask: &Ask, round: &Round<'_>) -> Option<String> {
+        let record = state.job(&self.tenant.claimant.job)?;
+        (overflow_time(record, round.since)? <= round.ledger.now).then_some(())?;
+        let pool = record.job().overflow_pool()?.to_owned();
         (!ask.shape.filters.contains(&Filter::Pool(pool.clone()))).then_some(pool)
     }
 

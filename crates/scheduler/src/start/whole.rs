@@ -127,7 +127,8 @@ impl Starter {
     fn bid(&self, mut asks: Vec<Ask>, ledger: &mut Ledger) -> Option<Bid> {
         asks.sort_by_cached_key(|ask| {
             let (shape, settings) = (&ask.shape, ledger.queues.settings());
-            let size = Amounts::of_copy(shape.task_group(), &shape.demand, settings.mhz_per_core);
+            let copy = (shape.task_group(), &shape.demand);
+            let size = Amounts::of_shape(copy, shape.guest.as_deref(), settings.mhz_per_core);
             let size = size.dominant(ledger.queues.capacity(self.leaf)).to_bits();
             (
                 ledger.fleet.feasible(&shape.filters).slots.count_ones(..),

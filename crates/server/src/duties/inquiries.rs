@@ -1,6 +1,6 @@
 //! Questions for the planner, which it answers between two plans.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use muster_scheduler::Planner;
 use tokio::sync::{Semaphore, oneshot};
@@ -11,8 +11,8 @@ use crate::locking::Lock;
 /// keep it from planning.
 const MAX_WAITING: usize = 256;
 
-pub(super) type Question = Box<dyn FnOnce(&mut Planner) + Send>;
-type Courier = Box<dyn Fn(Question) + Send>;
+pub(crate) type Question = Box<dyn FnOnce(&mut Planner) + Send>;
+pub(crate) type Courier = Arc<dyn Fn(Question) + Send + Sync>;
 
 pub(crate) enum Unanswered {
     NoPlanner,
@@ -38,8 +38,13 @@ impl Default for Inquiries {
 
 impl Inquiries {
     /// A question that the courier cannot deliver is to be dropped.
-    pub(super) fn send_by(&self, courier: impl Fn(Question) + Send + 'static) {
-        *self.courier.locked() = Some(Box::new(courier));
+    pub(super) fn send_by(&self, courier: impl Fn(Question) + Send + Sync + 'static) {
+        *self.courier.locked() = Some(Arc::new(courier));
+    }
+
+    /// A way to the present planner, and to no later one, that waits for no turn.
+    pub(crate) fn courier(&self) -> Courier {
+        (self.courier.locked().clone()).unwrap_or_else(|| Arc::new(drop))
     }
 
     /// The planner has by then seen every write that was answered before this call.

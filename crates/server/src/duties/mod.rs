@@ -29,14 +29,14 @@ use tokio_util::sync::CancellationToken;
 pub use self::collection::garbage;
 pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
 pub use self::heartbeats::Deadlines;
-pub(crate) use self::inquiries::{Inquiries, Unanswered};
+pub(crate) use self::inquiries::{Courier, Inquiries, Unanswered};
 pub use self::orders::Orders;
 pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
 use crate::metrics::{self, Meters};
-use crate::outside::Lead;
+use crate::outside::{Lead, keep_checkpoints};
 use crate::raft::Cluster;
 use crate::rpc::Door;
 use crate::store::{Store, WriteError};
@@ -45,6 +45,7 @@ use crate::store::{Store, WriteError};
 #[derive(Clone)]
 pub(crate) struct Tools {
     pub(crate) store: Store,
+    pub(crate) cluster: Arc<Cluster>,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) inquiries: Arc<Inquiries>,
@@ -77,9 +78,10 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(once_planning(tools, slack::run(tools.clone())));
     duties.spawn(once_planning(tools, periodic::run(tools.clone())));
     duties.spawn(once_planning(tools, collection::run(tools.clone())));
-    for system in &tools.config.outside {
-        let duty = system.clone().lead(Lead::new(tools.clone()));
-        duties.spawn(once_planning(tools, duty));
+    duties.spawn(once_planning(tools, keep_checkpoints(tools.clone())));
+    for system in tools.config.outside.iter().cloned() {
+        let lead = Lead::new(tools.clone(), term);
+        duties.spawn(once_planning(tools, async move { system.lead(lead).await }));
     }
     duties
 }

@@ -2,6 +2,7 @@
 
 mod acl;
 mod allocations;
+mod apps;
 mod backups;
 mod browsers;
 mod call;
@@ -123,6 +124,8 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("nodes", ["cheapest"]) => queues::cheapest(gate.get(Rule::Node(Level::Read))?).await,
         ("queues", rest) => queues::route(gate, rest).await,
         ("queue", [name]) => queues::status(gate.get(Rule::Somewhere(ReadJob))?, name).await,
+        ("apps", []) => apps::list(gate.get(Rule::Somewhere(ReadJob))?).await,
+        ("app", [name, rest @ ..]) => apps::route(gate, name, rest).await,
         ("runs", []) => queues::runs(gate.get(Rule::Listing(ReadJob))?).await,
         ("node", ["pools" | "pool", rest @ ..]) => settings::route_pools(gate, rest).await,
         ("node", [id, rest @ ..]) => nodes::route(gate, id, rest).await,

@@ -1,5 +1,6 @@
 //! Queues, the order of waiting jobs, and what the scheduler can say about both.
 
+use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view::{MoveRequest, PriorityRequest, QueueFile, QueuesApplied};
 use muster_jobspec::{Source, parse_queues};
@@ -44,7 +45,7 @@ pub(super) fn submitter(call: &Call) -> Submitter {
     }
 }
 
-async fn ask<T: Send + 'static>(
+pub(super) async fn ask<T: Send + 'static>(
     call: &Call,
     question: impl FnOnce(&mut Planner) -> T + Send + 'static,
 ) -> Result<T> {
@@ -94,6 +95,17 @@ async fn apply(mut call: Call) -> Result<Response> {
         };
         (answer.before, answer.after) = ask(&call, both).await?;
     } else {
+        let mut systems = call.api.config.outside.iter();
+        if let Some(keeper) = systems.find(|it| it.sources_queues()).cloned() {
+            let name = keeper.name().to_owned();
+            let stored = keeper.store_queues(config.source.clone()).await;
+            stored.map_err(|why| {
+                Error::new(
+                    StatusCode::BAD_GATEWAY,
+                    format!("the queues are kept in {name:?}, which did not take them: {why}"),
+                )
+            })?;
+        }
         answer.index = call
             .write(Command::SetQueues(Box::new(config)))
             .await?
@@ -103,7 +115,7 @@ async fn apply(mut call: Call) -> Result<Response> {
 }
 
 /// How much others have is no secret, but the names of their jobs are.
-fn conceal(holdings: &mut [Holding], scope: &Scope) {
+pub(super) fn conceal(holdings: &mut [Holding], scope: &Scope) {
     for holding in holdings
         .iter_mut()
         .filter(|it| !scope.includes(&it.namespace))
@@ -151,6 +163,12 @@ pub(super) async fn why(call: Call, job: JobKey) -> Result<Response> {
     Ok(call.answer(index, &why))
 }
 
+pub(super) fn administers(call: &Call, pool: &str, queue: &QueuePath) -> bool {
+    let (config, submitter) = (call.state().queues().clone(), submitter(call));
+    let mut lineage = config.partitions[config.partition_of(pool)].lineage(queue);
+    lineage.any(|it| it.admin_acl.allows(&submitter))
+}
+
 /// Going ahead of others is for those who administer the queue.
 pub(super) async fn move_job(mut call: Call, job: JobKey) -> Result<Response> {
     let MoveRequest { before, first } = call.body().await?;
@@ -158,11 +176,8 @@ pub(super) async fn move_job(mut call: Call, job: JobKey) -> Result<Response> {
         return Err(Error::bad_request("give either Before or First"));
     }
     let state = call.state();
-    let is_admin = state.job(&job).is_some_and(|record| {
-        let (config, submitter) = (state.queues(), submitter(&call));
-        let partition = &config.partitions[config.partition_of(record.job().pool())];
-        (partition.lineage(&record.membership.queue)).any(|it| it.admin_acl.allows(&submitter))
-    });
+    let is_admin = (state.job(&job))
+        .is_some_and(|it| administers(&call, it.job().pool(), &it.membership.queue));
     if !is_admin {
         call.require(Rule::Operator(Level::Write))?;
     }

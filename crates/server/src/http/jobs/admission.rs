@@ -224,6 +224,12 @@ fn objections(state: &State, job: &Job) -> Vec<String> {
     if state.pool(job.pool()).is_none() {
         objections.push(homeless("node pool", job.pool()));
     }
+    if state.checkpoint(job.pool()).is_some() {
+        objections.push(format!(
+            "node pool {:?} runs only its own system's work, such as pods, and no job files",
+            job.pool()
+        ));
+    }
     objections
 }
 

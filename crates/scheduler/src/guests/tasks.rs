@@ -1,0 +1,277 @@
+//! Keeping the ledger and the lines in step with what is told of tasks.
+
+use std::sync::Arc;
+
+use muster_model::allocation::StopReason;
+use muster_model::guest::{self, Decision, Shelter, Status, TaskId};
+use muster_model::id::AllocId;
+use muster_model::time::{Span, Timestamp};
+use muster_state::Stop;
+
+use super::pool::{Charge, End};
+use super::{Desk, Stage, Task};
+
+/// How long after a task should have stopped it is taken to be stuck.
+const PATIENCE: Span = Span::seconds(30);
+
+impl Desk<'_> {
+    pub(super) fn put_task(&mut self, id: TaskId, told: guest::Task) {
+        let kind = self.pool.kind_of(&told);
+        let Some(old) = self.pool.tasks.get(&id) else {
+            return self.add_task(
+                id,
+                Task {
+                    told,
+                    kind,
+                    charge: None,
+                },
+            );
+        };
+        if (old.told.app, old.told.created) != (told.app, told.created) {
+            self.remove_task(id);
+            return self.put_task(id, told);
+        }
+        let is_other = !Arc::ptr_eq(&old.kind, &kind);
+        let has_news = is_other || old.told.status != told.status;
+        if has_news {
+            self.withdraw_promise_to(id);
+            self.pool.leave_line(id);
+        }
+        if is_other {
+            self.count(id, -1);
+        }
+        let Some(task) = self.pool.tasks.get_mut(&id) else {
+            return;
+        };
+        task.told = told;
+        let old_kind = std::mem::replace(&mut task.kind, kind);
+        self.pool.retire(old_kind);
+        if is_other {
+            self.count(id, 1);
+        }
+        self.follow_status(id, is_other);
+        self.pool.join_line(id);
+    }
+
+    fn add_task(&mut self, id: TaskId, task: Task) {
+        if let Some(app) = task.told.app.and_then(|it| self.pool.apps.get_mut(&it)) {
+            app.tasks.insert(id);
+        }
+        self.pool.tasks.insert(id, task);
+        self.follow_status(id, false);
+        self.pool.join_line(id);
+    }
+
+    /// Charges a task where it is said to be. One that is said to wait keeps any place that it has.
+    fn follow_status(&mut self, id: TaskId, mut has_moved: bool) {
+        let Some(task) = self.pool.tasks.get_mut(&id) else {
+            return;
+        };
+        let (said, ends) = match &task.told.status {
+            Status::Bound { node, ends } => (Some(Some(node.clone())), *ends),
+            Status::Admitted => (Some(None), None),
+            Status::Held(_) | Status::Waiting | Status::Gated => (None, None),
+        };
+        match (&mut task.charge, said) {
+            (None, None) => return,
+            (None, Some(home)) => {
+                let (run, node) = (AllocId::from_bits(self.dice.id()), self.pool.nowhere);
+                let (stage, end) = (Stage::Confirmed, End::NotAsked);
+                self.begin_charge(
+                    id,
+                    Charge {
+                        run,
+                        home,
+                        node,
+                        stage,
+                        end,
+                        evicted: None,
+                    },
+                );
+                self.enter(id);
+                has_moved = false;
+            }
+            (Some(charge), Some(home)) => {
+                has_moved |= charge.home != home;
+                (charge.home, charge.stage) = (home, Stage::Confirmed);
+            }
+            (Some(_), None) => (),
+        }
+        if let Some(ends) = ends {
+            self.expect_end(id, ends);
+        }
+        match has_moved {
+            true => self.charge_again(id),
+            false => self.mark(id),
+        }
+    }
+
+    pub(super) fn remove_task(&mut self, id: TaskId) {
+        self.withdraw_promise_to(id);
+        self.pool.leave_line(id);
+        self.release(id);
+        let Some(task) = self.pool.tasks.remove(&id) else {
+            return;
+        };
+        if let Some(app) = task.told.app.and_then(|it| self.pool.apps.get_mut(&it)) {
+            app.tasks.remove(&id);
+        }
+        self.pool.retire(task.kind);
+    }
+
+    pub(super) fn forget(&mut self, id: TaskId) {
+        let charge = self.pool.tasks.get(&id).and_then(|it| it.charge.as_ref());
+        if charge.is_some_and(|it| it.stage == Stage::Assumed) {
+            self.release(id);
+            self.pool.join_line(id);
+        }
+    }
+
+    /// Notes a run that is, or is about to be, in the ledger.
+    pub(super) fn begin_charge(&mut self, id: TaskId, charge: Charge) {
+        let Some(task) = self.pool.tasks.get_mut(&id) else {
+            return;
+        };
+        self.pool.runs.insert(charge.run, id);
+        task.charge = Some(charge);
+        self.count(id, 1);
+    }
+
+    /// Counts a task's charge, if it has one, in its application: in with 1, and out with -1.
+    fn count(&mut self, id: TaskId, sign: i8) {
+        let pool = &mut *self.pool;
+        let Some(task) = pool.tasks.get(&id).filter(|it| it.charge.is_some()) else {
+            return;
+        };
+        let Some((id, app)) = (task.told.app).and_then(|it| Some((it, pool.apps.get_mut(&it)?)))
+        else {
+            return;
+        };
+        app.running = app.running.saturating_add_signed(sign.into());
+        app.used += task.kind.size * sign.into();
+        pool.touched.insert(id);
+        if task.told.gang.is_some() {
+            pool.changed.insert(task.kind.line().clone());
+        }
+        if task.told.priority < pool.lowest_priority {
+            pool.lowest_priority = task.told.priority;
+            // They may now have a victim.
+            let blocked = pool.lines.keys().filter_map(|it| self.order.waiting(it));
+            let higher = blocked.filter(|(turn, _)| turn.priority > task.told.priority);
+            let higher: Vec<_> = higher.map(|(turn, _)| turn.job.clone()).collect();
+            higher.iter().for_each(|line| self.wake(line));
+        }
+    }
+
+    /// Enters a task's run on its node, or failing that on none.
+    fn enter(&mut self, id: TaskId) {
+        let pool = &mut *self.pool;
+        if let Some(task) = pool.tasks.get_mut(&id)
+            && let Some(charge) = &mut task.charge
+        {
+            let known = charge.home.as_ref().and_then(|it| pool.nodes.get(it));
+            charge.node = known.copied().unwrap_or(pool.nowhere);
+            if let Some(slot) = self.ledger.fleet.slot(charge.node) {
+                (self.ledger).charge(slot, charge.run, &task.kind.template, None);
+            }
+            pool.is_stirred = true;
+        }
+    }
+
+    /// For a task whose node or kind has changed. Those that wait for its end go on waiting.
+    pub(super) fn charge_again(&mut self, id: TaskId) {
+        let Some(charge) = self.pool.tasks.get(&id).and_then(|it| it.charge.as_ref()) else {
+            return;
+        };
+        let node = charge.node;
+        self.ledger.release(node, charge.run);
+        self.room_freed(node);
+        self.enter(id);
+        self.mark(id);
+    }
+
+    pub(super) fn release(&mut self, id: TaskId) {
+        self.count(id, -1);
+        let Some(charge) = self.pool.tasks.get_mut(&id).and_then(|it| it.charge.take()) else {
+            return;
+        };
+        if let End::Due(at) = charge.end {
+            self.pool.deadlines.remove(&(at, id));
+        }
+        self.pool.runs.remove(&charge.run);
+        self.ledger.release(charge.node, charge.run);
+        self.room_freed(charge.node);
+        self.note_end(charge.run);
+    }
+
+    /// Brings up to date what the ledger knows of a task as a victim.
+    pub(super) fn mark(&mut self, id: TaskId) {
+        let Some(task) = self.pool.tasks.get(&id) else {
+            return;
+        };
+        let Some(charge) = &task.charge else { return };
+        let Some((slot, position)) = self.ledger.find(charge.node, charge.run) else {
+            return;
+        };
+        let shelter = match task.told.app.is_none() || charge.end == End::Overdue {
+            true => Shelter::Total,
+            false => task.told.shelter,
+        };
+        let (is_stopping, node) = (matches!(charge.end, End::Due(_)), charge.node);
+        let run = &self.ledger.runs(slot)[position];
+        let yields = (is_stopping && !run.is_stopping())
+            || (run.shelter == Shelter::Total && shelter != Shelter::Total);
+        (self.ledger).set_standing(slot, position, shelter, charge.stage == Stage::Confirmed);
+        self.ledger.set_stopping(slot, position, is_stopping);
+        if yields {
+            self.room_freed(node);
+        }
+    }
+
+    fn expect_end(&mut self, id: TaskId, ends: Timestamp) {
+        let Some(charge) = self.pool.charge_of(id) else {
+            return;
+        };
+        let (due, before) = (ends + PATIENCE, charge.end);
+        if before != End::Overdue || due > self.ledger.now {
+            charge.end = End::Due(due);
+            if let End::Due(before) = before {
+                self.pool.deadlines.remove(&(before, id));
+            }
+            self.pool.deadlines.insert((due, id));
+        }
+    }
+
+    /// The ledger has marked these runs as stopping. Those of other pools are passed over.
+    pub(super) fn evict(&mut self, stops: &[Stop], why: Arc<str>) {
+        for stop in stops {
+            let Some(&task) = self.pool.runs.get(&stop.id) else {
+                continue;
+            };
+            // What has only been promised room can simply wait again.
+            if !self.withdraw_promise_to(task) {
+                self.expect_end(task, self.ledger.now + PATIENCE);
+                self.pool.answers.over_quota += usize::from(stop.reason == StopReason::OverQuota);
+                if let Some(charge) = self.pool.charge_of(task) {
+                    charge.evicted = Some(why.clone());
+                }
+                let why = why.clone();
+                self.pool.announce(Decision::Evict { task, why });
+            }
+        }
+    }
+
+    /// Nobody waits any longer for a task that should have stopped long ago.
+    pub(super) fn give_up_on_the_overdue(&mut self) {
+        while (self.pool.deadlines.first()).is_some_and(|(at, _)| *at <= self.ledger.now)
+            && let Some((_, id)) = self.pool.deadlines.pop_first()
+        {
+            if let Some(charge) = self.pool.charge_of(id) {
+                charge.end = End::Overdue;
+                let run = charge.run;
+                self.mark(id);
+                self.withdraw_promises_behind(run);
+            }
+        }
+    }
+}
