@@ -92,6 +92,9 @@ enum Command {
     System(Remote<operator::System>),
     /// Run a server, a node or both
     Agent(Box<agent::Args>),
+    /// Check configuration files
+    #[command(subcommand)]
+    Config(agent::Config),
     /// Write the certificates and configuration of a secure cluster
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -159,6 +162,7 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::System(remote) => remote.run(operator::System::run),
         Command::Agent(args) => agent::on_all_cores(agent::run(*args)).map(Termination::report),
         Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),
+        Command::Config(command) => command.run().map(Termination::report),
         Command::Import(command) => command.run(),
         Command::Completions(completions) => {
             completions.print(Cli::command());

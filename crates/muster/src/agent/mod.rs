@@ -10,6 +10,7 @@ mod metrics;
 mod roles;
 mod routes;
 mod tls;
+mod validate;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -22,6 +23,7 @@ use tracing_subscriber::prelude::*;
 
 pub(crate) use args::Args;
 pub(crate) use dev::DevCluster;
+pub(crate) use validate::Config;
 
 use self::roles::Agent;
 

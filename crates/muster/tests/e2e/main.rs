@@ -12,6 +12,7 @@ mod hand_over;
 mod import;
 mod kubernetes;
 mod machine;
+mod manual;
 mod monitoring;
 mod newcomers;
 mod provisions;
