@@ -1,13 +1,15 @@
 //! What operators and the rollout watcher do to a deployment.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use muster_model::allocation::StopReason;
 use muster_model::deployment::{Cause, Deployment, DeploymentStatus, Rollback};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, DeploymentId};
 
 use super::{Transaction, not_found};
-use crate::Refusal;
+use crate::{Refusal, Stop};
 
 impl Transaction<'_> {
     pub(super) fn promote_deployment(
@@ -51,11 +53,32 @@ impl Transaction<'_> {
                 group.expect_progress_from(time);
             }
         });
+        self.stop_namesakes(&deployment, &canaries);
         for canary in canaries {
             self.order_allocation(canary, |allocation| allocation.canary = false);
         }
         self.steer(&deployment);
         Ok(())
+    }
+
+    /// What a canary stands beside may have reached its version meanwhile, in place or as a
+    /// replacement. Nothing would then tell the two apart, and the canary is the one that is proven.
+    fn stop_namesakes(&mut self, deployment: &Deployment, canaries: &[AllocId]) {
+        let allocations = &self.state.allocations;
+        let promoted = canaries.iter().filter_map(|id| allocations.get(*id));
+        let promoted = promoted.filter(|it| it.is_live() && it.progress().disconnected.is_none());
+        let names: BTreeSet<_> = promoted.map(|it| it.name()).collect();
+        let namesakes = allocations.of_job(&deployment.job).filter(|it| {
+            let job = it.job();
+            it.is_live()
+                && !it.canary
+                && !job.job_type().is_system()
+                && job.version() == deployment.job_version
+                && names.contains(&it.name())
+        });
+        for id in namesakes.map(|it| it.id()).collect::<Vec<_>>() {
+            self.stop(Stop::new(id, StopReason::NotNeeded));
+        }
     }
 
     pub(super) fn pause_deployment(

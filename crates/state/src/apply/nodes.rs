@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use muster_model::allocation::StopReason;
 use muster_model::evaluation::{Evaluation, Trigger};
 use muster_model::id::NodeId;
 use muster_model::node::{
@@ -13,7 +14,7 @@ use muster_model::pool::{ALL_POOLS, Pool};
 use muster_model::time::Span;
 
 use super::{Transaction, not_found};
-use crate::{Change, Delta, DrainRequest, Refusal};
+use crate::{Change, Delta, DrainRequest, Refusal, Stop};
 
 const KEPT_EVENTS: usize = 10;
 
@@ -244,10 +245,23 @@ impl Transaction<'_> {
 
     pub(super) fn purge_node(&mut self, id: NodeId) -> Result<(), Refusal> {
         self.machine(id)?;
-        self.remove_node(id);
         self.evaluate_residents(id, Trigger::NodeUpdate, |_| ());
+        self.lose_residents(id);
+        self.remove_node(id);
         self.evaluate_followers(id);
         Ok(())
+    }
+
+    /// A node's runs leave their queues with it, so they must not go on looking alive until their jobs
+    /// have had a turn. Only the scheduler can time the replacement of one that its node stops late.
+    fn lose_residents(&mut self, id: NodeId) {
+        let residents = self.state.allocations.on_node(id).filter(|it| {
+            let delay = it.group().disconnect().stop_on_client_after;
+            !it.has_ended() && delay.is_none_or(|delay| delay <= Span::ZERO)
+        });
+        for resident in residents.map(|it| it.id()).collect::<Vec<_>>() {
+            self.stop(Stop::new(resident, StopReason::Lost));
+        }
     }
 
     pub(super) fn remove_node(&mut self, id: NodeId) {
