@@ -219,8 +219,10 @@ impl Reservations {
                 position -= 1;
                 continue;
             };
-            if start.is_some_and(|it| it <= ledger.now) {
-                // Another reservation has moved out of its way.
+            let is_due = |start: Option<Timestamp>| start.is_some_and(|it| it <= ledger.now);
+            if is_due(start) && !(is_same && is_due(old.start)) {
+                // Another reservation has moved out of its way. Saying so again would never end
+                // for a gang that still cannot start, since its failed trial brings us back here.
                 let slots = seats.iter().map(|seat| seat.slot);
                 self.vacated.get_or_insert_default().slots.extend(slots);
             }
