@@ -138,7 +138,7 @@ impl<'a> Rules<'a> {
     }
 
     /// Whether a copy would be the first of a group that wants to be together, and so may go anywhere.
-    pub(crate) fn founds_group(self) -> bool {
+    fn founds_group(self) -> bool {
         let affinity = &self.book.affinity;
         self.book.is_own_peer
             && !affinity.is_empty()

@@ -8,7 +8,7 @@ use muster_model::time::{Span, Timestamp};
 
 use super::fit::Need;
 use super::topology::{Residents, Topology};
-use crate::census::Presence;
+use crate::census::{Presence, Rules};
 use crate::fleet::{Feasible, Slot};
 use crate::ledger::{CPU, Ledger, Run, Seat};
 use crate::queues::{Account, Amounts};
@@ -145,7 +145,7 @@ impl Unit {
         packed
     }
 
-    /// The first copy of a group that wants to be together chooses for all, and may have chosen a
+    /// The first copy of a gang that wants to be together chooses for all, and may have chosen a
     /// domain that is too small. Tries each in turn.
     fn found_elsewhere(
         &self,
@@ -154,17 +154,17 @@ impl Unit {
         mut most: u32,
     ) -> Result<Layout, u32> {
         let mut needs = self.parts.iter().map(|part| &part.need);
-        let founder = needs.find(|it| it.rules(ledger).is_some_and(|it| it.founds_group()));
+        let follower = needs.find(|it| it.rules(ledger).is_some_and(|it| self.has_peer_for(it)));
         let mut untried = slots.to_vec();
-        while let Some(rules) = founder.and_then(|it| it.rules(ledger))
+        while let Some(rules) = follower.and_then(|it| it.rules(ledger))
             && let Some(&first) = untried.first().filter(|_| self.copies() > 1)
         {
             let is_near = |slot: &Slot| rules.are_together(first, *slot);
             let (mut order, far): (Vec<_>, Vec<_>) = slots.iter().copied().partition(is_near);
             untried.retain(|slot| !is_near(slot));
-            // Only a part that does not found a group has a use for the other nodes.
+            // Only a part that follows no other has a use for the other nodes.
             let mut all = self.parts.iter().map(|part| part.need.rules(ledger));
-            if !all.all(|rules| rules.is_some_and(|it| it.founds_group())) {
+            if !all.all(|rules| rules.is_some_and(|it| self.has_peer_for(it))) {
                 order.extend(far);
             }
             match self.pack(ledger, &order, None) {
@@ -173,6 +173,11 @@ impl Unit {
             }
         }
         Err(most)
+    }
+
+    fn has_peer_for(&self, rules: Rules<'_>) -> bool {
+        let mut profiles = self.parts.iter().flat_map(|it| &it.need.shape.profile);
+        profiles.any(|profile| rules.needs(profile))
     }
 
     fn pack(

@@ -15,7 +15,7 @@ use super::{Round, Starter, by_version, less_credit};
 use crate::ask::{Ask, Wish};
 use crate::fleet::Slot;
 use crate::ledger::Ledger;
-use crate::place::{Layout, Placer, Reach, Tenant, Unit};
+use crate::place::{Dice, Layout, Placer, Reach, Tenant, Unit};
 use crate::queues::Amounts;
 use crate::waiting::Obstacle;
 
@@ -46,6 +46,34 @@ pub(super) struct Trial {
 }
 
 impl Trial {
+    /// Places a part's remaining copies until one finds no room. Says whether it placed any.
+    fn grow(
+        &mut self,
+        bid: &Bid,
+        part: usize,
+        ground: Ground<'_>,
+        ledger: &mut Ledger,
+        dice: &mut Dice,
+    ) -> bool {
+        let (ask, template, before) =
+            (&bid.asks[part], &bid.templates[part], self.rows[part].len());
+        let mut placer = Placer::new(ledger, &mut self.tenant, ask.shape.clone());
+        let copies = ask.copies.iter().enumerate().skip(before);
+        self.rows[part].extend(copies.map_while(|(copy, wish)| match ground {
+            Ground::Among(_) => placer.place(wish, template, dice, &mut self.stops),
+            Ground::Pinned(pins) => {
+                let node = Some(placer.ledger().fleet.node(pins[part][copy]).id());
+                let wish = Wish {
+                    node,
+                    ..wish.clone()
+                };
+                placer.place(&wish, template, dice, &mut self.stops)
+            }
+        }));
+        self.victims.append(&mut placer.victims);
+        self.rows[part].len() > before
+    }
+
     /// Leaves the victims marked as stopping.
     pub(super) fn release(&self, ledger: &mut Ledger) {
         for row in self.rows.iter().flatten() {
@@ -174,40 +202,29 @@ impl Starter {
             tenant.domain = Some(Arc::new(slots.iter().copied().collect::<FixedBitSet>()));
         }
         let mut trial = Trial {
-            rows: Vec::new(),
+            rows: vec![Vec::new(); bid.asks.len()],
             stops: Vec::new(),
             victims: Vec::new(),
             tenant,
         };
-        for (part, (ask, template)) in bid.asks.iter().zip(&bid.templates).enumerate() {
-            let mut placer = Placer::new(ledger, &mut trial.tenant, ask.shape.clone());
-            let rows = ask
-                .copies
-                .iter()
-                .enumerate()
-                .map_while(|(copy, wish)| match ground {
-                    Ground::Among(_) => placer.place(wish, template, round.dice, &mut trial.stops),
-                    Ground::Pinned(pins) => {
-                        let node = Some(placer.ledger().fleet.node(pins[part][copy]).id());
-                        placer.place(
-                            &Wish {
-                                node,
-                                ..wish.clone()
-                            },
-                            template,
-                            round.dice,
-                            &mut trial.stops,
-                        )
-                    }
-                });
-            trial.rows.push(rows.collect());
-            trial.victims.append(&mut placer.victims);
-            drop(placer);
-            if trial.rows[part].len() < ask.copies.len() {
-                trial.release(ledger);
-                ledger.set_all_stopping(&trial.victims, false);
-                return None;
-            }
+        // A guest's part may need a peer from a later one, and so gets another try after those.
+        let is_social = bid.asks.iter().any(|ask| ask.shape.profile.is_some());
+        let (mut open, mut has_grown): (Vec<_>, _) = ((0..bid.asks.len()).collect(), true);
+        while !open.is_empty() && std::mem::take(&mut has_grown) {
+            let mut is_stuck = false;
+            open.retain(|&part| {
+                if !is_stuck {
+                    has_grown |= trial.grow(bid, part, ground, ledger, round.dice) && is_social;
+                }
+                let is_short = trial.rows[part].len() < bid.asks[part].copies.len();
+                is_stuck |= is_short && !is_social;
+                is_short
+            });
+        }
+        if !open.is_empty() {
+            trial.release(ledger);
+            ledger.set_all_stopping(&trial.victims, false);
+            return None;
         }
         Some(trial)
     }

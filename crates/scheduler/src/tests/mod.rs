@@ -8,6 +8,7 @@ mod pipeline;
 mod queues;
 mod random;
 mod reference;
+mod rules;
 mod scenarios;
 mod script;
 mod transcript;

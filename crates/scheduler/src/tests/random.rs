@@ -26,7 +26,7 @@ impl Random {
         self.0.random_range(0..limit)
     }
 
-    fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
+    pub(super) fn pick<'a>(&mut self, choices: &[&'a str]) -> &'a str {
         choices.choose(&mut self.0).unwrap()
     }
 

@@ -19,7 +19,7 @@ use super::seeded;
 use crate::fragmentation::Appetite;
 
 /// The fast placer works in single precision.
-const TOLERANCE: f64 = 2e-4;
+pub(super) const TOLERANCE: f64 = 2e-4;
 
 #[derive(Clone)]
 struct Run {
@@ -49,6 +49,24 @@ fn holds(left: &str, operator: &str, right: &str, node: &Fingerprint) -> bool {
     Matcher::new(Operator::parse(operator).unwrap(), Some(right))
         .unwrap()
         .matches(value(left, node).as_deref())
+}
+
+/// `room` is CPU and memory as (asked, free, usable).
+pub(super) fn packing(algorithm: Algorithm, room: [[f64; 3]; 2]) -> f64 {
+    let emptiness = (room
+        .iter()
+        .map(|[asked, free, usable]| 10f64.powf((free - asked) / usable))
+        .sum::<f64>()
+        - 2.0)
+        / 18.0;
+    let [cpu, memory] = room.map(|[asked, free, usable]| (asked / usable, free / usable));
+    let cosine =
+        (cpu.0 * cpu.1 + memory.0 * memory.1) / (cpu.0.hypot(memory.0) * cpu.1.hypot(memory.1));
+    match algorithm {
+        Algorithm::Spread => emptiness,
+        Algorithm::Binpack if room.iter().all(|[_, free, usable]| free == usable) => 0.0,
+        Algorithm::Binpack => (1.0 - emptiness) * (0.03 + 0.97 * cosine.powi(16)),
+    }
 }
 
 impl Question<'_> {
@@ -168,20 +186,10 @@ impl Question<'_> {
 
     fn score(&self, node: &Fingerprint) -> Option<f64> {
         let room = self.room(node, |_| false)?;
-        let emptiness = (room
-            .iter()
-            .map(|[asked, free, usable]| 10f64.powf((free - asked) / usable))
-            .sum::<f64>()
-            - 2.0)
-            / 18.0;
-        let [cpu, memory] = room.map(|[asked, free, usable]| (asked / usable, free / usable));
-        let cosine =
-            (cpu.0 * cpu.1 + memory.0 * memory.1) / (cpu.0.hypot(memory.0) * cpu.1.hypot(memory.1));
-        let mut terms = vec![match self.state.scheduler_config().scheduler_algorithm {
-            Algorithm::Spread => emptiness,
-            Algorithm::Binpack if room.iter().all(|[_, free, usable]| free == usable) => 0.0,
-            Algorithm::Binpack => (1.0 - emptiness) * (0.03 + 0.97 * cosine.powi(16)),
-        }];
+        let mut terms = vec![packing(
+            self.state.scheduler_config().scheduler_algorithm,
+            room,
+        )];
         if self.state.scheduler_config().scheduler_algorithm == Algorithm::Binpack {
             terms[0] = self.beside_gpus(node, room, terms[0]).unwrap_or(terms[0]);
         }
