@@ -325,7 +325,7 @@ impl Planner {
     }
 
     fn plan_slice(&mut self, now: Timestamp) -> Option<Arc<Plan>> {
-        if self.ledger.queues.is_cluttered() {
+        if self.ledger.queues.needs_rebuilding() {
             self.rebuild_queues();
         }
         self.reservations.expire(&mut self.ledger);

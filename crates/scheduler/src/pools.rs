@@ -48,8 +48,11 @@ pub(crate) fn shape_in(state: &State, like: &Shape, index: u32, pool: &str) -> A
     let mhz_per_core = state.queues().settings.mhz_per_core;
     let size = Amounts::of_copy(shape.task_group(), &shape.demand, mhz_per_core);
     let kept = [Resource::CPU, Resource::MEMORY].map(|it| (it.clone(), shape.demand.get(&it)));
-    let counted = [Measure::Vcore, Measure::Gpu]
-        .map(|it| (it.resource(), size[it].try_into().unwrap_or(i64::MAX)));
+    let counted = [
+        (Resource::VCORE, Measure::Vcore),
+        (Resource::GPU, Measure::Gpu),
+    ]
+    .map(|(resource, it)| (resource, size[it].try_into().unwrap_or(i64::MAX)));
     shape.demand = kept.into_iter().chain(counted).collect();
     shape.filters = vec![in_pool];
     shape.cores.clear();

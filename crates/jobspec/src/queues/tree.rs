@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use muster_model::queue::{Acl, Limit, Partition, Queue, QueuePath, Quota, quantity};
+use muster_model::queue::{
+    Acl, Limit, MAX_EXTENDED_RESOURCES, Partition, Queue, QueuePath, Quota, quantity,
+};
 use muster_model::resources::Resource;
 
 use super::properties::properties;
@@ -31,7 +33,9 @@ const COUNTED: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
 
 fn uncounted(resource: &Resource) -> String {
     let (name, counted) = (resource.name(), COUNTED.join(", "));
-    format!("no job can ask for {name:?}; queues count {counted}")
+    format!(
+        "only pods can ask for {name:?}; queues count {counted} and at most {MAX_EXTENDED_RESOURCES} others"
+    )
 }
 
 pub(super) struct Tree<'a> {
@@ -210,6 +214,14 @@ impl Tree<'_> {
         for resource in read.keys() {
             if self.resources.insert(resource.clone()) && !COUNTED.contains(&resource.name()) {
                 self.warnings.push(node.warning(&uncounted(resource)));
+                let extended = self
+                    .resources
+                    .iter()
+                    .filter(|it| !COUNTED.contains(&it.name()));
+                if extended.count() > MAX_EXTENDED_RESOURCES {
+                    let message = "that is one too many, so some limits will not be kept";
+                    self.warnings.push(node.warning(message));
+                }
             }
         }
         if self.resources.len() > MAX_RESOURCES {

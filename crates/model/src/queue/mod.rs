@@ -26,6 +26,9 @@ use crate::scheduler_config::Algorithm;
 /// Serves every pool that no other partition lists.
 pub const DEFAULT_PARTITION: &str = "default";
 
+/// How many resources queues count beyond their own six, such as other vendors' devices.
+pub const MAX_EXTENDED_RESOURCES: usize = 4;
+
 /// A quantity for some resources. Unlike with `Resources`, zero and absent differ.
 pub type Quota = BTreeMap<Resource, i64>;
 

@@ -9,7 +9,7 @@ use muster_model::time::Timestamp;
 use super::why::because;
 use crate::guests::{App, Pool, Stage, Task, behind_victims};
 use crate::ledger::Run;
-use crate::queues::Amounts;
+use crate::queues::{Amounts, Names};
 use crate::{Planner, count_of};
 
 /// The most that an application's status lists of its tasks.
@@ -126,6 +126,7 @@ fn find(pool: &Pool, name: &str) -> Option<AppId> {
 fn report(pool: &Pool, app: &App) -> AppReport {
     let tasks = app.tasks.iter().map(|id| &pool.tasks[id]);
     let waiting = tasks.filter(|task| task.charge.is_none());
+    let names = Names::default();
     AppReport {
         id: app.told.name.clone(),
         pool: pool.name.clone(),
@@ -135,9 +136,9 @@ fn report(pool: &Pool, app: &App) -> AppReport {
         user: app.told.submitter.name().to_owned(),
         create_time: app.told.created,
         running: app.running,
-        used: app.used.to_quota(),
+        used: names.usage(app.used),
         waiting: count_of(app.tasks.len()).saturating_sub(app.running),
-        asks: (waiting.fold(Amounts::default(), |sum, it| sum + it.kind.size)).to_quota(),
+        asks: names.usage(waiting.fold(Amounts::default(), |sum, it| sum + it.kind.size)),
     }
 }
 

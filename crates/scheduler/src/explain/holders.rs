@@ -41,7 +41,7 @@ pub(super) fn holdings<'a>(
             app_pool: account.guest_pool().map(str::to_owned),
             queue: queues[account.leaf].path.clone(),
             runs,
-            holds: amounts.to_quota(),
+            holds: queues.names.usage(amounts),
             until,
         });
     each.collect()

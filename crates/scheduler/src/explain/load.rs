@@ -41,8 +41,8 @@ impl Planner {
                 pool: pool.to_owned(),
                 nodes,
                 nodes_taking_work: open,
-                capacity: capacity.to_quota(),
-                used: used.to_quota(),
+                capacity: ledger.queues.names.usage(capacity),
+                used: ledger.queues.names.usage(used),
             };
         pools.into_iter().map(load).collect()
     }

@@ -11,7 +11,7 @@ use super::holders::holdings;
 use super::run_report;
 use crate::Planner;
 use crate::count_of;
-use crate::queues::{Amounts, QueueId, Queues, to_quota};
+use crate::queues::{Amounts, QueueId, Queues};
 use crate::waiting::Obstacle;
 
 /// The most that a queue's status lists of pending gangs, of running jobs and of victims.
@@ -108,14 +108,19 @@ impl Planner {
                     .iter()
                     .map(|it| it.units * it.unit.copies())
                     .sum(),
-                asks: asks.fold(Amounts::default(), |sum, it| sum + it).to_quota(),
+                asks: queues
+                    .names
+                    .usage(asks.fold(Amounts::default(), |sum, it| sum + it)),
                 since: waiting.since,
                 reason: match &first.obstacle {
                     _ if first.hopeless_in.is_some() => {
                         "the present nodes could never fit it".to_owned()
                     }
                     Obstacle::Room => "no room".to_owned(),
-                    Obstacle::Rule(refusal) => refusal.describe(queues),
+                    Obstacle::Rule(stored) => {
+                        let present = queues.refusal(&first.unit.account, &first.need);
+                        present.as_ref().unwrap_or(stored).describe(queues)
+                    }
                     Obstacle::Reserved(job) => format!("room is reserved for {}", job.id()),
                 },
                 reserved: reservation.is_some(),
@@ -191,11 +196,11 @@ fn report(queues: &Queues, id: QueueId, waiting: &[u32]) -> QueueReport {
         leaf: !queue.config.is_parent,
         draining: queue.config.draining,
         created: queue.created,
-        guaranteed: to_quota(queue.guaranteed.set()),
-        max: to_quota(queue.max.set()),
-        used: queue.all.amounts.to_quota(),
-        entitlement: queue.entitlement.to_quota(),
-        demand: queue.demand().to_quota(),
+        guaranteed: queues.names.quota(queue.guaranteed.set()),
+        max: queues.names.quota(queue.max.set()),
+        used: queues.names.usage(queue.all.amounts),
+        entitlement: queues.names.usage(queue.entitlement),
+        demand: queues.names.usage(queue.demand()),
         running_jobs: queue.all.applications,
         waiting_jobs: waiting.get(id).copied().unwrap_or(0),
         decayed_usage: queue.properties.half_life.map(|_| queue.usage),

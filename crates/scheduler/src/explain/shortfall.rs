@@ -209,7 +209,7 @@ fn lack_on(need: &Need, slot: Slot, is_hopeless: bool, ledger: &Ledger) -> Findi
         let resource = &ledger.stock(dimension).resource;
         lacks.push(show(resource, missing));
         smaller.push((asked > missing).then(|| show(resource, asked - missing)));
-        measure = measure.or(Measure::of(resource));
+        measure = measure.or(ledger.queues.names.measure(resource));
     }
     match need.fit(ledger, slot) {
         Err(Lack::Devices) => {

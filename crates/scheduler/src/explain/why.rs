@@ -172,7 +172,7 @@ impl Planner {
         let runs = || self.ledger.all_runs().map(|(_, run)| run).filter(counts);
         let (path, needed) = (
             &queues[refusal.queue].path,
-            refusal.show(refusal.used + refusal.asked),
+            refusal.show(refusal.used + refusal.asked, queues),
         );
         let change = match &refusal.rule {
             Rule::Max => format!("raise the max of {path} to {needed}"),
@@ -197,7 +197,7 @@ impl Planner {
             (false, true) => format!("let one of the running jobs end, or {change}"),
             (false, false) => format!(
                 "free {} in {path}, or {change}",
-                refusal.show(refusal.excess())
+                refusal.show(refusal.excess(), queues)
             ),
         };
         let weight = |amounts: &Amounts| amounts[refusal.measure] as f64;
@@ -255,7 +255,7 @@ impl Planner {
             app_pool: it.unit.account.guest_pool().map(str::to_owned),
             queue: self.ledger.queues[it.unit.account.leaf].path.clone(),
             runs: 0,
-            holds: it.unit.size.to_quota(),
+            holds: self.ledger.queues.names.usage(it.unit.size),
             until: start
                 .zip(it.unit.duration())
                 .map(|(start, duration)| start + duration),

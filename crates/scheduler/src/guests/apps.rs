@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use muster_model::guest::{self, AppId, Decision};
-use muster_model::queue::{Membership, Ordering, QueuePath, quantity};
+use muster_model::queue::{Membership, Ordering, QueuePath};
 
 use super::{App, Desk};
 use crate::queues::Amounts;
@@ -131,7 +131,7 @@ impl Desk<'_> {
 
     fn objection_to_reserves(&mut self, id: AppId) -> Option<String> {
         let (app, queues) = (&self.pool.apps[&id], &mut self.ledger.queues);
-        let total = Amounts::of_guest(&app.told.reserves);
+        let total = Amounts::of_guest(&app.told.reserves, &queues.names);
         total.positive().next()?;
         let leaf = queues.leaf_of(&self.pool.name, &app.membership);
         if queues[leaf].properties.ordering == Some(Ordering::Fair) {
@@ -142,15 +142,10 @@ impl Desk<'_> {
         }
         queues.lineage(leaf).find_map(|id| {
             let (measure, max) = queues[id].max.set().find(|(it, max)| total[*it] > *max)?;
-            let resource = measure.resource();
-            let show =
-                |amount: i128| quantity::show(&resource, amount.try_into().unwrap_or(i64::MAX));
+            let [asked, max] = [total[measure], max].map(|it| queues.names.show(measure, it));
+            let path = &queues[id].path;
             Some(format!(
-                "its gang asks for {} {}, and {} has a max of {}",
-                show(total[measure]),
-                resource.name(),
-                queues[id].path,
-                show(max)
+                "its gang asks for {asked}, and {path} has a max of {max}"
             ))
         })
     }

@@ -11,7 +11,7 @@ use muster_model::rules::Shared;
 use super::Desk;
 use super::kind::template;
 use crate::Planner;
-use crate::queues::{Amounts, to_quota};
+use crate::queues::Amounts;
 use crate::shape::Shape;
 
 /// What users see in place of the applications' names.
@@ -21,7 +21,7 @@ impl Planner {
     /// `None` until the pool's listing is complete.
     pub fn checkpoint(&self, pool: &str) -> Option<Checkpoint> {
         let pool = (self.guests.iter()).find(|it| it.name == pool && it.is_listed())?;
-        let mut holdings = BTreeMap::new();
+        let (mut holdings, names) = (BTreeMap::new(), &self.ledger.queues.names);
         for app in pool.apps.values().filter(|app| app.running > 0) {
             let (queue, submitter) = (&app.membership.queue, &app.membership.submitter);
             let (_, used, applications) = holdings
@@ -34,7 +34,7 @@ impl Planner {
             .into_values()
             .map(|(membership, used, applications)| Holding {
                 membership: membership.clone(),
-                used: to_quota(used.positive()),
+                used: names.quota(used.positive()),
                 applications,
             });
         let slots = pool
@@ -43,7 +43,7 @@ impl Planner {
             .filter_map(|it| self.ledger.fleet.slot(*it));
         let each = slots.map(|slot| self.ledger.capacity(slot, &self.ledger.queues));
         Some(Checkpoint {
-            capacity: to_quota(each.fold(Amounts::default(), |sum, it| sum + it).positive()),
+            capacity: names.quota(each.fold(Amounts::default(), |sum, it| sum + it).positive()),
             holdings: holdings.collect(),
         })
     }

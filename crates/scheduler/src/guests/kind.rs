@@ -14,7 +14,7 @@ use muster_model::rules::Shared;
 use super::Pool;
 use super::nodes::nowhere_of;
 use crate::fleet::Filter;
-use crate::queues::Amounts;
+use crate::queues::{Amounts, Names};
 use crate::shape::Shape;
 
 /// Begins the namespace of each guest's key. No job's namespace may contain it.
@@ -39,6 +39,7 @@ pub(crate) struct Kind {
     pub(super) likeness: Likeness,
     pub(super) shape: Arc<Shape>,
     pub(super) template: Arc<Template>,
+    /// Without extended resources, whose measures may change.
     pub(crate) size: Amounts,
 }
 
@@ -156,7 +157,7 @@ impl Pool {
         }));
         let membership = app.map_or_else(Arc::default, |(_, it)| it.membership.clone());
         Kind {
-            size: Amounts::of_guest(request),
+            size: Amounts::of_guest(request, &Names::default()),
             template: template(&shape, key, membership),
             shape: Arc::new(shape),
             likeness,

@@ -107,7 +107,11 @@ impl Desk<'_> {
         let Some(line) = self.pool.lines.get_mut(key) else {
             return;
         };
-        line.shortage = attempt.as_ref().err().cloned();
+        let shortage = attempt.as_ref().err();
+        if line.shortage.as_ref() != shortage {
+            line.shortage = shortage.cloned();
+            line.waiting.values_mut().for_each(|notice| *notice = None);
+        }
         let (app, since) = (line.app, *line.since.get_or_insert(self.ledger.now));
         let Some(mut attempt) = attempt.ok().filter(|_| !self.pool.is_paused) else {
             return self.step_out(key);
@@ -272,7 +276,7 @@ impl Desk<'_> {
     /// What a queue must have room for before an application's first placeholder is placed.
     fn unreserved(&self, app: AppId, kind: &Kind) -> Option<Amounts> {
         let app = &self.pool.apps[&app];
-        let total = Amounts::of_guest(&app.told.reserves);
+        let total = Amounts::of_guest(&app.told.reserves, &self.ledger.queues.names);
         let is_first = kind.likeness.is_placeholder && app.running == 0;
         is_first.then(|| Amounts::from_fn(|it| total[it].max(kind.size[it])))
     }

@@ -23,7 +23,7 @@ use crate::census::Presence::{Exists, Occupies, Stays};
 use crate::fleet::{Fleet, Slot};
 use crate::fragmentation::Mix;
 use crate::guests::is_nowhere;
-use crate::queues::{Amounts, Queues};
+use crate::queues::{Amounts, Names, Queues};
 
 /// A resource's number. Others are interned as nodes and work name them.
 pub(crate) type Dimension = usize;
@@ -78,7 +78,7 @@ impl Ledger {
         let mut ledger = Self {
             fleet: Fleet::default(),
             census: Census::default(),
-            queues: Queues::new(state.queues().clone()),
+            queues: Queues::new(state.queues().clone(), &Names::default()),
             mix: Mix::default(),
             now: Timestamp::default(),
             fleet_revision: 0,
@@ -105,7 +105,7 @@ impl Ledger {
 
     /// The queues as they would be under another configuration, with no work waiting.
     pub(crate) fn queues_under(&self, config: Arc<QueueConfig>, state: &State) -> Queues {
-        let mut queues = Queues::new(config);
+        let mut queues = Queues::new(config, &self.queues.names);
         queues.restore_usage(state.usage());
         for (slot, node) in self.fleet.occupied() {
             queues.add_capacity(&node.fingerprint.pool, self.capacity(slot, &queues));
@@ -176,9 +176,10 @@ impl Ledger {
             }
             Some(traits) if !traits.cordoned && !is_nowhere(node) => {
                 let foreign = self.runs(slot).iter().filter(|it| it.account.is_foreign());
-                let left = foreign.fold(Amounts::of_guest(&node.fingerprint.total), |left, run| {
-                    left - Amounts::of_guest(&run.template.demand)
-                });
+                let left = foreign.fold(
+                    Amounts::of_guest(&node.fingerprint.total, &queues.names),
+                    |left, run| left - Amounts::of_guest(&run.template.demand, &queues.names),
+                );
                 Amounts::from_fn(|measure| left[measure].max(0))
             }
             _ => Amounts::default(),

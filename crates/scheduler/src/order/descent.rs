@@ -5,9 +5,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use muster_model::queue::QueuePath;
+use muster_model::resources::Resource;
 
 use super::turn::sortable;
-use crate::queues::{Measure, QueueId, Queues};
+use crate::queues::{QueueId, Queues};
 
 /// Lower goes first.
 type Rank = ([i64; 3], QueuePath);
@@ -109,7 +110,7 @@ fn rank(id: QueueId, parent: QueueId, priority: i32, queues: &Queues) -> Rank {
         .half_life
         .or(queue.properties.half_life)
     {
-        Some(_) => sortable(queue.usage / queue.share(Measure::Vcore) as f64),
+        Some(_) => sortable(queue.usage / queue.share(&Resource::VCORE) as f64),
         None => ratio,
     };
     let priority = -i64::from(priority);

@@ -333,7 +333,11 @@ impl Need {
     pub(crate) fn lacking(&self, ledger: &Ledger, slot: Slot) -> Each<bool> {
         let mut lacking = Each::default();
         for (dimension, ..) in self.missing(ledger, slot) {
-            if let Some(measure) = Measure::of(&ledger.stock(dimension).resource) {
+            if let Some(measure) = ledger
+                .queues
+                .names
+                .measure(&ledger.stock(dimension).resource)
+            {
                 lacking[measure] = true;
             }
         }

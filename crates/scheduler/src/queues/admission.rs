@@ -1,7 +1,6 @@
 //! The rules of queues that work has to keep in order to start.
 
 use muster_model::job::Job;
-use muster_model::queue::quantity;
 
 use super::{Account, Amounts, Measure, QueueId, Queues, Tally};
 
@@ -47,19 +46,18 @@ impl Refusal {
         self.queue != leaf && matches!(self.rule, Rule::Max | Rule::Static)
     }
 
-    pub(crate) fn show(&self, amount: i128) -> String {
-        let (resource, amount) = (
-            self.measure.resource(),
-            amount.try_into().unwrap_or(i64::MAX),
-        );
+    pub(crate) fn show(&self, amount: i128, queues: &Queues) -> String {
         match self.rule {
             Rule::Applications | Rule::HolderApplications(_) => amount.to_string(),
-            _ => format!("{} {}", quantity::show(&resource, amount), resource.name()),
+            _ => queues.names.show(self.measure, amount),
         }
     }
 
     pub(crate) fn describe(&self, queues: &Queues) -> String {
-        let (path, limit) = (&queues[self.queue].path, self.show(self.limit.max(0)));
+        let (path, limit) = (
+            &queues[self.queue].path,
+            self.show(self.limit.max(0), queues),
+        );
         let rule = match &self.rule {
             Rule::Applications => return format!("{path} runs its maxapplications of {limit}"),
             Rule::HolderApplications(holder) => {
@@ -75,7 +73,7 @@ impl Refusal {
             Rule::Controllers => format!("controllers are limited to {limit} in {path}"),
             Rule::Revocable => format!("revocable work is limited to {limit} in {path}"),
         };
-        let (used, asked) = (self.show(self.used), self.show(self.asked));
+        let (used, asked) = (self.show(self.used, queues), self.show(self.asked, queues));
         format!("{rule}; {used} is in use, and it asks for {asked}")
     }
 }
@@ -288,13 +286,13 @@ impl Queues {
     /// What a subtree never lends and does not use.
     fn unused_static(&self, id: QueueId) -> Amounts {
         let queue = &self[id];
+        let is_fixed =
+            |it| (self.names.resource(it)).is_some_and(|it| queue.config.fixed.contains(it));
         let children = queue.static_children.iter();
         let below = children.fold(Amounts::default(), |sum, it| sum + self.unused_static(*it));
-        Amounts::from_fn(
-            |measure| match queue.config.fixed.contains(&measure.resource()) {
-                true => below[measure].max(queue.assured[measure] - queue.all.amounts[measure]),
-                false => below[measure],
-            },
-        )
+        Amounts::from_fn(|measure| match is_fixed(measure) {
+            true => below[measure].max(queue.assured[measure] - queue.all.amounts[measure]),
+            false => below[measure],
+        })
     }
 }

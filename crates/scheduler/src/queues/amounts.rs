@@ -8,48 +8,10 @@ use muster_model::node::Fingerprint;
 use muster_model::queue::Quota;
 use muster_model::resources::{GPU_KIND, Resource, Resources};
 
+use super::{Measure, Names, Queues};
+
 const MEBIBYTE: i128 = 1 << 20;
 const MILLI: i128 = 1000;
-
-/// What queues count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Measure {
-    Vcore,
-    Memory,
-    Gpu,
-    Disk,
-    Slack,
-    Pods,
-}
-
-impl Measure {
-    pub(crate) const ALL: [Self; 6] = [
-        Self::Vcore,
-        Self::Memory,
-        Self::Gpu,
-        Self::Disk,
-        Self::Slack,
-        Self::Pods,
-    ];
-
-    pub(crate) fn resource(self) -> Resource {
-        match self {
-            Self::Vcore => Resource::VCORE,
-            Self::Memory => Resource::MEMORY,
-            Self::Gpu => Resource::GPU,
-            Self::Disk => Resource::DISK,
-            Self::Slack => Resource::SLACK,
-            Self::Pods => Resource::PODS,
-        }
-    }
-
-    /// What a node's resource counts as.
-    pub(crate) fn of(resource: &Resource) -> Option<Self> {
-        let mut all = Self::ALL.into_iter();
-        all.find(|it| it.resource() == *resource)
-            .or((*resource == Resource::CPU).then_some(Self::Vcore))
-    }
-}
 
 /// Something for each measure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,8 +32,8 @@ impl<T: Copy> Each<T> {
 }
 
 impl Bounds {
-    pub(crate) fn of(quota: &Quota) -> Self {
-        Self::from_fn(|measure| quota.get(&measure.resource()).copied().map(i128::from))
+    pub(crate) fn of(quota: &Quota, names: &Names) -> Self {
+        Self::from_fn(|measure| quota.get(names.resource(measure)?).copied().map(i128::from))
     }
 
     pub(crate) fn set(&self) -> impl Iterator<Item = (Measure, i128)> + use<> {
@@ -94,10 +56,10 @@ impl Amounts {
     }
 
     /// Guests and their nodes count in the queues' own units.
-    pub(crate) fn of_guest(amounts: &Resources) -> Self {
+    pub(crate) fn of_guest(amounts: &Resources, names: &Names) -> Self {
         let mut sum = Self::default();
         for (resource, amount) in amounts.iter() {
-            if let Some(measure) = Measure::of(resource) {
+            if let Some(measure) = names.measure(resource) {
                 sum[measure] += i128::from(amount.max(0));
             }
         }
@@ -108,12 +70,12 @@ impl Amounts {
     pub(crate) fn of_shape(
         (group, demand): (&TaskGroup, &Resources),
         guest: Option<&Guest>,
-        mhz_per_core: i64,
+        queues: &Queues,
     ) -> Self {
         match guest {
-            None => Self::of_copy(group, demand, mhz_per_core),
+            None => Self::of_copy(group, demand, queues.settings().mhz_per_core),
             Some(Guest { app: None, .. }) => Self::default(),
-            Some(guest) => Self::of_guest(&guest.request),
+            Some(guest) => Self::of_guest(&guest.request, &queues.names),
         }
     }
 
@@ -144,8 +106,9 @@ impl Amounts {
         Self::from_fn(|measure| match measure {
             Measure::Vcore => cores(&Resource::CPU),
             Measure::Slack => cores(&Resource::SLACK),
-            Measure::Memory | Measure::Disk => i128::from(amount(&measure.resource())) * MEBIBYTE,
-            Measure::Gpu | Measure::Pods => 0,
+            Measure::Memory => i128::from(amount(&Resource::MEMORY)) * MEBIBYTE,
+            Measure::Disk => i128::from(amount(&Resource::DISK)) * MEBIBYTE,
+            _ => 0,
         })
     }
 
@@ -165,16 +128,6 @@ impl Amounts {
         let counts = size.positive().map(|(it, amount)| self[it].max(0) / amount);
         counts.min().unwrap_or(i128::MAX)
     }
-
-    /// Leaves out the count of runs, which is of interest only where a queue limits it.
-    pub(crate) fn to_quota(self) -> Quota {
-        to_quota(self.positive().filter(|(it, _)| *it != Measure::Pods))
-    }
-}
-
-pub(crate) fn to_quota(amounts: impl Iterator<Item = (Measure, i128)>) -> Quota {
-    let each = amounts.map(|(it, amount)| (it.resource(), amount.try_into().unwrap_or(i64::MAX)));
-    each.collect()
 }
 
 impl<T> Index<Measure> for Each<T> {

@@ -107,21 +107,21 @@ impl Queues {
             true => self.roots[self.config.partition_of(job.pool())],
             false => self.leaf_of(job.pool(), membership),
         };
+        let names = &self.names;
         let limits = self.lineage(leaf).flat_map(|queue| {
             let binding = Limit::binding(&self[queue].config.limits, &membership.submitter);
             binding.into_iter().map(move |(limit, holder)| Binding {
                 queue,
                 holder,
-                max: Bounds::of(&limit.max),
+                max: Bounds::of(&limit.max, names),
                 max_applications: limit.max_applications,
             })
         });
-        let mhz_per_core = self.settings().mhz_per_core;
         let copy = (template.task_group(), &template.demand);
         let account = Arc::new(Account {
             key: template.key.clone(),
             leaf,
-            size: Amounts::of_shape(copy, template.guest.as_deref(), mhz_per_core),
+            size: Amounts::of_shape(copy, template.guest.as_deref(), self),
             is_gang: job.is_gang(),
             job: job.clone(),
             guest: template.guest.clone(),

@@ -118,7 +118,8 @@ impl Queues {
         let kept = leaf.kept() - lost;
         let gives_way = |(measure, amount): (Measure, i128)| {
             let entitlement = leaf.entitlement[measure];
-            let claimed_at = run.template.claimed_at.get(&measure.resource());
+            let claimed_at =
+                (self.names.resource(measure)).and_then(|it| run.template.claimed_at.get(it));
             let is_immune = claimed_at.is_some_and(|then| entitlement >= i128::from(*then));
             lacking[measure]
                 && kept[measure] > entitlement

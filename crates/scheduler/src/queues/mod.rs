@@ -4,6 +4,7 @@ mod admission;
 mod amounts;
 mod books;
 mod laws;
+mod measures;
 mod periodic;
 
 use std::sync::Arc;
@@ -14,12 +15,14 @@ use muster_model::id::JobKey;
 use muster_model::queue::{
     self as model, Membership, Ordering, Properties, QueueConfig, QueuePath, Settings,
 };
+use muster_model::resources::Resource;
 use muster_state::Usage;
 
 pub(crate) use self::admission::{Refusal, Rule, needs_admission};
-pub(crate) use self::amounts::{Amounts, Bounds, Each, Measure, to_quota};
+pub(crate) use self::amounts::{Amounts, Bounds, Each};
 pub(crate) use self::books::{Account, JobBook, Tally};
 pub(crate) use self::laws::{Losses, Standing};
+pub(crate) use self::measures::{Measure, Names};
 use crate::entitlement::{Terms, entitle};
 
 /// A queue's number. Parents come before their children.
@@ -83,14 +86,17 @@ impl Queue {
         self.all.applications == 0 && self.pending == Amounts::default()
     }
 
-    pub(crate) fn share(&self, measure: Measure) -> i64 {
-        let own = self.config.share.get(&measure.resource()).copied();
+    pub(crate) fn share(&self, resource: &Resource) -> i64 {
+        let own = self.config.share.get(resource).copied();
         own.or(self.config.base_share).unwrap_or(1)
     }
 }
 
 pub(crate) struct Queues {
     pub(crate) config: Arc<QueueConfig>,
+    pub(crate) names: Names,
+    /// A resource has been given a measure, which the books do not yet count.
+    has_new_names: bool,
     queues: Vec<Queue>,
     /// These three are by partition.
     ids: Vec<HashMap<QueuePath, QueueId>>,
@@ -114,10 +120,12 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(crate) fn new(config: Arc<QueueConfig>) -> Self {
+    pub(crate) fn new(config: Arc<QueueConfig>, earlier: &Names) -> Self {
         let partitions = config.partitions.len();
         let mut queues = Self {
             config: config.clone(),
+            names: Names::of(&config, earlier),
+            has_new_names: false,
             queues: Vec::new(),
             ids: vec![HashMap::default(); partitions],
             roots: Vec::new(),
@@ -211,8 +219,8 @@ impl Queues {
             children: Vec::new(),
             properties: config.properties.under(&inherited.unwrap_or_default()),
             created: written.is_none(),
-            guaranteed: Bounds::of(&config.guaranteed),
-            max: Bounds::of(&config.max),
+            guaranteed: Bounds::of(&config.guaranteed, &self.names),
+            max: Bounds::of(&config.max, &self.names),
             config,
             static_children: Vec::new(),
             all: Tally::default(),
@@ -250,7 +258,9 @@ impl Queues {
         if config == queue.config {
             return false;
         }
-        (queue.guaranteed, queue.max) = (Bounds::of(&config.guaranteed), Bounds::of(&config.max));
+        self.has_new_names |= (self.names).adopt(config.max.keys().chain(config.guaranteed.keys()));
+        queue.guaranteed = Bounds::of(&config.guaranteed, &self.names);
+        queue.max = Bounds::of(&config.max, &self.names);
         queue.config = config;
         self.outdated_for = Some(usize::MAX);
         true
@@ -276,9 +286,10 @@ impl Queues {
         }
     }
 
-    /// Whether it is worth building the trees anew, to be rid of created leaves that have no work.
-    pub(crate) fn is_cluttered(&self) -> bool {
-        self.created > MAX_IDLE_CREATED + 2 * self.jobs.len()
+    /// Whether to build the trees anew: to count another resource, or to be rid of created leaves that
+    /// have no work.
+    pub(crate) fn needs_rebuilding(&self) -> bool {
+        self.has_new_names || self.created > MAX_IDLE_CREATED + 2 * self.jobs.len()
     }
 
     pub(crate) fn take_touched(&mut self) -> (Vec<QueueId>, Vec<JobKey>) {
@@ -315,8 +326,8 @@ impl Queues {
             return;
         }
         let unsigned = |amount: i128| u64::try_from(amount.max(0)).unwrap_or(u64::MAX);
-        for measure in Measure::ALL {
-            let (resource, mut is_bounded) = (measure.resource(), false);
+        for (measure, resource) in self.names.iter() {
+            let mut is_bounded = false;
             let terms = self.queues.iter().map(|queue| {
                 let is_gone = queue.created && queue.is_idle();
                 is_bounded |= queue.guaranteed[measure].or(queue.max[measure]).is_some();
@@ -328,8 +339,8 @@ impl Queues {
                     } else {
                         queue.max[measure].map(unsigned)
                     },
-                    share: queue.share(measure).unsigned_abs(),
-                    is_static: queue.config.fixed.contains(&resource),
+                    share: queue.share(resource).unsigned_abs(),
+                    is_static: queue.config.fixed.contains(resource),
                     demand: unsigned(
                         queue.all.amounts[measure] - queue.stopping[measure]
                             + queue.pending[measure],

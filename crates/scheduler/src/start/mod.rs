@@ -207,7 +207,7 @@ impl Starter {
     fn claiming(&self, template: &Template, queues: &Queues) -> Arc<Template> {
         let entitlement = queues[self.leaf].entitlement;
         Arc::new(Template {
-            claimed_at: crate::queues::to_quota(entitlement.positive()),
+            claimed_at: queues.names.quota(entitlement.positive()),
             ..template.clone()
         })
     }

@@ -154,9 +154,9 @@ impl Starter {
 
     fn bid(&self, mut asks: Vec<Ask>, ledger: &mut Ledger) -> Option<Bid> {
         asks.sort_by_cached_key(|ask| {
-            let (shape, settings) = (&ask.shape, ledger.queues.settings());
+            let shape = &ask.shape;
             let copy = (shape.task_group(), &shape.demand);
-            let size = Amounts::of_shape(copy, shape.guest.as_deref(), settings.mhz_per_core);
+            let size = Amounts::of_shape(copy, shape.guest.as_deref(), &ledger.queues);
             let size = size.dominant(ledger.queues.capacity(self.leaf)).to_bits();
             (
                 ledger.fleet.feasible(&shape.filters).slots.count_ones(..),
