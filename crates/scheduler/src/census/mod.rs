@@ -95,7 +95,7 @@ impl Census {
         }
     }
 
-    /// Whether, since the last call, runs have come or gone that some affinity or spread counts.
+    /// Whether, since the last call, runs have come or gone that others' rules may call for.
     /// That can open a node although no room was freed. Trials that were undone are no news.
     pub(crate) fn take_news(&mut self) -> bool {
         let digest = (self.pools.iter()).fold(0u64, |sum, it| sum.wrapping_add(it.1.digest));

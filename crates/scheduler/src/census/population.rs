@@ -12,7 +12,7 @@ use super::domains::{Division, Domains};
 use super::rulebook::Rulebook;
 use super::sieve::{self, Mark, Sieve};
 use super::table::Table;
-use super::tally::{Counted, Tally};
+use super::tally::{self, Counted, Tally};
 use super::volumes::Volumes;
 use crate::fleet::Slot;
 
@@ -55,10 +55,12 @@ pub(super) struct Population {
     pub(super) tallies: Table<(Counted, usize), Tally>,
     pub(super) subjects: Table<Shared<Profile>, Subject>,
     pub(super) exclusive: HashMap<String, u32>,
+    /// A digest of where each volume's users are. Beside one, even a node over its limit will do.
+    pub(super) users: HashMap<Attachment, u64>,
     pub(super) volumes: Volumes,
     /// Counts the changes to nodes.
     pub(super) node_revision: u64,
-    /// Of the changes to the tallies that affinities and spreads read.
+    /// Of the changes to `users`, and to the tallies that affinities and spreads read.
     pub(super) digest: u64,
     of_peers: Sieve,
     of_holders: Sieve,
@@ -119,6 +121,12 @@ impl Population {
             (storage.exclusive.iter()).for_each(|it| add(&mut self.exclusive, it, occupies));
             if exists != 0 {
                 self.volumes.count(&storage.open, slot, exists);
+                for volume in &storage.attachments {
+                    let step = tally::step((volume, slot), exists);
+                    self.digest = self.digest.wrapping_add(step);
+                    let digest = self.users.remove(volume).unwrap_or(0).wrapping_add(step);
+                    (self.users).extend((digest != 0).then(|| (volume.clone(), digest)));
+                }
             }
         }
     }

@@ -323,9 +323,12 @@ impl<'a> Rules<'a> {
         digest.finish()
     }
 
-    /// A digest of all that decides whether a node breaks a rule, but for its ports and attachments.
+    /// A digest of all that decides whether a node breaks a rule, but for its own runs ending.
     pub(crate) fn revision(self) -> u64 {
         let mut digest = self.digest_of_storage();
+        for volume in (self.book.profile.storage.iter()).flat_map(|it| &it.attachments) {
+            self.population.users.get(volume).hash(&mut digest);
+        }
         for number in self.hard_tallies() {
             (self.tally(number).0.digest, self.population.node_revision).hash(&mut digest);
         }

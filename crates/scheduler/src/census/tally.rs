@@ -1,7 +1,7 @@
 //! How many of some runs each domain has.
 
 use std::collections::BTreeMap;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
@@ -67,8 +67,12 @@ impl Tally {
             self.counts.insert(domain, after);
             *self.histogram.entry(after).or_default() += 1;
         }
-        let step = FixedState::default().hash_one(domain);
-        let steps = i64::from(change).cast_unsigned();
-        self.digest = self.digest.wrapping_add(step.wrapping_mul(steps));
+        self.digest = self.digest.wrapping_add(step(domain, change));
     }
+}
+
+/// What a change to one count adds to a digest. The opposite change takes it away again.
+pub(super) fn step(counted: impl Hash, change: i32) -> u64 {
+    let one = FixedState::default().hash_one(counted);
+    one.wrapping_mul(i64::from(change).cast_unsigned())
 }

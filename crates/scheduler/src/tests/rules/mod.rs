@@ -164,8 +164,8 @@ impl Twin {
     fn settle(&mut self) {
         self.decide().into_iter().for_each(|it| self.check(it));
         for id in &self.waiting {
-            let best = self.picture.best(&self.tasks[id].shape);
-            assert_eq!(best, None, "{id:?} waits although it has a node");
+            let shape = &self.tasks[id].shape;
+            assert_eq!(self.picture.best(shape), None, "{shape:?} still waits");
         }
     }
 
