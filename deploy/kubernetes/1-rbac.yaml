@@ -30,7 +30,7 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [persistentvolumes, persistentvolumeclaims]
-    verbs: [get, list, watch, patch]
+    verbs: [list, watch, patch]
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses, csinodes]
     verbs: [list, watch]

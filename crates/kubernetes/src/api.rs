@@ -1,6 +1,5 @@
 //! Requests to the API server, over connections that are kept alive.
 
-use std::error::Error as _;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -165,15 +164,10 @@ impl Api {
             return Ok(body);
         }
         if head.status == StatusCode::UNAUTHORIZED {
-            self.reload().await;
+            *self.client.lock().await = None;
         }
         let body = collect(body).await?;
         Err(ApiError::refusal(head.status.as_u16(), &body))
-    }
-
-    /// Has the next request read the credentials again.
-    pub(crate) async fn reload(&self) {
-        *self.client.lock().await = None;
     }
 
     async fn client(&self) -> Result<Client, ApiError> {
@@ -193,9 +187,10 @@ async fn collect(body: Body) -> Result<Bytes, ApiError> {
     Ok(whole.map_err(ApiError::unanswered)?.to_bytes())
 }
 
-async fn configuration(settings: &Settings) -> Result<Config, BoxError> {
+pub(crate) async fn configuration(settings: &Settings) -> Result<Config, BoxError> {
     let Some(path) = &settings.kubeconfig else {
-        return Ok(Config::incluster()?);
+        let outside = |why| format!("there is no kubeconfig, and muster is in no pod: {why}");
+        return Ok(Config::incluster().map_err(outside)?);
     };
     // The parser's own words quote the file, which holds secrets.
     let file = Kubeconfig::read_from(path).map_err(|error| match error {

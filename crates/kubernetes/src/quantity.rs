@@ -3,7 +3,7 @@
 use std::fmt;
 
 use muster_model::queue::quantity::resource;
-use muster_model::resources::Resource;
+use muster_model::resources::{Resource, Resources};
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, MapAccess, Visitor};
 
@@ -122,6 +122,12 @@ impl Amounts {
             position
         });
         &mut self.0[position].1
+    }
+}
+
+impl From<&Amounts> for Resources {
+    fn from(amounts: &Amounts) -> Self {
+        amounts.0.iter().cloned().collect()
     }
 }
 

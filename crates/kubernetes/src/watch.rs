@@ -17,7 +17,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(90);
 const MAX_LINE_BYTES: usize = 64 << 20;
 /// The least time between two attempts to watch. It doubles while listing fails.
 const MIN_PAUSE: Duration = Duration::from_millis(200);
-const MAX_PAUSE: Duration = Duration::from_secs(5);
+const MAX_PAUSE: Duration = Duration::from_secs(3);
 /// How soon a kind that the cluster does not have is looked for again.
 const ABSENT_PAUSE: Duration = Duration::from_secs(5);
 

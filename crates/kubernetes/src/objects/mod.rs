@@ -15,8 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub(crate) use self::node::{Node, Taint};
-pub(crate) use self::pod::{Condition, Container, ContainerStatus, Pod, PodClaim};
-pub(crate) use self::policy::{Budget, ConfigMap, Namespace, PodGroup, PriorityClass};
+pub(crate) use self::pod::{Container, ContainerStatus, Pod, PodClaim};
+pub(crate) use self::policy::{
+    Budget, ConfigMap, Namespace, PodGroup, PodGroupSpec, PriorityClass,
+};
 pub(crate) use self::template::{HostPort, Template};
 
 /// Annotations, or a ConfigMap's entries.

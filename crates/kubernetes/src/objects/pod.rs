@@ -67,7 +67,6 @@ pub(crate) struct Spec {
     pub(crate) resource_claims: Vec<IgnoredAny>,
     pub(crate) volumes: Vec<Volume>,
     pub(crate) image_pull_secrets: Option<Raw>,
-    pub(crate) active_deadline_seconds: Option<i64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -124,7 +123,6 @@ struct ClaimSource {
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Status {
     pub(crate) phase: String,
-    pub(crate) reason: String,
     pub(crate) conditions: Vec<Condition>,
     pub(crate) container_statuses: Vec<ContainerStatus>,
     pub(crate) init_container_statuses: Vec<ContainerStatus>,

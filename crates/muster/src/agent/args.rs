@@ -84,7 +84,9 @@ impl Args {
             config::read(path, &mut settings)?;
         }
         self.override_in(&mut settings)?;
-        settings.check()
+        let settings = settings.check()?;
+        settings.check_credentials()?;
+        Ok(settings)
     }
 
     fn override_in(self, settings: &mut Settings) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
 
+mod kubernetes;
 mod plugins;
 mod rules;
 mod security;
@@ -107,6 +108,12 @@ impl Walk<'_> {
             }
             None => match unused::judge(path, field) {
                 Some(outcome) => outcome,
+                None if path == kubernetes::BLOCK => {
+                    match kubernetes::declare(self.settings, label) {
+                        Ok(_) => return self.block(&entry.node, &format!("{path}."), label),
+                        Err(problem) => Err(problem),
+                    }
+                }
                 None => return self.block(&entry.node, &format!("{path}."), label),
             },
         };
@@ -233,6 +240,10 @@ mod tests {
             ("server { retry_join = [\"provider=aws\"] }", "discovery"),
             ("advertise { rpc = \"0.0.0.0\" }", "advertise.rpc: "),
             ("client { min_dynamic_port = 40000 }", "min_dynamic_port"),
+            ("kubernetes \"a/b\" {}", "kubernetes.a/b: must be up to"),
+            ("kubernetes \"default\" {}", "muster's own nodes"),
+            ("kubernetes \"k\" { kubeconfg = \"\" }", "\"kubeconfig\"?"),
+            ("kubernetes \"k\" { namespace = \"a/b\" }", "k.namespace: "),
         ] {
             assert!(complaint(text).contains(expected), "{}", complaint(text));
         }

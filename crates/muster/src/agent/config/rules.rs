@@ -203,12 +203,16 @@ fn variables_keys(settings: &mut Settings, field: Field<'_>) -> Outcome {
     Ok(())
 }
 
+fn all() -> impl Iterator<Item = &'static (&'static str, Rule)> {
+    RULES.iter().chain(super::kubernetes::RULES)
+}
+
 pub(super) fn paths() -> impl Iterator<Item = &'static str> {
-    RULES.iter().map(|(path, _)| *path)
+    all().map(|(path, _)| *path)
 }
 
 pub(super) fn find(path: &str) -> Option<Rule> {
-    RULES.iter().find(|rule| rule.0 == path).map(|rule| rule.1)
+    all().find(|rule| rule.0 == path).map(|rule| rule.1)
 }
 
 fn log_level(settings: &mut Settings, field: Field<'_>) -> Outcome {
@@ -285,13 +289,19 @@ fn pool(settings: &mut Settings, field: Field<'_>) -> Outcome {
     let Some(name) = field.optional::<String>()? else {
         return Ok(());
     };
+    check_pool_name(&name)?;
+    settings.node.pool = name;
+    Ok(())
+}
+
+pub(super) fn check_pool_name(name: &str) -> Outcome {
     let allowed = |each: char| each.is_ascii_alphanumeric() || "-_".contains(each);
-    if name == ALL_POOLS || name.len() > MAX_POOL_NAME || !name.chars().all(allowed) {
+    let fits = (1..=MAX_POOL_NAME).contains(&name.len());
+    if name == ALL_POOLS || !fits || !name.chars().all(allowed) {
         return invalid(format!(
             "must be up to {MAX_POOL_NAME} letters, digits, `-` and `_`, and not {ALL_POOLS:?}"
         ));
     }
-    settings.node.pool = name;
     Ok(())
 }
 

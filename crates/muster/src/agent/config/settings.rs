@@ -55,6 +55,7 @@ pub(crate) struct Settings {
     pub(crate) security: Security,
     pub(crate) log_level: LevelFilter,
     pub(crate) logs_json: bool,
+    pub(super) kubernetes: BTreeMap<String, muster_kubernetes::Settings>,
     pub(super) streams_events: bool,
     pub(super) bootstrap_expect: Option<usize>,
     pub(super) also_denied_variables: Vec<String>,
@@ -86,6 +87,7 @@ impl Default for Settings {
             security: Security::default(),
             log_level: LevelFilter::INFO,
             logs_json: false,
+            kubernetes: BTreeMap::new(),
             streams_events: true,
             bootstrap_expect: None,
             also_denied_variables: Vec::new(),
@@ -153,6 +155,7 @@ impl Settings {
         self.server.rpc_address = self.address_of(&self.rpc);
         self.server.serf_address = self.address_of(&self.serf);
         self.settle_servers()?;
+        self.settle_kubernetes()?;
         if !self.streams_events {
             self.server.event_buffer_size = 0;
         }

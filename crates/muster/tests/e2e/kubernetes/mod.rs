@@ -1,8 +1,11 @@
 //! muster as the scheduler of a real API server, with only the rights that `deploy/kubernetes` gives.
 
-// Until the parts are joined.
-#![allow(dead_code)]
-
 mod basics;
+mod binding;
+mod config_map;
+mod gangs;
+mod gate;
 mod plane;
+mod recovery;
+mod relay;
 mod scene;

@@ -16,6 +16,9 @@ use crate::shell::{Run, muster};
 
 pub(crate) const NODES: &str = "/api/v1/nodes";
 pub(crate) const CONFIG_MAPS: &str = "/api/v1/namespaces/muster/configmaps";
+/// The API groups and versions of the two kinds of PodGroup.
+pub(crate) const PLUGIN_GROUPS: &str = "scheduling.x-k8s.io/v1alpha1";
+pub(crate) const VOLCANO_GROUPS: &str = "scheduling.volcano.sh/v1beta1";
 /// The name of the pool.
 pub(crate) const POOL: &str = "k8s";
 
@@ -127,7 +130,8 @@ impl Scene {
         let file = self.scratch("queues.yaml");
         fs::write(&file, tree(children)).unwrap();
         let line = format!("queue apply {}", file.display());
-        until(|| ask(agent, &line).stderr, "");
+        let complaint = |run: Run| (run.code != Some(0)).then_some(run.stderr);
+        until(|| complaint(ask(agent, &line)), None);
     }
 
     #[track_caller]
@@ -194,6 +198,33 @@ impl Scene {
         until(|| lacking(self.events(pod), part), None);
     }
 
+    /// Plays another scheduler.
+    #[track_caller]
+    pub(crate) fn bind(&self, pod: &str, node: &str) {
+        let binding = json!({"metadata": {"name": pod}, "target": {"name": node}});
+        self.create(&format!("{}/binding", self.path(pod)), &binding);
+    }
+
+    /// Installs its kind first, if need be. A running muster takes five seconds to notice that.
+    #[track_caller]
+    pub(crate) fn add_pod_group(&self, api: &str, name: &str, spec: Value) {
+        let (group, version) = api.split_once('/').unwrap();
+        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let definition = json!({
+            "metadata": {"name": format!("podgroups.{group}"),
+                "annotations": {"api-approved.kubernetes.io": "unapproved"}},
+            "spec": {"group": group, "scope": "Namespaced",
+                "names": {"plural": "podgroups", "kind": "PodGroup"},
+                "versions": [{"name": version, "served": true, "storage": true,
+                    "schema": {"openAPIV3Schema": schema}}]}});
+        let definitions = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        let (status, answer) = self.call("POST", definitions, &definition);
+        assert!(matches!(status, 201 | 409), "{answer}");
+        let object = json!({"apiVersion": api, "kind": "PodGroup", "metadata": {"name": name}, "spec": spec});
+        let path = format!("/apis/{api}/namespaces/{}/podgroups", self.namespace);
+        until(|| self.call("POST", &path, &object).0, 201);
+    }
+
     /// Plays the kubelet.
     #[track_caller]
     pub(crate) fn set_phase(&self, pod: &str, phase: &str) {
@@ -202,7 +233,7 @@ impl Scene {
     }
 }
 
-pub(crate) struct Process(Child);
+pub(crate) struct Process(pub(crate) Child);
 
 impl Drop for Process {
     fn drop(&mut self) {
@@ -221,6 +252,29 @@ pub(crate) fn ask(agent: &Agent, line: &str) -> Run {
     let mut command = muster(line);
     command.env("MUSTER_ADDR", &agent.address);
     Run::of(command, "")
+}
+
+/// What a queue is charged.
+pub(crate) fn cores_used(agent: &Agent, queue: &str) -> f64 {
+    let all = agent.get("/v1/queues");
+    let found = (all.as_array().into_iter().flatten()).find(|it| it["Name"] == queue);
+    found.map_or(f64::NAN, |it| {
+        it["Used"]["vcore"].as_f64().unwrap_or(0.0) / 1000.0
+    })
+}
+
+/// Each application's id and state, in order.
+pub(crate) fn apps(agent: &Agent) -> Vec<String> {
+    let all = agent.get("/v1/apps");
+    let show = |it: &Value| format!("{} {}", text(&it["ID"]), text(&it["State"]));
+    let mut all: Vec<_> = all.as_array().into_iter().flatten().map(show).collect();
+    all.sort();
+    all
+}
+
+/// What makes a pod one of this application, for [`pod`] to merge.
+pub(crate) fn app(id: &str) -> Value {
+    json!({"metadata": {"labels": {"applicationId": id}}})
 }
 
 /// A queue file whose root has these children, given as a YAML list on one line.

@@ -1,0 +1,14 @@
+# A server for deploy/kubernetes:  docker build -t muster:0.1.0 .
+ARG BUILDER=rust:1.95-bookworm
+ARG BASE=debian:bookworm-slim
+
+FROM ${BUILDER} AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked --bin muster
+
+FROM ${BASE}
+COPY --from=build /src/target/release/muster /usr/local/bin/muster
+RUN install -d -o 65532 -g 65532 /var/lib/muster
+USER 65532:65532
+ENTRYPOINT ["muster"]

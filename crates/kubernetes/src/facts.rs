@@ -1,0 +1,145 @@
+//! The little that is kept of a pod.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use foldhash::fast::FixedState;
+use muster_model::rules::{Interner, Shared};
+use muster_model::time::Timestamp;
+
+use crate::Settings;
+use crate::metadata::{GANG_ABANDONED, Intent};
+use crate::objects::{Pod, PodClaim, Template};
+
+/// Names one pod, and no later one of the same name.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct PodId {
+    pub(crate) namespace: Arc<str>,
+    pub(crate) name: Arc<str>,
+    pub(crate) uid: Arc<str>,
+}
+
+impl PodId {
+    pub(crate) fn path(&self) -> String {
+        format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
+    }
+}
+
+/// All that bears on scheduling. Most changes to a pod leave it as it is.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Facts {
+    pub(crate) pod: Arc<PodId>,
+    pub(crate) created: Timestamp,
+    pub(crate) template: Shared<Template>,
+    /// `None` for a foreign pod.
+    pub(crate) intent: Option<Shared<Intent>>,
+    pub(crate) claims: Vec<PodClaim>,
+    pub(crate) node: Option<Arc<str>>,
+    /// Set once it has been deleted: when its grace period is over.
+    pub(crate) ends: Option<Timestamp>,
+    pub(crate) phase: Phase,
+    pub(crate) has_own_gate: bool,
+    /// The first of any other scheduling gates.
+    pub(crate) other_gate: Option<Box<str>>,
+    pub(crate) gang_was_abandoned: bool,
+    pub(crate) placeholder: Option<Box<PlaceholderFacts>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Live,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct PlaceholderFacts {
+    /// The uid of the application's first pod.
+    pub(crate) owner: Option<String>,
+    pub(crate) bound_at: Option<Timestamp>,
+}
+
+/// Stands for the reason and message of a `PodScheduled` condition that is false.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ConditionHash(u64);
+
+impl ConditionHash {
+    pub(crate) fn of(reason: &str, message: &str) -> Self {
+        Self(FixedState::default().hash_one((reason, message)))
+    }
+}
+
+/// A pod at one of its versions.
+pub(crate) struct Sighting {
+    pub(crate) facts: Facts,
+    pub(crate) version: Box<str>,
+    pub(crate) condition: Option<ConditionHash>,
+}
+
+pub(crate) struct PodReader {
+    settings: Arc<Settings>,
+    templates: Interner<Template>,
+    intents: Interner<Intent>,
+    last_namespace: Arc<str>,
+}
+
+impl PodReader {
+    pub(crate) fn new(settings: Arc<Settings>) -> Self {
+        Self {
+            settings,
+            templates: Interner::default(),
+            intents: Interner::default(),
+            last_namespace: Arc::default(),
+        }
+    }
+
+    pub(crate) fn read(&mut self, pod: Pod) -> Sighting {
+        let (meta, spec) = (&pod.metadata, &pod.spec);
+        if *self.last_namespace != meta.namespace {
+            self.last_namespace = meta.namespace.as_str().into();
+        }
+        let intent = Intent::of(&pod, &self.settings).map(|it| self.intents.share(it));
+        let scheduled = pod.condition("PodScheduled");
+        let is_placeholder = intent.as_ref().is_some_and(|it| it.is_placeholder);
+        let placeholder = is_placeholder.then(|| {
+            let owner = meta.owner_references.iter().find(|it| it.kind == "Pod");
+            let bound = scheduled.filter(|it| it.status == "True");
+            Box::new(PlaceholderFacts {
+                owner: owner.map(|it| it.uid.clone()),
+                bound_at: bound.and_then(|it| it.last_transition_time).map(instant),
+            })
+        });
+        let mut gates = spec.scheduling_gates.iter().map(|it| it.name.as_str());
+        let own_gate = self.settings.gate.as_str();
+        Sighting {
+            version: meta.resource_version.as_str().into(),
+            condition: scheduled.map(|it| ConditionHash::of(&it.reason, &it.message)),
+            facts: Facts {
+                pod: Arc::new(PodId {
+                    namespace: self.last_namespace.clone(),
+                    name: meta.name.as_str().into(),
+                    uid: meta.uid.as_str().into(),
+                }),
+                created: meta.creation_timestamp.map(instant).unwrap_or_default(),
+                intent,
+                claims: pod.claims(),
+                node: (!spec.node_name.is_empty()).then(|| spec.node_name.as_str().into()),
+                ends: meta.deletion_timestamp.map(instant),
+                phase: match pod.status.phase.as_str() {
+                    "Succeeded" => Phase::Succeeded,
+                    "Failed" => Phase::Failed,
+                    _ => Phase::Live,
+                },
+                has_own_gate: gates.clone().any(|it| it == own_gate),
+                other_gate: gates.find(|it| *it != own_gate).map(Box::from),
+                gang_was_abandoned: pod.condition(GANG_ABANDONED).is_some(),
+                placeholder,
+                template: self.templates.share(pod.into()),
+            },
+        }
+    }
+}
+
+fn instant(time: k8s_openapi::jiff::Timestamp) -> Timestamp {
+    Timestamp(time.as_second().saturating_mul(1_000_000_000))
+}

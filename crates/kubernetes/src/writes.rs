@@ -1,0 +1,203 @@
+//! Each change that muster makes to a pod, as requests. All may be repeated.
+
+use std::sync::Arc;
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::api::{Api, ApiError};
+use crate::facts::{ConditionHash, PodId};
+use crate::metadata::{ADMITTED, GANG_ABANDONED};
+use crate::objects::Pod;
+use crate::volumes::Plan;
+
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+/// A reason, as one word, and a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Verdict {
+    pub(crate) reason: &'static str,
+    pub(crate) message: Arc<str>,
+}
+
+impl Verdict {
+    pub(crate) fn new(reason: &'static str, message: Arc<str>) -> Self {
+        let message = match message.floor_char_boundary(MAX_MESSAGE_BYTES) {
+            end if end < message.len() => message[..end].into(),
+            _ => message,
+        };
+        Self { reason, message }
+    }
+
+    pub(crate) fn hash(&self) -> ConditionHash {
+        ConditionHash::of(self.reason, &self.message)
+    }
+
+    fn condition(&self, kind: &str, status: &str) -> Value {
+        json!({"type": kind, "status": status, "reason": self.reason, "message": self.message,
+            "lastTransitionTime": format!("{:.0}", Timestamp::now())})
+    }
+}
+
+/// A `version` is a precondition, so that nothing is said of a pod that has been bound meanwhile.
+pub(crate) enum Write {
+    Volumes(Plan),
+    Bind {
+        node: Arc<str>,
+    },
+    /// Only finds out whether an earlier binding took effect.
+    Inquire,
+    LiftGate {
+        gate: String,
+        is_admission: bool,
+    },
+    /// With a verdict, it is an eviction.
+    Delete(Option<Verdict>),
+    /// In the namespace of the pod, which is to own it.
+    Create(Value),
+    Fail {
+        verdict: Verdict,
+        version: Box<str>,
+    },
+    Unscheduled {
+        verdict: Verdict,
+        version: Box<str>,
+    },
+    AbandonGang(Verdict),
+}
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    Done,
+    /// The pod has a node, which need not be the one that was meant.
+    Bound(Arc<str>),
+    /// The pod is gone, as its watch will say.
+    Vanished,
+    /// It certainly has not happened.
+    Failed(String),
+    /// It may have happened, or may yet.
+    Unsure(String),
+}
+
+impl From<ApiError> for Outcome {
+    fn from(error: ApiError) -> Self {
+        match error.code() {
+            Some(404) => Self::Vanished,
+            _ if error.is_passing() => Self::Unsure(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+impl Write {
+    /// For the metrics.
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Volumes(_) => "volumes",
+            Self::Bind { .. } => "bind",
+            Self::Inquire => "get",
+            Self::LiftGate { .. } => "lift",
+            Self::Delete(_) => "delete",
+            Self::Create(_) => "create",
+            Self::Fail { .. } | Self::Unscheduled { .. } | Self::AbandonGang(_) => "status",
+        }
+    }
+
+    pub(crate) async fn carry_out(self, api: &Api, pod: &PodId) -> Outcome {
+        let written = match self {
+            Self::Bind { node } => return bind(api, pod, node).await,
+            Self::Inquire => return inquire(api, pod, "its node has changed".into()).await,
+            // These two would make every binding's future as large as they are.
+            Self::Volumes(plan) => {
+                let bound = Box::pin(plan.carry_out(api)).await;
+                return bound.map_or_else(Outcome::Failed, |()| Outcome::Done);
+            }
+            Self::Delete(eviction) => Box::pin(delete(api, pod, eviction)).await,
+            Self::Create(manifest) => {
+                let path = format!("/api/v1/namespaces/{}/pods", pod.namespace);
+                match api.post(&path, &manifest).await {
+                    // The name is random, so it was an earlier attempt that took it.
+                    Err(error) if error.code() == Some(409) => Ok(()),
+                    other => other,
+                }
+            }
+            Self::LiftGate { gate, is_admission } => {
+                let mut patch = json!({"metadata": {"uid": pod.uid},
+                    "spec": {"schedulingGates": [{"name": gate, "$patch": "delete"}]}});
+                if is_admission {
+                    patch["metadata"]["annotations"] = json!({ADMITTED: gate});
+                }
+                api.patch(&pod.path(), &patch).await
+            }
+            Self::Fail { verdict, version } => {
+                let Verdict { reason, message } = verdict;
+                let status = json!({"phase": "Failed", "reason": reason, "message": message});
+                set_status(api, pod, Some(&version), status).await
+            }
+            Self::Unscheduled { verdict, version } => {
+                let status = json!({"conditions": [verdict.condition("PodScheduled", "False")]});
+                set_status(api, pod, Some(&version), status).await
+            }
+            Self::AbandonGang(verdict) => {
+                let status = json!({"conditions": [verdict.condition(GANG_ABANDONED, "True")]});
+                set_status(api, pod, None, status).await
+            }
+        };
+        written.map_or_else(Outcome::from, |()| Outcome::Done)
+    }
+}
+
+async fn bind(api: &Api, pod: &PodId, node: Arc<str>) -> Outcome {
+    let binding = json!({"metadata": {"name": pod.name, "uid": pod.uid},
+        "target": {"kind": "Node", "name": node}});
+    let path = format!("{}/binding?fieldValidation=Ignore", pod.path());
+    match api.post(&path, &binding).await {
+        Ok(()) => Outcome::Bound(node),
+        // A conflict may be with our own earlier attempt, whose answer was lost. The pod knows.
+        Err(error) if error.is_passing() || error.code() == Some(409) => {
+            inquire(api, pod, error.to_string()).await
+        }
+        Err(error) => error.into(),
+    }
+}
+
+/// What has become of a binding that met with `trouble`.
+async fn inquire(api: &Api, pod: &PodId, trouble: String) -> Outcome {
+    match Box::pin(api.get::<Pod>(&pod.path())).await {
+        Ok(found) if *found.metadata.uid != *pod.uid => Outcome::Vanished,
+        Ok(found) if found.spec.node_name.is_empty() => Outcome::Failed(trouble),
+        Ok(found) => Outcome::Bound(found.spec.node_name.into()),
+        Err(unread) if unread.code() == Some(404) => Outcome::Vanished,
+        Err(_) => Outcome::Unsure(trouble),
+    }
+}
+
+async fn delete(api: &Api, pod: &PodId, eviction: Option<Verdict>) -> Result<(), ApiError> {
+    if let Some(verdict) = eviction {
+        // A Job's failure policy tells an eviction from a crash by this.
+        let status = json!({"conditions": [verdict.condition("DisruptionTarget", "True")]});
+        match set_status(api, pod, None, status).await {
+            Err(error) if error.is_passing() => return Err(error),
+            _ => {}
+        }
+    }
+    let options = json!({"preconditions": {"uid": pod.uid}});
+    match api.delete(&pod.path(), &options).await {
+        // Another pod has the name by now.
+        Err(error) if error.code() == Some(409) => Ok(()),
+        other => other,
+    }
+}
+
+async fn set_status(
+    api: &Api,
+    pod: &PodId,
+    version: Option<&str>,
+    status: Value,
+) -> Result<(), ApiError> {
+    let mut patch = json!({"metadata": {"uid": pod.uid}, "status": status});
+    if let Some(version) = version {
+        patch["metadata"]["resourceVersion"] = version.into();
+    }
+    api.patch(&format!("{}/status", pod.path()), &patch).await
+}
