@@ -8,12 +8,21 @@ use crate::Index;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 /// They restrict a namespace's jobs, so they must not be accepted and ignored.
-pub const ENTERPRISE_SETTINGS: [&str; 4] = [
+const ENTERPRISE_SETTINGS: [&str; 5] = [
     "Quota",
-    "NodePoolConfiguration",
+    "NodePoolConfiguration.Allowed",
+    "NodePoolConfiguration.Denied",
     "VaultConfiguration",
     "ConsulConfiguration",
 ];
+
+/// The first setting of Nomad Enterprise's in a namespace's JSON that muster does not act on.
+pub fn unsupported_setting(namespace: &serde_json::Value) -> Option<&'static str> {
+    ENTERPRISE_SETTINGS.into_iter().find(|path| {
+        let value = path.split('.').fold(namespace, |outer, key| &outer[key]);
+        !value.is_null() && value != ""
+    })
+}
 
 /// In Nomad's JSON shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

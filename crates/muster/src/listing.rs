@@ -78,13 +78,22 @@ impl Listing {
         call: Call<T>,
         as_text: impl FnOnce(T),
     ) -> Result<()> {
+        self.show_with_more(call, async |page| as_text(page)).await
+    }
+
+    /// For text that takes further requests.
+    pub(crate) async fn show_with_more<T: DeserializeOwned>(
+        &self,
+        call: Call<T>,
+        as_text: impl AsyncFnOnce(T),
+    ) -> Result<()> {
         if self.format.is_data() {
             return self
                 .page(call.raw(), async |data| self.format.print(&data))
                 .await;
         }
         let print = async |page| {
-            as_text(page);
+            as_text(page).await;
             Ok(())
         };
         self.page(call, print).await

@@ -90,9 +90,15 @@ pub(crate) async fn deployment(client: &Client, prefix: &str) -> Result<(Client,
     Ok((client.in_namespace(&found.namespace), found))
 }
 
+/// A whole name will do too, if no id starts with it.
 pub(crate) async fn node(client: &Client, prefix: &str) -> Result<NodeStub> {
     let table = |found: &[_]| node::table(found, WHOLE_IDS);
-    by_id(client.nodes(), "node", prefix, |found| &found.id, table).await
+    let mut found = with_id(client.nodes(), prefix, |found| &found.id).await?;
+    if found.is_empty() {
+        found = client.nodes().await?;
+        found.retain(|node| node.name == prefix);
+    }
+    only(found, "node", prefix, table)
 }
 
 /// A whole name wins over longer ones that start with it.
@@ -116,6 +122,15 @@ async fn by_id<T: DeserializeOwned + 'static>(
     id: fn(&T) -> &String,
     table: impl Fn(&[T]) -> Table,
 ) -> Result<T> {
+    let found = with_id(list, prefix, id).await?;
+    only(found, noun, &prefix.to_ascii_lowercase(), table)
+}
+
+async fn with_id<T: DeserializeOwned + 'static>(
+    list: Call<Vec<T>>,
+    prefix: &str,
+    id: fn(&T) -> &String,
+) -> Result<Vec<T>> {
     let prefix = prefix.to_ascii_lowercase();
     let mut found = Vec::new();
     if prefix
@@ -127,7 +142,7 @@ async fn by_id<T: DeserializeOwned + 'static>(
         found = list.with("prefix", &prefix[..prefix.len() - odd]).await?;
         found.retain(|candidate| id(candidate).starts_with(&prefix));
     }
-    only(found, noun, &prefix, table)
+    Ok(found)
 }
 
 fn only<T>(

@@ -15,6 +15,7 @@ const APPLY_HELP: &str = r#"Example file:
   name        = "web"
   description = "The shop"
   meta { owner = "frontend" }
+  node_pool_config { default = "edge" }
   capabilities { disabled_task_drivers = ["raw_exec"] }"#;
 
 #[derive(Subcommand)]
@@ -108,6 +109,7 @@ pub(crate) fn table(namespaces: &[Namespace]) -> Table {
 }
 
 fn print(namespace: Namespace) {
+    let default_pool = namespace.default_pool().map(str::to_owned);
     let allowed = namespace.capabilities.unwrap_or_default();
     let list = |names: Option<Vec<String>>, if_empty: &str| match names {
         Some(names) if !names.is_empty() => names.join(","),
@@ -116,6 +118,7 @@ fn print(namespace: Namespace) {
     Pairs::default()
         .with("Name", namespace.name)
         .with("Description", namespace.description)
+        .optional("Default Node Pool", default_pool)
         .with("Enabled Drivers", list(allowed.enabled_task_drivers, "*"))
         .with("Disabled Drivers", list(allowed.disabled_task_drivers, ""))
         .with(

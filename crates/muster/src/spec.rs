@@ -25,7 +25,10 @@ const NAMESPACE: Shape = Shape::Block(&[
     ("quota", "Quota", Shape::Text),
     ("meta", "Meta", Shape::Map),
     ("capabilities", "Capabilities", CAPABILITIES),
+    ("node_pool_config", "NodePoolConfiguration", NAMESPACE_POOLS),
 ]);
+
+const NAMESPACE_POOLS: Shape = Shape::Block(&[("default", "Default", Shape::Text)]);
 
 const CAPABILITIES: Shape = Shape::Block(&[
     ("enabled_task_drivers", "EnabledTaskDrivers", Shape::Texts),
@@ -169,6 +172,6 @@ mod tests {
     fn a_setting_that_would_be_dropped_is_refused_by_name() {
         let text = "name = \"web\"\nnode_pool_config { denied = [\"gpu\"] }";
         let error = namespace(&Source::new("web.hcl", text)).unwrap_err();
-        assert!(error.to_string().contains("node_pool_config"), "{error}");
+        assert!(error.to_string().contains("denied"), "{error}");
     }
 }

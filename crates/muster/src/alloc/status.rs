@@ -6,7 +6,8 @@ use clap::Args;
 use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::{
-    Allocation, AllocationUsage, Metrics, Network, Port, TaskResources, TaskState, TaskUsage,
+    Allocation, AllocationUsage, BatchJob, Metrics, Network, Port, TaskResources, TaskState,
+    TaskUsage,
 };
 use muster_model::job::TaskGroup;
 
@@ -56,6 +57,9 @@ impl Status {
         basics(&allocation, self.detail)
             .optional("Reschedule Eligibility", reschedule)
             .print();
+        if let Some(job) = &allocation.stub.batch_job {
+            print_batch_job(job);
+        }
         if self.short {
             heading("Tasks");
             tasks_table(&allocation).print();
@@ -63,7 +67,7 @@ impl Status {
         }
         print_addresses(&allocation);
         let mut used = AllocationUsage::default();
-        if !allocation.stub.has_ended() {
+        if !allocation.stub.has_ended() && allocation.stub.batch_job.is_none() {
             used = super::usage(client.allocation_usage(&found.id))
                 .await
                 .unwrap_or(used);
@@ -145,6 +149,28 @@ fn basics(allocation: &Allocation, detail: Detail) -> Pairs {
         .optional("Evaluated Nodes", verbose(metrics.nodes_evaluated))
         .optional("Filtered Nodes", verbose(metrics.nodes_filtered))
         .optional("Exhausted Nodes", verbose(metrics.nodes_exhausted))
+}
+
+fn print_batch_job(job: &BatchJob) {
+    let rank = format!(
+        "{} ({} of {} started)",
+        job.rank, job.ranks_started, job.ranks
+    );
+    heading(&format!("Job in {:?}", job.system));
+    Pairs::default()
+        .optional("Batch Job ID", Some(&job.id))
+        .with("Node Pool", &job.pool)
+        .with("State", &job.phase)
+        .optional("Description", Some(&job.status))
+        .optional("Nodes", Some(job.nodes.join(",")))
+        .optional("Rank", (job.ranks > 1).then_some(rank))
+        .with("User", &job.user)
+        .with("Directory", &job.directory)
+        .print();
+    if !job.stderr_tail.is_empty() {
+        heading("End of Standard Error");
+        job.stderr_tail.lines().for_each(|line| say!("{line}"));
+    }
 }
 
 fn address(host: &str, port: &Port) -> String {

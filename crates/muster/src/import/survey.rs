@@ -3,7 +3,7 @@
 use muster_api::client::{Call, Client, Error};
 use muster_api::view::AclRole;
 use muster_jobspec::{Source, parse_policy};
-use muster_model::namespace::{DEFAULT_NAMESPACE, ENTERPRISE_SETTINGS, Namespace};
+use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace, unsupported_setting};
 use muster_model::pool::{ALL_POOLS, DEFAULT_POOL};
 use serde_json::{Value, from_value};
 
@@ -93,8 +93,7 @@ fn namespace(stored: Value) -> Option<Item> {
     if name == DEFAULT_NAMESPACE && stored["CreateIndex"] == stored["ModifyIndex"] {
         return None;
     }
-    let is_set = |key: &&str| !stored[key].is_null() && stored[key] != "";
-    let object = match ENTERPRISE_SETTINGS.into_iter().find(is_set) {
+    let object = match unsupported_setting(&stored) {
         Some(key) => Err(Fate::refused(format!("muster does not support {key}"))),
         None => from_value::<Box<Namespace>>(stored.clone())
             .map(Object::Namespace)

@@ -1,6 +1,8 @@
 //! `muster node`.
 
+mod batch;
 mod cheapest;
+mod device;
 mod drain;
 mod meta;
 pub(crate) mod pool;
@@ -27,6 +29,8 @@ pub(crate) enum Command {
     Cheapest(cheapest::Cheapest),
     /// Allow or forbid new allocations on a node
     Eligibility(Eligibility),
+    /// Allow or forbid new allocations on one GPU of a node
+    Device(device::Device),
     /// Read or change a node's meta keys
     #[command(subcommand)]
     Meta(meta::Command),
@@ -42,6 +46,7 @@ impl Command {
             Self::Drain(drain) => drain.run(client).await,
             Self::Cheapest(cheapest) => cheapest.run(client).await,
             Self::Eligibility(eligibility) => eligibility.run(client).await,
+            Self::Device(device) => device.run(client).await,
             Self::Meta(meta) => meta.run(client).await,
             Self::Pool(pool) => pool.run(client).await,
         }
@@ -50,7 +55,7 @@ impl Command {
 
 #[derive(Args, Default)]
 struct Target {
-    /// The node's id, or a prefix of it
+    /// The node's id, a prefix of that, or its name
     node: Option<String>,
     /// The node of the agent that is being talked to
     #[arg(long = "self", conflicts_with = "node")]

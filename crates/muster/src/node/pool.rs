@@ -7,6 +7,7 @@ use miette::Result;
 use muster_api::client::Client;
 use muster_model::pool::Pool;
 
+use super::batch;
 use crate::listing::{Format, Listing};
 use crate::output::units::Detail;
 use crate::output::{Pairs, Table, heading, row, say};
@@ -75,14 +76,19 @@ impl Command {
                 Ok(())
             }
             Self::List(listing) => {
-                listing
-                    .show(client.pools(), |pools| table(&pools).print())
-                    .await
+                let print = async |pools: Vec<_>| {
+                    table(&pools).print();
+                    batch::print_pools(client).await;
+                };
+                listing.show_with_more(client.pools(), print).await
             }
             Self::Info { pool, format } => {
-                format
-                    .show(client.pool(&lookup::pool(client, &pool).await?.name), print)
-                    .await
+                let name = lookup::pool(client, &pool).await?.name;
+                format.show(client.pool(&name), print).await?;
+                if !format.is_data() {
+                    batch::print_pool(client, &name).await;
+                }
+                Ok(())
             }
             Self::Nodes(Members {
                 pool,
@@ -90,20 +96,20 @@ impl Command {
                 detail,
             }) => {
                 let call = client.pool_nodes(&lookup::pool(client, &pool).await?.name);
-                listing
-                    .show(call, |nodes| {
-                        super::table(&nodes, detail).print_or("No nodes")
-                    })
-                    .await
+                let print = async |nodes: Vec<_>| {
+                    let table = batch::node_table(client, &nodes, detail).await;
+                    table.print_or("No nodes");
+                };
+                listing.show_with_more(call, print).await
             }
             Self::Jobs(Members { pool, listing, .. }) => {
-                let call = client.pool_jobs(&lookup::pool(client, &pool).await?.name);
+                let name = lookup::pool(client, &pool).await?.name;
                 let everywhere = client.namespace() == Some("*");
-                listing
-                    .show(call, |jobs| {
-                        job::table(&jobs, everywhere).print_or("No jobs")
-                    })
-                    .await
+                let print = async |jobs: Vec<_>| {
+                    job::table(&jobs, everywhere).print_or("No jobs");
+                    batch::print_other_jobs(client, &name).await;
+                };
+                listing.show_with_more(client.pool_jobs(&name), print).await
             }
             Self::Delete { pool } => {
                 client.delete_pool(&pool).await?;

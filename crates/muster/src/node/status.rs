@@ -9,7 +9,7 @@ use muster_api::view::{Allocation, AllocationStub, DeviceGroup, Node, NodeStub};
 use muster_model::allocation::ClientStatus;
 use muster_model::time::Span;
 
-use super::Target;
+use super::{Target, batch};
 use crate::alloc::{self, usage};
 use crate::listing::{Format, Listing};
 use crate::output::units::{Detail, bytes, date, mebibytes};
@@ -58,10 +58,8 @@ impl Status {
                 let print = async |nodes: Vec<_>| self.print_with_counts(client, &nodes).await;
                 return self.listing.page(call, print).await;
             }
-            return self
-                .listing
-                .show(call, |nodes| self.print_list(&nodes))
-                .await;
+            let print = async |nodes: Vec<_>| self.print_list(client, &nodes).await;
+            return self.listing.show_with_more(call, print).await;
         }
         let id = self.target.id(client).await?;
         if self.listing.format.is_data() {
@@ -70,7 +68,10 @@ impl Status {
         let node = client.node(&id).await?;
         let allocations = client.node_allocations(&id).await?;
         print_basics(&node);
-        if !self.short {
+        let machines = batch::machines(client).await;
+        if let Some(machine) = machines.iter().find(|it| it.id == id) {
+            batch::print_machine(machine);
+        } else if !self.short {
             heading("Node Events");
             let events = node.events.iter().rev();
             let rows =
@@ -84,6 +85,7 @@ impl Status {
         heading("Allocations");
         alloc::table(&stubs, self.detail).print_or("No allocations placed");
         if self.detail.verbose {
+            print_device_instances(&node);
             for (title, entries) in [("Attributes", &node.stub.attributes), ("Meta", &node.meta)] {
                 heading(title);
                 Pairs::from_iter(entries).print();
@@ -106,11 +108,13 @@ impl Status {
         Ok(())
     }
 
-    fn print_list(&self, nodes: &[NodeStub]) {
+    async fn print_list(&self, client: &Client, nodes: &[NodeStub]) {
         if self.quiet {
             nodes.iter().for_each(|node| say!("{}", node.id));
         } else {
-            super::table(nodes, self.detail).print_or("No nodes registered");
+            batch::node_table(client, nodes, self.detail)
+                .await
+                .print_or("No nodes registered");
         }
     }
 }
@@ -155,6 +159,7 @@ fn print_basics(node: &Node) {
             Vec::from_iter(node.host_networks.keys().cloned()).join(","),
         )
         .with("Driver Status", drivers.join(","))
+        .optional("Disabled Devices", Some(node.disabled_devices.join(",")))
         .print();
 }
 
@@ -208,6 +213,24 @@ async fn print_host_usage(client: &Client, id: &str) {
     ];
     heading("Host Resource Utilization");
     Table::new("CPU|Memory|Disk", [row]).print();
+}
+
+fn print_device_instances(node: &Node) {
+    let groups = node.stub.node_resources.iter().flat_map(|it| &it.devices);
+    let instances = groups.flat_map(|group| group.instances.iter().map(move |it| (group, it)));
+    let rows = instances.map(|(group, device)| {
+        let status = match (node.disabled_devices.contains(&device.id), device.healthy) {
+            (true, _) => "disabled",
+            (false, true) => "healthy",
+            (false, false) => "unhealthy",
+        };
+        row![device.id, group.name, status]
+    });
+    let rows: Vec<_> = rows.collect();
+    if !rows.is_empty() {
+        heading("Device Instances");
+        Table::new("ID|Model|Status", rows).print();
+    }
 }
 
 fn device_row(group: &DeviceGroup) -> Vec<String> {

@@ -6,6 +6,7 @@ mod holders;
 mod load;
 mod nodes;
 mod queues;
+mod room;
 mod shortfall;
 mod why;
 

@@ -1,5 +1,6 @@
 //! The scheduler on a simulated cluster: scenarios as data, and seeded properties.
 
+mod batch_system;
 mod cluster;
 mod entitlement;
 mod explanations;

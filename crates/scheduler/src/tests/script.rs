@@ -18,6 +18,7 @@ use muster_model::scheduler_config::Algorithm;
 use muster_model::time::Span;
 use muster_state::{Command, DrainRequest, Registration};
 
+use super::batch_system::partition;
 use super::cluster::Cluster;
 
 /// The `key=value` words of a command. A word without a value has an empty one.
@@ -59,11 +60,11 @@ impl Words {
         self.clone()
     }
 
-    fn has(&self, key: &str) -> bool {
+    pub(super) fn has(&self, key: &str) -> bool {
         self.0.contains_key(key)
     }
 
-    fn text<'a>(&'a self, key: &str, default: &'a str) -> &'a str {
+    pub(super) fn text<'a>(&'a self, key: &str, default: &'a str) -> &'a str {
         self.0.get(key).map_or(default, String::as_str)
     }
 
@@ -81,7 +82,7 @@ pub(super) fn node_id(name: &str) -> NodeId {
     )
 }
 
-fn fingerprint(name: &str, words: &Words) -> Fingerprint {
+pub(super) fn fingerprint(name: &str, words: &Words) -> Fingerprint {
     let number = |key, default| words.text(key, default).parse::<i64>().unwrap();
     let cores: u16 = words.text("cores", "4").parse().unwrap();
     let address = |(host_network, address): (String, String)| HostAddress {
@@ -365,6 +366,13 @@ impl Cluster {
                 }))
             }
             "undrain" => drain(None),
+            "disable" | "enable" => Command::DisableDevice {
+                node,
+                device: rest.to_owned(),
+                disabled: verb == "disable",
+            },
+            "partition" => Command::Dispatch(Box::new(partition(name, &words))),
+            "interrupt" => self.interruption(name, rest),
             "job" => {
                 let job = self.job_with(name, rest)?;
                 self.jobs.entry(name.to_owned()).or_default().merge(words);

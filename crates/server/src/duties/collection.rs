@@ -221,6 +221,18 @@ fn allocation_may_go(state: &State, cutoffs: &Cutoffs, allocation: &Allocation) 
     !deployment.is_some_and(|it| it.status.is_active())
         && !owner.is_some_and(|it| holds_slot(state, it, allocation))
         && !state.disk_is_awaited(allocation)
+        && !is_checkpoint_awaited(state, allocation)
+}
+
+/// What a batch system preempted passes its data on, whatever its `ephemeral_disk` says.
+fn is_checkpoint_awaited(state: &State, allocation: &Allocation) -> bool {
+    let mut forebears = state
+        .forebears(allocation)
+        .map(|it| &**it)
+        .chain([allocation]);
+    let last = state.heirs(allocation).last();
+    forebears.any(|it| it.progress().stop == Some(StopReason::Displaced))
+        && last.is_some_and(|it| it.is_live() && !it.holds_disk())
 }
 
 /// Whether the scheduler would start something anew if this ended allocation were gone.
@@ -233,7 +245,12 @@ fn holds_slot(state: &State, record: &JobRecord, allocation: &Allocation) -> boo
     }
     let unreplaced = matches!(
         progress.stop,
-        None | Some(StopReason::Rescheduled | StopReason::GangFailed)
+        None | Some(
+            StopReason::Rescheduled
+                | StopReason::GangFailed
+                | StopReason::Cancelled
+                | StopReason::Displaced
+        )
     ) || (progress.stop == Some(StopReason::RanOut) && job.job_type().is_batch());
     if job.job_type().is_batch() {
         // A new version of a batch job runs again, whatever became of the earlier ones.

@@ -36,7 +36,7 @@ pub(crate) use self::periodic::launch;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
 use crate::metrics::{self, Meters};
-use crate::outside::{Lead, keep_checkpoints};
+use crate::outside::{Lead, dispatch, keep_checkpoints};
 use crate::raft::Cluster;
 use crate::rpc::Door;
 use crate::store::{Store, WriteError};
@@ -79,6 +79,7 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(once_planning(tools, periodic::run(tools.clone())));
     duties.spawn(once_planning(tools, collection::run(tools.clone())));
     duties.spawn(once_planning(tools, keep_checkpoints(tools.clone())));
+    duties.spawn(once_planning(tools, dispatch::tend(tools.clone())));
     for system in tools.config.outside.iter().cloned() {
         let lead = Lead::new(tools.clone(), term);
         duties.spawn(once_planning(tools, async move { system.lead(lead).await }));

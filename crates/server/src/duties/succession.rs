@@ -66,7 +66,9 @@ fn estate(state: &State, heir: &Allocation, topics: &mut Vec<Topic>) -> Estate {
             .map_or(Estate::Nothing, Estate::Forgotten);
     }
     topics.push(Topic::Node(oldest.node()));
-    let Some(node) = state.node(oldest.node()) else {
+    // No node can fetch what is in a batch system's directory.
+    let node = state.node(oldest.node());
+    let Some(node) = node.filter(|it| it.fingerprint.stand_in.is_none()) else {
         return Estate::Forgotten(oldest.id());
     };
     let grant = DiskGrant {

@@ -1,7 +1,7 @@
 //! `/v1/allocations` and `/v1/allocation/:id`.
 
 use axum::response::Response;
-use muster_api::view::{self, AllocationStopResponse, AllocationStub};
+use muster_api::view::{self, AllocationStopResponse, AllocationStub, BatchJob};
 use muster_model::Index;
 use muster_model::acl::Capability::{AllocLifecycle, ReadJob};
 use muster_model::allocation::Allocation;
@@ -31,12 +31,23 @@ fn node_name<'a>(state: &'a State, allocation: &Allocation) -> &'a str {
     node.map_or("", |node| &node.fingerprint.name)
 }
 
+fn batch_job(state: &State, allocation: &Allocation) -> Option<Box<BatchJob>> {
+    let record = state.dispatches().of(allocation.id())?;
+    Some(Box::new(BatchJob::new(record, allocation.id())))
+}
+
 pub(super) fn stub(state: &State, allocation: &Allocation) -> AllocationStub {
-    AllocationStub::new(allocation, node_name(state, allocation))
+    AllocationStub {
+        batch_job: batch_job(state, allocation),
+        ..AllocationStub::new(allocation, node_name(state, allocation))
+    }
 }
 
 pub(super) fn whole(state: &State, allocation: &Allocation) -> view::Allocation {
-    view::Allocation::new(allocation, node_name(state, allocation))
+    let mut whole = view::Allocation::new(allocation, node_name(state, allocation));
+    whole.stub.batch_job = batch_job(state, allocation);
+    whole.metrics.node_pool = state.pool_of(allocation).to_owned();
+    whole
 }
 
 /// The index of some allocations: their last change, or the table's if there are none.

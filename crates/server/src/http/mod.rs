@@ -13,6 +13,7 @@ mod evaluations;
 mod event_stream;
 mod forward;
 mod gate;
+mod hpc;
 mod jobs;
 mod list;
 mod nodes;
@@ -126,6 +127,7 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("queue", [name]) => queues::status(gate.get(Rule::Somewhere(ReadJob))?, name).await,
         ("apps", []) => apps::list(gate.get(Rule::Somewhere(ReadJob))?).await,
         ("app", [name, rest @ ..]) => apps::route(gate, name, rest).await,
+        ("hpc", rest) => hpc::route(gate, rest).await,
         ("runs", []) => queues::runs(gate.get(Rule::Listing(ReadJob))?).await,
         ("node", ["pools" | "pool", rest @ ..]) => settings::route_pools(gate, rest).await,
         ("node", [id, rest @ ..]) => nodes::route(gate, id, rest).await,

@@ -1,7 +1,7 @@
 //! `/v1/nodes` and `/v1/node/:id`.
 
 use axum::response::Response;
-use muster_api::view::{self, EligibilityRequest, NodeStub, NodeUpdateResponse};
+use muster_api::view::{self, DeviceSwitch, EligibilityRequest, NodeStub, NodeUpdateResponse};
 use muster_model::acl::Level;
 use muster_model::id::NodeId;
 use muster_model::node::Node;
@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::call::{Call, first_eval, parse_id};
 use super::gate::Gate;
+use super::hpc::machines;
 use super::list::{self, Cursor, Row};
 use super::{Error, Result, allocations};
 use crate::access::Rule;
@@ -29,6 +30,11 @@ impl Row for Node {
 /// All nodes, or those of one pool.
 pub(super) async fn list(call: Call, pool: Option<&str>) -> Result<Response> {
     let ids = Cursor::of(&call)?.ids(NodeId::with_prefix(call.prefix()))?;
+    let mut reading = call
+        .read(Topic::Nodes, |state| state.indexes().nodes)
+        .await?;
+    let by_prefix = !call.prefix().is_empty();
+    reading.state = machines::listed(&call, reading.state, pool, by_prefix).await?;
     let pool = pool.filter(|pool| *pool != ALL_POOLS).map(str::to_owned);
     let rows = list::rows(move |state| {
         let all = ids.walk(|ids| state.nodes(ids));
@@ -51,9 +57,6 @@ pub(super) async fn list(call: Call, pool: Option<&str>) -> Result<Response> {
             stub
         }
     };
-    let reading = call
-        .read(Topic::Nodes, |state| state.indexes().nodes)
-        .await?;
     list::answer(&call, reading, rows, view).await
 }
 
@@ -62,7 +65,7 @@ pub(super) async fn route(gate: Gate, id: &str, rest: &[&str]) -> Result<Respons
     match rest {
         [] => read(gate.get(Rule::Node(Level::Read))?, id).await,
         ["allocations"] => allocations(gate.get(Rule::Node(Level::Read))?, id).await,
-        [action @ ("eligibility" | "drain" | "evaluate" | "purge")] => {
+        [action @ ("eligibility" | "device" | "drain" | "evaluate" | "purge")] => {
             update(gate.put(Rule::Node(Level::Write))?, id, action).await
         }
         _ => Err(Error::no_route()),
@@ -76,8 +79,8 @@ async fn read(call: Call, id: NodeId) -> Result<Response> {
             .map_or(state.indexes().nodes, |node| node.modify_index)
     };
     let reading = call.read(Topic::Node(id), index).await?;
-    let node = reading.found("node", reading.state.node(id))?;
-    Ok(call.answer(reading.index, &view::Node::from(&**node)))
+    let node = reading.found("node", machines::node(&call.api.config, &reading.state, id))?;
+    Ok(call.answer(reading.index, &view::Node::from(&*node)))
 }
 
 async fn allocations(call: Call, id: NodeId) -> Result<Response> {
@@ -85,8 +88,11 @@ async fn allocations(call: Call, id: NodeId) -> Result<Response> {
         |state: &State| allocations::index_of(state, Box::new(state.allocations().on_node(id)));
     let reading = call.read(Topic::NodeAllocations(id), index).await?;
     let scope = call.scope().everywhere();
+    let machine = machines::names(&call.api.config, &reading.state, id);
     let rows = list::rows(move |state| {
-        let all = state.allocations().on_node(id);
+        let dispatched =
+            (machine.into_iter()).flat_map(|names| machines::allocations(state, names));
+        let all = state.allocations().on_node(id).chain(dispatched);
         Box::new(all.filter(move |it| scope.covers(it.key())))
     });
     Ok(list::answer_whole(&call, reading, rows, allocations::whole))
@@ -95,11 +101,14 @@ async fn allocations(call: Call, id: NodeId) -> Result<Response> {
 async fn update(mut call: Call, node: NodeId, action: &str) -> Result<Response> {
     let command = match action {
         "eligibility" => eligibility(node, &call.body().await?)?,
+        "device" => device(node, call.body().await?),
         "drain" => drain(node, call.body().await?),
         "evaluate" => Command::EvaluateNode(node),
         _ => Command::PurgeNode(node),
     };
-    let outcome = call.write(command).await?;
+    let outcome = call
+        .write(machines::translate(&call, node, command)?)
+        .await?;
     // The command line waits for the node to reach this index, so it must be one that the node has.
     let index = call
         .state()
@@ -125,6 +134,14 @@ fn eligibility(node: NodeId, request: &EligibilityRequest) -> Result<Command> {
         }
     };
     Ok(Command::SetEligibility { node, eligible })
+}
+
+fn device(node: NodeId, DeviceSwitch { id, disabled }: DeviceSwitch) -> Command {
+    Command::DisableDevice {
+        node,
+        device: id,
+        disabled,
+    }
 }
 
 fn drain(node: NodeId, request: view::DrainRequest) -> Command {

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::call::{Call, Verb, parse_id, parse_json};
 use super::gate::Gate;
-use super::{Error, Result};
+use super::{Error, Result, hpc};
 use crate::access::{Caller, Rule};
 
 /// Of the headers of a node's answer.
@@ -32,6 +32,7 @@ struct Addressed {
 
 /// A node trusts what comes down its connection, so its routes have their rules here.
 pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
+    let route = path.split('/').nth(1).unwrap_or_default();
     let (id, capability) = match *path.split('/').collect::<Vec<_>>() {
         ["fs", "logs", id] => (id, Capability::ReadLogs),
         ["fs", "ls" | "stat" | "cat" | "readat" | "stream", id] => (id, Capability::ReadFs),
@@ -54,12 +55,16 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
         _ => return Err(Error::no_route()),
     };
     let id = parse_id(id)?;
-    to_home(
-        gate.allow(Rule::Allocation(id, capability))?,
-        id,
-        capability,
-    )
-    .await
+    let rule = Rule::Allocation(id, capability);
+    let call = gate.allow(rule)?;
+    let state = call.state();
+    let allocation = state.allocations().get(id).cloned();
+    let dispatched = allocation.filter(|it| state.stand_in(it.node()).is_some());
+    drop(state);
+    match dispatched {
+        Some(allocation) => hpc::files::answer(call, &allocation, route, rule).await,
+        None => to_home(call, id, capability).await,
+    }
 }
 
 /// `/v1/job/:id/action` is `alloc exec` of a command that the job names.

@@ -11,6 +11,7 @@ use muster_model::job::Job;
 use muster_state::State;
 
 use super::call::{Call, Scope};
+use super::hpc::machines;
 use super::{Error, Result, jobs, scaling};
 use crate::access::Rule;
 
@@ -128,6 +129,10 @@ pub(super) async fn by_prefix(mut call: Call) -> Result<Response> {
         ..SearchResponse::default()
     };
     for context in contexts(&call, &request.context)? {
+        let state = match context {
+            "nodes" => machines::listed(&call, state.clone(), None, true).await?,
+            _ => state.clone(),
+        };
         let (ids, more) = starting_with(&state, &scope, context, &request.prefix);
         response
             .matches
@@ -151,6 +156,10 @@ pub(super) async fn fuzzy(mut call: Call) -> Result<Response> {
         call.scope(),
         contexts(&call, &request.context)?,
     );
+    let state = match contexts.contains(&"nodes") {
+        true => machines::listed(&call, state, None, false).await?,
+        false => state,
+    };
     let search = move || {
         let mut response = FuzzySearchResponse {
             index: state.index(),

@@ -7,7 +7,7 @@ use axum::response::Response;
 use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
 use muster_model::Index;
 use muster_model::acl::{Capability, Level, PoolAction};
-use muster_model::namespace::{ENTERPRISE_SETTINGS, Namespace};
+use muster_model::namespace::{Namespace, unsupported_setting};
 use muster_model::pool::Pool;
 use muster_state::{Command, Refusal, State};
 use serde::Serialize;
@@ -120,11 +120,8 @@ fn fault(name: &str, punctuation: &str, description: &str, in_path: &[&str]) -> 
 }
 
 fn checked_namespace(body: Value, in_path: &[&str]) -> Result<Box<Namespace>> {
-    let is_set = |key: &&str| !body[key].is_null() && body[key] != "";
-    let unsupported = ENTERPRISE_SETTINGS
-        .into_iter()
-        .find(is_set)
-        .map(|key| format!("muster does not support {key}"));
+    let unsupported =
+        unsupported_setting(&body).map(|key| format!("muster does not support {key}"));
     let namespace: Box<Namespace> = serde_json::from_value(body).map_err(Error::bad_request)?;
     match fault(&namespace.name, "-", &namespace.description, in_path).or(unsupported) {
         Some(fault) => Err(Error::refused(format!(

@@ -1,6 +1,7 @@
 //! Whole servers, seen through their routes, their RPC port and their files.
 
 mod access;
+mod dispatch;
 mod formats;
 mod nodes;
 mod overload;

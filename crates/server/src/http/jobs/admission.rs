@@ -15,7 +15,7 @@ use std::sync::Arc;
 use crate::access::Rule;
 use crate::http::call::Call;
 use crate::http::queues::submitter;
-use crate::http::{Error, Result};
+use crate::http::{Error, Result, hpc};
 
 /// A canonical job that may be stored.
 pub(super) struct Admitted {
@@ -177,6 +177,7 @@ fn examine(
     if job.priority.is_none_or(|priority| priority == 0) {
         job.priority = Some(config.jobs.default_priority);
     }
+    hpc::admission::resolve_pools(&state, &mut job);
     job.canonicalize();
     call.concerns("namespace", job.namespace());
     call.concerns("job", job.id());
@@ -195,6 +196,7 @@ fn examine(
         .warnings
         .extend(idle_memory_max(&state, &job).map(problem));
     let membership = enrol(call, &state, &job, &mut report);
+    hpc::admission::examine(call, &state, &job, &membership, &mut report);
     Ok((job, report, membership))
 }
 

@@ -4,7 +4,9 @@
 //! [`Dispatcher::admitted`], [opens](Dispatcher::open) a record for each unit, submits it, and
 //! [commits](Dispatcher::commit) what it sees, until [`Dispatcher::due`] says to clean up.
 
+mod machines;
 mod stand_ins;
+mod tending;
 mod units;
 
 use std::io;
@@ -21,6 +23,8 @@ use muster_model::queue::Submitter;
 use muster_state::{Change, Command, DispatchCommand, DispatchUpdate, State, Stop};
 use tokio::sync::Notify;
 
+pub(crate) use self::machines::{Sample, as_shown};
+pub(crate) use self::tending::tend;
 pub use self::units::{Due, Precedence, Unit};
 use super::Lead;
 use crate::store::{Store, WriteError};
@@ -137,19 +141,9 @@ impl Lead {
             store: self.tools.store.clone(),
             system: system.to_owned(),
             region: self.tools.config.region.clone(),
-            bell: Arc::default(),
+            bell: bell(&self.tools.store),
         };
-        let listener = Arc::downgrade(&dispatcher.bell);
-        let state = dispatcher.store.follow(move |batch| {
-            let Some(bell) = listener.upgrade() else {
-                return false;
-            };
-            if batch.changes().any(|it| concerns(&batch.state, it)) {
-                bell.notify_one();
-            }
-            true
-        });
-        if state.dispatches().system(system).is_none() {
+        if self.state().dispatches().system(system).is_none() {
             let system = model::BatchSystem {
                 name: system.to_owned(),
                 installation: format!("{:08x}", rand::random::<u32>()),
@@ -164,6 +158,23 @@ impl Lead {
         }
         Ok(dispatcher)
     }
+}
+
+/// It is rung for as long as it is held.
+fn bell(store: &Store) -> Arc<Notify> {
+    let bell = Arc::new(Notify::new());
+    let listener = Arc::downgrade(&bell);
+    store.follow(move |batch| {
+        let (state, bell) = (&batch.state, listener.upgrade());
+        if let Some(bell) = &bell
+            && state.stand_ins().next().is_some()
+            && batch.changes().any(|it| concerns(state, it))
+        {
+            bell.notify_one();
+        }
+        bell.is_some()
+    });
+    bell
 }
 
 /// Whether a change may give a dispatcher something to do. Its own reports do not, unless they end

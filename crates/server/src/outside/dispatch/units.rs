@@ -181,6 +181,7 @@ fn is_ready(state: &State, allocation: &Allocation) -> bool {
         waits_for.chain(state.forebears(allocation))
     };
     allocation.is_live()
+        && allocation.progress().began.is_none()
         && state.dispatches().of(allocation.id()).is_none()
         && awaited().all(|it| it.has_ended())
 }

@@ -1,0 +1,147 @@
+//! The leader's duty towards dispatched work that is no dispatcher's: ending allocations that have
+//! no record, and telling when queued work should overflow.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use muster_model::allocation::{Allocation, ClientStatus, Report};
+use muster_model::dispatch::{Dispatch, Phase};
+use muster_model::id::AllocId;
+use muster_model::inventory::Inventory;
+use muster_model::task_state::{TaskEvent, TaskPhase};
+use muster_model::time::Timestamp;
+use muster_state::{DispatchCommand, DispatchUpdate, State};
+use tokio::time::{sleep, timeout};
+
+use super::{bell, stand_ins, write};
+use crate::duties::Tools;
+use crate::store::now;
+
+/// A look takes in all dispatched work, so a busy cluster gets no more than one in this time.
+const MIN_PAUSE: Duration = Duration::from_millis(100);
+/// Nothing rings when an overflow pool gains room.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// More wait for the next look.
+const MAX_PER_ENTRY: usize = 2048;
+/// How many units the planner is asked to try at a time, the longest waiting first.
+const MAX_TRIED: usize = 256;
+
+pub(crate) async fn tend(tools: Tools) {
+    let bell = bell(&tools.store);
+    retire_unconfigured(&tools).await;
+    loop {
+        let state = tools.store.state();
+        let update = DispatchUpdate {
+            reports: last_reports(&state),
+            overdue: overdue(&tools, &state).await,
+            ..DispatchUpdate::default()
+        };
+        drop(state);
+        if !(update.reports.is_empty() && update.overdue.is_empty()) {
+            write(&tools.store, DispatchCommand::Update(update))
+                .await
+                .ok();
+        }
+        sleep(MIN_PAUSE).await;
+        let _ = timeout(MAX_PAUSE, bell.notified()).await;
+    }
+}
+
+/// The records of such a system stay, for a leader that has its block again.
+async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
+    let state = store.state();
+    for system in state.dispatches().systems() {
+        if config.outside.iter().all(|it| it.name() != system.name)
+            && let Some(command) = stand_ins::announcement(&state, system, &Inventory::default())
+        {
+            tracing::warn!(system.name, "a batch system is no longer configured");
+            write(store, command).await.ok();
+        }
+    }
+}
+
+/// A stopped allocation gets no record any more, so none of this can race with a submission.
+fn last_reports(state: &State) -> Vec<Report> {
+    let all = (state.stand_ins()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
+    let recordless = all.filter(|it| !it.has_ended() && state.dispatches().of(it.id()).is_none());
+    let reports = recordless.filter_map(|allocation| {
+        let (status, kind, message) = match allocation.progress().began {
+            Some(_) => (
+                ClientStatus::Failed,
+                "Driver Failure",
+                "The record of its job in the batch system is missing",
+            ),
+            None if allocation.is_wanted() => return None,
+            None => (
+                ClientStatus::Complete,
+                "Killed",
+                "Stopped before it was submitted",
+            ),
+        };
+        Some(last_report(allocation, status, kind, message))
+    });
+    reports.take(MAX_PER_ENTRY).collect()
+}
+
+fn last_report(allocation: &Allocation, status: ClientStatus, kind: &str, message: &str) -> Report {
+    let (mut tasks, time) = (allocation.progress().tasks.clone(), now());
+    for task in &allocation.group().tasks {
+        let task = tasks.entry(task.name.clone()).or_default();
+        (task.phase, task.finished) = (TaskPhase::Dead, task.finished.or(Some(time)));
+        task.record(TaskEvent {
+            kind: kind.to_owned(),
+            time,
+            message: message.to_owned(),
+            fails_task: status == ClientStatus::Failed,
+            details: Default::default(),
+        });
+    }
+    Report {
+        id: allocation.id(),
+        status,
+        prepared: false,
+        tasks,
+        health: None,
+        services: Vec::new(),
+        hand_over: None,
+    }
+}
+
+/// Work keeps its place in the batch system's queue until the other pool has room for it.
+async fn overdue(tools: &Tools, state: &State) -> Vec<AllocId> {
+    let time = now();
+    let all = state.dispatches().all();
+    let mut late: Vec<_> = all
+        .filter_map(|record| Some((record, late_members(state, record, time)?)))
+        .collect();
+    if late.iter().all(|(record, _)| record.overdue) {
+        return Vec::new();
+    }
+    // Those that are on their way have their room already.
+    late.sort_by_key(|(record, _)| (!record.overdue, record.created));
+    let (records, units): (Vec<_>, Vec<_>) = late.into_iter().take(MAX_TRIED).unzip();
+    let asked = (tools.inquiries).ask(move |planner| planner.has_room_to_overflow(&units));
+    let verdicts = records.into_iter().zip(asked.await.unwrap_or_default());
+    let fitting = verdicts.filter(|(record, has_room)| *has_room && !record.overdue);
+    fitting.map(|(record, _)| record.id).collect()
+}
+
+/// `None` unless it has been queued in its job's own pool for as long as the job allows.
+fn late_members(state: &State, record: &Dispatch, time: Timestamp) -> Option<Vec<Arc<Allocation>>> {
+    (record.phase == Phase::Queued).then_some(())?;
+    let first = state.allocations().get(record.id)?;
+    let job = first.job();
+    let is_late = job.overflow_pool().is_some()
+        && record.pool == job.pool()
+        && first.create_time + job.overflow_after() <= time;
+    is_late.then_some(())?;
+    let members = record.allocations.iter();
+    let live = members.map(|id| {
+        state
+            .allocations()
+            .get(*id)
+            .filter(|it| it.is_live())
+            .cloned()
+    });
+    live.collect()
+}
