@@ -164,7 +164,10 @@ async fn forward(mut call: Call, node: NodeId) -> Result<Response> {
     let Some(tunnel) = call.api.tunnels.to(node) else {
         let message = match call.state().node(node) {
             Some(_) => format!("No path to node {node}: it is not connected"),
-            None => format!("Unknown node {node}"),
+            None => match hpc::machines::names(&call.api.config, &call.state(), node) {
+                Some((system, _)) => format!("No path to node {node}: it belongs to {system:?}"),
+                None => format!("Unknown node {node}"),
+            },
         };
         return Err(Error::new(StatusCode::NOT_FOUND, message));
     };

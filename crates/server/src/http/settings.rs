@@ -187,6 +187,12 @@ pub(super) async fn route_pools(gate: Gate, rest: &[&str]) -> Result<Response> {
         }
         (Verb::Delete, [name]) => {
             let call = gate.allow(Rule::Pool(name, PoolAction::Delete))?;
+            if let Some(system) = call.state().dispatches().system_of_pool(name) {
+                return Err(Error::refused(format!(
+                    "node pool {name:?} comes from the batch system {:?}",
+                    system.name
+                )));
+            }
             Ok(done(
                 &call.write(Command::DeletePool((*name).into())).await?,
             ))

@@ -136,7 +136,7 @@ impl Census {
     }
 
     fn count_work(&self, state: &Arc<State>) {
-        let nodes = state.nodes(..);
+        let nodes = (state.nodes(..)).filter(|it| it.fingerprint.stand_in.is_none());
         self.list(
             "muster_nodes",
             "Registered nodes.",

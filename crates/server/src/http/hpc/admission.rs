@@ -2,7 +2,7 @@
 
 use muster_model::job::{Constraint, Job, JobType, Overflow, Problem, Report, TaskGroup};
 use muster_model::namespace::DEFAULT_NAMESPACE;
-use muster_model::queue::Membership;
+use muster_model::queue::Submitter;
 use muster_state::State;
 
 use super::not_ready;
@@ -39,12 +39,13 @@ pub(in crate::http) fn resolve_pools(state: &State, job: &mut Job) {
     }
 }
 
-/// Adds to the report of a job that is otherwise in order, or whose pool is missing.
+/// Adds to the report of a job that is otherwise in order, or whose pool is missing. `owner` is whom
+/// it would run as.
 pub(in crate::http) fn examine(
     call: &Call,
     state: &State,
     job: &Job,
-    membership: &Membership,
+    owner: &Submitter,
     report: &mut Report,
 ) {
     let is_valid = report.errors.is_empty();
@@ -71,7 +72,7 @@ pub(in crate::http) fn examine(
         };
         let (mut refused, mut ignored) = (cannot_work(job), is_ignored(job));
         if job.job_type() == JobType::Batch {
-            let found = system.check(job, pool, &membership.submitter);
+            let found = system.check(job, pool, owner);
             refused.extend(found.errors);
             ignored.extend(found.warnings);
         }
@@ -79,10 +80,10 @@ pub(in crate::http) fn examine(
         errors.extend(refused.into_iter().map(placed));
         warnings.extend(ignored.into_iter().map(placed));
     }
-    let (owner, submitter) = (&membership.submitter, submitter(call));
+    let submitter = submitter(call);
     if is_dispatched && is_valid && owner.user != submitter.user && !call.caller().is_management() {
         errors.push(format!(
-            "job {:?} runs as the Unix user of {:?}, so only they may change it before it has ended",
+            "job {:?} runs as the Unix user of {:?}, so only they may revert it, or change it before it has ended",
             job.id(),
             owner.name()
         ));

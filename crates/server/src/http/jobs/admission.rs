@@ -196,7 +196,12 @@ fn examine(
         .warnings
         .extend(idle_memory_max(&state, &job).map(problem));
     let membership = enrol(call, &state, &job, &mut report);
-    hpc::admission::examine(call, &state, &job, &membership, &mut report);
+    // A revert leaves the job with its last submitter, even after it has ended.
+    let kept = state
+        .job(&job.key())
+        .filter(|_| purpose == Capability::RevertJob);
+    let owner = &kept.map_or(&membership, |it| &it.membership).submitter;
+    hpc::admission::examine(call, &state, &job, owner, &mut report);
     Ok((job, report, membership))
 }
 

@@ -29,6 +29,9 @@ pub use self::units::{Due, Precedence, Unit};
 use super::Lead;
 use crate::store::{Store, WriteError};
 
+/// In a row. A directory that the compute nodes cannot see would lose every replacement too.
+const MAX_LOSSES: usize = 3;
+
 /// What requests need of a batch system. Only the files may take a command to answer.
 pub trait BatchSystem: Send + Sync {
     /// Such as `Slurm`.
@@ -105,7 +108,8 @@ pub enum Interruption {
     Cancelled,
     /// It reached its time limit. It is not tried again.
     TimedOut,
-    /// Its machine failed, or it vanished without a trace. It is replaced at once.
+    /// Its machine failed, or it vanished without a trace. It is replaced at once, unless that
+    /// keeps happening or its group forbids it: then it has merely failed.
     Lost,
     /// The answer to [`Due::Withdraw`], once it is certain never to start.
     Withdrawn,
@@ -197,6 +201,18 @@ fn concerns(state: &State, change: &Change) -> bool {
     }
 }
 
+fn is_replaceable(state: &State, record: &Dispatch) -> bool {
+    let members = record.allocations.iter();
+    members
+        .filter_map(|id| state.allocations().get(*id))
+        .all(|member| {
+            let previous = |of: &&Arc<Allocation>| state.allocations().get(of.origin().previous?);
+            let earlier = std::iter::successors(previous(&member), previous);
+            let losses = earlier.take_while(|it| it.progress().stop == Some(StopReason::Lost));
+            member.group().disconnect().replace() && losses.take(MAX_LOSSES).count() < MAX_LOSSES
+        })
+}
+
 async fn write(store: &Store, command: DispatchCommand) -> Result<(), CommitError> {
     match store.write(Command::Dispatch(Box::new(command))).await {
         Ok(_) => Ok(()),
@@ -247,6 +263,8 @@ impl Dispatcher {
             .iter()
             .flat_map(|&(id, interruption)| {
                 let record = state.dispatches().of(id);
+                let record = record
+                    .filter(|it| interruption != Interruption::Lost || is_replaceable(&state, it));
                 let members = record.into_iter().flat_map(|it| &it.allocations);
                 members.map(move |id| Stop::new(*id, interruption.into()))
             });

@@ -122,3 +122,56 @@ async fn what_cannot_work_is_refused_by_name_and_changes_nothing() {
     );
     site.admitted(1).await;
 }
+
+#[tokio::test]
+async fn nobody_gets_work_run_as_another_user() {
+    const ROOT: &str = "00000000-0000-0000-0000-00000000beef";
+    let directory = tempdir().unwrap();
+    let mut config = config(directory.path());
+    config.acl.enabled = true;
+    let site = Site::with_config(config).await;
+    site.sample(inventory()).await;
+    site.server
+        .put("/v1/acl/bootstrap", json!({"BootstrapSecret": ROOT}))
+        .await;
+    let ask = async |token: &str, method: &str, path: &str, body: Value| {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(TOKEN_HEADER, token);
+        let request = request.body(Body::from(body.to_string())).unwrap();
+        let answer = site.server.router().oneshot(request).await.unwrap();
+        let (status, text) = (
+            answer.status(),
+            to_bytes(answer.into_body(), usize::MAX).await,
+        );
+        (status, String::from_utf8(text.unwrap().into()).unwrap())
+    };
+    let policy = json!({"Name": "p", "Rules": "namespace \"default\" { policy = \"write\" }"});
+    assert_eq!(ask(ROOT, "PUT", "/v1/acl/policy/p", policy).await.0, 200);
+    let token = async |name: &str| {
+        let terms = json!({"Name": name, "Type": "client", "Policies": ["p"]});
+        let made: Value = ask(ROOT, "PUT", "/v1/acl/token", terms)
+            .await
+            .1
+            .parse()
+            .unwrap();
+        made["SecretID"].as_str().unwrap().to_owned()
+    };
+    let (ann, bob) = (token("ann").await, token("bob").await);
+    assert_eq!(ask(&ann, "GET", "/v1/hpc", Value::Null).await.0, 403);
+
+    let submit = async |token: &str, by: &str| {
+        let job = with(job_in("hpc-cpu", "j"), "/Meta", json!({"by": by}));
+        ask(token, "PUT", "/v1/jobs", json!({"Job": job})).await
+    };
+    let stop = async || assert_eq!(ask(ROOT, "DELETE", "/v1/job/j", Value::Null).await.0, 200);
+    assert_eq!(submit(&bob, "bob").await.0, 200);
+    stop().await;
+    assert_eq!(submit(&ann, "ann").await.0, 200);
+    assert!(submit(&bob, "bob").await.1.contains("Unix user of \"ann\""));
+    stop().await;
+    let to_bobs = json!({"JobID": "j", "JobVersion": 0});
+    let (_, refusal) = ask(&bob, "PUT", "/v1/job/j/revert", to_bobs).await;
+    assert!(refusal.contains("Unix user of \"ann\""), "{refusal}");
+}

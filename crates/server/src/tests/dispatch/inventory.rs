@@ -55,6 +55,10 @@ async fn pools_and_machines_come_from_the_last_sample() {
         "down"
     );
 
+    let deletion = server.send("DELETE", "/v1/node/pool/short", "").await;
+    assert!(deletion.text.contains("comes from the batch system"));
+    assert_eq!(server.get("/v1/nodes/cheapest").await, json!([]));
+
     // The machine that is in both partitions counts once.
     let state = site.dispatcher.state();
     let capacity: Size = state.stand_ins().map(|(_, it)| it.capacity).sum();

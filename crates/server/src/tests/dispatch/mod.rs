@@ -9,8 +9,11 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use axum::body::{Body, to_bytes};
+use axum::http::Request;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
+use muster_api::identity::TOKEN_HEADER;
 use muster_api::view::FileInfo;
 use muster_model::allocation::{ClientStatus, Report};
 use muster_model::dispatch::{Dispatch, Phase};
@@ -22,6 +25,7 @@ use serde_json::{Value, json};
 use tempfile::tempdir;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tower::ServiceExt;
 
 use super::nodes::FakeNode;
 use super::{PATIENCE, config, job, until};
@@ -184,7 +188,11 @@ struct Site {
 
 impl Site {
     async fn unsampled(directory: &Path) -> Self {
-        let (fake, mut config) = (Arc::new(Fake::default()), config(directory));
+        Self::with_config(config(directory)).await
+    }
+
+    async fn with_config(mut config: crate::Config) -> Self {
+        let fake = Arc::new(Fake::default());
         config.outside.push(fake.clone());
         let server = Server::start(config).await.unwrap();
         let mut given = fake.dispatcher.subscribe();
@@ -246,6 +254,7 @@ impl Site {
             id: *id,
             status: match phase {
                 Phase::Running => ClientStatus::Running,
+                Phase::Ended if how == Some(Interruption::Lost) => ClientStatus::Failed,
                 Phase::Ended => ClientStatus::Complete,
                 _ => ClientStatus::Pending,
             },

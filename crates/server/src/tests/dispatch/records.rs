@@ -19,18 +19,13 @@ async fn a_record_is_opened_once_shown_and_kept_until_its_job_is_purged() {
         .server
         .open("GET", "/v1/operator/snapshot", String::new())
         .await;
-    let backup = axum::body::to_bytes(backup.into_body(), usize::MAX)
-        .await
-        .unwrap();
+    let backup = to_bytes(backup.into_body(), usize::MAX).await.unwrap();
 
     let directory = tempdir().unwrap();
     let site = Site::unsampled(directory.path()).await;
     let mut next_reign = site.fake.dispatcher.subscribe();
-    let restore = axum::http::Request::put("/v1/operator/snapshot").body(backup.into());
-    let restoring = tower::ServiceExt::<axum::extract::Request>::oneshot(
-        site.server.router(),
-        restore.unwrap(),
-    );
+    let restore = Request::put("/v1/operator/snapshot").body(Body::from(backup));
+    let restoring = site.server.router().oneshot(restore.unwrap());
     assert_eq!(restoring.await.unwrap().status(), 200);
     timeout(PATIENCE, next_reign.changed())
         .await
@@ -261,4 +256,27 @@ async fn logs_are_read_and_followed_to_their_end() {
     ] {
         assert_eq!(get(path.clone()).await.status, status, "{path}");
     }
+}
+
+#[tokio::test]
+async fn work_that_is_lost_again_and_again_fails() {
+    let directory = tempdir().unwrap();
+    let site = Site::start(directory.path()).await;
+    let never = json!({"Attempts": 0});
+    let job = with(
+        job_in("hpc-cpu", "j"),
+        "/TaskGroups/0/ReschedulePolicy",
+        never,
+    );
+    site.server.register(job).await;
+    for _ in 0..4 {
+        site.advance(&site.submit().await, Phase::Ended, Some(Interruption::Lost))
+            .await;
+    }
+    until(async || site.server.get("/v1/job/j").await["Status"] == "dead").await;
+    let allocations = site.server.get("/v1/job/j/allocations").await;
+    assert_eq!(
+        column(&allocations, "ClientStatus"),
+        ["failed", "lost", "lost", "lost"]
+    );
 }
