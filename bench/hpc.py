@@ -148,6 +148,7 @@ def poll_costs(sizes: list[int]) -> dict[int, dict[str, float]]:
         for size in sizes:
             agent.api.call("PUT", "/v1/jobs", job("held", "true", size, ("--hold",)))
             until("the jobs to be queued", lambda: queued() == size, PATIENCE, pause=1)  # noqa: B023
+            print(f"{size} jobs are queued; counting", file=sys.stderr)
             before, after = after_polls(3), after_polls(POLLS)
             costs[size] = {
                 "slurm_commands": (after[0] - before[0]).total() / POLLS,
@@ -171,6 +172,7 @@ def main() -> None:
     missed = []
     if arguments.tracked:
         results["per_poll"] = costs = poll_costs([10, arguments.tracked])
+        print(f"per poll: {costs}", file=sys.stderr)
         few, many = costs[10], costs[arguments.tracked]
         # A reading may fall before or after a script ends.
         if any(many[count] > few[count] + 0.5 for count in ("slurm_commands", "scripts")):
