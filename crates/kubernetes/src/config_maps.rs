@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use crate::Kubernetes;
 use crate::api::{Api, ApiError};
 use crate::events::{Event, Level};
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 use crate::objects::ConfigMap;
 use crate::reign::Message;
 use crate::watch::{News, Source, Update, follow};
@@ -171,7 +171,7 @@ async fn adopt(lead: &Lead, map: &ConfigMap, file: Result<String, String>) -> Ev
             (Level::Warning, "InvalidQueues", message)
         }
     };
-    let object = Arc::new(PodId {
+    let object = Arc::new(ObjectId {
         namespace: meta.namespace.as_str().into(),
         name: meta.name.as_str().into(),
         uid: meta.uid.as_str().into(),

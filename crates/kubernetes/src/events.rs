@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::json;
 
 use crate::api::{Api, ApiError};
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 
 /// Beyond this many unwritten events, new ones are dropped.
 const MAX_BACKLOG: usize = 200_000;
@@ -27,7 +27,7 @@ pub(crate) enum Level {
 pub(crate) struct Event {
     kind: &'static str,
     /// For a node, with no namespace.
-    object: Arc<PodId>,
+    object: Arc<ObjectId>,
     level: Level,
     reason: &'static str,
     message: String,
@@ -38,7 +38,7 @@ pub(crate) struct Event {
 
 impl Event {
     pub(crate) fn new(
-        (kind, object): (&'static str, Arc<PodId>),
+        (kind, object): (&'static str, Arc<ObjectId>),
         level: Level,
         reason: &'static str,
         mut message: String,
@@ -57,7 +57,7 @@ impl Event {
 
     /// `source` is the scheduler's name.
     pub(crate) async fn write(&self, api: &Api, source: &str) -> Result<(), ApiError> {
-        let PodId {
+        let ObjectId {
             namespace,
             name,
             uid,
@@ -111,7 +111,7 @@ impl Backlog {
         }
     }
 
-    pub(crate) fn normal(&mut self, pod: &Arc<PodId>, reason: &'static str, message: String) {
+    pub(crate) fn normal(&mut self, pod: &Arc<ObjectId>, reason: &'static str, message: String) {
         self.push(Event::new(
             ("Pod", pod.clone()),
             Level::Normal,
@@ -120,7 +120,7 @@ impl Backlog {
         ));
     }
 
-    pub(crate) fn warn(&mut self, pod: &Arc<PodId>, reason: &'static str, message: String) {
+    pub(crate) fn warn(&mut self, pod: &Arc<ObjectId>, reason: &'static str, message: String) {
         self.push(Event::new(
             ("Pod", pod.clone()),
             Level::Warning,

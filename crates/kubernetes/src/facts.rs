@@ -11,24 +11,18 @@ use crate::Settings;
 use crate::metadata::{GANG_ABANDONED, Intent};
 use crate::objects::{Pod, PodClaim, Template};
 
-/// Names one pod, and no later one of the same name.
+/// Names one object, and no later one of the same name.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct PodId {
+pub(crate) struct ObjectId {
     pub(crate) namespace: Arc<str>,
     pub(crate) name: Arc<str>,
     pub(crate) uid: Arc<str>,
 }
 
-impl PodId {
-    pub(crate) fn path(&self) -> String {
-        format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
-    }
-}
-
 /// All that bears on scheduling. Most changes to a pod leave it as it is.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Facts {
-    pub(crate) pod: Arc<PodId>,
+    pub(crate) pod: Arc<ObjectId>,
     pub(crate) created: Timestamp,
     pub(crate) template: Shared<Template>,
     /// `None` for a foreign pod.
@@ -115,7 +109,7 @@ impl PodReader {
             version: meta.resource_version.as_str().into(),
             condition: scheduled.map(|it| ConditionHash::of(&it.reason, &it.message)),
             facts: Facts {
-                pod: Arc::new(PodId {
+                pod: Arc::new(ObjectId {
                     namespace: self.last_namespace.clone(),
                     name: meta.name.as_str().into(),
                     uid: meta.uid.as_str().into(),

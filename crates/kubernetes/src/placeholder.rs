@@ -4,7 +4,7 @@ use rand::seq::IndexedRandom;
 use serde_json::{Map, Value, json};
 
 use crate::Settings;
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 use crate::metadata::{
     APP_ID, GangPlan, Intent, PARAMETERS, PLACEHOLDER, QUEUE, TASK_GROUP_NAME, TASK_GROUPS,
     TaskGroup, USER_INFO,
@@ -27,7 +27,7 @@ pub(crate) fn name(app: &str, group: &str) -> String {
 pub(crate) fn manifest(
     name: &str,
     (plan, group): (&GangPlan, &TaskGroup),
-    (owner, intent): (&PodId, &Intent),
+    (owner, intent): (&ObjectId, &Intent),
     settings: &Settings,
 ) -> Value {
     let (mut labels, mut annotations) = (group.labels.clone(), group.annotations.clone());

@@ -157,8 +157,14 @@ pub(crate) async fn run(system: Arc<Kubernetes>, lead: Lead) {
         }
         if has_listed {
             let mut changes = cluster.settle();
-            if is_current {
-                writer.dispatch(&mut cluster);
+            // Preparing a write may find a placement undone, and settling that may call for more.
+            loop {
+                if is_current {
+                    writer.dispatch(&mut cluster);
+                }
+                if !cluster.is_unsettled() {
+                    break;
+                }
                 changes.append(&mut cluster.settle());
             }
             if std::mem::replace(&mut was_current, is_current) != is_current {

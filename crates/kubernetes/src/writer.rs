@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use crate::api::Api;
 use crate::cluster::{Cluster, Errand, Order};
 use crate::events::Event;
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 use crate::writes::Outcome;
 use crate::{Kubernetes, Settings};
 
@@ -38,7 +38,7 @@ pub(crate) struct Landing(Lane, Cargo);
 
 enum Cargo {
     Nothing,
-    Outcome(Errand, Arc<PodId>, Outcome),
+    Outcome(Errand, Arc<ObjectId>, Outcome),
     Permit(Permit),
 }
 

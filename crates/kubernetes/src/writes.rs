@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::api::{Api, ApiError};
-use crate::facts::{ConditionHash, PodId};
+use crate::facts::{ConditionHash, ObjectId};
 use crate::metadata::{ADMITTED, GANG_ABANDONED};
 use crate::objects::Pod;
 use crate::volumes::Plan;
@@ -103,7 +103,7 @@ impl Write {
         }
     }
 
-    pub(crate) async fn carry_out(self, api: &Api, pod: &PodId) -> Outcome {
+    pub(crate) async fn carry_out(self, api: &Api, pod: &ObjectId) -> Outcome {
         let written = match self {
             Self::Bind { node } => return bind(api, pod, node).await,
             Self::Inquire => return inquire(api, pod, "its node has changed".into()).await,
@@ -127,7 +127,7 @@ impl Write {
                 if is_admission {
                     patch["metadata"]["annotations"] = json!({ADMITTED: gate});
                 }
-                api.patch(&pod.path(), &patch).await
+                api.patch(&path(pod), &patch).await
             }
             Self::Fail { verdict, version } => {
                 let Verdict { reason, message } = verdict;
@@ -147,10 +147,14 @@ impl Write {
     }
 }
 
-async fn bind(api: &Api, pod: &PodId, node: Arc<str>) -> Outcome {
+fn path(pod: &ObjectId) -> String {
+    format!("/api/v1/namespaces/{}/pods/{}", pod.namespace, pod.name)
+}
+
+async fn bind(api: &Api, pod: &ObjectId, node: Arc<str>) -> Outcome {
     let binding = json!({"metadata": {"name": pod.name, "uid": pod.uid},
         "target": {"kind": "Node", "name": node}});
-    let path = format!("{}/binding?fieldValidation=Ignore", pod.path());
+    let path = format!("{}/binding?fieldValidation=Ignore", path(pod));
     match api.post(&path, &binding).await {
         Ok(()) => Outcome::Bound(node),
         // A conflict may be with our own earlier attempt, whose answer was lost. The pod knows.
@@ -162,8 +166,8 @@ async fn bind(api: &Api, pod: &PodId, node: Arc<str>) -> Outcome {
 }
 
 /// What has become of a binding that met with `trouble`.
-async fn inquire(api: &Api, pod: &PodId, trouble: String) -> Outcome {
-    match Box::pin(api.get::<Pod>(&pod.path())).await {
+async fn inquire(api: &Api, pod: &ObjectId, trouble: String) -> Outcome {
+    match Box::pin(api.get::<Pod>(&path(pod))).await {
         Ok(found) if *found.metadata.uid != *pod.uid => Outcome::Vanished,
         Ok(found) if found.spec.node_name.is_empty() => Outcome::Failed(trouble),
         Ok(found) => Outcome::Bound(found.spec.node_name.into()),
@@ -172,7 +176,7 @@ async fn inquire(api: &Api, pod: &PodId, trouble: String) -> Outcome {
     }
 }
 
-async fn delete(api: &Api, pod: &PodId, eviction: Option<Verdict>) -> Result<(), ApiError> {
+async fn delete(api: &Api, pod: &ObjectId, eviction: Option<Verdict>) -> Result<(), ApiError> {
     if let Some(verdict) = eviction {
         // A Job's failure policy tells an eviction from a crash by this.
         let status = json!({"conditions": [verdict.condition("DisruptionTarget", "True")]});
@@ -182,7 +186,7 @@ async fn delete(api: &Api, pod: &PodId, eviction: Option<Verdict>) -> Result<(),
         }
     }
     let options = json!({"preconditions": {"uid": pod.uid}});
-    match api.delete(&pod.path(), &options).await {
+    match api.delete(&path(pod), &options).await {
         // Another pod has the name by now.
         Err(error) if error.code() == Some(409) => Ok(()),
         other => other,
@@ -191,7 +195,7 @@ async fn delete(api: &Api, pod: &PodId, eviction: Option<Verdict>) -> Result<(),
 
 async fn set_status(
     api: &Api,
-    pod: &PodId,
+    pod: &ObjectId,
     version: Option<&str>,
     status: Value,
 ) -> Result<(), ApiError> {
@@ -199,5 +203,5 @@ async fn set_status(
     if let Some(version) = version {
         patch["metadata"]["resourceVersion"] = version.into();
     }
-    api.patch(&format!("{}/status", pod.path()), &patch).await
+    api.patch(&format!("{}/status", path(pod)), &patch).await
 }

@@ -11,7 +11,7 @@ use muster_model::time::Timestamp;
 
 use super::gangs::Gang;
 use super::{Cluster, Timer};
-use crate::facts::{PodId, Sighting};
+use crate::facts::{ObjectId, Sighting};
 use crate::metadata::{Flavour, GroupKey, Intent, Role};
 use crate::states::{AppState, AppStep, Machine, TaskState};
 use crate::writes::Verdict;
@@ -22,7 +22,7 @@ const IDLE_TIME: Duration = Duration::from_secs(30);
 pub(super) struct App {
     pub(super) state: AppState,
     /// Its first pod, which may have gone, and what that wanted.
-    pub(super) originator: Arc<PodId>,
+    pub(super) originator: Arc<ObjectId>,
     pub(super) intent: Shared<Intent>,
     created: Timestamp,
     requested_queue: Option<String>,
@@ -99,16 +99,18 @@ impl Cluster {
             let (pod_group, told) = (key.cloned(), None);
             (app.crews.entry(name.clone())).or_insert(Crew { pod_group, told });
         }
-        if let Some(queue) = intent.queue.as_ref().filter(|_| task.state.is_waiting())
-            && app.requested_queue.as_ref() != Some(queue)
-        {
-            let (name, first) = (&intent.app, &app.originator.name);
-            let message = format!(
-                "Its queue {queue:?} is ignored: it is in application {name}, whose first pod \
-                {first} chose the queue. Give it an application id of its own"
-            );
-            self.events
-                .warn(&task.facts.pod, "InvalidMetadata", message);
+        let has_other_queue = intent.queue.is_some() && intent.queue != app.requested_queue;
+        let [own, first] = [&intent, &app.intent].map(|it| it.plan.as_ref().map(|it| &it.groups));
+        let has_other_plan = own.is_some() && own != first;
+        for (differs, what) in [(has_other_queue, "queue"), (has_other_plan, "gang")] {
+            if differs && task.state.is_waiting() {
+                let (name, first) = (&intent.app, &app.originator.name);
+                let message = format!(
+                    "Its {what} is ignored: it is in application {name}, whose first pod {first} \
+                    decided that. Give it an application id of its own"
+                );
+                (self.events).warn(&task.facts.pod, "InvalidMetadata", message);
+            }
         }
     }
 

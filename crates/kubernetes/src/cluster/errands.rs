@@ -8,7 +8,7 @@ use muster_model::guest::{AppId, TaskId};
 use tokio_util::sync::CancellationToken;
 
 use super::{Cluster, Timer};
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 use crate::states::TaskState;
 use crate::writes::{Outcome, Verdict, Write};
 
@@ -41,7 +41,7 @@ pub(super) enum Kind {
 
 pub(crate) struct Order {
     pub(crate) errand: Errand,
-    pub(crate) pod: Arc<PodId>,
+    pub(crate) pod: Arc<ObjectId>,
     pub(crate) write: Write,
     /// Set for one that may take minutes. Once this is cancelled it has no outcome.
     pub(crate) wanted: Option<CancellationToken>,
@@ -130,7 +130,7 @@ impl Cluster {
         })
     }
 
-    pub(crate) fn conclude(&mut self, errand: Errand, pod: &PodId, outcome: Outcome) {
+    pub(crate) fn conclude(&mut self, errand: Errand, pod: &ObjectId, outcome: Outcome) {
         if let Outcome::Failed(why) | Outcome::Unsure(why) = &outcome
             && errand.attempts + 1 == LOGGED_ATTEMPT
         {

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::errands::Kind;
 use super::tasks::Task;
 use super::{Cluster, Timer};
-use crate::facts::{Phase, PodId};
+use crate::facts::{ObjectId, Phase};
 use crate::metadata::{GangPlan, Style};
 use crate::placeholder;
 use crate::states::{AppState, AppStep, Machine, TaskState, TaskStep};
@@ -247,7 +247,7 @@ impl Cluster {
         &self,
         id: AppId,
         name: &str,
-    ) -> Option<(Arc<PodId>, Value)> {
+    ) -> Option<(Arc<ObjectId>, Value)> {
         let app = self
             .apps
             .get(&id)

@@ -88,7 +88,7 @@ impl Sweep {
     const REST_PER_WORK: u32 = 20;
 
     fn next(&self) -> Option<Instant> {
-        self.rests_until.filter(|_| self.is_due)
+        (self.is_due).then(|| self.rests_until.unwrap_or_else(Instant::now))
     }
 }
 
@@ -132,6 +132,10 @@ impl Cluster {
             self.changes.push(Change::Listed);
         }
         std::mem::take(&mut self.changes)
+    }
+
+    pub(crate) fn is_unsettled(&self) -> bool {
+        !(self.dirty.tasks.is_empty() && self.dirty.apps.is_empty() && self.changes.is_empty())
     }
 
     fn sweep(&mut self, which: fn(&mut Dirty) -> &mut Sweep, work: fn(&mut Self)) {

@@ -7,7 +7,7 @@ use muster_model::guest::{self, Change};
 
 use super::Cluster;
 use crate::events::{Event, Level};
-use crate::facts::PodId;
+use crate::facts::ObjectId;
 use crate::states::{Machine, NodeState, NodeStep};
 use crate::watch::Update;
 use crate::{objects, rules, volumes};
@@ -98,7 +98,7 @@ impl Cluster {
 
 fn event(node: &Node, reason: &'static str, what: &str) -> Event {
     let meta = &node.object.metadata;
-    let object = Arc::new(PodId {
+    let object = Arc::new(ObjectId {
         namespace: Arc::default(),
         name: meta.name.as_str().into(),
         uid: meta.uid.as_str().into(),

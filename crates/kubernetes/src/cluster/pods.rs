@@ -44,7 +44,7 @@ impl Cluster {
         // The first pod of an application is its originator, and creation times have whole seconds.
         let placeholders = all.iter().filter_map(|it| it.facts.placeholder.as_ref());
         let owners: HashSet<_> = placeholders.filter_map(|it| it.owner.clone()).collect();
-        all.sort_by_cached_key(|Sighting { facts, .. }| {
+        all.sort_by_cached_key(|Sighting { facts, version, .. }| {
             let has_plan = facts.intent.as_ref().is_some_and(|it| it.plan.is_some());
             let is_owner = owners.contains(&*facts.pod.uid);
             (
@@ -52,6 +52,8 @@ impl Cluster {
                 !is_owner,
                 facts.created,
                 !has_plan,
+                // The order of creation, as long as nothing has changed them.
+                version.parse::<u64>().ok(),
             )
         });
         all.into_iter().for_each(|sighting| self.see(sighting));
@@ -120,7 +122,7 @@ impl Cluster {
             task.shape = None;
         }
         task.facts = facts;
-        task.notice_admission();
+        task.notice_admission(&mut self.events);
         self.dirty.budgets.is_due |= self.policies.has_budgets(&task.facts.pod.namespace);
         self.touch(id);
     }

@@ -9,6 +9,7 @@ use muster_model::rules::{Demands, Identity, Interner, Profile, Shared, Storage}
 use super::Cluster;
 use super::commit::Placement;
 use super::errands::Kind;
+use crate::events::Backlog;
 use crate::facts::{ConditionHash, Facts, Sighting};
 use crate::metadata::Role;
 use crate::objects::Template;
@@ -66,14 +67,21 @@ impl Task {
         };
         if task.facts.node.is_some() {
             task.state.take(TaskStep::Bind);
+        } else if task.is_past_gate() {
+            task.state.take(TaskStep::Admit);
         }
-        task.notice_admission();
         task
     }
 
-    pub(super) fn notice_admission(&mut self) {
-        if self.is_gated() && !self.facts.has_own_gate && self.state.take(TaskStep::Admit) {
+    fn is_past_gate(&self) -> bool {
+        self.is_gated() && !self.facts.has_own_gate
+    }
+
+    pub(super) fn notice_admission(&mut self, events: &mut Backlog) {
+        if self.is_past_gate() && self.state.take(TaskStep::Admit) {
             self.placement = None;
+            let message = "Its queue has admitted it, and its gate is lifted";
+            events.normal(&self.facts.pod, "Admitted", message.into());
         }
     }
 

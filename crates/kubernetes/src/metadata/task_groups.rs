@@ -11,6 +11,7 @@ use super::{PARAMETERS, TASK_GROUPS, ignored, is_name, json};
 use crate::objects::Meta;
 use crate::quantity::{self, Amounts, MAX_AMOUNT};
 
+const MAX_GROUPS: usize = 100;
 const MAX_MEMBERS: u32 = 10_000;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(15);
 
@@ -74,6 +75,9 @@ impl GangPlan {
 
     fn parse(text: &str) -> Result<Self, String> {
         let objects: Vec<Map<String, Value>> = json(text).map_err(|why| why.to_string())?;
+        if objects.len() > MAX_GROUPS {
+            return Err(format!("it has more than {MAX_GROUPS} groups"));
+        }
         let mut plan = Self {
             groups: Vec::new(),
             total: Amounts::default(),

@@ -173,6 +173,7 @@ fn a_hard_gang_fails_after_its_time_out_which_begins_with_its_first_placeholder(
         ));
     }
     until(|| tally(&scene), (0, 4, 4));
+    // Only the passing of the time-out can show that it has not begun.
     std::thread::sleep(std::time::Duration::from_millis(1200));
     assert_eq!(apps(&agent), ["job Reserving"]);
     scene.add_node("n1", 3);
@@ -233,8 +234,14 @@ fn a_restart_keeps_a_half_reserved_gang_and_its_originator() {
     let mut agent = scene.muster();
     // A listing has the first pod last, and most likely all with one creation time.
     let originator = scene.add(&worker("z-first", ""));
+    scene.await_event("z-first", "ApplicationAccepted");
     scene.add(&worker("a-second", ""));
     until(|| tally(&scene), (2, 2, 4));
+    scene.await_reason("a-second", "SchedulingSkipped");
+    scene.patch(
+        &scene.path("z-first"),
+        &json!({"metadata": {"labels": {"changed": "last"}}}),
+    );
     let names = || -> BTreeSet<_> {
         (placeholders(&scene)
             .iter()

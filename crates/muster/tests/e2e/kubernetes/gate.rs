@@ -22,7 +22,8 @@ fn gates_are_lifted_within_the_queues_max_and_a_restart_remembers_whose() {
     let mut agent = scene.muster();
     scene.apply_queues(&agent, "[{name: default, resources: {max: {vcore: 4}}}]");
     scene.add(&gated("first", 3, app("one")));
-    until(|| has_gate(&scene, "first"), false);
+    scene.await_event("first", "Admitted");
+    assert!(!has_gate(&scene, "first"));
     scene.add(&gated("second", 2, app("two")));
     scene.await_event("second", "PodUnschedulable");
 

@@ -3,6 +3,7 @@
 mod basics;
 mod binding;
 mod config_map;
+mod credentials;
 mod gangs;
 mod gate;
 mod plane;
