@@ -130,6 +130,8 @@ pub(crate) struct Line {
     pub(super) waiting: BTreeMap<(Timestamp, TaskId), Option<Notice>>,
     /// When it was first tried.
     pub(super) since: Option<Timestamp>,
+    /// Its gang lacks its minimum, so its first tasks start together, and the rest only after them.
+    pub(super) is_forming: bool,
     /// Why it is not even tried.
     pub(crate) shortage: Option<String>,
 }
@@ -166,6 +168,12 @@ impl Pool {
 
     pub(crate) fn is_listed(&self) -> bool {
         self.backlog.is_none()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_vacant(&self) -> bool {
+        let of_tasks = self.tasks.len() + self.runs.len() + self.kinds.len() + self.lines.len();
+        of_tasks + self.promises.len() + self.awaited.len() + self.deadlines.len() == 0
     }
 
     pub(super) fn next_serial(&mut self) -> u64 {
@@ -217,6 +225,7 @@ impl Pool {
                 gang: task.told.gang.clone(),
                 waiting: BTreeMap::new(),
                 since: None,
+                is_forming: false,
                 shortage: None,
             }
         });

@@ -8,6 +8,9 @@ use muster_model::id::AllocId;
 
 use super::pool::{Charge, End};
 use super::{Desk, Stage};
+use crate::ledger::Run;
+use crate::place::Need;
+use crate::queues::Amounts;
 
 /// It is kept or withdrawn for all its tasks together.
 pub(super) struct Promise {
@@ -64,15 +67,64 @@ impl Desk<'_> {
                 continue;
             };
             promise.awaited.retain(|it| *it != run);
-            if promise.awaited.is_empty()
-                && let Some(promise) = self.pool.promises.remove(&number)
-            {
-                promise
-                    .tasks
-                    .into_iter()
-                    .for_each(|id| self.keep_promise(id));
+            if !promise.awaited.is_empty() {
+                continue;
+            }
+            let tasks = promise.tasks.clone();
+            if self.have_room(&tasks) && self.are_within_max(number, tasks[0]) {
+                self.pool.promises.remove(&number);
+                tasks.into_iter().for_each(|id| self.keep_promise(id));
+            } else {
+                self.withdraw(number);
             }
         }
+    }
+
+    /// Whether promised tasks still fit beside all that really is on their nodes, which may have
+    /// grown without the planner's leave.
+    fn have_room(&mut self, tasks: &[TaskId]) -> bool {
+        let (pool, ledger) = (&*self.pool, &mut *self.ledger);
+        let runs = tasks.iter().filter_map(|id| {
+            let (task, charge) = (&pool.tasks[id], pool.tasks[id].charge.as_ref()?);
+            Some((ledger.find(charge.node, charge.run)?, &task.kind.shape))
+        });
+        let (runs, mut lifted): (Vec<_>, _) = (runs.collect(), Vec::new());
+        let is_promised = |run: &Run| {
+            (pool.runs.get(&run.id)).is_some_and(|it| pool.tasks[it].promise().is_some())
+        };
+        for ((slot, _), _) in &runs {
+            ledger.lift(*slot, is_promised, &mut lifted);
+        }
+        let all_fit = runs.into_iter().all(|((slot, position), shape)| {
+            let fits = Need::new(shape.clone(), ledger).fit(ledger, slot).is_ok();
+            ledger.set_lifted(slot, position, false);
+            fits
+        });
+        ledger.put_back(&lifted);
+        all_fit
+    }
+
+    /// The same for the maxes above one of a promise's tasks.
+    fn are_within_max(&self, number: u64, task: TaskId) -> bool {
+        let queues = &self.ledger.queues;
+        let account_of = |id: &TaskId| {
+            let charge = self.pool.tasks[id].charge.as_ref()?;
+            let (slot, position) = self.ledger.find(charge.node, charge.run)?;
+            Some(&self.ledger.runs(slot)[position].account)
+        };
+        let Some(own) = account_of(&task) else {
+            return false;
+        };
+        queues.lineage(own.leaf).all(|id| {
+            let is_within = |used: Amounts| {
+                (queues[id].max.set()).all(|(it, max)| own.size[it] == 0 || used[it] <= max)
+            };
+            let others = self.pool.promises.iter().filter(|(it, _)| **it != number);
+            let accounts = others.flat_map(|(_, it)| &it.tasks).filter_map(account_of);
+            let inside = accounts.filter(|it| queues.is_within(it.leaf, id));
+            let all = queues[id].all.amounts;
+            is_within(all) || is_within(inside.fold(all, |used, it| used - it.size))
+        })
     }
 
     fn keep_promise(&mut self, id: TaskId) {

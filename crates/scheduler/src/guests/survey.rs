@@ -7,6 +7,7 @@ use muster_model::guest::{Cause, Decision, TaskId};
 use muster_model::id::{AllocId, JobKey};
 use muster_model::time::{Span, Timestamp};
 
+use super::pool::Line;
 use super::{Desk, Pool};
 use crate::explain::why_no_room;
 use crate::ledger::Ledger;
@@ -97,7 +98,7 @@ impl Share {
 }
 
 impl Pool {
-    pub(super) fn survey_due(&self) -> Option<Timestamp> {
+    pub(crate) fn survey_due(&self) -> Option<Timestamp> {
         (self.is_stirred && !self.lines.is_empty()).then_some(self.next_survey)
     }
 }
@@ -127,11 +128,10 @@ impl Desk<'_> {
             .iter()
             .zip(found)
             .map(|((_, waiting), (key, refusals))| {
-                let is_gang = self.pool.lines[&key].gang.is_some();
+                let line = &self.pool.lines[&key];
                 let wants = waiting.wants.iter().zip(refusals);
-                let shares = wants.flat_map(|(it, refusal)| {
-                    judge(it, refusal, is_gang, self.ledger, &mut booked)
-                });
+                let shares = wants
+                    .flat_map(|(it, refusal)| judge(it, refusal, line, self.ledger, &mut booked));
                 (key, shares.collect::<Vec<_>>())
             });
         let mut lines: Vec<_> = lines.collect();
@@ -186,13 +186,13 @@ impl Desk<'_> {
 fn judge(
     want: &Want,
     refusal: Option<Refusal>,
-    is_gang: bool,
+    line: &Line,
     ledger: &mut Ledger,
     booked: &mut Vec<Arc<Account>>,
 ) -> Vec<Share> {
     let (unit, account) = (&want.unit, &want.unit.account);
-    let is_whole = unit.copies() > 1;
-    let shape = Some(&unit.parts[0].need.shape).filter(|_| is_gang && !is_whole);
+    let is_whole = line.is_forming;
+    let shape = Some(&unit.parts[0].need.shape).filter(|_| line.gang.is_some() && !is_whole);
     let all = if is_whole { u32::MAX } else { want.units };
     if let Some(refusal) = refusal {
         let reason = Reason::Rule(refusal.queue, refusal.measure);

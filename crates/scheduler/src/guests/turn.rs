@@ -107,6 +107,7 @@ impl Desk<'_> {
         let Some(line) = self.pool.lines.get_mut(key) else {
             return;
         };
+        line.is_forming = attempt.as_ref().is_ok_and(|it| it.is_whole);
         let shortage = attempt.as_ref().err();
         if line.shortage.as_ref() != shortage {
             line.shortage = shortage.cloned();

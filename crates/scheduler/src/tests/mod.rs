@@ -4,6 +4,7 @@ mod batch_system;
 mod cluster;
 mod entitlement;
 mod explanations;
+mod guests;
 mod histories;
 mod pipeline;
 mod queues;
