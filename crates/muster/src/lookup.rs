@@ -3,6 +3,7 @@
 use miette::{Result, bail};
 use muster_api::client::{Call, Client};
 use muster_api::view::{AllocationStub, Deployment, Evaluation, JobStub, NodeStub};
+use muster_model::guest::report::AppReport;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
@@ -44,6 +45,17 @@ async fn job_among(
     let client = client.in_namespace(&found.namespace);
     let job = client.job(&found.id).await?;
     Ok((client, job))
+}
+
+pub(crate) async fn app(client: &Client, prefix: &str, pool: Option<String>) -> Result<AppReport> {
+    let found = client.apps().with("prefix", prefix).optional("pool", pool);
+    by_name(
+        found.await?,
+        "application",
+        prefix,
+        |it| &it.id,
+        crate::app::table,
+    )
 }
 
 pub(crate) async fn namespace(client: &Client, prefix: &str) -> Result<Namespace> {

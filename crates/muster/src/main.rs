@@ -3,6 +3,7 @@
 mod acl;
 mod agent;
 mod alloc;
+mod app;
 mod cluster;
 mod connection;
 mod deployment;
@@ -68,6 +69,8 @@ enum Command {
     Node(Remote<node::Command>),
     /// Divide the cluster among teams, and see who has and who waits
     Queue(Remote<queue::Command>),
+    /// Inspect and kill the applications of Kubernetes pools
+    App(Remote<app::Command>),
     /// Follow and steer the rollout of a job's version
     Deployment(Remote<deployment::Command>),
     /// Inspect evaluations: the scheduler's decisions about a job
@@ -146,6 +149,7 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Alloc(remote) => remote.run(alloc::Command::run),
         Command::Node(remote) => remote.run(node::Command::run),
         Command::Queue(remote) => remote.run(queue::Command::run),
+        Command::App(remote) => remote.run(app::Command::run),
         Command::Deployment(remote) => remote.run(deployment::Command::run),
         Command::Eval(remote) => remote.run(eval::Command::run),
         Command::Status(status) => status

@@ -22,23 +22,31 @@ pub(crate) struct Why {
 
 impl Why {
     pub(super) async fn run(self, client: &Client) -> Result<()> {
-        let (client, job) = lookup::job(client, &self.job).await?;
+        let (client, job) = match lookup::job(client, &self.job).await {
+            Ok(found) => found,
+            // `queue status` lists applications among the jobs.
+            Err(error) => match lookup::app(client, &self.job, None).await {
+                Ok(app) => return crate::app::why(client, &app, &self.format).await,
+                Err(_) => return Err(error),
+            },
+        };
+        let subject = format!("Job {:?}", job.id());
         self.format
-            .show(client.why(job.id()), |why| print(job.id(), &why))
+            .show(client.why(job.id()), |why| print(&subject, &why))
             .await
     }
 }
 
-fn print(id: &str, why: &report::Why) {
+pub(crate) fn print(subject: &str, why: &report::Why) {
     if why.blocker == Blocker::Nothing {
-        return say!("Job {id:?} is not waiting: {}.", why.reason);
+        return say!("{subject} is not waiting: {}.", why.reason);
     }
     let place = match why.ahead {
         Some(0) => ", first in line".to_owned(),
         Some(ahead) => format!(", behind {}", counted(ahead as usize, "other job")),
         None => String::new(),
     };
-    say!("Job {id:?} is in {}{place}.", why.queue);
+    say!("{subject} is in {}{place}.", why.queue);
     let holders: Vec<_> = why.holders.iter().map(describe).collect();
     Pairs::default()
         .with("Blocked by", &why.reason)

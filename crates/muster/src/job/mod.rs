@@ -23,6 +23,7 @@ use crate::output::{Table, row};
 
 pub(crate) use file::JobFile;
 pub(crate) use launch::next_launch;
+pub(crate) use line::print as print_why;
 pub(crate) use plan::PLAN_FAILED;
 pub(crate) use status::Status;
 

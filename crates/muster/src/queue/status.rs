@@ -56,9 +56,10 @@ fn print(status: &QueueStatus, detail: Detail) {
     Table::new("Resource|Used|Entitlement|Demand|Guaranteed|Max", rows).print();
 
     let amounts = |quota: &Quota| show_all(quota.iter().filter(|(it, _)| shown.contains(it)));
-    let job = |namespace: &str, id: &str| match namespace {
-        "" => "(hidden)".to_owned(),
-        "default" => id.to_owned(),
+    let job = |namespace: &str, id: &str, pool: &Option<String>| match (namespace, pool) {
+        _ if id.is_empty() => "(hidden)".to_owned(),
+        (_, Some(pool)) => format!("{id} (app in {pool})"),
+        ("default", None) => id.to_owned(),
         _ => format!("{namespace}/{id}"),
     };
     heading("Pending");
@@ -66,7 +67,10 @@ fn print(status: &QueueStatus, detail: Detail) {
         let start = it.expected_start.map(relative);
         let reservation =
             start.unwrap_or_else(|| if it.reserved { "nodes held" } else { "-" }.to_owned());
-        let (name, since) = (job(&it.namespace, &it.job), relative(it.since));
+        let (name, since) = (
+            job(&it.namespace, &it.job, &it.app_pool),
+            relative(it.since),
+        );
         row![
             place,
             name,
@@ -89,7 +93,7 @@ fn print(status: &QueueStatus, detail: Detail) {
     let rows = status.running.iter().map(|it| {
         let until = it.until.map_or("-".to_owned(), relative);
         row![
-            job(&it.namespace, &it.job),
+            job(&it.namespace, &it.job, &it.app_pool),
             it.queue,
             it.runs,
             amounts(&it.holds),

@@ -25,7 +25,7 @@ use crate::{Audit, Config, Server};
 const ROOT: &str = "00000000-0000-0000-0000-00000000beef";
 const NODE_SECRET: &str = "secret";
 
-struct Guarded {
+pub(super) struct Guarded {
     server: Server,
     directory: TempDir,
 }
@@ -40,10 +40,14 @@ fn guarded_config(directory: &Path) -> Config {
 
 impl Guarded {
     async fn start() -> Self {
+        Self::start_with(|_| ()).await
+    }
+
+    pub(super) async fn start_with(change: impl FnOnce(&mut Config)) -> Self {
         let directory = tempdir().unwrap();
-        let server = Server::start(guarded_config(directory.path()))
-            .await
-            .unwrap();
+        let mut config = guarded_config(directory.path());
+        change(&mut config);
+        let server = Server::start(config).await.unwrap();
         let request = json!({"BootstrapSecret": ROOT});
         server.put("/v1/acl/bootstrap", request).await;
         Self { server, directory }
@@ -58,7 +62,7 @@ impl Guarded {
         self.server.router().oneshot(request).await.unwrap()
     }
 
-    async fn ask(&self, token: &str, request: &str, body: Value) -> Answer {
+    pub(super) async fn ask(&self, token: &str, request: &str, body: Value) -> Answer {
         let (head, body) = self.open(token, request, &body).await.into_parts();
         let body = to_bytes(body, usize::MAX).await.unwrap();
         Answer {
@@ -68,12 +72,12 @@ impl Guarded {
         }
     }
 
-    async fn status(&self, token: &str, request: &str) -> u16 {
+    pub(super) async fn status(&self, token: &str, request: &str) -> u16 {
         let response = self.open(token, request, &Value::Null).await;
         response.status().as_u16()
     }
 
-    async fn admin(&self, request: &str, body: Value) -> Value {
+    pub(super) async fn admin(&self, request: &str, body: Value) -> Value {
         self.ask(ROOT, request, body).await.json()
     }
 
@@ -89,7 +93,7 @@ impl Guarded {
     }
 
     /// A token called `name`, with a policy of that name.
-    async fn grant(&self, name: &str, rules: &str) -> String {
+    pub(super) async fn grant(&self, name: &str, rules: &str) -> String {
         self.policy(name, rules).await;
         self.token(json!({"Name": name, "Policies": [name]})).await
     }

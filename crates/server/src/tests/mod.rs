@@ -3,6 +3,7 @@
 mod access;
 mod dispatch;
 mod formats;
+mod guests;
 mod nodes;
 mod overload;
 mod overview;
