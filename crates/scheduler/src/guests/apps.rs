@@ -17,7 +17,11 @@ impl Desk<'_> {
     pub(super) fn put_app(&mut self, id: AppId, told: guest::App) {
         if let Some(app) = self.pool.apps.get_mut(&id) {
             let has_new_terms = app.told.leaf != told.leaf;
+            let reserves_otherwise = app.told.reserves != told.reserves;
             app.told = told;
+            if reserves_otherwise {
+                self.wake_app(id);
+            }
             if has_new_terms {
                 self.shape_leaf(id);
             }
@@ -32,6 +36,7 @@ impl Desk<'_> {
             lines: BTreeSet::new(),
             minimums: HashMap::default(),
             running: 0,
+            ranked_at: 0,
             used: Amounts::default(),
             told,
         };

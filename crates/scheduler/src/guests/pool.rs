@@ -84,6 +84,8 @@ pub(crate) struct App {
     /// How many of its tasks are charged, and what for.
     pub(crate) running: u32,
     pub(crate) used: Amounts,
+    /// What `running` was when its lines were last ranked.
+    pub(super) ranked_at: u32,
 }
 
 pub(crate) struct Task {

@@ -153,11 +153,16 @@ impl Desk<'_> {
         if task.told.gang.is_some() {
             pool.changed.insert(task.kind.line().clone());
         }
-        if task.told.priority < pool.lowest_priority {
-            pool.lowest_priority = task.told.priority;
-            // They may now have a victim.
-            let blocked = pool.lines.keys().filter_map(|it| self.order.waiting(it));
-            let higher = blocked.filter(|(turn, _)| turn.priority > task.told.priority);
+        let (priority, is_first) = (task.told.priority, sign > 0 && app.running == 1);
+        if is_first {
+            // Neither `maxapplications` nor what it reserves holds its other tasks back any longer.
+            self.wake_app(id);
+        }
+        if priority < self.pool.lowest_priority {
+            self.pool.lowest_priority = priority;
+            // Those above it may now have a victim.
+            let blocked = (self.pool.lines.keys()).filter_map(|it| self.order.waiting(it));
+            let higher = blocked.filter(|(turn, _)| turn.priority > priority);
             let higher: Vec<_> = higher.map(|(turn, _)| turn.job.clone()).collect();
             higher.iter().for_each(|line| self.wake(line));
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use muster_model::guest::{AppId, TaskId};
 use muster_model::id::{EvalId, JobKey};
 use muster_model::queue::Ordering;
+use muster_model::time::Timestamp;
 use muster_state::{Position, Step};
 
 use super::kind::Kind;
@@ -17,6 +18,11 @@ use crate::place::{Placer, Reach, Tenant};
 use crate::queues::Amounts;
 use crate::start::{Round, Starter};
 use crate::waiting::Waiting;
+
+/// An application with more lines than this is ranked again only once its number of runs has changed
+/// by one part in `RANKING_STEP`. Otherwise each start would cost a look at every line.
+const MAX_RANKED_EXACTLY: usize = 32;
+const RANKING_STEP: u32 = 16;
 
 /// Some of a line's tasks, to be tried in one turn.
 struct Attempt {
@@ -53,9 +59,19 @@ impl Desk<'_> {
 
     /// In a fair leaf, all an application's lines go by its usage.
     fn rank_again(&mut self, id: AppId) {
-        let Some(app) = self.pool.apps.get(&id).filter(|it| !it.lines.is_empty()) else {
+        let Some(app) = self
+            .pool
+            .apps
+            .get_mut(&id)
+            .filter(|it| !it.lines.is_empty())
+        else {
             return;
         };
+        let is_close = app.running.abs_diff(app.ranked_at) <= app.ranked_at / RANKING_STEP;
+        if is_close && app.lines.len() > MAX_RANKED_EXACTLY {
+            return;
+        }
+        app.ranked_at = app.running;
         let queues = &mut self.ledger.queues;
         let leaf = queues.leaf_of(&self.pool.name, &app.membership);
         if queues[leaf].properties.ordering == Some(Ordering::Fair) {
@@ -81,6 +97,15 @@ impl Desk<'_> {
         if let Some(turn) = self.turn_of(key) {
             self.order.unblock(key);
             self.order.make_ready(turn);
+        }
+    }
+
+    /// Wakes those of an application's lines that are blocked.
+    pub(super) fn wake_app(&mut self, id: AppId) {
+        let lines = self.pool.apps.get(&id).into_iter().flat_map(|it| &it.lines);
+        let blocked = lines.filter(|it| self.order.waiting(it).is_some());
+        for line in blocked.cloned().collect::<Vec<_>>() {
+            self.wake(&line);
         }
     }
 
@@ -133,9 +158,11 @@ impl Desk<'_> {
         if attempt.is_whole {
             starter.start_gang(std::mem::take(&mut attempt.asks), &mut round, &mut step);
         }
+        // The budget has limited the asks already.
+        let mut left = usize::MAX;
         for ask in &mut attempt.asks {
             if !reserves.is_some_and(|total| starter.hold_back(ask, total, &mut round)) {
-                starter.start_copies(ask, &mut round, &mut step, &mut { usize::MAX });
+                starter.start_copies(ask, &mut round, &mut step, &mut left);
             }
         }
         *budget = budget.saturating_sub(step.size());
@@ -145,6 +172,10 @@ impl Desk<'_> {
             self.carry_out(&step, &attempt);
         }
         let is_cut_short = attempt.asks.iter().any(|ask| !ask.copies.is_empty());
+        self.end_turn(key, starter, is_cut_short, since);
+    }
+
+    fn end_turn(&mut self, key: &JobKey, starter: Starter, is_cut_short: bool, since: Timestamp) {
         if starter.wants.is_empty() || is_cut_short {
             self.pool.changed.insert(key.clone());
         } else {

@@ -159,6 +159,23 @@ fn placeholders_start_only_once_the_queue_has_room_for_all() {
 }
 
 #[test]
+fn once_one_group_of_placeholders_has_started_the_others_need_only_their_own_room() {
+    let mut host = Host::new("{name: a, resources: {max: {vcore: 3}}}");
+    let app = host.app("a");
+    host.node("n", "cpu=9");
+    let first = host.add(app, 1, "cpu=1");
+    host.bind();
+    let app = host.app_with(|it| (it.queue, it.reserves) = (Some("a".into()), amounts("cpu=3")));
+    let groups =
+        ["cpu=1", "cpu=2"].map(|it| host.add_with(app, 1, it, |it| it.is_placeholder = true));
+    host.settle();
+    assert_eq!(host.started(&groups.concat()), 0);
+    host.remove(&first);
+    host.settle();
+    assert_eq!(host.started(&groups.concat()), 2);
+}
+
+#[test]
 fn placeholders_above_a_max_or_in_a_fair_queue_are_rejected() {
     for (queue, why) in [
         (

@@ -158,6 +158,18 @@ fn a_fair_leaf_evens_out_applications() {
 }
 
 #[test]
+fn an_application_of_many_shapes_gets_about_its_fair_share() {
+    let mut host = Host::new("{name: a, properties: {application.sort.policy: fair}}");
+    let (one, other) = (host.app("a"), host.app("a"));
+    let each = (1..=90).flat_map(|it| host.add(one, 1, &format!("cpu=1 memory={it}")));
+    let unlike: Vec<_> = each.collect();
+    host.add(other, 90, "cpu=1");
+    host.node("n", "cpu=90 memory=1Gi");
+    host.settle();
+    assert!((42..=48).contains(&host.started(&unlike)));
+}
+
+#[test]
 fn one_max_holds_across_jobs_and_guests_and_a_change_of_leader() {
     let mut host = Host::new("{name: a, resources: {max: {vcore: 4}}}");
     host.cluster.say("node own cpu=25000").unwrap();
