@@ -12,5 +12,6 @@ mod recovery;
 mod relay;
 mod rules;
 mod scene;
+mod sharing;
 mod storage;
 mod volumes;

@@ -24,7 +24,10 @@ fn terminating(scene: &Scene) -> Vec<String> {
 fn urgent(scene: &Scene) -> Value {
     let class = json!({"metadata": {"name": "urgent"}, "value": 1000});
     scene.create("/apis/scheduling.k8s.io/v1/priorityclasses", &class);
-    merged(app("urgent"), json!({"spec": {"priorityClassName": "urgent"}}))
+    merged(
+        app("urgent"),
+        json!({"spec": {"priorityClassName": "urgent"}}),
+    )
 }
 
 #[track_caller]
@@ -32,7 +35,12 @@ fn assert_says(agent: &Agent, line: &str, parts: &[&str]) {
     let run = ask(agent, line);
     let words = run.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
     for part in parts {
-        assert!(words.contains(part), "no {part:?} in:\n{}{}", run.stdout, run.stderr);
+        assert!(
+            words.contains(part),
+            "no {part:?} in:\n{}{}",
+            run.stdout,
+            run.stderr
+        );
     }
 }
 
@@ -65,10 +73,18 @@ fn the_part_of_a_pod_group_that_does_not_fit_is_unschedulable() {
         scene.add(&pod(name, 1, json!({"metadata": {"labels": labels}})));
     }
     let _agent = scene.muster();
-    let lacking = || reasons(&scene, pods).iter().filter(|it| *it == "Unschedulable").count();
+    let lacking = || {
+        reasons(&scene, pods)
+            .iter()
+            .filter(|it| *it == "Unschedulable")
+            .count()
+    };
     until(lacking, 2);
     let message = scene.await_reason("p3", "Unschedulable");
-    assert!(message.contains("room for 2 of the gang's 4 members"), "{message}");
+    assert!(
+        message.contains("room for 2 of the gang's 4 members"),
+        "{message}"
+    );
     assert_eq!(pods.map(|it| scene.node_of(it)), [""; 4]);
 
     scene.add_node("m", 2);
@@ -84,7 +100,11 @@ fn a_victim_that_never_terminates_stalls_no_other_pod() {
     scene.await_bound("low");
     scene.add(&pod("high", 2, urgent(&scene)));
     until(|| terminating(&scene), vec!["low".to_owned()]);
-    assert_says(&agent, "queue status default", &["it makes way for application \"urgent\""]);
+    assert_says(
+        &agent,
+        "queue status default",
+        &["it makes way for application \"urgent\""],
+    );
 
     scene.add_node("m", 1);
     scene.add(&pod("other", 1, app("other")));
@@ -97,14 +117,21 @@ fn a_victim_that_never_terminates_stalls_no_other_pod() {
 #[test]
 fn a_pod_that_a_disruption_budget_protects_is_evicted_last() {
     let Some(scene) = Scene::new() else { return };
-    let budgets = format!("/apis/policy/v1/namespaces/{}/poddisruptionbudgets", scene.namespace);
+    let budgets = format!(
+        "/apis/policy/v1/namespaces/{}/poddisruptionbudgets",
+        scene.namespace
+    );
     let selector = json!({"matchLabels": {"applicationId": "kept"}});
     let spec = json!({"minAvailable": 2, "selector": selector});
     scene.create(&budgets, &json!({"metadata": {"name": "b"}, "spec": spec}));
     // Whichever way ties are broken, one of the protected pods would otherwise be chosen.
     for (name, id) in [("a", "kept"), ("b", "loose"), ("c", "kept")] {
         scene.add_node(name, 1);
-        scene.add(&pod(name, 1, merged(app(id), json!({"spec": {"nodeName": name}}))));
+        scene.add(&pod(
+            name,
+            1,
+            merged(app(id), json!({"spec": {"nodeName": name}})),
+        ));
     }
     let (_agent, urgent) = (scene.muster(), urgent(&scene));
     scene.add(&pod("first", 1, urgent.clone()));
@@ -117,13 +144,19 @@ fn a_pod_that_a_disruption_budget_protects_is_evicted_last() {
 fn a_queue_reclaims_its_guarantee() {
     let Some(scene) = Scene::new() else { return };
     let agent = scene.muster();
-    let owner = "{name: a, resources: {guaranteed: {vcore: 1}}, properties: {preemption.delay: 1s}}";
+    let owner =
+        "{name: a, resources: {guaranteed: {vcore: 1}}, properties: {preemption.delay: 1s}}";
     scene.apply_queues(&agent, &format!("[{owner}, {{name: b}}]"));
     scene.add_node("n", 2);
-    let opted_out = json!({"metadata": {"annotations": {"yunikorn.apache.org/allow-preemption": "false"}}});
+    let opted_out =
+        json!({"metadata": {"annotations": {"yunikorn.apache.org/allow-preemption": "false"}}});
     scene.add(&pod("old", 1, in_queue("b", "borrower")));
     scene.await_bound("old");
-    scene.add(&pod("young", 1, merged(in_queue("b", "borrower"), opted_out)));
+    scene.add(&pod(
+        "young",
+        1,
+        merged(in_queue("b", "borrower"), opted_out),
+    ));
     scene.await_bound("young");
 
     scene.add(&pod("claimant", 1, in_queue("a", "owner")));
@@ -147,7 +180,11 @@ fn one_max_holds_across_pods_and_jobs() {
         let task = json!({"Name": "t", "Driver": "raw_exec",
             "Config": {"command": "sleep", "args": ["600"]}});
         let group = json!({"Name": "g", "Tasks": [task]});
-        agent.change("PUT", "/v1/jobs", &json!({"Job": {"ID": id, "Queue": "a", "TaskGroups": [group]}}));
+        agent.change(
+            "PUT",
+            "/v1/jobs",
+            &json!({"Job": {"ID": id, "Queue": "a", "TaskGroups": [group]}}),
+        );
     };
     let placed = |id: &str| agent.get(&format!("/v1/job/{id}/allocations")) != json!([]);
     submit("first");
@@ -156,8 +193,15 @@ fn one_max_holds_across_pods_and_jobs() {
     scene.await_bound("p0");
 
     submit("second");
-    until(|| agent.get("/v1/job/second/why")["Blocker"].clone(), "queue-limit");
-    assert_says(&agent, "job why second", &["root.a has a max of 2 pods", "pods in root.a"]);
+    until(
+        || agent.get("/v1/job/second/why")["Blocker"].clone(),
+        "queue-limit",
+    );
+    assert_says(
+        &agent,
+        "job why second",
+        &["root.a has a max of 2 pods", "pods in root.a"],
+    );
     scene.add(&pod("p1", 1, in_queue("a", "later")));
     let message = scene.await_reason("p1", "SchedulingSkipped");
     assert!(message.contains("root.a has a max of 2 pods"), "{message}");
@@ -175,8 +219,15 @@ fn a_namespaces_quota_limits_the_queue_that_is_created_for_it() {
     let Some(scene) = Scene::new() else { return };
     let (agent, file) = (scene.muster(), scene.scratch("queues.yaml"));
     let rules = "placementrules: [{name: tag, value: namespace, create: true}]";
-    std::fs::write(&file, format!("partitions: [{{queues: [{{name: a}}], {rules}}}]")).unwrap();
-    until(|| ask(&agent, &format!("queue apply {}", file.display())).code, Some(0));
+    std::fs::write(
+        &file,
+        format!("partitions: [{{queues: [{{name: a}}], {rules}}}]"),
+    )
+    .unwrap();
+    until(
+        || ask(&agent, &format!("queue apply {}", file.display())).code,
+        Some(0),
+    );
     let set_quota = |cores: u32| {
         let quota = json!({"cpu": cores.to_string()}).to_string();
         let annotations = json!({"yunikorn.apache.org/namespace.quota": quota});
@@ -189,7 +240,10 @@ fn a_namespaces_quota_limits_the_queue_that_is_created_for_it() {
     scene.await_reason("p1", "SchedulingSkipped");
     scene.add_node("n", 8);
     scene.await_bound("p0");
-    assert_eq!(cores_used(&agent, &format!("root.{}", scene.namespace)), 1.0);
+    assert_eq!(
+        cores_used(&agent, &format!("root.{}", scene.namespace)),
+        1.0
+    );
     set_quota(2);
     scene.await_bound("p1");
 }
@@ -205,18 +259,36 @@ fn the_command_line_shows_and_kills_applications() {
     scene.await_reason("executor", "Unschedulable");
 
     let lack = "no node has room for it; the closest, n, lacks 1 cpu";
-    let row = format!("spark-1 {POOL} {} root.default Running 1 1 1 vcore", scene.namespace);
+    let row = format!(
+        "spark-1 {POOL} {} root.default Running 1 1 1 vcore",
+        scene.namespace
+    );
     assert_says(&agent, "app list", &[&row]);
     assert_says(&agent, "app list -pool default", &["No applications found"]);
-    assert_says(&agent, "app status spark", &["executor waiting - 0 2 vcore", "driver bound n", lack]);
+    assert_says(
+        &agent,
+        "app status spark",
+        &["executor waiting - 0 2 vcore", "driver bound n", lack],
+    );
     for line in ["app why spark", "job why spark-1"] {
-        assert_says(&agent, line, &["Application \"spark-1\" is in root.default", lack]);
+        assert_says(
+            &agent,
+            line,
+            &["Application \"spark-1\" is in root.default", lack],
+        );
     }
     let name = format!("spark-1 (app in {POOL})");
-    assert_says(&agent, "queue status default", &[&format!("{name} 0 1 2 vcore"), &format!("{name} 1 1 vcore")]);
+    assert_says(
+        &agent,
+        "queue status default",
+        &[&format!("{name} 0 1 2 vcore"), &format!("{name} 1 1 vcore")],
+    );
     assert_says(&agent, "node pool list", &[POOL]);
 
     assert!(ask(&agent, "app kill spark").stderr.contains("not found"));
     assert_says(&agent, "app kill spark-1", &["are being deleted"]);
-    until(|| (terminating(&scene), scene.list(&scene.pods()).len()), (vec!["driver".to_owned()], 1));
+    until(
+        || (terminating(&scene), scene.list(&scene.pods()).len()),
+        (vec!["driver".to_owned()], 1),
+    );
 }
