@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use futures::future::BoxFuture;
-use muster_model::guest::{App, AppId, Change, Decision, Shape, Shelter, Status, Task, TaskId};
+use muster_model::guest::{
+    App, AppId, Change, Checkpoint, Decision, Shape, Shelter, Status, Task, TaskId,
+};
 use muster_model::resources::Resource;
 use muster_model::time::Timestamp;
 use serde_json::{Value, json};
@@ -23,6 +25,7 @@ const TREE: &str = "partitions: [{queues: [{name: default}, {name: ml, adminacl:
 struct Other {
     changes: Vec<Change>,
     heard: Mutex<Vec<Decision>>,
+    is_checkpointed: Mutex<bool>,
     /// `None` while it cannot be reached.
     file: Mutex<Option<String>>,
 }
@@ -40,6 +43,11 @@ impl Outside for Other {
             lead.adopt_queues("its file", TREE.into()).await.unwrap();
             let (sender, mut decisions) = lead.guests(self.name());
             sender.send(self.changes.clone());
+            let has_usage = |it: &Arc<Checkpoint>| !it.holdings.is_empty();
+            while !lead.state().checkpoint("other").is_some_and(has_usage) {
+                tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+            }
+            *self.is_checkpointed.locked() = true;
             while let Some(decisions) = decisions.recv().await {
                 self.heard.locked().extend(decisions);
             }
@@ -116,16 +124,9 @@ async fn used(server: &Server) -> Value {
 #[tokio::test]
 async fn a_pools_usage_is_charged_until_it_is_listed_again_or_no_longer_configured() {
     let directory = tempdir().unwrap();
-    let server = start_with(listed(), directory.path()).await;
-    let is_stored = || {
-        server
-            .cluster()
-            .publisher
-            .state()
-            .checkpoint("other")
-            .is_some_and(|it| !it.holdings.is_empty())
-    };
-    until(async || is_stored()).await;
+    let other = listed();
+    let server = start_with(other.clone(), directory.path()).await;
+    until(async || *other.is_checkpointed.locked()).await;
     server.get("/v1/node/pool/other").await;
     let mut aimed = job("j");
     aimed["NodePool"] = "other".into();
