@@ -1,1 +1,33 @@
 //! Slurm and PBS clusters as pools.
+//!
+//! `system` words each batch system's commands and reads their output, and `shell` runs them.
+//! `script` turns admitted work into files for its `directory`. What is decided about it is in
+//! `verdict`, `reports`, `turns` and `cancelling`, which touch no clock and run no command. The
+//! `dispatcher` is the leader's loop around all of those.
+
+mod cancelling;
+mod cluster;
+mod config;
+mod directory;
+mod dispatcher;
+mod files;
+mod journal;
+mod pools;
+mod reports;
+mod script;
+mod shell;
+mod support;
+mod system;
+mod turns;
+mod verdict;
+
+use std::time::SystemTime;
+
+use muster_model::time::Timestamp;
+
+pub use crate::cluster::Cluster;
+pub use crate::config::{Config, Defaults, Kind, Runtime, Ssh, is_word};
+
+fn now() -> Timestamp {
+    SystemTime::now().into()
+}

@@ -1,5 +1,6 @@
 //! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
 
+mod batch_systems;
 mod kubernetes;
 mod plugins;
 mod rules;
@@ -64,6 +65,7 @@ fn merge(source: &Source, file: &Path, settings: &mut Settings) -> Result<()> {
         source,
         file,
         settings,
+        labels: Vec::new(),
     };
     walk.block(&config::parse(source)?, "", "")
 }
@@ -72,6 +74,8 @@ struct Walk<'a> {
     source: &'a Source,
     file: &'a Path,
     settings: &'a mut Settings,
+    /// Of the blocks that it is in, outermost first.
+    labels: Vec<String>,
 }
 
 impl Walk<'_> {
@@ -90,7 +94,9 @@ impl Walk<'_> {
             if known(entry.key.as_str()) && entry.key != "*" {
                 self.entry(entry, &format!("{prefix}{}", entry.key), label)?;
             } else if known("*") {
+                self.labels.push(entry.key.clone());
                 self.entry(entry, &format!("{prefix}*"), &entry.key)?;
+                self.labels.pop();
             } else {
                 return Err(self.unknown(entry, prefix));
             }
@@ -106,6 +112,11 @@ impl Walk<'_> {
                 self.settings.refusals.remove(path);
                 rule(self.settings, field)
             }
+            None if let Some(it) =
+                batch_systems::read(self.settings, path, &self.labels, field) =>
+            {
+                it
+            }
             None => match unused::judge(path, field) {
                 Some(outcome) => outcome,
                 None if path == kubernetes::BLOCK => {
@@ -117,7 +128,8 @@ impl Walk<'_> {
                 None => return self.block(&entry.node, &format!("{path}."), label),
             },
         };
-        let name = path.replace('*', label);
+        let labelled = |name: String, label: &String| name.replacen('*', label, 1);
+        let name = self.labels.iter().fold(path.into(), labelled);
         let located = |why| {
             self.source
                 .error(entry.key_span.clone(), format!("{name}: {why}"))
@@ -158,7 +170,7 @@ impl Walk<'_> {
 }
 
 fn paths() -> impl Iterator<Item = &'static str> {
-    rules::paths().chain(unused::paths())
+    (rules::paths().chain(unused::paths())).chain(batch_systems::paths())
 }
 
 fn keys_in(prefix: &str) -> impl Iterator<Item = &'static str> {
@@ -244,6 +256,37 @@ mod tests {
             ("kubernetes \"default\" {}", "muster's own nodes"),
             ("kubernetes \"k\" { kubeconfg = \"\" }", "\"kubeconfig\"?"),
             ("kubernetes \"k\" { namespace = \"a/b\" }", "k.namespace: "),
+            ("slurm \"hpc\" {}", "slurm \"hpc\": job_dir is required"),
+            ("slurm \"a b\" { job_dir = \"/j\" }", "cannot name a pool"),
+            (
+                "slurm \"h\" { job_dir = \"/%j\" }",
+                "slurm.h.job_dir: must not",
+            ),
+            (
+                "slurm \"h\" { jobdir = \"/j\" }",
+                "did you mean \"job_dir\"?",
+            ),
+            ("slurm \"h\" {}\npbs \"h\" {}", "has this name already"),
+            (
+                "pbs \"h\" {\njob_dir = \"/j\"\nssh {}\n}",
+                "ssh.host is required",
+            ),
+            (
+                "pbs \"h\" {\nssh { host = \"-oProxyCommand=x\" }\n}",
+                "pbs.h.ssh.host: ",
+            ),
+            (
+                "pbs \"h\" {\njob_dir = \"/j\"\nusers { a = \"root\" }\n}",
+                "allow_root",
+            ),
+            (
+                "slurm \"h\" {\njob_dir = \"/j\"\npool \"p\" {}\n}",
+                "pool \"p\": partition is required",
+            ),
+            (
+                "slurm \"h\" {\npool \"p\" { options = [\"--part=x\"] }\n}",
+                "slurm.h.pool.p.options: option \"--part=x\" (--partition) is not allowed",
+            ),
         ] {
             assert!(complaint(text).contains(expected), "{}", complaint(text));
         }

@@ -59,6 +59,8 @@ pub(crate) struct Settings {
     pub(super) streams_events: bool,
     pub(super) bootstrap_expect: Option<usize>,
     pub(super) also_denied_variables: Vec<String>,
+    /// Until they are checked, and become the server's.
+    pub(super) batch_systems: BTreeMap<String, muster_hpc::Config>,
     pub(crate) warnings: Vec<String>,
     /// By key. Each is an error unless something later sets that key again.
     pub(super) refusals: BTreeMap<String, miette::Report>,
@@ -91,6 +93,7 @@ impl Default for Settings {
             streams_events: true,
             bootstrap_expect: None,
             also_denied_variables: Vec::new(),
+            batch_systems: BTreeMap::new(),
             warnings: Vec::new(),
             refusals: BTreeMap::new(),
         }
@@ -164,6 +167,7 @@ impl Settings {
         self.node.datacenter = self.server.datacenter.clone();
         let denied = &mut self.also_denied_variables;
         self.node.denied_variables.append(denied);
+        self.settle_batch_systems()?;
         Ok(self)
     }
 

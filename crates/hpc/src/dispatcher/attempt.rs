@@ -1,0 +1,155 @@
+//! One try at submitting a unit: its record first, then its directory and its job.
+
+use std::collections::BTreeSet;
+
+use muster_model::dispatch::Dispatch;
+use muster_server::outside::dispatch::{BatchSystem, Changes, Dispatcher, Unit};
+
+use super::link::Link;
+use super::{HEIR_OF, Reign};
+use crate::directory::{self, Claim};
+use crate::script::Blueprint;
+use crate::support::Placed;
+use crate::system::{self, Request};
+
+pub(super) enum Launched {
+    /// It was stopped before it had a record.
+    Withdrawn,
+    /// It cannot be turned into a job. It has a record only if it had one before.
+    Unfit(String),
+    /// The cluster could not be reached, so nothing was done there.
+    Unreached(String),
+    /// A rejection comes with the claim taken.
+    Tried(system::Submission),
+}
+
+impl Reign {
+    pub(super) fn attempt(
+        &self,
+        unit: &Unit,
+        mut record: Dispatch,
+        is_open: bool,
+    ) -> Result<Attempt, String> {
+        let (cluster, system, first) =
+            (&self.link.cluster, self.link.system(), &unit.allocations[0]);
+        let inventory = cluster.inventory().unwrap_or_default();
+        let mhz_per_core = cluster.known().mhz_per_core;
+        let placed = Placed::new(
+            &cluster.config,
+            &inventory,
+            &unit.pool,
+            first.job(),
+            mhz_per_core,
+        )?;
+        // The configuration and the cluster may have changed since the job was accepted.
+        if let Some(error) = placed.check(&record.user).errors.into_iter().next() {
+            return Err(error);
+        }
+        let mut givers = BTreeSet::new();
+        let ranks = unit.allocations.iter().map(|heir| {
+            let inheritance = self.dispatcher.inheritance(heir).and_then(|(giver, from)| {
+                givers.insert(from.id.to_string());
+                Some(directory::work_dir(&from.directory, from.rank_of(giver)?))
+            });
+            (heir.clone(), inheritance)
+        });
+        let ranks = ranks.collect();
+        if !givers.is_empty() {
+            record
+                .notes
+                .insert(HEIR_OF.into(), Vec::from_iter(givers).join(" "));
+        }
+        let limits = unit
+            .allocations
+            .iter()
+            .map(|it| it.group().max_run_duration);
+        let limit = limits
+            .collect::<Option<Vec<_>>>()
+            .and_then(|all| all.into_iter().max());
+        let level = self
+            .launcher
+            .levels
+            .get(&(unit.pool.clone(), record.job.clone()));
+        Ok(Attempt {
+            request: Request {
+                name: directory::name_of(&record.directory).into(),
+                directory: record.directory.clone(),
+                partition: placed.pool.partition.clone(),
+                nodes: unit.allocations.len(),
+                size: placed.requested(placed.size(first.group())),
+                gpu_type: placed.defaults.gpu_type.clone(),
+                seconds: limit.map(|it| it.0.unsigned_abs().div_ceil(1_000_000_000)),
+                project: placed.defaults.project.clone(),
+                options: placed.options()?,
+                excluded: placed.excluded(&self.dispatcher.system().excluded),
+                nice: system.nice(level.copied().unwrap_or(0), cluster.config.nice_step),
+            },
+            blueprint: Blueprint {
+                system,
+                directory: record.directory.clone(),
+                user: record.user.clone(),
+                region: self.dispatcher.region().into(),
+                node: unit.node.clone(),
+                slot_kind: placed.pool.slot_kind,
+                defaults: placed.defaults,
+                ranks,
+            },
+            record,
+            is_open,
+        })
+    }
+}
+
+pub(super) struct Attempt {
+    record: Dispatch,
+    is_open: bool,
+    request: Request,
+    blueprint: Blueprint,
+}
+
+impl Attempt {
+    pub(super) async fn make(self, link: &Link, dispatcher: &Dispatcher) -> Launched {
+        use system::Submission::{Rejected, Unknown};
+        let (user, directory) = (self.record.user.clone(), self.record.directory.clone());
+        let (blueprint, submit) = (self.blueprint, link.system().submit(&self.request));
+        // A large gang's scripts take a while.
+        let command = tokio::task::spawn_blocking(move || {
+            let contents = blueprint.contents()?;
+            Ok(directory::create_and(
+                &blueprint.directory,
+                &contents,
+                &submit,
+            ))
+        });
+        let command = match command.await.unwrap_or_else(|error| Err(error.to_string())) {
+            Ok(command) => command,
+            Err(why) => return Launched::Unfit(why),
+        };
+        // Either commit shows that this server still leads.
+        let committed = match self.is_open {
+            true => dispatcher.commit(Changes::default()).await,
+            false => dispatcher.open(self.record).await,
+        };
+        if committed.is_err() {
+            return Launched::Withdrawn;
+        }
+        let submission = match link.run("submit", &user, &[command]).await {
+            Ok(outputs) => link.system().read_submission(&outputs[0]),
+            Err(silence) if silence.may_have_run => Unknown(silence.why),
+            Err(silence) => return Launched::Unreached(silence.why),
+        };
+        let Rejected(why) = submission else {
+            return Launched::Tried(submission);
+        };
+        // An earlier attempt may have made a job, or a site's wrapper failed after this one had.
+        let sealed = link
+            .run("cancel", &user, &[directory::seal(&directory)])
+            .await;
+        Launched::Tried(
+            match sealed.map(|outputs| Claim::read(&outputs[0].text())) {
+                Ok(Claim::Sealed) => Rejected(why),
+                _ => Unknown(why),
+            },
+        )
+    }
+}

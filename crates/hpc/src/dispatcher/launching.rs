@@ -1,0 +1,371 @@
+//! The launch loop: from admitted work to a record, a directory and a job.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use muster_model::dispatch::{Dispatch, Phase};
+use muster_model::id::{AllocId, JobKey};
+use muster_server::outside::dispatch::{BatchSystem, Due, Unit};
+
+use super::attempt::Launched;
+use super::{Done, Reign, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
+
+use crate::journal::Journal;
+use crate::reports::{self, Fate, News};
+
+use crate::support::{self, Placed};
+use crate::system;
+use crate::turns::{self, Contender};
+
+/// A pause starts at the poll interval, and doubles up to this.
+const MAX_PAUSE: Duration = Duration::from_mins(2);
+
+/// A Unix user in a pool, which is how batch systems limit submissions.
+type Lane = (String, String);
+
+#[derive(Default)]
+pub(super) struct Launcher {
+    /// First in line first.
+    lines: Vec<Line>,
+    underway: HashMap<AllocId, Lane>,
+    pauses: HashMap<Lane, Pause>,
+    /// The level of each job that waits, by pool: see [`turns::levels`].
+    pub(super) levels: HashMap<(String, JobKey), u32>,
+}
+
+/// One job's units that wait to be submitted in one lane. Those that have a record come first.
+struct Line {
+    job: JobKey,
+    lane: Lane,
+    /// Each with its slots.
+    units: VecDeque<(Unit, u64)>,
+    is_explained: bool,
+}
+
+/// After it a lane is tried with one submission at a time, until one is accepted.
+struct Pause {
+    until: Instant,
+    length: Duration,
+    why: String,
+}
+
+impl Launcher {
+    pub(super) fn next_retry(&self, now: Instant) -> Option<Instant> {
+        let ends = self.pauses.values().map(|pause| pause.until);
+        ends.filter(|until| *until > now).min()
+    }
+
+    /// One of the user's jobs has left the batch system, which may make room under a limit.
+    pub(super) fn resume(&mut self, user: &str) {
+        for (_, pause) in self.pauses.iter_mut().filter(|(lane, _)| lane.0 == user) {
+            pause.until = Instant::now();
+        }
+    }
+
+    /// A poll has found a job whose submission went unanswered.
+    pub(super) fn unpause(&mut self, record: &Dispatch) {
+        self.pauses
+            .remove(&(record.user.clone(), record.pool.clone()));
+    }
+
+    fn is_open(&self, lane: &Lane, now: Instant) -> bool {
+        let is_tried = || self.underway.values().any(|it| it == lane);
+        (self.pauses.get(lane)).is_none_or(|pause| pause.until <= now && !is_tried())
+    }
+}
+
+impl Reign {
+    /// Gathers what waits to be submitted. That takes a sample, which says what each pool is.
+    pub(super) fn line_up(&mut self) {
+        let cluster = self.link.cluster.clone();
+        let Some(inventory) = cluster.inventory() else {
+            return;
+        };
+        let owed = self
+            .tracked
+            .iter()
+            .filter(|it| it.1.submission == Submission::Owed);
+        let owed = owed.filter_map(|(id, _)| self.record(*id));
+        let owed = owed.filter(|record| self.dispatcher.due(record) == Due::Follow);
+        let mut units: Vec<_> = owed
+            .filter_map(|it| Some((self.dispatcher.unit(&it)?, Ok(it.user))))
+            .collect();
+        units.sort_by_key(|(unit, _)| unit.allocations[0].index());
+        for unit in self.dispatcher.admitted() {
+            if !self.tracked.contains_key(&unit.id()) {
+                let user = cluster.unix_user(&unit.allocations[0].template.membership.submitter);
+                units.push((unit, user));
+            }
+        }
+        let mhz_per_core = cluster.known().mhz_per_core;
+        let (mut lines, mut sizes) = (BTreeMap::new(), HashMap::new());
+        for (unit, user) in units {
+            let first = unit.allocations[0].clone();
+            let user = match user {
+                Ok(user) => user,
+                Err(why) => {
+                    self.refuse(unit.id(), &unit, &why);
+                    continue;
+                }
+            };
+            let shape = (
+                first.key().clone(),
+                first.job().version(),
+                first.template.group,
+            );
+            let size = *sizes.entry(shape).or_insert_with(|| {
+                let placed = Placed::new(
+                    &cluster.config,
+                    &inventory,
+                    &unit.pool,
+                    first.job(),
+                    mhz_per_core,
+                );
+                placed.map(|it| it.size(first.group())).unwrap_or_default()
+            });
+            let (job, lane) = (first.key().clone(), (user, unit.pool.clone()));
+            let key = (unit.precedence.clone(), job.clone(), lane.clone());
+            let line = lines.entry(key).or_insert_with(|| Line {
+                job,
+                lane,
+                units: VecDeque::new(),
+                is_explained: false,
+            });
+            let slots = support::slots(size, unit.allocations.len());
+            line.units.push_back((unit, slots));
+        }
+        self.launcher.lines = lines.into_values().collect();
+        self.rank_waiting_jobs();
+    }
+
+    /// Orders the jobs that have work in line here, or queued in the batch system.
+    fn rank_waiting_jobs(&mut self) {
+        let state = self.dispatcher.state();
+        let records = self
+            .tracked
+            .keys()
+            .filter_map(|id| state.dispatches().of(*id));
+        let queued = records
+            .filter(|it| it.phase <= Phase::Queued)
+            .map(|it| (&it.pool, &it.job));
+        let lined = self
+            .launcher
+            .lines
+            .iter()
+            .map(|line| (&line.lane.1, &line.job));
+        let waiting: BTreeSet<_> = queued.chain(lined).collect();
+        let inventory = self.link.cluster.inventory().unwrap_or_default();
+        let mut partitions = BTreeMap::<_, Vec<_>>::new();
+        for (pool, job) in waiting {
+            if let (Some(precedence), Some(record)) =
+                (self.dispatcher.precedence(job), state.job(job))
+            {
+                let partition = inventory.pool(pool).map(|it| &it.partition);
+                let turn = record.job().job_modify_index();
+                partitions
+                    .entry(partition)
+                    .or_default()
+                    .push((precedence, turn, pool, job));
+            }
+        }
+        let mut levels = HashMap::new();
+        for mut jobs in partitions.into_values() {
+            jobs.sort();
+            let turns: Vec<_> = jobs.iter().map(|it| (it.0.priority(), it.1)).collect();
+            let keys = jobs.iter().map(|it| (it.2.clone(), it.3.clone()));
+            levels.extend(keys.zip(turns::levels(&turns)));
+        }
+        self.launcher.levels = levels;
+    }
+
+    /// Starts as many submissions as there are free workers, and says why the rest wait.
+    pub(super) fn launch(&mut self, now: Instant) {
+        self.launcher.lines.retain(|line| !line.units.is_empty());
+        if self.launcher.lines.is_empty() {
+            return;
+        }
+        let mut held = HashMap::<_, u64>::new();
+        for tracked in self
+            .tracked
+            .values()
+            .filter(|it| it.submission != Submission::Owed)
+        {
+            *held.entry(tracked.job.clone()).or_default() += tracked.slots;
+        }
+        let contender = |line: &Line, held: &HashMap<JobKey, u64>| {
+            let (unit, wanted) = line.units.front()?;
+            let job = unit.allocations[0].job();
+            Some(Contender {
+                priority: unit.precedence.priority(),
+                weight: job.hpc_weight(),
+                held: held.get(&line.job).copied().unwrap_or(0),
+                wanted: *wanted,
+                max_slots: job.hpc_max_slots(),
+            })
+        };
+        while self.launcher.underway.len() < WORKERS {
+            let lines = self.launcher.lines.iter().enumerate();
+            let open = lines.filter(|(_, line)| self.launcher.is_open(&line.lane, now));
+            let chosen =
+                turns::next(open.filter_map(|(at, line)| Some((at, contender(line, &held)?))));
+            let Some(line) = chosen.map(|at| &mut self.launcher.lines[at]) else {
+                break;
+            };
+            let (Some((unit, slots)), lane) = (line.units.pop_front(), line.lane.clone()) else {
+                break;
+            };
+            *held.entry(line.job.clone()).or_default() += slots;
+            self.start(&unit, slots, lane);
+        }
+        let state = self.dispatcher.state();
+        for line in self.launcher.lines.iter_mut().filter(|it| !it.is_explained) {
+            let cap = contender(line, &held)
+                .filter(Contender::is_capped)
+                .and_then(|it| it.max_slots);
+            let why = match (cap, self.launcher.pauses.get(&line.lane)) {
+                (Some(most), _) => format!("the job has its hpc.max_slots of {most} in use"),
+                (None, Some(pause)) => pause.why.clone(),
+                (None, None) => continue,
+            };
+            let unopened = line
+                .units
+                .iter()
+                .filter(|it| !self.tracked.contains_key(&it.0.id()));
+            let members = unopened.flat_map(|(unit, _)| &unit.allocations);
+            let members = members.filter_map(|it| state.allocations().get(it.id()));
+            self.changes
+                .reports
+                .extend(members.filter_map(|it| reports::waiting(it, &why)));
+            line.is_explained = true;
+        }
+    }
+
+    fn start(&mut self, unit: &Unit, slots: u64, lane: Lane) {
+        let (id, job) = (unit.id(), unit.allocations[0].key().clone());
+        let stored = self.record(id);
+        // It may have been stopped, and have ended, since it was lined up.
+        if stored
+            .as_ref()
+            .is_some_and(|it| self.dispatcher.due(it) != Due::Follow)
+        {
+            return;
+        }
+        let is_open = stored.is_some();
+        let record = stored.unwrap_or_else(|| {
+            let parent = self.link.config().job_dir_of(&lane.0);
+            let mut record = unit.record(lane.0.clone(), format!("{parent}/{}{id}", self.prefix));
+            record.status = format!("being submitted to {}", self.link.system().title());
+            record.notes.insert(SLOTS.into(), slots.to_string());
+            record
+        });
+        let attempt = self.attempt(unit, record, is_open);
+        let tracked = (self.tracked.entry(id))
+            .or_insert_with(|| Tracked::new(job, slots, Submission::Underway));
+        tracked.submission = Submission::Underway;
+        tracked.excluded = Some(self.dispatcher.system().excluded.clone());
+        self.launcher.underway.insert(id, lane);
+        let (link, dispatcher) = (self.link.clone(), self.dispatcher.clone());
+        self.tasks.spawn(async move {
+            let launched = match attempt {
+                Ok(attempt) => attempt.make(&link, &dispatcher).await,
+                Err(why) => Launched::Unfit(why),
+            };
+            Done::Launched(id, launched)
+        });
+    }
+
+    pub(super) fn take_launch(&mut self, id: AllocId, launched: Launched) {
+        use system::Submission::{Accepted, Deferred, Rejected, Unknown};
+        let title = self.link.system().title();
+        let (lane, record) = (self.launcher.underway.remove(&id), self.record(id));
+        let (Some(lane), Some(tracked)) = (lane, self.tracked.get_mut(&id)) else {
+            return;
+        };
+        let Some(mut record) = record else {
+            self.tracked.remove(&id);
+            let units = matches!(launched, Launched::Unfit(_)).then(|| self.dispatcher.admitted());
+            let unit = units.into_iter().flatten().find(|unit| unit.id() == id);
+            if let (Launched::Unfit(why), Some(unit)) = (&launched, unit) {
+                self.refuse(id, &unit, why);
+            }
+            return;
+        };
+        let doing = format!("{SUBMITTING}{}", lane.0);
+        let (submission, status, trouble) = match launched {
+            Launched::Tried(Accepted(job_id)) => {
+                let status = format!("submitted to {title} as job {job_id}");
+                (record.job_id, record.phase) = (Some(job_id), Phase::Queued);
+                (Submission::Made, status, None)
+            }
+            Launched::Tried(Rejected(why)) => {
+                self.link.cluster.note(&doing, Ok(()));
+                return self.end_unrun(record, &format!("rejected by {title}: {why}"));
+            }
+            Launched::Unfit(why) if !tracked.may_exist => return self.end_unrun(record, &why),
+            // The next poll finds the claim taken, or the job that an earlier attempt made.
+            Launched::Unfit(why) => {
+                tracked.submission = Submission::Made;
+                record.cancel = Some(crate::now());
+                self.tell(record, why);
+                return self.scan_soon();
+            }
+            Launched::Tried(Deferred(why)) => (
+                Submission::Owed,
+                format!("{title} takes no more jobs for now: {why}"),
+                None,
+            ),
+            Launched::Tried(Unknown(why)) => (
+                Submission::Made,
+                format!("no answer from {title}: {why}"),
+                Some(why),
+            ),
+            Launched::Unreached(why) => (
+                Submission::Owed,
+                format!("cannot reach {title}: {why}"),
+                Some(why),
+            ),
+            Launched::Withdrawn => (Submission::Owed, record.status.clone(), None),
+        };
+        tracked.may_exist |= submission == Submission::Made;
+        tracked.submission = submission;
+        self.link.cluster.note(&doing, trouble.map_or(Ok(()), Err));
+        if record.job_id.is_some() {
+            self.launcher.pauses.remove(&lane);
+        } else {
+            self.pause(lane, &status);
+            self.scan_soon();
+        }
+        self.tell(record, status);
+    }
+
+    fn pause(&mut self, lane: Lane, why: &str) {
+        let (now, least) = (Instant::now(), self.link.config().poll_interval);
+        let length = match self.launcher.pauses.get(&lane) {
+            // It went out beside the one that began the pause.
+            Some(pause) if pause.until > now => return,
+            Some(pause) => (pause.length * 2).min(MAX_PAUSE.min(least * 16)).max(least),
+            None => least,
+        };
+        let (until, why) = (now + length, why.into());
+        self.launcher
+            .pauses
+            .insert(lane, Pause { until, length, why });
+    }
+
+    /// Fails a unit that has no record.
+    fn refuse(&mut self, id: AllocId, unit: &Unit, why: &str) {
+        tracing::info!(
+            "{}: allocation {id} cannot be submitted: {why}",
+            self.link.config().name
+        );
+        let news = News {
+            status: Some(&format!("not submitted: {why}")),
+            job_id: None,
+            fate: Some(&Fate::failed()),
+            now: crate::now(),
+        };
+        let reports = unit.allocations.iter();
+        let reports = reports.filter_map(|it| reports::report(it, &Journal::default(), &news));
+        self.changes.reports.extend(reports);
+    }
+}

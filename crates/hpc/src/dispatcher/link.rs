@@ -1,0 +1,60 @@
+//! The way to the cluster during a reign, which times what goes over it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use muster_server::outside::{Lead, Meter};
+
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::shell::{Output, Query, Silence};
+use crate::system::System;
+
+#[derive(Clone)]
+pub(super) struct Link {
+    pub(super) cluster: Arc<Cluster>,
+    meter: Meter,
+}
+
+impl Link {
+    pub(super) fn new(cluster: Arc<Cluster>, lead: &Lead) -> Self {
+        let meter = lead.meter(&cluster.config.name);
+        Self { cluster, meter }
+    }
+
+    pub(super) fn config(&self) -> &Config {
+        &self.cluster.config
+    }
+
+    pub(super) fn system(&self) -> &'static dyn System {
+        self.cluster.system()
+    }
+
+    /// `call` names it in the metrics.
+    pub(super) async fn run(
+        &self,
+        call: &'static str,
+        user: &str,
+        commands: &[String],
+    ) -> Result<Vec<Output>, Silence> {
+        let began = Instant::now();
+        let outputs = self.cluster.shell.run(user, commands).await;
+        let succeeded = outputs
+            .as_ref()
+            .is_ok_and(|all| all.iter().all(|it| it.status == 0));
+        self.meter.called(call, succeeded, began.elapsed());
+        outputs
+    }
+
+    pub(super) async fn ask<T>(
+        &self,
+        call: &'static str,
+        user: &str,
+        query: Query<T>,
+    ) -> Result<T, String> {
+        let began = Instant::now();
+        let answer = self.cluster.shell.ask(user, query).await;
+        self.meter.called(call, answer.is_ok(), began.elapsed());
+        answer
+    }
+}

@@ -1,0 +1,288 @@
+//! The leader's duty for one cluster.
+//!
+//! One loop owns what is known of the dispatches, and is the only one to change their records. Commands
+//! run in tasks of their own, and come back to it as a [`Done`]. Nothing here is more than a cache of
+//! the records: a new leader starts by watching them all.
+
+mod attempt;
+mod ending;
+mod launching;
+mod link;
+mod polling;
+mod sampling;
+mod watching;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use muster_model::dispatch::{Dispatch, Phase};
+use muster_model::id::{AllocId, JobKey};
+use muster_server::outside::Lead;
+use muster_server::outside::dispatch::{Changes, CommitError, Dispatcher, Due};
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use self::attempt::Launched;
+use self::ending::Cancels;
+use self::launching::Launcher;
+use self::link::Link;
+use self::polling::Polled;
+use crate::cancelling::{Cancelling, Order};
+use crate::cluster::Cluster;
+use crate::directory;
+
+/// Of submissions, of cancels, and of users whose files are being read.
+const WORKERS: usize = 8;
+/// Between two looks at the state. Each takes time in proportion to the work that is dispatched.
+const MIN_SCAN_GAP: Duration = Duration::from_millis(50);
+
+/// In a record's notes: the slots that it counts for, that it was seen being preempted, and the records
+/// whose directories have the data that it starts with.
+const SLOTS: &str = "slots";
+const PREEMPTED: &str = "preempted";
+const HEIR_OF: &str = "heir_of";
+
+/// How the names of a user's troubles start.
+const SUBMITTING: &str = "submitting as ";
+const WATCHING: &str = "watching the jobs of ";
+
+/// A dispatch that has not ended.
+struct Tracked {
+    job: JobKey,
+    slots: u64,
+    submission: Submission,
+    /// False for as long as no attempt to submit it can have reached the batch system.
+    may_exist: bool,
+    fading_since: Option<Instant>,
+    /// Its jobs that had not ended at the last poll.
+    live: Vec<String>,
+    cancelling: Cancelling,
+    /// The machines that its job was last told to keep off; `None` if another leader did that.
+    excluded: Option<BTreeSet<String>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Submission {
+    Underway,
+    /// Only a poll can tell what has become of it.
+    Made,
+    /// It has a record, and is to be submitted again.
+    Owed,
+}
+
+enum Done {
+    Launched(AllocId, Launched),
+    Polled(Option<Polled>),
+    /// With the order, if it was carried out.
+    Cancelled(AllocId, Option<Order>),
+    /// The records whose directories are gone, and whether those were all that were tried.
+    Cleaned(Vec<AllocId>, bool),
+    Swept,
+}
+
+struct Reign {
+    link: Link,
+    dispatcher: Dispatcher,
+    /// Of the names of this installation's jobs.
+    prefix: String,
+    tracked: HashMap<AllocId, Tracked>,
+    tasks: JoinSet<Done>,
+    /// For the next commit.
+    changes: Changes,
+    edited: BTreeMap<AllocId, Dispatch>,
+    launcher: Launcher,
+    cancels: Cancels,
+    /// Each is `None` while one is under way.
+    next_poll: Option<Instant>,
+    next_clean: Option<Instant>,
+    next_sweep: Option<Instant>,
+    /// `None` while nothing has changed.
+    next_scan: Option<Instant>,
+    last_scan: Instant,
+    last_listing: Option<Instant>,
+}
+
+pub(crate) async fn lead(cluster: Arc<Cluster>, lead: Lead) {
+    let Ok(dispatcher) = lead.dispatcher(&cluster.config.name).await else {
+        return;
+    };
+    {
+        let mut known = cluster.known();
+        known.troubles.clear();
+        known.mhz_per_core = dispatcher.state().queues().settings.mhz_per_core;
+    }
+    let (now, sampled) = (Instant::now(), Notify::new());
+    let mut reign = Reign {
+        prefix: directory::prefix(&dispatcher.system().installation),
+        tracked: HashMap::new(),
+        tasks: JoinSet::new(),
+        changes: Changes::default(),
+        edited: BTreeMap::new(),
+        launcher: Launcher::default(),
+        cancels: Cancels::default(),
+        next_poll: Some(now),
+        next_clean: Some(now),
+        next_sweep: Some(now + cluster.config.sweep_interval),
+        next_scan: Some(now),
+        last_scan: now,
+        last_listing: None,
+        link: Link::new(cluster, &lead),
+        dispatcher: dispatcher.clone(),
+    };
+    let link = reign.link.clone();
+    tokio::select! {
+        () = sampling::keep_sampling(&link, &dispatcher, &sampled) => {}
+        _ = reign.run(&sampled) => {}
+    }
+}
+
+impl Tracked {
+    fn new(job: JobKey, slots: u64, submission: Submission) -> Self {
+        Self {
+            job,
+            slots,
+            submission,
+            may_exist: submission == Submission::Made,
+            fading_since: None,
+            live: Vec::new(),
+            cancelling: Cancelling::default(),
+            excluded: None,
+        }
+    }
+}
+
+impl Reign {
+    /// Ends when this server no longer leads.
+    async fn run(&mut self, sampled: &Notify) -> Result<(), CommitError> {
+        for record in self.dispatcher.records() {
+            if record.phase != Phase::Ended {
+                let slots = record.notes.get(SLOTS).and_then(|it| it.parse().ok());
+                let tracked =
+                    Tracked::new(record.job.clone(), slots.unwrap_or(0), Submission::Made);
+                self.tracked.insert(record.id, tracked);
+            }
+        }
+        loop {
+            let now = Instant::now();
+            if self.next_scan.take_if(|due| *due <= now).is_some() {
+                self.scan();
+            }
+            // Submitting needs no commit of this loop's. A cancel needs its intent to be stored.
+            self.launch(now);
+            self.commit().await?;
+            self.send_cancels();
+            if self.next_poll.take_if(|due| *due <= now).is_some() {
+                self.start_poll(now);
+            }
+            let times = [
+                self.next_scan,
+                self.next_poll,
+                self.launcher.next_retry(now),
+            ];
+            let wake = times.into_iter().flatten().min();
+            let wake = wake.unwrap_or(now + self.link.config().poll_interval);
+            tokio::select! {
+                () = self.dispatcher.changed() => self.scan_soon(),
+                () = sampled.notified() => self.scan_soon(),
+                () = tokio::time::sleep_until(wake.into()) => {}
+                Some(first) = self.tasks.join_next() => {
+                    let mut next = Some(first);
+                    while let Some(done) = next {
+                        match done {
+                            Ok(done) => self.take(done),
+                            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                            Err(_) => return Ok(()),
+                        }
+                        next = self.tasks.try_join_next();
+                    }
+                }
+            }
+        }
+    }
+
+    fn take(&mut self, done: Done) {
+        match done {
+            Done::Launched(id, launched) => self.take_launch(id, launched),
+            Done::Polled(polled) => self.take_poll(polled),
+            Done::Cancelled(id, order) => self.take_cancel(id, order),
+            Done::Cleaned(closed, were_all) => self.take_clean(closed, were_all),
+            Done::Swept => {
+                self.next_sweep = Some(Instant::now() + self.link.config().sweep_interval)
+            }
+        }
+    }
+
+    fn scan_soon(&mut self) {
+        self.next_scan.get_or_insert(self.last_scan + MIN_SCAN_GAP);
+    }
+
+    /// Finds what the state now asks for.
+    fn scan(&mut self) {
+        let mhz_per_core = self.dispatcher.state().queues().settings.mhz_per_core;
+        self.link.cluster.known().mhz_per_core = mhz_per_core;
+        let (records, mut spent) = (self.dispatcher.records(), Vec::new());
+        for record in &records {
+            match self.dispatcher.due(record) {
+                Due::Cancel { .. } => self.cancel(record.id),
+                Due::CleanUp => spent.push(record.clone()),
+                Due::Follow | Due::Withdraw | Due::Keep => {}
+            }
+        }
+        self.start_clean(spent, &records);
+        self.forget_troubles(&records);
+        self.line_up();
+        self.last_scan = Instant::now();
+    }
+
+    /// What is no longer being tried cannot succeed, and is no trouble either.
+    fn forget_troubles(&self, records: &[Arc<Dispatch>]) {
+        let live = || records.iter().filter(|it| it.phase != Phase::Ended);
+        self.link.cluster.known().troubles.retain(|doing, _| {
+            match (doing.strip_prefix(SUBMITTING), doing.strip_prefix(WATCHING)) {
+                (Some(user), _) => live().any(|it| it.user == user && it.job_id.is_none()),
+                (_, Some(user)) => live().any(|it| it.user == user),
+                _ => true,
+            }
+        });
+    }
+
+    /// As it will be after the next commit.
+    fn record(&self, id: AllocId) -> Option<Dispatch> {
+        let stored = || {
+            Some(Dispatch::clone(
+                self.dispatcher.state().dispatches().of(id)?,
+            ))
+        };
+        self.edited.get(&id).cloned().or_else(stored)
+    }
+
+    async fn commit(&mut self) -> Result<(), CommitError> {
+        let mut changes = std::mem::take(&mut self.changes);
+        changes
+            .records
+            .extend(std::mem::take(&mut self.edited).into_values());
+        let counts = [
+            changes.records.len(),
+            changes.interruptions.len(),
+            changes.reports.len(),
+            changes.closed.len(),
+        ];
+        if counts == [0; 4] {
+            return Ok(());
+        }
+        loop {
+            match self.dispatcher.commit(changes.clone()).await {
+                // Such as while some server is too old for this kind of entry.
+                Err(CommitError::Refused(why)) => {
+                    self.link.cluster.note::<()>("committing", Err(why));
+                    tokio::time::sleep(self.link.config().poll_interval).await;
+                }
+                outcome => {
+                    self.link.cluster.note("committing", Ok(()));
+                    return outcome;
+                }
+            }
+        }
+    }
+}

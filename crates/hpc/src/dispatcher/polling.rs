@@ -1,0 +1,242 @@
+//! One poll: a listing, and for each Unix user one look at all of that user's directories. However many
+//! jobs there are, only those that have just ended cost anything more.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use futures::StreamExt;
+use muster_model::dispatch::Dispatch;
+use muster_model::id::AllocId;
+use muster_model::time::Timestamp;
+
+use super::link::Link;
+use super::{PREEMPTED, WATCHING, WORKERS};
+use crate::directory::{self, Claim, Traces};
+use crate::journal::Journal;
+use crate::system::{End, Missing, Row};
+use crate::verdict::{Case, Verdict};
+
+/// Of standard error, on a failure: few lines once all ranks had started, as the logs have the rest.
+const TAIL_LINES: usize = 15;
+const EARLY_TAIL_LINES: usize = 500;
+const TAIL_BYTES: usize = 8192;
+
+/// A dispatch whose last submission ended before the poll began.
+pub(super) struct Watched {
+    pub(super) record: Arc<Dispatch>,
+    pub(super) is_overdue: bool,
+    /// It is to overflow to another pool, unless it has started.
+    pub(super) is_withdrawn: bool,
+    /// By rank, the names of its tasks; empty once its allocations are gone.
+    pub(super) tasks: Vec<Vec<String>>,
+}
+
+pub(super) struct Seen {
+    pub(super) watched: Watched,
+    /// When its rows were listed.
+    pub(super) listed: Timestamp,
+    pub(super) rows: Vec<Row>,
+    pub(super) traces: Traces,
+    pub(super) stderr: String,
+}
+
+pub(super) struct Polled {
+    /// Without those of whom some query failed.
+    pub(super) seen: Vec<(Seen, Verdict)>,
+    /// The listed jobs that are none of the watched ones.
+    pub(super) rest: Vec<Row>,
+}
+
+impl Seen {
+    pub(super) fn id(&self) -> AllocId {
+        self.watched.record.id
+    }
+
+    pub(super) fn case(&self) -> Case<'_> {
+        let record = &self.watched.record;
+        Case {
+            job_id: record.job_id.as_deref(),
+            rows: &self.rows,
+            traces: &self.traces,
+            is_cancelled: record.cancel.is_some(),
+            was_preempted: record.notes.contains_key(PREEMPTED),
+            is_overdue: self.watched.is_overdue,
+        }
+    }
+
+    /// The rank and the task that failed first, as far as the journals say.
+    pub(super) fn culprit(&self) -> Option<(usize, usize)> {
+        let mut journals = self.traces.journals.iter().enumerate();
+        journals.find_map(|(rank, journal)| Some((rank, journal.culprit()?)))
+    }
+
+    fn tail_command(&self) -> String {
+        let (rank, task) = self.culprit().unwrap_or_default();
+        let name = self
+            .watched
+            .tasks
+            .get(rank)
+            .and_then(|names| names.get(task));
+        let lines = match self.traces.journals.iter().all(Journal::has_started) {
+            true => TAIL_LINES,
+            false => EARLY_TAIL_LINES,
+        };
+        let (directory, name) = (
+            &self.watched.record.directory,
+            name.map_or("", String::as_str),
+        );
+        directory::tail(directory, rank, name, lines, TAIL_BYTES)
+    }
+}
+
+/// Gives each dispatch its jobs, and returns the others. An id alone proves nothing, as a cluster may
+/// start counting again, and anyone can give a job any name.
+fn share_out(rows: Vec<Row>, all: &mut [&mut Seen]) -> Vec<Row> {
+    let names = all
+        .iter()
+        .map(|it| directory::name_of(&it.watched.record.directory).to_owned());
+    let places: HashMap<_, _> = names.zip(0..).collect();
+    let mut rest = Vec::new();
+    for row in rows {
+        let place = places.get(&row.name).or_else(|| {
+            let place = places.get(directory::name_of(&row.directory))?;
+            // Its tasks may submit jobs of their own from its directory.
+            let known = all[*place as usize].watched.record.job_id.as_ref();
+            (known == Some(&row.id)).then_some(place)
+        });
+        match place.map(|at: &u32| &mut all[*at as usize]) {
+            Some(seen) if seen.watched.record.user == row.user => {
+                seen.rows.retain(|earlier| earlier.id != row.id);
+                seen.rows.push(row);
+            }
+            _ => rest.push(row),
+        }
+    }
+    rest
+}
+
+/// `None` if the listing fails. Nothing is known then, and nothing changes.
+pub(super) async fn poll(link: Link, watched: Vec<Watched>) -> Option<Polled> {
+    let listing = link.ask("list", link.cluster.shell.own_user(), link.system().list());
+    let rows = link.cluster.note("listing jobs", listing.await)?;
+    let listed = crate::now();
+    let blank = |watched| Seen {
+        watched,
+        listed,
+        rows: Vec::new(),
+        traces: Traces::default(),
+        stderr: String::new(),
+    };
+    let mut all: Vec<_> = watched.into_iter().map(blank).collect();
+    let rest = share_out(rows, &mut Vec::from_iter(&mut all));
+    let mut by_user = BTreeMap::<_, Vec<_>>::new();
+    for seen in all {
+        by_user
+            .entry(seen.watched.record.user.clone())
+            .or_default()
+            .push(seen);
+    }
+    let looks = by_user
+        .into_iter()
+        .map(|(user, all)| look(link.clone(), user, all));
+    let looks = futures::stream::iter(looks.collect::<Vec<_>>()).buffer_unordered(WORKERS);
+    let seen = looks.concat().await;
+    Some(Polled { seen, rest })
+}
+
+async fn look(link: Link, user: String, mut all: Vec<Seen>) -> Vec<(Seen, Verdict)> {
+    let doing = format!("{WATCHING}{user}");
+    let records = all.iter().map(|it| &it.watched.record);
+    let directories: Vec<_> = records
+        .map(|it| (&*it.directory, it.allocations.len()))
+        .collect();
+    let query = directory::inspect(&directories);
+    let traces = match link.ask("inspect", &user, query).await {
+        Ok(traces) => traces,
+        Err(why) => return link.cluster.note(&doing, Err(why)).unwrap_or_default(),
+    };
+    for (seen, traces) in all.iter_mut().zip(traces) {
+        seen.traces = traces;
+    }
+    let recalled = recall(&link, &user, &mut all).await;
+    if recalled.is_err() {
+        all.retain(|seen| !seen.case().needs_history());
+    }
+    let verdicts: Vec<_> = all.iter().map(|seen| seen.case().verdict()).collect();
+    let mut judged = all.into_iter().zip(verdicts).collect();
+    let concluded = conclude(&link, &user, &mut judged).await;
+    link.cluster.note(&doing, recalled.and(concluded));
+    judged
+}
+
+async fn recall(link: &Link, user: &str, all: &mut [Seen]) -> Result<(), String> {
+    let mut absent: Vec<_> = all
+        .iter_mut()
+        .filter(|it| it.case().needs_history())
+        .collect();
+    if absent.is_empty() {
+        return Ok(());
+    }
+    let missing = absent.iter().map(|seen| {
+        let record = &seen.watched.record;
+        let id = match &seen.traces.claim {
+            Claim::Job(holder) => Some(holder),
+            _ => record.job_id.as_ref(),
+        };
+        Missing {
+            name: directory::name_of(&record.directory),
+            // The claim is a file, which tasks can write to.
+            id: id
+                .map(String::as_str)
+                .filter(|id| crate::is_word(id, ".-_")),
+        }
+    });
+    let query = link.system().recall(user, &missing.collect::<Vec<_>>());
+    share_out(link.ask("recall", user, query).await?, &mut absent);
+    Ok(())
+}
+
+/// Takes the open claims of the dispatches that have ended or are withdrawn, and reads why the failed
+/// ones did. One whose claim a job gets first is left to the next poll.
+async fn conclude(
+    link: &Link,
+    user: &str,
+    judged: &mut Vec<(Seen, Verdict)>,
+) -> Result<(), String> {
+    let needs = |(seen, verdict): &(Seen, Verdict)| match verdict {
+        Verdict::Ended(end) => (
+            seen.traces.claim == Claim::Open,
+            !matches!(end, End::Succeeded | End::Preempted) && seen.watched.record.cancel.is_none(),
+        ),
+        _ => (
+            seen.watched.is_withdrawn && seen.traces.claim == Claim::Open,
+            false,
+        ),
+    };
+    let mut commands = Vec::new();
+    for each in judged.iter() {
+        let (seal, tail) = needs(each);
+        commands.extend(seal.then(|| directory::seal(&each.0.watched.record.directory)));
+        commands.extend(tail.then(|| each.0.tail_command()));
+    }
+    if commands.is_empty() {
+        return Ok(());
+    }
+    let outputs = link.run("inspect", user, &commands).await;
+    let mut texts = outputs.iter().flatten().map(|output| output.text());
+    judged.retain_mut(|each| {
+        let (seal, tail) = needs(each);
+        let is_settled = !seal
+            || texts
+                .next()
+                .is_some_and(|it| Claim::read(&it) == Claim::Sealed);
+        if seal && is_settled && each.0.watched.is_withdrawn {
+            each.0.traces.claim = Claim::Sealed;
+        }
+        if tail {
+            each.0.stderr = texts.next().unwrap_or_default();
+        }
+        is_settled
+    });
+    outputs.map(drop).map_err(|silence| silence.why)
+}

@@ -1,0 +1,133 @@
+//! What the job script has noted about one rank: see `note` in `script/job.bash`.
+
+use muster_model::time::{Span, Timestamp};
+
+/// A task that restarts for ever goes on writing. The lines in the middle are dropped.
+const MAX_ENTRIES: usize = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Journal {
+    pub(crate) node: String,
+    pub(crate) entries: Vec<(Timestamp, Entry)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Entry {
+    /// Of the task at this position in its group.
+    Task(usize, Step),
+    /// Whether the data of the run before was still there.
+    Inherited(bool),
+    /// The batch system has signalled it.
+    Signalled,
+    /// muster, or a rank that failed, has asked it to stop.
+    Halted,
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Pulling,
+    NotPulled,
+    Started,
+    Signalled,
+    Exited(i32),
+    Restarting(Span),
+    Failed,
+}
+
+impl Journal {
+    /// A line that makes no sense is passed over: tasks can write to the file.
+    pub(crate) fn add(&mut self, line: &str) {
+        let words: Vec<_> = line.splitn(5, ' ').collect();
+        if let [_, "node", name] = words[..] {
+            self.node = name.chars().take(255).collect();
+        } else if let Some(entry) = read(&words) {
+            if self.entries.len() == MAX_ENTRIES {
+                self.entries.drain(MAX_ENTRIES / 4..MAX_ENTRIES / 2);
+            }
+            self.entries.push(entry);
+        }
+    }
+
+    fn has(&self, wanted: Entry) -> bool {
+        self.entries.iter().any(|(_, entry)| *entry == wanted)
+    }
+
+    fn first_task(&self, wanted: impl Fn(Step) -> bool) -> Option<usize> {
+        self.entries.iter().find_map(|(_, entry)| match entry {
+            Entry::Task(task, step) if wanted(*step) => Some(*task),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.first_task(|step| step == Step::Started).is_some()
+    }
+
+    pub(crate) fn has_inherited(&self) -> bool {
+        self.has(Entry::Inherited(true))
+    }
+
+    pub(crate) fn was_signalled(&self) -> bool {
+        self.has(Entry::Signalled)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has(Entry::Ended)
+    }
+
+    /// The first task that failed for good.
+    pub(crate) fn culprit(&self) -> Option<usize> {
+        self.first_task(|step| matches!(step, Step::Failed | Step::NotPulled))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.culprit().is_some()
+    }
+
+    /// Whether its tasks did their work, and nothing cut them short.
+    pub(crate) fn has_succeeded(&self) -> bool {
+        let was_stopped = self.was_signalled() || self.has(Entry::Halted);
+        self.has_ended() && !self.has_failed() && !was_stopped
+    }
+}
+
+fn read(words: &[&str]) -> Option<(Timestamp, Entry)> {
+    let (time, words) = words.split_first()?;
+    // bash writes the fraction with the locale's mark.
+    let since_epoch: Span = format!("{}s", time.replace(',', ".")).parse().ok()?;
+    let entry = match *words {
+        ["inherit"] => Entry::Inherited(true),
+        ["uninherited"] => Entry::Inherited(false),
+        ["halt", "batch"] => Entry::Signalled,
+        ["halt", "asked"] => Entry::Halted,
+        ["end"] => Entry::Ended,
+        [what, task, ref rest @ ..] => {
+            let step = match (what, rest) {
+                ("pull", []) => Step::Pulling,
+                ("unpulled", []) => Step::NotPulled,
+                ("start", []) => Step::Started,
+                ("kill", []) => Step::Signalled,
+                ("exit", [code]) => Step::Exited(code.parse().ok()?),
+                ("restart", [seconds]) => Step::Restarting(format!("{seconds}s").parse().ok()?),
+                ("fail", []) => Step::Failed,
+                _ => return None,
+            };
+            Entry::Task(task.parse().ok()?, step)
+        }
+        _ => return None,
+    };
+    Some((Timestamp(0) + since_epoch, entry))
+}
+
+#[cfg(test)]
+impl Journal {
+    /// From notes without their times, separated by commas.
+    pub(crate) fn of(notes: &str) -> Self {
+        let mut journal = Self::default();
+        for (second, note) in notes.split(", ").enumerate() {
+            journal.add(&format!("{second},5 {note}"));
+        }
+        journal
+    }
+}

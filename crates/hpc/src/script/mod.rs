@@ -1,0 +1,153 @@
+//! From admitted work to the files of its directory.
+//!
+//! `job.bash` is the same for every job. All that a job says is in the files that it sources or runs,
+//! as quoted words.
+
+mod container;
+mod late;
+mod settings;
+mod task;
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
+use muster_model::inventory::SlotKind;
+use muster_model::job::{Hook, RestartMode, Task};
+use muster_model::node::Fingerprint;
+use muster_model::time::Span;
+use nix::sys::signal::Signal;
+
+use self::late::Late;
+pub(crate) use self::settings::Settings;
+use self::task::TaskScript;
+pub(crate) use self::task::{file_mode, place};
+use crate::config::{Defaults, Runtime};
+use crate::directory::{Contents, JOB_SCRIPT};
+use crate::shell::{quote, quote_all};
+use crate::system::System;
+
+/// Of all the files of one dispatch.
+const MAX_BYTES: usize = 64 << 20;
+
+pub(crate) struct Blueprint {
+    pub(crate) system: &'static dyn System,
+    pub(crate) directory: String,
+    pub(crate) user: String,
+    pub(crate) region: String,
+    /// The pool's stand-in.
+    pub(crate) node: Arc<Fingerprint>,
+    pub(crate) defaults: Defaults,
+    pub(crate) slot_kind: SlotKind,
+    /// By rank, each with the allocation directory whose data it takes over.
+    pub(crate) ranks: Vec<(Arc<Allocation>, Option<String>)>,
+}
+
+/// A signal's name as `kill` takes it. Unless a task chooses, it gets what batch systems send.
+pub(crate) fn signal_name(written: &str) -> Option<String> {
+    let name = written.to_uppercase();
+    let bare = match name.strip_prefix("SIG").unwrap_or(&name) {
+        "" => "TERM",
+        "IOT" => "ABRT",
+        bare => bare,
+    };
+    let known = format!("SIG{bare}").parse::<Signal>().ok();
+    known.map(|_| bare.to_owned())
+}
+
+impl Blueprint {
+    pub(crate) fn contents(&self) -> Result<Contents, String> {
+        let script = format!(
+            "#!/usr/bin/env bash\ndir={} ranks={}\n{}\n{}",
+            quote(&self.directory),
+            self.ranks.len(),
+            self.system.script_part(),
+            include_str!("job.bash")
+        );
+        let mut contents = Contents::default();
+        contents.files.push((JOB_SCRIPT.into(), script.into()));
+        let late = Late::new(&self.node, &self.ranks[0].0);
+        let (mut counted, mut bytes) = (0, 0);
+        for rank in 0..self.ranks.len() {
+            self.add_rank(rank, &late, &mut contents)?;
+            bytes += contents.files[counted..]
+                .iter()
+                .map(|it| it.1.len())
+                .sum::<usize>();
+            counted = contents.files.len();
+            if bytes > MAX_BYTES {
+                return Err(format!(
+                    "its ranks' scripts and files exceed {MAX_BYTES} bytes"
+                ));
+            }
+        }
+        Ok(contents)
+    }
+
+    fn add_rank(&self, rank: usize, late: &Late, contents: &mut Contents) -> Result<(), String> {
+        let (allocation, inheritance) = &self.ranks[rank];
+        let allocation = late.allocation(allocation);
+        let shared = ["data", "logs", "tmp"].map(|name| format!("{rank}/work/alloc/{name}"));
+        contents.directories.extend(shared);
+        let (tasks, mut needs_address) = (&allocation.group().tasks, false);
+        for (position, task) in tasks.iter().enumerate() {
+            let script = TaskScript::new(self, rank, &allocation, position, late);
+            let text = script.and_then(|it| it.render(contents));
+            let text = text.map_err(|why| format!("task {:?}: {why}", task.name))?;
+            needs_address |= Late::needs_address(&text);
+            contents
+                .files
+                .push((format!("{rank}/task.{position}.sh"), text.into()));
+        }
+        let mut text = format!(
+            "inheritance={} needs_address={}\n",
+            quote(inheritance.as_deref().unwrap_or_default()),
+            flag(needs_address)
+        );
+        let facts: Vec<_> = tasks.iter().map(|task| self.facts(task)).collect();
+        for (column, (name, _)) in facts.first().into_iter().flatten().enumerate() {
+            let values = quote_all(facts.iter().map(|it| &it[column].1));
+            let _ = writeln!(text, "task_{name}=({values})");
+        }
+        text += &self.defaults.setup.join("\n");
+        contents
+            .files
+            .push((format!("{rank}/rank.sh"), (text + "\n").into()));
+        Ok(())
+    }
+
+    /// What `job.bash` has to know to supervise a task.
+    fn facts(&self, task: &Task) -> Vec<(&'static str, String)> {
+        let (restart, has_image) = (task.restart(), task.driver == "docker");
+        let seconds = |span: Span| span.to_duration().as_millis().div_ceil(1000).to_string();
+        let hook = match task.hook() {
+            Some(Hook::Prestart) => "prestart",
+            None => "main",
+            Some(Hook::Poststart) => "poststart",
+            Some(Hook::Poststop) => "poststop",
+        };
+        let escapes = has_image && self.defaults.runtime == Some(Runtime::Podman);
+        vec![
+            ("name", task.name.clone()),
+            ("hook", hook.into()),
+            ("sidecar", flag(task.is_sidecar() && hook != "poststop")),
+            ("leader", flag(task.leader)),
+            ("quiet", flag(task.logs().disabled())),
+            ("image", flag(has_image)),
+            ("escapes", flag(escapes)),
+            ("signal", signal_name(&task.kill_signal).unwrap_or_default()),
+            ("patience", seconds(task.kill_timeout())),
+            ("attempts", restart.attempts().to_string()),
+            ("interval", seconds(restart.interval())),
+            (
+                "delay",
+                restart.delay().to_duration().as_secs_f64().to_string(),
+            ),
+            ("persists", flag(restart.mode() == RestartMode::Delay)),
+        ]
+    }
+}
+
+fn flag(is_set: bool) -> String {
+    if is_set { "1" } else { "" }.into()
+}

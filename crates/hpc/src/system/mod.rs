@@ -1,0 +1,192 @@
+//! The one interface to a batch system. It runs nothing: it words commands and reads their output.
+
+pub(crate) mod pbs;
+pub(crate) mod slurm;
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+
+use muster_model::inventory::{Machine, Size};
+use muster_model::time::Timestamp;
+
+use crate::shell::{Output, Query};
+
+pub(crate) trait System: Debug + Send + Sync {
+    /// Its name, in a sentence.
+    fn title(&self) -> &'static str;
+
+    /// Reads options as users write them, and refuses those that are muster's to give.
+    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, String>;
+
+    /// The variables and functions that the job script needs of it.
+    fn script_part(&self) -> &'static str;
+
+    /// A command that submits the script in the request's directory.
+    fn submit(&self, request: &Request) -> String;
+
+    fn read_submission(&self, output: &Output) -> Submission;
+
+    /// Every job that it has not yet forgotten, whoever's and wherever it is.
+    fn list(&self) -> Query<Vec<Row>>;
+
+    /// What it tells `user` about jobs that the listing lacks: from its history, or because sites may
+    /// hide one user's jobs from another.
+    fn recall(&self, user: &str, missing: &[Missing<'_>]) -> Query<Vec<Row>>;
+
+    /// A command that asks a job's script to stop its tasks in their own way and time.
+    fn ring(&self, id: &str) -> String;
+
+    /// A command that ends a job in the batch system's way.
+    fn cancel(&self, id: &str) -> String;
+
+    /// The nice value of work that has `level` kinds of more urgent work ahead of it.
+    fn nice(&self, level: u32, step: u32) -> i64;
+
+    /// A command that changes queued jobs.
+    fn amend(&self, ids: &[String], change: &Amendment) -> String;
+
+    fn can_exclude(&self) -> bool;
+
+    fn has_gpu_types(&self) -> bool;
+
+    /// Its machines. This fails while its controller is down.
+    fn sample(&self) -> Query<Sample>;
+}
+
+/// An option for the submitting command. A Slurm option has its long name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Setting {
+    pub(crate) name: String,
+    pub(crate) value: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Request {
+    pub(crate) name: String,
+    pub(crate) directory: String,
+    pub(crate) partition: String,
+    pub(crate) nodes: usize,
+    /// On each node. No memory is asked of a cluster that does not count it.
+    pub(crate) size: Size,
+    pub(crate) gpu_type: Option<String>,
+    pub(crate) seconds: Option<u64>,
+    pub(crate) project: Option<String>,
+    pub(crate) options: Vec<Setting>,
+    /// Machines that exist. The options' own exclusions are among them.
+    pub(crate) excluded: BTreeSet<String>,
+    pub(crate) nice: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Amendment {
+    Nice(i64),
+    Exclude(BTreeSet<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Submission {
+    Accepted(String),
+    /// Not now: the user or the queue has too many jobs.
+    Deferred(String),
+    Rejected(String),
+    /// The job may or may not exist.
+    Unknown(String),
+}
+
+pub(crate) struct Missing<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) id: Option<&'a str>,
+}
+
+/// One job, as the batch system tells of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Row {
+    pub(crate) id: String,
+    pub(crate) name: String,
+    pub(crate) user: String,
+    /// It knows a job of muster's even after someone renames it.
+    pub(crate) directory: String,
+    pub(crate) partition: String,
+    pub(crate) stage: Stage,
+    /// The state, in the batch system's words.
+    pub(crate) state: String,
+    /// Why it waits.
+    pub(crate) reason: String,
+    pub(crate) machines: Vec<String>,
+    /// Over all its machines.
+    pub(crate) size: Size,
+    pub(crate) submitted: Timestamp,
+    pub(crate) nice: i64,
+    /// It has been told to make way, whether or not it has ended yet.
+    pub(crate) preempted: bool,
+    /// The batch system means to start it again, or has.
+    pub(crate) requeued: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Queued,
+    Prolog,
+    Running,
+    Suspended,
+    Stopping,
+    Ended(End),
+    #[default]
+    Unrecognised,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    Succeeded,
+    /// The script ended by itself, or could not be started. A signal counts as 128 plus its number.
+    Exited(i32),
+    /// The batch system ended it, for this reason.
+    Killed(String),
+    TimedOut,
+    Cancelled,
+    Preempted,
+    Lost(String),
+}
+
+impl Row {
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.stage, Stage::Ended(_))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sample {
+    pub(crate) partitions: BTreeSet<String>,
+    pub(crate) default_partition: Option<String>,
+    pub(crate) machines: Vec<Machine>,
+}
+
+fn mentions(text: &str, signs: &[&str]) -> bool {
+    let text = text.to_lowercase();
+    signs.iter().any(|sign| text.contains(sign))
+}
+
+/// The words of a command line, from options that may each be written as in a script's header:
+/// `--qos high` is two words, but `--comment=a b` is one.
+fn option_words(options: &[String]) -> Result<Vec<&str>, String> {
+    let mut words = Vec::new();
+    for option in options {
+        if option.contains(char::is_control) {
+            return Err(format!("option {option:?} has a control character"));
+        }
+        let option = option.trim();
+        match option.split_once(' ') {
+            Some((name, value)) if name.starts_with('-') && !name.contains('=') => {
+                words.extend([name, value.trim_start()]);
+            }
+            _ => words.push(option),
+        }
+    }
+    Ok(words)
+}
+
+#[cfg(test)]
+pub(crate) fn answer<T>(query: Query<T>, outputs: &[Output]) -> Result<T, String> {
+    assert_eq!(query.commands.len(), outputs.len());
+    (query.read)(outputs)
+}

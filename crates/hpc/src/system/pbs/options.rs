@@ -1,0 +1,67 @@
+//! The options that users and pools add to `qsub`.
+
+use crate::system::{Setting, option_words};
+
+/// Names the setting that holds resources for each chunk of muster's own `select`.
+pub(super) const IN_EACH_CHUNK: &str = "select";
+
+/// Each takes a value. `qsub`'s other options are muster's to give, or would keep it from working.
+const ALLOWED: &str = "aAlmMP";
+
+pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
+    let mut words = option_words(options)?.into_iter();
+    let mut settings = Vec::new();
+    while let Some(word) = words.next() {
+        let mut letters = word.chars();
+        let (Some('-'), Some(letter)) = (letters.next(), letters.next()) else {
+            return Err(format!("{word:?} is not an option"));
+        };
+        if !ALLOWED.contains(letter) {
+            let why = match letter {
+                'q' => "use node_pool",
+                'p' => "use the job's priority",
+                'J' => "use a group's count",
+                'v' | 'V' => "use an env block",
+                _ => "only -a, -A, -l, -m, -M and -P can be added",
+            };
+            return Err(format!("option {word:?} is not allowed: {why}"));
+        }
+        let attached = Some(letters.as_str()).filter(|it| !it.is_empty());
+        let value = attached.or_else(|| words.next());
+        let value = value.ok_or_else(|| format!("option {word:?} needs a value"))?;
+        let mut push = |name: &str, value: &str| {
+            let (name, value) = (name.into(), Some(value.into()));
+            settings.push(Setting { name, value });
+        };
+        if letter != 'l' || !value.to_lowercase().contains("select") {
+            push(&letter.to_string(), value);
+            continue;
+        }
+        for resource in value.split(',') {
+            match resource.split_once('=') {
+                Some((name, chunk)) if name.trim().eq_ignore_ascii_case("select") => {
+                    push(IN_EACH_CHUNK, added_to_chunks(chunk)?);
+                }
+                _ => push("l", resource),
+            }
+        }
+    }
+    Ok(settings)
+}
+
+/// A job has one `select`. Users may add to its chunks, as in `select=1:model=a100`.
+fn added_to_chunks(chunk: &str) -> Result<&str, String> {
+    let resources = chunk.strip_prefix("1:").unwrap_or(chunk);
+    let is_addition = |resource: &str| {
+        let name = resource
+            .split_once('=')
+            .map(|it| it.0.trim().to_lowercase());
+        name.is_some_and(|name| !["ncpus", "ngpus", "mem"].contains(&name.as_str()))
+    };
+    if resources.split(':').all(is_addition) && !resources.contains('+') {
+        return Ok(resources);
+    }
+    Err(format!(
+        "option \"-l select={chunk}\" is not allowed: the number of chunks and their ncpus, ngpus and mem come from the job's count and resources"
+    ))
+}
