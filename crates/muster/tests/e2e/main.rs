@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod commands;
+mod console;
 mod dev_run;
 mod devices;
 mod disks;
