@@ -1,7 +1,9 @@
 //! Figures for monitoring: how full each pool is, and how long each queue has kept work waiting.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use muster_model::node::Node;
 use muster_model::queue::{QueuePath, Quota};
 use muster_model::time::Timestamp;
 
@@ -15,6 +17,15 @@ pub struct PoolLoad {
     pub nodes: usize,
     pub nodes_taking_work: usize,
     pub capacity: Quota,
+    pub used: Quota,
+}
+
+/// One of the nodes that guests run on, which the state does not have. Memory is in bytes, and CPU and
+/// GPUs are in thousandths.
+pub struct GuestNodeLoad {
+    pub node: Arc<Node>,
+    /// Other schedulers' runs count too.
+    pub runs: usize,
     pub used: Quota,
 }
 
@@ -45,6 +56,26 @@ impl Planner {
                 used: ledger.queues.names.usage(used),
             };
         pools.into_iter().map(load).collect()
+    }
+
+    /// Without those that only stand for a pool, which have no name.
+    pub fn guest_node_loads(&self) -> Vec<GuestNodeLoad> {
+        let nodes = self.ledger.fleet.occupied();
+        let real = nodes
+            .filter(|(_, it)| it.fingerprint.traits.is_some() && !it.fingerprint.name.is_empty());
+        let loads = real.map(|(slot, node)| {
+            let (runs, mut used) = (self.ledger.runs(slot), Quota::new());
+            for (resource, amount) in runs.iter().flat_map(|run| run.template.demand.iter()) {
+                let sum = used.entry(resource.clone()).or_default();
+                *sum = sum.saturating_add(amount);
+            }
+            GuestNodeLoad {
+                node: node.clone(),
+                runs: runs.len(),
+                used,
+            }
+        });
+        loads.collect()
     }
 
     /// Of the leaves that have blocked jobs.

@@ -42,6 +42,7 @@ async fn pages_hold_each_allocation_once_and_loads_add_them_up() {
         ("queue=root.default", 11),
         ("queue=root.other", 0),
         ("state=running", 0),
+        ("dispatched=true", 0),
     ] {
         let answer = get(&format!("allocations?{query}")).await;
         assert_eq!(answer["Total"], total, "{query}");
@@ -52,7 +53,7 @@ async fn pages_hold_each_allocation_once_and_loads_add_them_up() {
     let used = json!({"vcore": 11 * 40, "memory": (11 * 300_i64) << 20, "gpu": 0});
     for path in ["nodes", "pools"] {
         let load = &get(path).await[0];
-        assert_eq!((&load["Runs"], &load["Used"]), (&json!(11), &used));
+        assert_eq!(load["Used"], used);
         assert_eq!(load["Capacity"]["vcore"], 4000);
     }
 }

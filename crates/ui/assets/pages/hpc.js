@@ -47,11 +47,11 @@ function systemCard({ Name, Kind, Trouble, SampleTime, Pools }) {
 
 function ownJobs(page) {
   const columns = [
-    ["Allocation", (it) => [subject(to.allocation(it.ID), it.Name), note(it.BatchJob.Status)]],
-    ["Batch job", (it) => h("code", it.BatchJob.ID)],
-    ["State", (it) => status(it.BatchJob.Phase === "ended" ? it.State : it.BatchJob.Phase)],
-    ["Pool", (it) => it.BatchJob.Pool, "minor"],
-    ["User", (it) => it.BatchJob.User, "minor"],
+    ["Allocation", (it) => [subject(to.allocation(it.ID), it.Name), note(it.BatchJob?.Status)]],
+    ["Batch job", (it) => h("code", it.BatchJob?.ID)],
+    ["State", (it) => status(it.BatchJob && it.BatchJob.Phase !== "ended" ? it.BatchJob.Phase : it.State)],
+    ["Pool", (it) => it.BatchJob?.Pool, "minor"],
+    ["User", (it) => it.BatchJob?.User, "minor"],
     ["Queue", (it) => h("a.quiet", { href: to.queue(it.Queue) }, it.Queue), "minor"],
     ["Submitted", (it) => when(it.CreateTime), "figure minor"],
   ];

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use axum::response::Response;
+use muster_api::view::BatchJob;
 use muster_model::allocation::Allocation;
 use muster_model::id::{AllocId, DeploymentId, NodeId};
 use muster_state::State;
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use super::page::Search;
 use super::survey;
 use crate::http::call::Call;
+use crate::http::hpc::machines;
 use crate::http::list::Rows;
 use crate::http::{Error, Result};
 
@@ -23,19 +25,23 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     }
     let node = call.parsed::<NodeId>("node")?;
     let deployment = call.parsed::<DeploymentId>("deployment")?;
+    let is_dispatched = call.flag("dispatched")?;
+    let machine = node.and_then(|id| machines::names(&call.api.config, &call.state(), id));
     survey(&call, move |state, scope| {
         let table = state.allocations();
-        let all: Rows<'_, Allocation> = match (&job, node) {
-            (Some(job), _) => Box::new(table.of_job(job)),
-            (None, Some(node)) => Box::new(table.on_node(node)),
-            (None, None) => Box::new(table.range(..)),
+        let all: Rows<'_, Allocation> = match (machine, node, &job) {
+            (Some(names), ..) => Box::new(machines::allocations(state, names)),
+            (None, Some(node), _) => Box::new(table.on_node(node)),
+            (None, None, Some(job)) => Box::new(table.of_job(job)),
+            (None, None, None) => Box::new(table.range(..)),
         };
         let ids = AllocId::with_prefix(search.text());
         let is_named = |it: &Allocation| {
             ids.as_ref().is_some_and(|ids| ids.contains(&it.id())) || search.finds(&it.name())
         };
         let found = all.filter(|it| {
-            node.is_none_or(|node| node == it.node())
+            job.as_ref().is_none_or(|job| job == it.key())
+                && (!is_dispatched || state.stand_in(it.node()).is_some())
                 && deployment.is_none_or(|id| Some(id) == it.template.deployment)
                 && scope.covers(it.key())
                 && search.covers(&it.template.membership.queue)
@@ -52,6 +58,7 @@ pub(super) async fn list(call: Call) -> Result<Response> {
 
 fn row(state: &State, condition: &str, allocation: &Arc<Allocation>) -> Value {
     let (node, progress) = (state.node(allocation.node()), allocation.progress());
+    let dispatch = state.dispatches().of(allocation.id());
     json!({
         "ID": allocation.id().to_string(),
         "Name": allocation.name(),
@@ -67,5 +74,6 @@ fn row(state: &State, condition: &str, allocation: &Arc<Allocation>) -> Value {
         "Healthy": allocation.is_healthy(),
         "Restarts": progress.tasks.values().map(|it| it.restarts).sum::<u64>(),
         "CreateTime": allocation.create_time,
+        "BatchJob": dispatch.map(|it| BatchJob::new(it, allocation.id())),
     })
 }

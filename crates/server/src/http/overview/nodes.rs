@@ -1,20 +1,25 @@
-//! How full nodes and pools are, in the units of queues.
+//! How full nodes and pools are, in the units of queues: muster's own, and other systems'.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use axum::response::Response;
 use muster_model::allocation::Allocation;
 use muster_model::id::NodeId;
+use muster_model::inventory::{Machine, Size};
 use muster_model::job::WHOLE_DEVICE;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::resources::{GPU_KIND, Resource};
+use muster_scheduler::Planner;
 use muster_state::State;
 use serde::Serialize;
 
 use super::survey;
 use crate::http::Result;
 use crate::http::call::Call;
+use crate::http::queues::ask;
+use crate::outside::dispatch::Sample;
 
 #[derive(Clone, Copy, Default, Serialize)]
 struct Amounts {
@@ -26,12 +31,16 @@ struct Amounts {
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct NodeLoad {
+    /// `None` for a node that no other route knows.
     #[serde(rename = "ID")]
-    id: String,
+    id: Option<NodeId>,
     name: String,
     pool: String,
+    /// Such as `Slurm`; `None` for muster's own.
+    system: Option<String>,
     state: &'static str,
-    runs: usize,
+    /// `None` where the system does not say.
+    runs: Option<usize>,
     used: Amounts,
     capacity: Amounts,
 }
@@ -40,11 +49,11 @@ struct NodeLoad {
 #[serde(rename_all = "PascalCase")]
 struct PoolLoad {
     name: String,
+    system: Option<String>,
     /// How many nodes are in each.
     states: BTreeMap<&'static str, usize>,
-    runs: usize,
+    /// Both without the nodes that are down.
     used: Amounts,
-    /// Without the nodes that are down.
     capacity: Amounts,
 }
 
@@ -66,6 +75,23 @@ impl Amounts {
         }
     }
 
+    fn of_size(size: Size) -> Self {
+        let times =
+            |count: u64, unit| i64::try_from(count.saturating_mul(unit)).unwrap_or(i64::MAX);
+        Self {
+            vcore: times(size.cpus, 1000),
+            memory: times(size.memory_mb, 1 << 20),
+            gpu: times(size.gpus, WHOLE_DEVICE.into()),
+        }
+    }
+
+    /// Guests' nodes count in these units already.
+    fn of_guests(amount: impl Fn(&Resource) -> i64) -> Self {
+        let [vcore, memory, gpu] =
+            [Resource::CPU, Resource::MEMORY, Resource::GPU].map(|it| amount(&it));
+        Self { vcore, memory, gpu }
+    }
+
     fn of_run(state: &State, run: &Allocation) -> Self {
         let (demand, grant) = (&run.template.demand, run.grant());
         let gpus = grant.devices.iter().filter(|it| it.model.kind == GPU_KIND);
@@ -84,7 +110,7 @@ impl Amounts {
     }
 }
 
-fn load(state: &State, node: &Node) -> NodeLoad {
+fn own_load(state: &State, node: &Arc<Node>) -> NodeLoad {
     let (mut runs, mut used) = (0, Amounts::default());
     let charged = state.allocations().on_node(node.id());
     for run in charged.filter(|it| it.is_charged()) {
@@ -92,7 +118,8 @@ fn load(state: &State, node: &Node) -> NodeLoad {
         used += Amounts::of_run(state, run);
     }
     NodeLoad {
-        id: node.id().to_string(),
+        id: Some(node.id()),
+        system: None,
         name: node.fingerprint.name.clone(),
         pool: node.fingerprint.pool.clone(),
         state: match node.status {
@@ -100,17 +127,80 @@ fn load(state: &State, node: &Node) -> NodeLoad {
             NodeStatus::Ready if !node.eligible => "ineligible",
             status => status.as_str(),
         },
-        runs,
+        runs: Some(runs),
         used,
-        capacity: Amounts::of_node(state, node),
+        capacity: Amounts::of_node(state, &node.as_scheduled()),
     }
 }
 
+/// A machine is shown in the first of its pools only, so that it counts once.
+fn machine_load(state: &State, sample: &Sample<'_>, machine: &Machine) -> NodeLoad {
+    let pools = sample.pools_of(machine);
+    NodeLoad {
+        id: Some(sample.id_of(machine)),
+        name: machine.name.clone(),
+        pool: pools.first().copied().unwrap_or(sample.name).to_owned(),
+        system: Some(sample.system.kind().to_owned()),
+        state: match machine.in_service {
+            true if sample.is_excluded(machine, state) => "ineligible",
+            true => NodeStatus::Ready.as_str(),
+            false => NodeStatus::Down.as_str(),
+        },
+        runs: None,
+        used: Amounts::of_size(machine.used),
+        capacity: Amounts::of_size(machine.total),
+    }
+}
+
+fn guest_loads(planner: &mut Planner) -> Vec<NodeLoad> {
+    let loads = planner.guest_node_loads().into_iter().map(|load| {
+        let node = &load.node.fingerprint;
+        NodeLoad {
+            id: None,
+            name: node.name.clone(),
+            pool: node.pool.clone(),
+            system: Some("Kubernetes".to_owned()),
+            state: match node.traits.as_ref().is_some_and(|it| it.cordoned) {
+                true => "ineligible",
+                false => NodeStatus::Ready.as_str(),
+            },
+            runs: Some(load.runs),
+            used: Amounts::of_guests(|it| load.used.get(it).copied().unwrap_or(0)),
+            capacity: Amounts::of_guests(|it| node.total.get(it)),
+        }
+    });
+    loads.collect()
+}
+
+/// Answers with what `work` makes of the nodes whose ids start with the call's `prefix`.
+async fn survey_loads<T: Serialize + Send + 'static>(
+    call: &Call,
+    work: fn(Vec<NodeLoad>) -> T,
+) -> Result<Response> {
+    let (config, ids) = (call.api.config.clone(), NodeId::with_prefix(call.prefix()));
+    let mut loads = match call.prefix().is_empty() && !config.outside.is_empty() {
+        true => ask(call, guest_loads).await?,
+        false => Vec::new(),
+    };
+    survey(call, move |state, _| {
+        let nodes = ids.clone().into_iter().flat_map(|ids| state.nodes(ids));
+        let own = nodes.filter(|it| it.fingerprint.stand_in.is_none());
+        loads.extend(own.map(|it| own_load(state, it)));
+        for sample in config.samples() {
+            let is_wanted = |it: &&Machine| {
+                ids.as_ref()
+                    .is_some_and(|ids| ids.contains(&sample.id_of(it)))
+            };
+            let machines = sample.inventory.machines.iter().filter(is_wanted);
+            loads.extend(machines.map(|it| machine_load(state, &sample, it)));
+        }
+        work(loads)
+    })
+    .await
+}
+
 pub(super) async fn list(call: Call) -> Result<Response> {
-    let ids = NodeId::with_prefix(call.prefix());
-    survey(&call, move |state, _| {
-        let nodes = ids.into_iter().flat_map(|ids| state.nodes(ids));
-        let mut loads: Vec<_> = nodes.map(|it| load(state, it)).collect();
+    survey_loads(&call, |mut loads| {
         loads.sort_by(|a, b| (&a.pool, &a.name).cmp(&(&b.pool, &b.name)));
         loads
     })
@@ -118,15 +208,14 @@ pub(super) async fn list(call: Call) -> Result<Response> {
 }
 
 pub(super) async fn pools(call: Call) -> Result<Response> {
-    survey(&call, |state, _| {
+    survey_loads(&call, |loads| {
         let mut pools = BTreeMap::<String, PoolLoad>::new();
-        for node in state.nodes(..).map(|it| load(state, it)) {
+        for node in loads {
             let pool = pools.entry(node.pool.clone()).or_default();
-            pool.name = node.pool;
+            (pool.name, pool.system) = (node.pool, node.system);
             *pool.states.entry(node.state).or_default() += 1;
-            pool.runs += node.runs;
-            pool.used += node.used;
             if node.state != NodeStatus::Down.as_str() {
+                pool.used += node.used;
                 pool.capacity += node.capacity;
             }
         }
