@@ -29,8 +29,11 @@ function arrive() {
   // On a narrow screen the menu scrolls sideways.
   const entry = document.querySelector(".sidebar [aria-current]");
   if (entry) entry.parentNode.scrollLeft = entry.offsetLeft - (innerWidth - entry.offsetWidth) / 2;
-  if (!isFirst) { scrollTo(0, 0); document.querySelector("main").focus({ preventScroll: true }); }
-document.querySelector("[name=token]")?.focus();
+  if (!isFirst) {
+    scrollTo(0, 0);
+    document.querySelector("main").focus({ preventScroll: true });
+  }
+  document.querySelector("[name=token]")?.focus();
   return true;
 }
 

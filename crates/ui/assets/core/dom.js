@@ -92,8 +92,8 @@ function set(element, name, value, before) {
       element.style.setProperty(property, value?.[property] ?? null);
     }
   } else if (name.startsWith("on")) {
-// A handler that happened to return `false` would cancel its event.
-element[name] = value ? (event) => void value(event) : null;
+    // A handler that happened to return `false` would cancel its event.
+    element[name] = value ? (event) => void value(event) : null;
   } else if (name.startsWith("aria-") && value != null) {
     element.setAttribute(name, value);
   } else if (value == null || value === false) {

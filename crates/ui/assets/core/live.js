@@ -69,7 +69,7 @@ export function coalesced(action, milliseconds = 100) {
   let timer = null;
   return () => {
     if (timer !== null) return;
-timer = setTimeout(() => {
+    timer = setTimeout(() => {
       timer = null;
       action();
     }, milliseconds);

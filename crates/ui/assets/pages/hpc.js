@@ -49,7 +49,10 @@ function ownJobs(page) {
   const columns = [
     ["Allocation", (it) => [subject(to.allocation(it.ID), it.Name), note(it.BatchJob?.Status)]],
     ["Batch job", (it) => h("code", it.BatchJob?.ID)],
-    ["State", (it) => status(it.BatchJob && it.BatchJob.Phase !== "ended" ? it.BatchJob.Phase : it.State)],
+    [
+      "State",
+      (it) => status(it.BatchJob && it.BatchJob.Phase !== "ended" ? it.BatchJob.Phase : it.State),
+    ],
     ["Pool", (it) => it.BatchJob?.Pool, "minor"],
     ["User", (it) => it.BatchJob?.User, "minor"],
     ["Queue", (it) => h("a.quiet", { href: to.queue(it.Queue) }, it.Queue), "minor"],
