@@ -33,7 +33,7 @@ fn metrics_named_in(text: &str) -> BTreeSet<&str> {
 }
 
 /// A cluster in which one job has evicted another, which now waits.
-fn eventful_cluster() -> Cluster {
+pub(crate) fn eventful_cluster() -> Cluster {
     let settings =
         "default_scheduler_config {\n preemption_config { service_scheduler_enabled = true }\n}";
     let cluster = Cluster::with_settings(settings, "client { cpu_total_compute = 15 }");

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use crate::cluster::{Cluster, FOREVER};
+use crate::cluster::{Agent, Cluster, FOREVER};
 use crate::machine::{has, succeeds};
 use crate::shell::{Run, job};
 
@@ -35,6 +35,33 @@ fn python_nomad_submits_watches_and_stops_a_job() {
         .arg(cluster.server.address.rsplit(':').next().unwrap())
         .arg(file);
     Run::of(command, "").exits(0).prints("stopped");
+}
+
+/// `names` are those for the parameters of paths, as in `job=web`. `None` if the test has to be skipped.
+pub(crate) fn check_against_openapi(agent: &Agent, names: &[&str]) -> Option<Run> {
+    let imports = succeeds("python3", &["-c", "import openapi_spec_validator"]);
+    has("openapi-spec-validator", imports).then_some(())?;
+    let mut command = Command::new("python3");
+    command.args([
+        "crates/muster/tests/e2e/openapi.py",
+        "docs/openapi.yaml",
+        &agent.address,
+    ]);
+    command.args(names).current_dir(checkout());
+    let run = Run::of(command, "");
+    run.exits(0);
+    Some(run)
+}
+
+#[test]
+fn answers_are_as_the_openapi_description_says() {
+    let cluster = crate::monitoring::eventful_cluster();
+    let names = ["job=low", "queue=root.default"];
+    if let Some(run) = check_against_openapi(&cluster.server, &names) {
+        run.prints("readQueue\n")
+            .prints("explainJob")
+            .prints("moveJob");
+    }
 }
 
 #[test]

@@ -1,0 +1,663 @@
+openapi: 3.1.0
+info:
+  title: muster's own routes
+  version: "1"
+  license: {name: Apache-2.0, identifier: Apache-2.0}
+  description: The routes that Nomad does not have. api.md lists the others, and has the limits.
+servers:
+  - url: http://127.0.0.1:4646/v1
+security:
+  - token: []
+  - {}
+
+paths:
+  /queues:
+    get:
+      operationId: listQueues
+      summary: Every queue, each followed by those below it
+      description: Needs read-job in some namespace.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/Queue'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /queue/{queue}:
+    get:
+      operationId: readQueue
+      summary: A queue's waiting and running work, up to 1,000 of each
+      description: Needs read-job in some namespace.
+      parameters:
+        - {name: queue, in: path, required: true, schema: {type: string}}
+        - {name: partition, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/QueueStatus'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /queues/config:
+    get:
+      operationId: readQueueFile
+      summary: The queues.yaml in force
+      description: Needs operator read.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/QueueFile'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+    put:
+      operationId: applyQueueFile
+      summary: Replace the tree with the text in Source
+      description: Needs operator write.
+      parameters:
+        - {name: dry_run, in: query, schema: {type: boolean}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/QueueFile'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/QueuesApplied'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /runs:
+    get:
+      operationId: listRuns
+      summary: Allocations as queues see them
+      description: Needs read-job.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+        - {name: state, in: query, schema: {type: string}}
+        - {name: queue, in: query, schema: {type: string}}
+        - {name: job, in: query, schema: {type: string}}
+        - {name: node, in: query, schema: {type: string}}
+        - {name: prefix, in: query, schema: {type: string}}
+        - {name: per_page, in: query, schema: {type: integer}}
+        - {name: next_token, in: query, schema: {type: string}}
+        - {name: index, in: query, schema: {type: integer}}
+        - {name: wait, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/Run'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /job/{job}/why:
+    get:
+      operationId: explainJob
+      summary: What keeps a job waiting
+      description: Needs read-job.
+      parameters:
+        - {name: job, in: path, required: true, schema: {type: string}}
+        - {name: namespace, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Why'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /job/{job}/move:
+    put:
+      operationId: moveJob
+      summary: Put a waiting job before another, or first
+      description: Needs read-job, and operator write or the queue's adminacl.
+      parameters:
+        - {name: job, in: path, required: true, schema: {type: string}}
+        - {name: namespace, in: query, schema: {type: string}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/Move'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/JobChanged'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /job/{job}/priority:
+    put:
+      operationId: setJobPriority
+      summary: Change a job's priority without a new version
+      description: Needs submit-job.
+      parameters:
+        - {name: job, in: path, required: true, schema: {type: string}}
+        - {name: namespace, in: query, schema: {type: string}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/Priority'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/JobChanged'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /nodes/cheapest:
+    get:
+      operationId: listCheapestNodes
+      summary: Nodes by what it would cost to empty them
+      description: Needs node read.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/VacancyCost'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /node/{node}/device:
+    put:
+      operationId: switchDevice
+      summary: Keep new work off one device, or allow it again
+      description: Needs node write.
+      parameters:
+        - {name: node, in: path, required: true, schema: {type: string}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/DeviceSwitch'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: object}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /apps:
+    get:
+      operationId: listApps
+      summary: The applications of Kubernetes pools
+      description: Needs read-job in their namespace.
+      parameters:
+        - {name: pool, in: query, schema: {type: string}}
+        - {name: queue, in: query, schema: {type: string}}
+        - {name: prefix, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/App'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /app/{app}:
+    get:
+      operationId: readApp
+      summary: An application and its pods
+      description: Needs read-job in its namespace.
+      parameters:
+        - {name: app, in: path, required: true, schema: {type: string}}
+        - {name: pool, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/AppStatus'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+    delete:
+      operationId: killApp
+      summary: Delete an application's pods
+      description: Needs read-job, and operator write or the queue's adminacl.
+      parameters:
+        - {name: app, in: path, required: true, schema: {type: string}}
+        - {name: pool, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/App'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /app/{app}/why:
+    get:
+      operationId: explainApp
+      summary: What keeps an application waiting
+      description: Needs read-job in its namespace.
+      parameters:
+        - {name: app, in: path, required: true, schema: {type: string}}
+        - {name: pool, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Why'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /hpc:
+    get:
+      operationId: listBatchSystems
+      summary: Slurm and PBS clusters and their pools, as last sampled
+      description: Needs node read.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/BatchSystem'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /hpc/{system}/nodes:
+    get:
+      operationId: listBatchNodes
+      summary: A batch system's machines
+      description: Needs node read.
+      parameters:
+        - {name: system, in: path, required: true, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/BatchNode'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /hpc/{system}/jobs:
+    get:
+      operationId: listOtherJobs
+      summary: Its jobs that muster did not submit
+      description: Needs node read.
+      parameters:
+        - {name: system, in: path, required: true, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/OtherJob'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview:
+    get:
+      operationId: readTotals
+      summary: How many jobs and copies are in each state
+      description: Needs read-job.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Totals'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/jobs:
+    get:
+      operationId: pageJobs
+      summary: A page of jobs, the last submitted first
+      description: Needs list-jobs.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+        - {name: job, in: query, schema: {type: string}}
+        - {name: parent, in: query, schema: {type: string}}
+        - {name: pool, in: query, schema: {type: string}}
+        - {name: page, in: query, schema: {type: integer}}
+        - {name: per_page, in: query, schema: {type: integer}}
+        - {name: state, in: query, schema: {type: string}}
+        - {name: queue, in: query, schema: {type: string}}
+        - {name: search, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/JobPage'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/allocations:
+    get:
+      operationId: pageAllocations
+      summary: A page of allocations, the newest first
+      description: Needs read-job.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+        - {name: job, in: query, schema: {type: string}}
+        - {name: node, in: query, schema: {type: string}}
+        - {name: deployment, in: query, schema: {type: string}}
+        - {name: page, in: query, schema: {type: integer}}
+        - {name: per_page, in: query, schema: {type: integer}}
+        - {name: state, in: query, schema: {type: string}}
+        - {name: queue, in: query, schema: {type: string}}
+        - {name: search, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/AllocationPage'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/nodes:
+    get:
+      operationId: listNodeLoads
+      summary: Each node's capacity and what is allocated of it
+      description: Needs node read.
+      parameters:
+        - {name: prefix, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/NodeLoad'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/pools:
+    get:
+      operationId: listPoolLoads
+      summary: The same for each pool
+      description: Needs node read.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/PoolLoad'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/usage:
+    get:
+      operationId: readUsage
+      summary: Use and demand over time, of a queue and its children
+      description: Needs read-job in some namespace.
+      parameters:
+        - {name: queue, in: query, schema: {type: string}}
+        - {name: partition, in: query, schema: {type: string}}
+        - {name: span, in: query, schema: {type: string}}
+        - {name: resource, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Usage'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/changes:
+    get:
+      operationId: awaitChange
+      summary: The state's index, once anything has changed since index
+      description: Needs any token.
+      parameters:
+        - {name: index, in: query, schema: {type: integer}}
+        - {name: wait, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Change'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/rights:
+    get:
+      operationId: readRights
+      summary: Who the caller is, and what it may do
+      description: Needs nothing.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Rights'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+
+components:
+  securitySchemes:
+    token: {type: apiKey, in: header, name: X-Nomad-Token}
+  responses:
+    Refusal:
+      description: A sentence that names the cause
+      content: {text/plain: {schema: {type: string}}}
+  schemas:
+    Time:
+      description: Nanoseconds since 1970
+      type: integer
+      format: int64
+    Amounts:
+      description: By resource. memory and disk are in bytes; vcore, slack and gpu in thousandths
+      type: object
+      additionalProperties: {type: integer, format: int64}
+    Queue:
+      type: object
+      properties:
+        Partition: {type: string}
+        Name: {type: string}
+        Leaf: {type: boolean}
+        Draining: {type: boolean}
+        Created: {type: boolean}
+        Guaranteed: {$ref: '#/components/schemas/Amounts'}
+        Max: {$ref: '#/components/schemas/Amounts'}
+        Used: {$ref: '#/components/schemas/Amounts'}
+        Entitlement: {$ref: '#/components/schemas/Amounts'}
+        Demand: {$ref: '#/components/schemas/Amounts'}
+        RunningJobs: {type: integer}
+        WaitingJobs: {type: integer}
+        DecayedUsage: {type: [number, 'null']}
+    QueueStatus:
+      type: object
+      properties:
+        Queue: {$ref: '#/components/schemas/Queue'}
+        Pending: {type: array, items: {$ref: '#/components/schemas/Waiting'}}
+        Running: {type: array, items: {$ref: '#/components/schemas/Holding'}}
+        Victims: {type: array, items: {$ref: '#/components/schemas/Run'}}
+    Waiting:
+      type: object
+      properties:
+        Namespace: {type: string}
+        JobID: {type: string}
+        Queue: {type: string}
+        Priority: {type: integer}
+        Copies: {type: integer}
+        Asks: {$ref: '#/components/schemas/Amounts'}
+        Since: {$ref: '#/components/schemas/Time'}
+        Reason: {type: string}
+        Reserved: {type: boolean}
+        ExpectedStart: {oneOf: [{$ref: '#/components/schemas/Time'}, {type: 'null'}]}
+    Holding:
+      type: object
+      properties:
+        Namespace: {type: string}
+        JobID: {type: string}
+        Queue: {type: string}
+        Runs: {type: integer}
+        Holds: {$ref: '#/components/schemas/Amounts'}
+        Until: {oneOf: [{$ref: '#/components/schemas/Time'}, {type: 'null'}]}
+    Run:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        Namespace: {type: string}
+        JobID: {type: string}
+        Queue: {type: string}
+        NodeID: {type: string}
+        State: {enum: [launching, running, stopping, orphaned, succeeded, failed, killed, lost]}
+        Description: {type: string}
+        CreateTime: {$ref: '#/components/schemas/Time'}
+    Why:
+      type: object
+      properties:
+        Queue: {type: string}
+        Blocker: {enum: [nothing, dependency, queue-limit, line, constraint, shortfall, delay]}
+        Reason: {type: string}
+        Ahead: {type: [integer, 'null']}
+        Holders: {type: array, items: {$ref: '#/components/schemas/Holding'}}
+        Remedy: {type: string}
+        ExpectedStart: {oneOf: [{$ref: '#/components/schemas/Time'}, {type: 'null'}]}
+    QueueFile:
+      type: object
+      properties:
+        Name: {type: string}
+        Source: {type: string}
+        ModifyIndex: {type: integer}
+    QueuesApplied:
+      type: object
+      properties:
+        Warnings: {type: array, items: {type: string}}
+        Before: {type: array, items: {$ref: '#/components/schemas/Queue'}}
+        After: {type: array, items: {$ref: '#/components/schemas/Queue'}}
+        Index: {type: integer}
+    Move:
+      type: object
+      properties:
+        Before: {type: string}
+        First: {type: boolean}
+    Priority:
+      type: object
+      properties:
+        Priority: {type: integer}
+    JobChanged:
+      type: object
+      properties:
+        EvalID: {type: string}
+        EvalCreateIndex: {type: integer}
+        JobModifyIndex: {type: integer}
+        Warnings: {type: string}
+        Index: {type: integer}
+    VacancyCost:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        Controllers: {type: integer}
+        Runs: {type: integer}
+        Priority: {type: number}
+        MeanRunningSeconds: {type: integer}
+    DeviceSwitch:
+      type: object
+      properties:
+        ID: {type: string}
+        Disabled: {type: boolean}
+    App:
+      type: object
+      properties:
+        ID: {type: string}
+        Pool: {type: string}
+        Namespace: {type: string}
+        State: {type: string}
+        Queue: {type: [string, 'null']}
+        User: {type: string}
+        CreateTime: {$ref: '#/components/schemas/Time'}
+        Running: {type: integer}
+        Used: {$ref: '#/components/schemas/Amounts'}
+        Waiting: {type: integer}
+        Asks: {$ref: '#/components/schemas/Amounts'}
+    AppStatus:
+      type: object
+      properties:
+        App: {$ref: '#/components/schemas/App'}
+        Tasks: {type: array, items: {$ref: '#/components/schemas/AppTask'}}
+        Why: {$ref: '#/components/schemas/Why'}
+    AppTask:
+      type: object
+      properties:
+        Namespace: {type: string}
+        Name: {type: string}
+        State: {enum: [held, waiting, reserved, placed, admitted, bound, stopping]}
+        Node: {type: string}
+        Priority: {type: integer}
+        Gang: {type: string}
+        Placeholder: {type: boolean}
+        Request: {$ref: '#/components/schemas/Amounts'}
+        CreateTime: {$ref: '#/components/schemas/Time'}
+        Reason: {type: string}
+    BatchSystem:
+      type: object
+      properties:
+        Name: {type: string}
+        Kind: {type: string}
+        Trouble: {type: string}
+        SampleTime: {oneOf: [{$ref: '#/components/schemas/Time'}, {type: 'null'}]}
+        Pools: {type: array, items: {$ref: '#/components/schemas/BatchPool'}}
+    BatchPool:
+      type: object
+      properties:
+        Name: {type: string}
+        Partition: {type: string}
+        Description: {type: string}
+        Virtual: {type: boolean}
+        DefaultCompute: {type: boolean}
+        DefaultAuxiliary: {type: boolean}
+        Nodes: {type: integer}
+        NodesInService: {type: integer}
+        SlotKind: {enum: [cpu, cuda, rocm]}
+        Slots: {type: integer}
+        SlotsUsed: {type: integer}
+        Queued: {type: integer}
+        Running: {type: integer}
+        OthersQueued: {type: integer}
+        OthersRunning: {type: integer}
+    BatchNode:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        Pools: {type: array, items: {type: string}}
+        Partitions: {type: array, items: {type: string}}
+        State: {type: string}
+        Reason: {type: string}
+        InService: {type: boolean}
+        Excluded: {type: boolean}
+        Total: {$ref: '#/components/schemas/Size'}
+        Used: {$ref: '#/components/schemas/Size'}
+        GPUType: {type: string}
+        BusyGPUs: {type: array, items: {type: integer}}
+    Size:
+      type: object
+      properties:
+        CPUs: {type: integer}
+        MemoryMB: {type: integer}
+        GPUs: {type: integer}
+    OtherJob:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        User: {type: string}
+        Pool: {type: string}
+        State: {type: string}
+        Queued: {type: boolean}
+        SubmitTime: {$ref: '#/components/schemas/Time'}
+        Slots: {type: integer}
+    Totals:
+      type: object
+      properties:
+        Jobs: {type: object, additionalProperties: {type: integer}}
+        Copies: {type: object, additionalProperties: {type: integer}}
+    JobPage:
+      type: object
+      properties:
+        Page: {type: integer}
+        Total: {type: integer}
+        States: {type: object, additionalProperties: {type: integer}}
+        Rows: {type: array, items: {$ref: '#/components/schemas/JobRow'}}
+    JobRow:
+      type: object
+      properties:
+        ID: {type: string}
+        Namespace: {type: string}
+        Name: {type: string}
+        Type: {type: string}
+        State: {enum: [waiting, running, succeeded, failed, stopped]}
+        Queue: {type: string}
+        NodePool: {type: string}
+        Priority: {type: integer}
+        Gang: {type: boolean}
+        Periodic: {type: boolean}
+        Parameterized: {type: boolean}
+        SubmitTime: {$ref: '#/components/schemas/Time'}
+        Copies: {type: object, additionalProperties: {type: integer}}
+    AllocationPage:
+      type: object
+      properties:
+        Page: {type: integer}
+        Total: {type: integer}
+        States: {type: object, additionalProperties: {type: integer}}
+        Rows: {type: array, items: {$ref: '#/components/schemas/AllocationRow'}}
+    AllocationRow:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        Namespace: {type: string}
+        JobID: {type: string}
+        JobVersion: {type: integer}
+        Queue: {type: string}
+        NodeID: {type: string}
+        NodeName: {type: string}
+        State: {type: string}
+        Description: {type: string}
+        Canary: {type: boolean}
+        Healthy: {type: [boolean, 'null']}
+        Restarts: {type: integer}
+        CreateTime: {$ref: '#/components/schemas/Time'}
+    NodeLoad:
+      type: object
+      properties:
+        ID: {type: string}
+        Name: {type: string}
+        Pool: {type: string}
+        State: {type: string}
+        Runs: {type: integer}
+        Used: {$ref: '#/components/schemas/Amounts'}
+        Capacity: {$ref: '#/components/schemas/Amounts'}
+    PoolLoad:
+      type: object
+      properties:
+        Name: {type: string}
+        States: {type: object, additionalProperties: {type: integer}}
+        Runs: {type: integer}
+        Used: {$ref: '#/components/schemas/Amounts'}
+        Capacity: {$ref: '#/components/schemas/Amounts'}
+    Usage:
+      type: object
+      properties:
+        Step: {type: integer}
+        Times: {type: array, items: {$ref: '#/components/schemas/Time'}}
+        Queues: {type: array, items: {$ref: '#/components/schemas/UsageSeries'}}
+    UsageSeries:
+      type: object
+      properties:
+        Name: {type: string}
+        Used: {type: array, items: {type: integer}}
+        Demand: {type: array, items: {type: integer}}
+    Change:
+      type: object
+      properties:
+        Index: {type: integer}
+    Rights:
+      type: object
+      properties:
+        ACL: {type: boolean}
+        User: {type: [string, 'null']}
+        Refusal: {type: [string, 'null']}
+        Management: {type: boolean}
+        Node: {type: [string, 'null']}
+        Namespaces: {type: object, additionalProperties: {type: array, items: {type: string}}}
