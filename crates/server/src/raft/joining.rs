@@ -56,6 +56,7 @@ impl Cluster {
             member: self.me.clone(),
             region: self.config.region.clone(),
             expect: self.config.servers.expect,
+            open_api: !self.config.acl.enabled,
             cluster,
         }
     }
@@ -72,6 +73,16 @@ impl Cluster {
                 "region {:?} cannot join region {region:?}: a muster cluster is one region",
                 hello.region
             )));
+        }
+        if hello.open_api && self.config.acl.enabled {
+            let name = &hello.member.name;
+            if self.servers().iter().all(|it| it.id != hello.id) {
+                return Err(io::Error::other(format!(
+                    "this cluster has ACLs, so server {name} must set acl.enabled too"
+                )));
+            }
+            // ACLs are turned on one server at a time.
+            tracing::warn!("server {name} has ACLs off: while it leads, no request needs a token");
         }
         let (from, others) = {
             let mut known = self.acquaintances.locked();
@@ -209,6 +220,12 @@ impl Cluster {
                     return Err(format!(
                         "bootstrap_expect is {expect} here, but {} on {}",
                         other.expect, other.member.name
+                    ));
+                }
+                if other.open_api == self.config.acl.enabled {
+                    return Err(format!(
+                        "acl.enabled is not the same on {}",
+                        other.member.name
                     ));
                 }
                 founders.entry(other.id).or_insert(other.member.clone());

@@ -58,6 +58,9 @@ pub(super) struct Hello {
     pub(super) member: Member,
     pub(super) region: String,
     pub(super) expect: usize,
+    /// It has ACLs off, and so would ask nobody for a token if it led.
+    #[serde(default)]
+    pub(super) open_api: bool,
     /// The servers of its cluster, as far as it knows. Empty if it has never been part of one.
     pub(super) cluster: BTreeSet<ServerId>,
 }

@@ -247,6 +247,23 @@ async fn servers_are_added_and_removed_but_strangers_are_not() {
 }
 
 #[tokio::test]
+async fn a_server_without_acls_cannot_join_one_that_has_them() {
+    let directory = tempdir().unwrap();
+    let mut config = config(directory.path());
+    config.acl.enabled = true;
+    let guarded = Server::start(config).await.unwrap();
+    let mut open = Host::new("open");
+    open.start(0, None).await;
+    let path = format!("/v1/agent/join?address={}", guarded.rpc_address());
+    let answer = open.insist("PUT", &path, "").await;
+    assert!(
+        answer.text.contains("must set acl.enabled"),
+        "{}",
+        answer.text
+    );
+}
+
+#[tokio::test]
 async fn a_command_waits_until_every_server_knows_it() {
     let mut hosts = cluster(3, 3).await;
     let older: fn(&mut Member) = |member| assert!(member.commands.remove("PutNamespace"));
