@@ -131,10 +131,14 @@ class Agent:
     """One `BIN agent -config FILE` process. `role` is the HCL for its server or client part."""
 
     def __init__(self, exe: str, directory: str, name: str, role: str, port: int = HTTP_PORT) -> None:
-        self.exe, self.port = exe, port
+        self.exe, self.name, self.port = exe, name, port
         self.data, self.config, self.log = (f"{directory}/{name}{x}" for x in ("", ".hcl", ".log"))
+        self.configure(role)
+
+    def configure(self, role: str) -> None:
+        ports = {"http": self.port, "rpc": self.port + 1, "serf": self.port + 2}
         with open(self.config, "w") as f:
-            f.write(CONFIG.format(name=name, data=self.data, http=port, rpc=port + 1, serf=port + 2) + role)
+            f.write(CONFIG.format(name=self.name, data=self.data, **ports) + role)
 
     def start(self) -> "Agent":
         self.api = Api(self.port)
