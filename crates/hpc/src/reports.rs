@@ -1,7 +1,6 @@
 //! What users are told of a dispatch: its line of status, and the reports that a node would send.
 
-use std::collections::BTreeMap;
-
+use muster_model::SmallMap;
 use muster_model::allocation::{Allocation, ClientStatus, DiskStage, HandOver, Report};
 use muster_model::dispatch::Phase;
 use muster_model::job::Task;
@@ -118,7 +117,7 @@ pub(crate) fn report(
         Some(Fate::Failed { .. }) => ClientStatus::Failed,
     };
     let tasks = allocation.group().tasks.iter().enumerate();
-    let tasks: BTreeMap<_, _> = tasks
+    let tasks: SmallMap<_, _> = tasks
         .map(|(position, task)| {
             let mut state = old.tasks.get(&task.name).cloned().unwrap_or_default();
             if let Some(line) = news.status.filter(|_| news.fate.is_none()) {
@@ -167,7 +166,7 @@ pub(crate) fn waiting(allocation: &Allocation, why: &str) -> Option<Report> {
         id: allocation.id(),
         status: ClientStatus::Pending,
         prepared: false,
-        tasks: BTreeMap::new(),
+        tasks: SmallMap::new(),
         health: None,
         services: Vec::new(),
         hand_over: Some(Box::new(HandOver {

@@ -1,6 +1,5 @@
 //! One placed copy of a task group.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -18,7 +17,7 @@ use crate::service::Instance;
 use crate::task_state::TaskState;
 use crate::time::{Span, Timestamp};
 use crate::word::words;
-use crate::{Index, is_default};
+use crate::{Index, SmallMap, is_default};
 
 /// What the allocations that were placed together have in common.
 ///
@@ -275,7 +274,7 @@ pub struct Report {
     /// All is done but starting the tasks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prepared: bool,
-    pub tasks: BTreeMap<String, TaskState>,
+    pub tasks: SmallMap<String, TaskState>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -292,8 +291,8 @@ pub struct Progress {
     pub status: ClientStatus,
     #[serde(skip_serializing_if = "is_default")]
     pub prepared: bool,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub tasks: BTreeMap<String, TaskState>,
+    #[serde(skip_serializing_if = "SmallMap::is_empty")]
+    pub tasks: SmallMap<String, TaskState>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<Health>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -331,7 +330,7 @@ pub struct Progress {
 static NO_PROGRESS: Progress = Progress {
     status: ClientStatus::Pending,
     prepared: false,
-    tasks: BTreeMap::new(),
+    tasks: SmallMap::new(),
     health: None,
     services: Vec::new(),
     hand_over: None,

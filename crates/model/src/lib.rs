@@ -23,11 +23,14 @@ pub mod resources;
 pub mod rules;
 pub mod scheduler_config;
 pub mod service;
+mod small_map;
 pub mod suggest;
 pub mod task_state;
 pub mod time;
 pub mod variable;
 mod word;
+
+pub use small_map::SmallMap;
 
 /// A position in the replicated log. The API shows it as `CreateIndex`, `ModifyIndex` and so on.
 pub type Index = u64;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Index;
 use crate::dispatch::StandIn;
 use crate::id::NodeId;
 use crate::pool::ALL_POOLS;
@@ -15,6 +14,7 @@ use crate::resources::{DeviceModel, Resource, Resources};
 use crate::rules::NodeTraits;
 use crate::time::{Span, Timestamp};
 use crate::word::words;
+use crate::{Index, SmallMap};
 
 /// The host network of ports that name none.
 /// The attribute that is `true` on a node whose HTTP port speaks TLS.
@@ -34,9 +34,9 @@ pub struct Fingerprint {
     pub pool: String,
     /// `host:port` of the agent's own HTTP API; empty if it has none.
     pub http_address: String,
-    pub attributes: BTreeMap<String, String>,
-    pub meta: BTreeMap<String, String>,
-    pub drivers: BTreeMap<String, Driver>,
+    pub attributes: SmallMap<String, String>,
+    pub meta: SmallMap<String, String>,
+    pub drivers: SmallMap<String, Driver>,
     /// The whole machine, reservations included.
     pub total: Resources,
     /// Kept from allocations, for the host's own use.

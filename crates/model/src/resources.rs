@@ -1,13 +1,12 @@
 //! What work asks for and is given: quantities, and named things such as ports and devices.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::is_default;
 use crate::job::WHOLE_DEVICE;
+use crate::{SmallMap, is_default};
 
 /// The [`DeviceModel::kind`] of GPUs.
 pub const GPU_KIND: &str = "gpu";
@@ -49,7 +48,7 @@ impl Resource {
 /// An amount of each of some resources. What is not named is zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Resources(BTreeMap<Resource, i64>);
+pub struct Resources(SmallMap<Resource, i64>);
 
 impl Resources {
     pub fn get(&self, resource: &Resource) -> i64 {

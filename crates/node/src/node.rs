@@ -86,7 +86,7 @@ impl Node {
         let dynamic_meta = files::load(&config.state_dir.join(META_FILE))?.unwrap_or_default();
         let drivers = driver::enabled(&config, identity.id);
         let mut fingerprint = fingerprint::take(identity.id, &config)?;
-        fingerprint.meta = merged_meta(&config, &dynamic_meta);
+        fingerprint.meta = merged_meta(&config, &dynamic_meta).into();
         let shared = Arc::new(Shared {
             devices: Devices::new(&config),
             config,
@@ -184,7 +184,7 @@ impl Shared {
         files::save(&path, &changed, Outlast::PowerLoss)?;
         let meta = merged_meta(&self.config, &changed);
         self.fingerprint
-            .send_modify(|fingerprint| Arc::make_mut(fingerprint).meta = meta);
+            .send_modify(|fingerprint| Arc::make_mut(fingerprint).meta = meta.into());
         *current = changed;
         Ok(())
     }

@@ -155,6 +155,11 @@ impl Reservations {
         self.held.iter().find(|it| it.job() == job)
     }
 
+    /// Whether a job has one, or may not have one for a while.
+    pub(crate) fn concerns(&self, job: &JobKey) -> bool {
+        self.of(job).is_some() || self.resting.contains_key(job)
+    }
+
     /// Without backfill: the job that a unit has to wait behind.
     pub(crate) fn head_of_line(&self, unit: &Unit, queues: &Queues) -> Option<&JobKey> {
         let mut lines = self.held.iter().filter(|it| it.seats.is_empty());
@@ -301,7 +306,7 @@ impl Reservations {
                 None => return,
             },
         };
-        if self.of(job).is_some() || self.resting.contains_key(job) {
+        if self.concerns(job) {
             return;
         }
         let position = self

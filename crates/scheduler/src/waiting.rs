@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use muster_model::id::JobKey;
-use muster_model::time::Timestamp;
+use muster_model::time::{Span, Timestamp};
 
-use crate::fleet::Slot;
+use crate::fleet::{Filter, Slot};
 use crate::ledger::Ledger;
-use crate::place::{Claimant, Unit};
-use crate::queues::{Amounts, QueueId, Queues, Refusal, Standing};
+use crate::place::{Claimant, Likeness, Reach, Unit};
+use crate::queues::{Amounts, Measure, QueueId, Queues, Refusal, Rule, Standing};
 use crate::reservations::Reservations;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +55,43 @@ pub(crate) struct Waiting {
     pub(crate) since: Timestamp,
 }
 
+/// All that decides whether a job of one leaf takes an offer.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct Kind {
+    filters: Vec<Filter>,
+    likeness: Likeness,
+    duration: Option<Span>,
+    priority: i32,
+    /// Whether it evicts at all, and whether by priority.
+    reach: (bool, bool),
+    /// Whether it is preemptible, a controller and revocable.
+    class: [bool; 3],
+    user: String,
+    groups: Vec<String>,
+}
+
+/// What holds a want back, without the amounts, which change all the time.
+#[derive(PartialEq)]
+pub(crate) struct Plight {
+    is_hopeless: bool,
+    rule: Option<(Rule, QueueId, Measure)>,
+    holder: Option<JobKey>,
+}
+
 impl Want {
+    pub(crate) fn plight(&self) -> Plight {
+        let (rule, holder) = match &self.obstacle {
+            Obstacle::Room => (None, None),
+            Obstacle::Rule(it) => (Some((it.rule.clone(), it.queue, it.measure)), None),
+            Obstacle::Reserved(job) => (None, Some(job.clone())),
+        };
+        Plight {
+            is_hopeless: self.hopeless_in.is_some(),
+            rule,
+            holder,
+        }
+    }
+
     pub(crate) fn lacks_only_room(&self) -> bool {
         self.hopeless_in.is_none() && !matches!(self.obstacle, Obstacle::Rule(_))
     }
@@ -177,6 +213,40 @@ impl Waiting {
         let parts = self.wants.iter().flat_map(|want| &want.unit.parts);
         let mut rules = parts.flat_map(|part| &part.need.shape.distinct);
         rules.any(|rule| rule.property.is_some())
+    }
+
+    /// `None` for a job that is like no other, as is one that has runs of its own to reckon with.
+    pub(crate) fn kind(&self, queues: &Queues) -> Option<Kind> {
+        let ([want], claimant) = (&self.wants[..], &self.claimant) else {
+            return None;
+        };
+        let (unit, account) = (&want.unit, &want.unit.account);
+        let has_runs = queues.job(&claimant.job).is_some_and(|it| it.runs > 0);
+        (!(has_runs || account.is_gang || want.replaces || want.is_exempt)).then_some(())?;
+        let (shape, job) = (&unit.parts.first()?.need.shape, &account.job);
+        let by_priority = matches!(
+            claimant.reach,
+            Reach::Leaf {
+                by_priority: true,
+                ..
+            }
+        );
+        Some(Kind {
+            likeness: Likeness::of(shape).filter(|_| want.need == unit.size)?,
+            filters: shape.filters.clone(),
+            duration: unit.duration(),
+            priority: claimant.priority,
+            reach: (claimant.evicts(), by_priority),
+            class: [job.is_preemptible(), job.controller, job.revocable],
+            user: account.membership.submitter.user.clone(),
+            groups: account.membership.submitter.groups.clone(),
+        })
+    }
+
+    /// Whether it would have a right to reclaim once it had waited long enough.
+    pub(crate) fn could_claim_in_time(&self, ledger: &Ledger) -> bool {
+        let long_ago = Timestamp::default();
+        (self.wants.iter()).any(|it| it.standing(ledger, long_ago).is_some())
     }
 
     /// Whether the job should have a turn. If not, it may get a reservation instead.

@@ -18,7 +18,12 @@ use crate::queues::{Amounts, QueueId, Queues};
 use crate::reconcile::{InPlace, Occasion, UpdateCounts, reconcile};
 use crate::start::{Round, Starter, by_version};
 
+/// Reconciling this many allocations costs about as much as placing and committing one.
+const RECONCILED_PER_UNIT: usize = 8;
+
 pub(crate) struct Work {
+    /// What the reconcile cost, until it has been taken off a budget.
+    owed: usize,
     /// What is still to be committed of what needs no room.
     pending: Step,
     in_place: Vec<InPlace>,
@@ -95,6 +100,7 @@ impl Work {
         // Taken from the end.
         reconciled.step.stops.reverse();
         Some(Self {
+            owed: reconciled.examined / RECONCILED_PER_UNIT,
             pending: reconciled.step,
             in_place: reconciled.in_place,
             gang: reconciled.gang,
@@ -139,7 +145,7 @@ impl Work {
             }
         }
         self.update_and_start(state, round, &mut step, &mut left);
-        *budget = budget.saturating_sub(allowance - left);
+        *budget = budget.saturating_sub(allowance - left + std::mem::take(&mut self.owed));
 
         self.has_acted |= step.size() > 0;
         if self.is_done() && (self.has_acted || !self.repeats_itself()) {

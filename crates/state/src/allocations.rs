@@ -4,16 +4,19 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use muster_model::Index;
 use muster_model::allocation::Allocation;
 use muster_model::id::{AllocId, JobKey, NodeId};
 use muster_model::time::Timestamp;
 
-/// Every iterator of allocations yields them in the order of their ids.
+/// Every iterator of allocations yields them in the order of their ids, unless it says otherwise.
 #[derive(Clone, Default)]
 pub struct Allocations {
     by_id: OrdMap<AllocId, Arc<Allocation>>,
     by_job: OrdMap<(JobKey, AllocId), Arc<Allocation>>,
     by_node: OrdMap<(NodeId, AllocId), Arc<Allocation>>,
+    /// It holds no pointers, so that only a new allocation has to change it.
+    ages: OrdSet<(Index, AllocId)>,
     /// By namespace and the service's name.
     by_service: OrdMap<(String, String, AllocId), Arc<Allocation>>,
     /// Those of the live ones.
@@ -30,6 +33,14 @@ impl Allocations {
         ids: impl RangeBounds<AllocId>,
     ) -> impl DoubleEndedIterator<Item = &Arc<Allocation>> {
         self.by_id.range(ids).map(|(_, allocation)| allocation)
+    }
+
+    /// Oldest first, within a range of (create index, id).
+    pub fn by_age(
+        &self,
+        ages: impl RangeBounds<(Index, AllocId)>,
+    ) -> impl DoubleEndedIterator<Item = &Arc<Allocation>> {
+        self.ages.range(ages).filter_map(|(_, id)| self.get(*id))
     }
 
     /// Includes those of a purged job that had the same id.
@@ -72,6 +83,9 @@ impl Allocations {
         self.by_node
             .insert((allocation.node(), id), allocation.clone());
         let old = self.by_id.insert(id, allocation.clone());
+        if old.is_none() {
+            self.ages.insert((allocation.create_index, id));
+        }
         for key in old.iter().flat_map(|old| service_keys(old)) {
             self.by_service.remove(&key);
         }
@@ -93,6 +107,7 @@ impl Allocations {
         let allocation = self.by_id.remove(&id)?;
         self.by_job.remove(&(allocation.key().clone(), id));
         self.by_node.remove(&(allocation.node(), id));
+        self.ages.remove(&(allocation.create_index, id));
         Some(allocation)
     }
 }

@@ -48,8 +48,8 @@ impl TryFrom<Node> for Fingerprint {
             class: stub.node_class,
             pool: or(stub.node_pool, DEFAULT_POOL),
             http_address: node.http_address,
-            attributes: stub.attributes,
-            meta: node.meta,
+            attributes: stub.attributes.into(),
+            meta: node.meta.into(),
             drivers: drivers.collect(),
             total: amounts([
                 has.cpu.cpu_shares,

@@ -177,13 +177,13 @@ impl From<&model::Node> for Node {
         let networks = print.addresses.iter().filter(named);
         Self {
             stub: NodeStub {
-                attributes: print.attributes.clone(),
+                attributes: print.attributes.to_tree(),
                 ..NodeStub::from(node).with_resources(print)
             },
             http_address: print.http_address.clone(),
             tls_enabled: (print.attributes.get(model::HTTPS_ATTRIBUTE))
                 .is_some_and(|it| it == "true"),
-            meta: print.meta.clone(),
+            meta: print.meta.to_tree(),
             links: BTreeMap::new(),
             host_networks: networks
                 .map(|address| (address.host_network.clone(), address.into()))

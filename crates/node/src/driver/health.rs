@@ -76,7 +76,7 @@ async fn refresh(node: &Arc<Shared>) {
                 tracing::info!("the {name} driver is unavailable: {}", driver.description);
             }
         }
-        (new.drivers, new.devices) = (drivers, devices);
+        (new.drivers, new.devices) = (drivers.into(), devices);
         let changed = new != **fingerprint;
         if changed {
             *fingerprint = Arc::new(new);

@@ -222,7 +222,7 @@ async fn meta(State(node): NodeState) -> Json<NodeMeta> {
     let dynamic = lock(&node.dynamic_meta).clone();
     Json(NodeMeta {
         dynamic,
-        meta: node.fingerprint.borrow().meta.clone(),
+        meta: node.fingerprint.borrow().meta.to_tree(),
         configured: node.config.meta.clone(),
     })
 }

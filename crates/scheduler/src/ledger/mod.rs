@@ -23,6 +23,7 @@ use crate::census::Presence::{Exists, Occupies, Stays};
 use crate::fleet::{Fleet, Slot};
 use crate::fragmentation::Mix;
 use crate::guests::is_nowhere;
+use crate::place::Shelf;
 use crate::queues::{Amounts, Names, Queues};
 
 /// A resource's number. Others are interned as nodes and work name them.
@@ -60,6 +61,7 @@ pub(crate) struct Ledger {
     pub(crate) census: Census,
     pub(crate) queues: Queues,
     pub(crate) mix: Mix,
+    pub(crate) shelf: Shelf,
     /// The time of the turn that is being taken.
     pub(crate) now: Timestamp,
     /// Counts the changes to what nodes offer.
@@ -80,6 +82,7 @@ impl Ledger {
             census: Census::default(),
             queues: Queues::new(state.queues().clone(), &Names::default()),
             mix: Mix::default(),
+            shelf: Shelf::default(),
             now: Timestamp::default(),
             fleet_revision: 0,
             outlook_revision: 0,
@@ -225,6 +228,7 @@ impl Ledger {
     pub(crate) fn set_slack(&mut self, slot: Slot, mhz: i64) {
         self.count_capacity(slot, -1);
         self.stocks[SLACK].set_usable(slot, mhz);
+        self.shelf.note_change(slot, self.hosts.len());
         self.count_capacity(slot, 1);
     }
 
@@ -459,6 +463,7 @@ impl Ledger {
             false => &[Occupies, Stays],
         };
         (self.census).count(slot, template.profile.as_ref(), senses, sign);
+        self.shelf.note_change(slot, self.hosts.len());
         for (resource, amount) in template.demand.iter() {
             let dimension = self.dimension(resource);
             self.stocks[dimension].give(slot, -i64::from(sign) * amount);
@@ -494,6 +499,7 @@ impl Ledger {
     /// Every seat is given up again before the ledger observes anything.
     pub(crate) fn set_occupied(&mut self, seat: &Seat, occupied: bool) {
         let sign: i8 = if occupied { 1 } else { -1 };
+        self.shelf.note_change(seat.slot, self.hosts.len());
         for &(dimension, amount) in &seat.amounts {
             self.stocks[dimension].give(seat.slot, -i64::from(sign) * amount);
         }

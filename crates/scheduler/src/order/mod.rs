@@ -4,9 +4,10 @@
 //! taken their share, so one freed slot wakes one job.
 
 mod descent;
+mod line;
 mod turn;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::Bound::{self, Excluded, Unbounded};
 
 use foldhash::{HashMap, HashSet};
@@ -14,6 +15,7 @@ use muster_model::id::JobKey;
 use muster_model::queue::{Backfill, Ordering};
 
 use self::descent::Descent;
+use self::line::Line;
 pub(crate) use self::turn::Turn;
 use crate::ledger::Ledger;
 use crate::queues::{QueueId, Queues};
@@ -24,18 +26,23 @@ use crate::waiting::{Offer, Waiting};
 #[derive(Default)]
 struct Lane {
     ready: BTreeSet<Turn>,
-    blocked: BTreeMap<Turn, Waiting>,
+    blocked: Line,
     /// Where the blocked jobs begin that have yet to have the offer.
     unasked: Option<Bound<Turn>>,
 }
 
 impl Lane {
+    fn next_to_ask(&self) -> Option<&Turn> {
+        self.blocked.next_to_ask(self.unasked.as_ref()?.as_ref())
+    }
+
     fn next_priority(&self) -> Option<i32> {
-        let unasked = self.unasked.as_ref().and_then(|from| {
-            let mut rest = self.blocked.range((from.as_ref(), Unbounded));
-            Some(rest.next()?.0)
-        });
-        let first = self.ready.first().into_iter().chain(unasked).min();
+        let first = self
+            .ready
+            .first()
+            .into_iter()
+            .chain(self.next_to_ask())
+            .min();
         first.map(|turn| turn.priority)
     }
 }
@@ -85,7 +92,7 @@ impl Order {
 
     pub(crate) fn unblock(&mut self, job: &JobKey) -> Option<(Turn, Waiting)> {
         let turn = self.blocked.remove(job)?;
-        self.lane(turn.leaf).blocked.remove_entry(&turn)
+        self.lane(turn.leaf).blocked.remove(&turn)
     }
 
     fn lane(&mut self, leaf: QueueId) -> &mut Lane {
@@ -95,7 +102,7 @@ impl Order {
 
     pub(crate) fn waiting(&self, job: &JobKey) -> Option<(&Turn, &Waiting)> {
         let turn = self.blocked.get(job)?;
-        self.lanes.get(&turn.leaf)?.blocked.get_key_value(turn)
+        self.lanes.get(&turn.leaf)?.blocked.get(turn)
     }
 
     /// A leaf's blocked jobs, in order.
@@ -103,7 +110,7 @@ impl Order {
         self.lanes
             .get(&leaf)
             .into_iter()
-            .flat_map(|lane| &lane.blocked)
+            .flat_map(|lane| lane.blocked.iter())
     }
 
     pub(crate) fn leaves_with_blocked_jobs(&self) -> impl Iterator<Item = QueueId> {
@@ -212,53 +219,42 @@ impl Order {
             let is_next = |turn: &Turn| {
                 Some(turn.priority) == priority && first_ready.as_ref().is_none_or(|it| turn < it)
             };
-            let from = lane.unasked.clone();
-            let rest = from.map(|from| lane.blocked.range_mut((from, Unbounded)));
-            let mut rest = rest
-                .into_iter()
-                .flatten()
-                .take_while(|(turn, _)| is_next(turn));
-            let (mut passed, mut taker) = (None, None);
-            for (turn, waiting) in rest.by_ref() {
-                if waiting.takes(&self.offer, ledger, reservations) {
-                    taker = Some((turn, waiting));
-                    break;
-                }
-                passed = Some(turn);
-            }
-            let Some((turn, waiting)) = taker else {
-                match passed.cloned() {
-                    Some(passed) => lane.unasked = Some(Excluded(passed)),
-                    None => return self.make_unready(&first_ready?.job),
-                }
-                continue;
+            let Some(turn) = lane.next_to_ask().filter(|it| is_next(it)).cloned() else {
+                return self.make_unready(&first_ready?.job);
             };
-
-            let mut chosen = turn;
-            let duration = |it: &Waiting| it.wants[0].unit.duration().map_or(i64::MAX, |it| it.0);
-            if ledger.queues.settings().backfill == Backfill::Shortest
-                && reservations.is_backfill(&waiting.wants[0].unit, &ledger.queues)
+            let mut asked = Some(turn);
+            while let Some(turn) =
+                asked.take_if(|it| !lane.blocked.ask(it, &self.offer, ledger, reservations))
             {
-                let mut shortest = duration(waiting);
-                for (other, waiting) in rest.filter(|(it, _)| !self.jumped.contains(&it.job)) {
-                    if duration(waiting) < shortest
-                        && waiting.takes(&self.offer, ledger, reservations)
+                lane.unasked = Some(Excluded(turn));
+                asked = lane.next_to_ask().filter(|it| is_next(it)).cloned();
+            }
+            let Some(turn) = asked else { continue };
+
+            let mut chosen = turn.clone();
+            let unit = |line: &Line, it: &Turn| Some(line.get(it)?.1.wants[0].unit.clone());
+            let duration = |line: &Line, it: &Turn| unit(line, it)?.duration();
+            if ledger.queues.settings().backfill == Backfill::Shortest
+                && unit(&lane.blocked, &turn)
+                    .is_some_and(|it| reservations.is_backfill(&it, &ledger.queues))
+            {
+                let (line, mut last) = (&mut lane.blocked, turn.clone());
+                while let Some(other) = line.next_to_ask(Excluded(&last)).filter(|it| is_next(it)) {
+                    last = other.clone();
+                    let shortest = duration(line, &chosen);
+                    let is_shorter =
+                        duration(line, &last).is_some_and(|own| shortest.is_none_or(|it| own < it));
+                    if is_shorter
+                        && !self.jumped.contains(&last.job)
+                        && line.ask(&last, &self.offer, ledger, reservations)
                     {
-                        (chosen, shortest) = (other, duration(waiting));
+                        chosen = last.clone();
                     }
                 }
             }
             let (is_in_turn, is_busy) = (chosen == turn, is_busy(&chosen.job));
-            let (chosen, asked) = (
-                chosen.clone(),
-                if is_in_turn && !is_busy {
-                    Some(turn)
-                } else {
-                    passed
-                },
-            );
-            if let Some(asked) = asked.cloned() {
-                lane.unasked = Some(Excluded(asked));
+            if is_in_turn && !is_busy {
+                lane.unasked = Some(Excluded(turn));
             }
             if is_busy {
                 return None;

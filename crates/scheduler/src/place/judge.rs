@@ -76,6 +76,13 @@ impl Judge {
         }
     }
 
+    /// Whether the nodes that have none of the group's runs would score the same for like work of any
+    /// job, and at any time at which they held the same.
+    pub(super) fn is_impartial(&self) -> bool {
+        let has_preferences = !self.affinities.is_empty() || self.topology.has_zones();
+        !has_preferences && !self.packs_gpus && self.need.shape.devices.is_empty()
+    }
+
     /// `None` unless the copy fits as things are.
     #[inline]
     pub(super) fn as_is(&self, ledger: &Ledger, slot: Slot) -> Option<Verdict> {

@@ -2,12 +2,15 @@
 
 mod claimant;
 mod devices;
+mod dice;
 mod evict;
 mod fit;
 mod judge;
+mod likeness;
 mod preferences;
 mod ranking;
 mod score;
+mod shelf;
 mod tenant;
 mod topology;
 mod unit;
@@ -19,14 +22,17 @@ use muster_model::allocation::{Origin, Placement, StopReason, Template};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::metrics::{Metrics, NodeScore, Term};
 use muster_state::Stop;
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 
 pub(crate) use claimant::{Claimant, Reach, rank_of_victim};
+pub(crate) use dice::Dice;
+use dice::Series;
 use evict::Price;
 pub(crate) use fit::{Lack, Need};
 use judge::{Judge, Verdict};
+pub(crate) use likeness::Likeness;
 use ranking::Ranking;
+use shelf::Label;
+pub(crate) use shelf::Shelf;
 pub(crate) use tenant::Tenant;
 use topology::Topology;
 pub(crate) use unit::{Layout, Part, Unit, forecast};
@@ -41,26 +47,6 @@ const RECORDED_SCORES: usize = 3;
 /// Ranking afresh is quicker than scoring more than one node in this many again.
 const RESCORED_PART: usize = 2;
 
-/// Separate streams, so that asking for a port does not change the ids that follow.
-pub(crate) struct Dice {
-    ids: StdRng,
-    ports: StdRng,
-}
-
-impl Dice {
-    pub(crate) fn new(seed: [u8; 32]) -> Self {
-        let mut ids = StdRng::from_seed(seed);
-        Self {
-            ports: StdRng::from_rng(&mut ids),
-            ids,
-        }
-    }
-
-    pub(crate) fn id(&mut self) -> u128 {
-        self.ids.random()
-    }
-}
-
 /// Places copies of one shape. The job's stopping runs are lifted off the ledger while it lives.
 pub(crate) struct Placer<'a> {
     ledger: &'a mut Ledger,
@@ -73,6 +59,9 @@ pub(crate) struct Placer<'a> {
     /// may feel on other nodes; and those rules' horizon at that time.
     stirred: Vec<Slot>,
     horizon: u64,
+    series: Series,
+    /// How many nodes it has scored in making rankings.
+    pub(crate) scored: usize,
     /// The runs that it has evicted, in that order.
     pub(crate) victims: Vec<(Slot, AllocId)>,
 }
@@ -96,6 +85,8 @@ impl<'a> Placer<'a> {
             rankings: [None, None],
             stirred: Vec::new(),
             horizon: 0,
+            series: Series::default(),
+            scored: 0,
             victims: Vec::new(),
         };
         placer.lift_stopping(true);
@@ -285,18 +276,55 @@ impl<'a> Placer<'a> {
         None
     }
 
+    /// `None` unless other searches could use its ranking. Also gives the nodes that it has scored
+    /// otherwise than they would.
+    fn label(&self) -> Option<(Label, Vec<Slot>)> {
+        (self.judge.is_impartial() && self.tenant.domain.is_none()).then_some(())?;
+        let (shape, fleet) = (&self.judge.need.shape, &self.ledger.fleet);
+        let label = Label {
+            likeness: Likeness::of(shape)?,
+            feasible: self.feasible.clone(),
+            algorithm: self.tenant.policy.algorithm,
+        };
+        let homes = self.tenant.residents.homes(shape.task_group().name());
+        let limit = fleet.width().div_ceil(RESCORED_PART * 2) + 1;
+        let mut biased: Vec<_> = homes
+            .filter_map(|it| fleet.slot(it))
+            .take(limit + 1)
+            .collect();
+        biased.extend(&self.judge.avoided);
+        (biased.len() <= limit).then_some((label, biased))
+    }
+
+    fn take_ranking_from_shelf(&mut self) -> Option<()> {
+        let (label, biased) = self.label()?;
+        let (ranking, stale) = self.ledger.shelf.take(&label)?;
+        self.rankings[0] = Some(ranking);
+        self.scored += stale.len() + biased.len();
+        stale
+            .into_iter()
+            .chain(biased)
+            .for_each(|it| self.rescore(it));
+        Some(())
+    }
+
     fn best(&mut self, evicting: bool) -> Vec<Slot> {
         self.rescore_neighbours();
+        if !evicting && self.rankings[0].is_none() {
+            self.take_ranking_from_shelf();
+        }
         let Self {
             ledger,
             tenant,
             feasible,
             judge,
             rankings,
+            scored,
             ..
         } = self;
         let ranking = rankings[usize::from(evicting)].get_or_insert_with(|| {
             let (width, slots) = (ledger.fleet.width(), feasible.slots.ones());
+            *scored += width;
             if evicting {
                 let merits = slots.filter_map(|slot| {
                     Some((
@@ -334,7 +362,7 @@ impl<'a> Placer<'a> {
                 .collect(),
         );
         let (need, claimant) = (&self.judge.need, &self.tenant.claimant);
-        let grant = |ledger: &Ledger| need.grant(ledger, slot, || dice.ports.random());
+        let grant = |ledger: &Ledger| need.grant(ledger, slot, || dice.port());
         let claim = if evicting || !self.tenant.stopping.is_empty() || wish.succeeds.is_some() {
             let claim = claimant.claim(self.ledger, need, (slot, evicting), grant)?;
             (claim.runs, claim.seen)
@@ -343,7 +371,7 @@ impl<'a> Placer<'a> {
         };
         let (taken, grant) = (claim.0, claim.1.ok()?.map(Arc::new));
 
-        let id = AllocId::from_bits(dice.id());
+        let id = dice.allocation_id(&mut self.series);
         let mut origin = wish
             .succeeds
             .as_ref()
@@ -438,6 +466,11 @@ impl<'a> Placer<'a> {
 
 impl Drop for Placer<'_> {
     fn drop(&mut self) {
+        if let Some(ranking) = self.rankings[0].take().filter(|it| !it.is_cluttered())
+            && let Some((label, biased)) = self.label()
+        {
+            self.ledger.shelf.put(label, ranking, biased);
+        }
         self.lift_stopping(false);
     }
 }

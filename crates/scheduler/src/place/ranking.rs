@@ -105,6 +105,12 @@ impl Ranking {
         })
     }
 
+    /// Whether so many of its entries are out of date that it had better be made anew.
+    pub(crate) fn is_cluttered(&self) -> bool {
+        let entries: usize = self.cells.iter().map(|cell| cell.heap.len()).sum();
+        entries > 2 * self.stamps.len()
+    }
+
     /// Gives a node a new standing, or with `None` takes it out.
     pub(crate) fn update(&mut self, slot: Slot, merit: Option<Merit>, topology: &Topology) {
         self.stamps[slot] += 1;

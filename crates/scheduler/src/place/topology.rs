@@ -17,6 +17,14 @@ use crate::shape::{Distinct, Shape};
 pub(crate) struct Residents(BTreeMap<String, HashMap<NodeId, u32>>);
 
 impl Residents {
+    /// The nodes that have, or had, a run of a group.
+    pub(crate) fn homes(&self, group: &str) -> impl Iterator<Item = NodeId> {
+        self.0
+            .get(group)
+            .into_iter()
+            .flat_map(|nodes| nodes.keys().copied())
+    }
+
     pub(crate) fn add(&mut self, group: &str, node: NodeId, change: i32) {
         if !self.0.contains_key(group) {
             self.0.insert(group.to_owned(), HashMap::default());

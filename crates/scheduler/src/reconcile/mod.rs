@@ -56,6 +56,8 @@ pub(crate) struct Reconciled {
     pub(crate) step: Step,
     pub(crate) in_place: Vec<InPlace>,
     pub(crate) gang: Gang,
+    /// How many allocations the job has.
+    pub(crate) examined: usize,
     pub(crate) counts: BTreeMap<String, UpdateCounts>,
     /// A system job's groups that every node fails to qualify for, and why.
     pub(crate) unmatched: BTreeMap<String, Metrics>,
@@ -79,6 +81,7 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
         step: Step::new(key.clone(), record.map_or(0, |record| record.fence)),
         in_place: Vec::new(),
         gang: Gang::default(),
+        examined: 0,
         counts: BTreeMap::new(),
         unmatched: BTreeMap::new(),
     };
@@ -89,6 +92,7 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
     let groups = running.map_or(&[][..], |record| &record.job().groups);
     let mut members = vec![Vec::new(); groups.len()];
     for allocation in state.allocations().of_job(key) {
+        out.examined += 1;
         let owned = running.is_some_and(|record| record.owns(allocation));
         match groups
             .iter()

@@ -40,6 +40,7 @@ impl Starter {
             .and_then(|it| round.reservations.head_of_line(it, &round.ledger.queues));
 
         let (mut failed, mut holder) = (VecDeque::new(), head.cloned());
+        let mut scored = 0;
         if holder.is_some() {
             failed = std::mem::take(&mut ask.copies);
         } else {
@@ -68,11 +69,14 @@ impl Starter {
                     }
                 }
             }
+            scored = placer.scored;
             drop(placer);
             holder = holds.map(|holds| holds.lift(round.ledger));
             add_starts(step, &template, ask.canary, rows);
         }
-        *left = left.saturating_sub(round.ledger.fleet.width() / NODES_PER_UNIT);
+        // Saying why it failed takes a look at every node.
+        let explained = failed.front().map_or(0, |_| round.ledger.fleet.width());
+        *left = left.saturating_sub((scored + explained) / NODES_PER_UNIT);
 
         let Some(first) = failed.front() else { return };
         let Some(unit) = bound.or_else(|| unit(self, round.ledger)) else {

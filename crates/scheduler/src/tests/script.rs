@@ -124,7 +124,7 @@ pub(super) fn fingerprint(name: &str, words: &Words) -> Fingerprint {
         class: words.text("class", "").to_owned(),
         pool: words.text("pool", "default").to_owned(),
         http_address: String::new(),
-        attributes: BTreeMap::new(),
+        attributes: Default::default(),
         meta: words.under("meta.").collect(),
         drivers: [(
             words.text("driver", "exec").to_owned(),

@@ -1,7 +1,7 @@
 //! Moves rollouts and drains along and enforces time limits, by committing what the scheduler says is due.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use muster_scheduler::upkeep;
@@ -15,6 +15,9 @@ use crate::store::{Topic, now};
 
 /// A look takes in every node and deployment, so a busy cluster gets no more than one in this time.
 const MIN_PAUSE: Duration = Duration::from_millis(50);
+/// A large one rests this many times as long as the look took, up to [`MAX_PAUSE`].
+const PAUSE_PER_LOOK: u32 = 50;
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// Deadlines follow the wall clock, which may be set while a timer runs.
 const MAX_SLEEP: Duration = Duration::from_secs(5);
 
@@ -57,10 +60,17 @@ pub(super) async fn run(Tools { store, .. }: Tools) {
             .is_some()
     });
     loop {
-        let due = upkeep::due(&store.state(), now());
+        let state = store.state();
+        let look = move || {
+            let began = Instant::now();
+            (upkeep::due(&state, now()), began.elapsed())
+        };
+        let Ok((due, took)) = spawn_blocking(look).await else {
+            return;
+        };
         // A refusal means that the state has moved on, and the next look sees where to.
         join_all(due.commands.into_iter().map(|command| store.write(command))).await;
-        sleep(MIN_PAUSE).await;
+        sleep((took * PAUSE_PER_LOOK).clamp(MIN_PAUSE, MAX_PAUSE)).await;
         let limit = due.next.map_or(MAX_SLEEP, |next| {
             (next - now()).to_duration().min(MAX_SLEEP)
         });

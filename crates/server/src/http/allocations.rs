@@ -85,7 +85,10 @@ pub(super) async fn of_job(
 /// Oldest first.
 pub(super) async fn list(call: Call) -> Result<Response> {
     let ages = Cursor::of(&call)?.ages(AllocId::MIN, AllocId::MAX)?;
-    let ids = AllocId::with_prefix(call.prefix());
+    let (ids, is_whole) = (
+        AllocId::with_prefix(call.prefix()),
+        call.prefix().is_empty(),
+    );
     let (resources, task_states) = (call.flag("resources")?, call.flag_or("task_states", true)?);
     let view = move |state: &State, allocation: &Allocation| {
         let stub = match task_states {
@@ -106,6 +109,10 @@ pub(super) async fn list(call: Call) -> Result<Response> {
         &call,
         reading,
         move |state| {
+            if is_whole {
+                let all = ages.walk(|ages| state.allocations().by_age(ages));
+                return Box::new(all.filter(move |it| scope.covers(it.key())));
+            }
             let all = ids
                 .into_iter()
                 .flat_map(|ids| state.allocations().range(ids));

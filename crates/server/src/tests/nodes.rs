@@ -33,8 +33,8 @@ pub(super) fn fingerprint() -> Fingerprint {
         class: String::new(),
         pool: "default".into(),
         http_address: String::new(),
-        attributes: BTreeMap::new(),
-        meta: BTreeMap::new(),
+        attributes: Default::default(),
+        meta: Default::default(),
         drivers: [("raw_exec".into(), driver)].into(),
         total: resources
             .map(|resource| (resource, 10_000))
@@ -109,7 +109,7 @@ impl FakeNode {
             id,
             status,
             prepared: true,
-            tasks: BTreeMap::new(),
+            tasks: Default::default(),
             health: None,
         };
         self.send(ToServer::Reports {

@@ -210,7 +210,7 @@ fn finish(rig: &mut Rig, members: &[Arc<Allocation>]) -> Result<(), Error> {
         id,
         status: ClientStatus::Complete,
         prepared: true,
-        tasks: BTreeMap::new(),
+        tasks: Default::default(),
         health: None,
         services: Vec::new(),
         hand_over: None,

@@ -84,7 +84,7 @@ fn last_reports(state: &State) -> Vec<Report> {
 }
 
 fn last_report(allocation: &Allocation, status: ClientStatus, kind: &str, message: &str) -> Report {
-    let (mut tasks, time) = (allocation.progress().tasks.clone(), now());
+    let (mut tasks, time) = (allocation.progress().tasks.to_tree(), now());
     for task in &allocation.group().tasks {
         let task = tasks.entry(task.name.clone()).or_default();
         (task.phase, task.finished) = (TaskPhase::Dead, task.finished.or(Some(time)));
@@ -100,7 +100,7 @@ fn last_report(allocation: &Allocation, status: ClientStatus, kind: &str, messag
         id: allocation.id(),
         status,
         prepared: false,
-        tasks,
+        tasks: tasks.into(),
         health: None,
         services: Vec::new(),
         hand_over: None,
