@@ -79,8 +79,8 @@ export function applicationPage(visit) {
     const columns = [
       ["Pod", name],
       ["State", (it) => status(it.State)],
-      ["Node", (it) => it.Node, "minor"],
-      ["Asks for", (it) => amounts(it.Request), "minor"],
+      ["Node", (it) => it.Node, "minor fixed"],
+      ["Asks for", (it) => amounts(it.Request), "minor fixed"],
       Tasks.some((it) => it.Gang) && ["Gang", (it) => it.Gang, "minor"],
       ["Created", (it) => when(it.CreateTime), "figure"],
     ];
