@@ -19,43 +19,52 @@ TOLERANCE = 1.1
 
 
 class Watchers:
-    """Each asks again as soon as it is answered: half about a node's allocations, half about a new job."""
+    """Each follows one thing: half of them a node, and half a recent job until that is collected, and then another."""
 
-    def __init__(self, run: Rig, count: int) -> None:
-        self.run, self.poller, self.answers, self.newest = run, select.epoll(), 0, "none"
+    def __init__(self, run: Rig) -> None:
+        self.run, self.poller, self.answers, self.newest = run, select.epoll(), 0, 0
         self.connections: dict[int, tuple[socket.socket, bytearray]] = {}
-        for _ in range(count):
-            connection = socket.create_connection(("127.0.0.1", run.server.port))
-            self.connections[connection.fileno()] = connection, bytearray()
-            self.poller.register(connection, select.EPOLLIN)
-            self.ask(connection, 1)
+        self.subjects: dict[int, str] = {}
+
+    def add(self) -> None:
+        connection = socket.create_connection(("127.0.0.1", self.run.server.port))
+        self.connections[connection.fileno()] = connection, bytearray()
+        self.poller.register(connection, select.EPOLLIN)
+        self.choose(connection)
+
+    def choose(self, connection: socket.socket) -> None:
+        node, job = self.run.rng.choice(self.run.fleet)["ID"], max(0, self.newest - self.run.rng.randrange(50))
+        self.subjects[connection.fileno()] = f"node/{node}" if connection.fileno() % 2 else f"job/short-{job}/summary"
+        self.ask(connection, 1)
 
     def ask(self, connection: socket.socket, index: int) -> None:
-        node = self.run.rng.choice(self.run.fleet)["ID"]
-        path = f"node/{node}/allocations" if connection.fileno() % 2 else f"job/{self.newest}/allocations"
-        connection.sendall(harness.request("GET", f"/v1/{path}?index={max(index, self.run.server.api.index)}&wait=30s"))
+        connection.sendall(harness.request("GET", f"/v1/{self.subjects[connection.fileno()]}?index={index}&wait=30s"))
 
     def serve_until(self, deadline: float) -> None:
         for descriptor, _ in self.poller.poll(max(0, deadline - now())):
             connection, data = self.connections[descriptor]
-            if not (chunk := connection.recv(1 << 20)):
+            if not (chunk := connection.recv(1 << 16)):
                 raise Failure("the server closed a blocking query")
             data += chunk
             if harness.whole_reply(bytes(data)):
-                index = re.search(rb"x-nomad-index: (\d+)", data, re.IGNORECASE)
-                if data[9:12] != b"200" or not index:
+                if data[9:12] == b"404":
+                    self.choose(connection)
+                elif data[9:12] == b"200" and (index := re.search(rb"x-nomad-index: (\d+)", data, re.IGNORECASE)):
+                    self.ask(connection, int(index[1]))
+                else:
                     raise Failure(f"a blocking query failed: {bytes(data[:300])!r}")
-                self.ask(connection, int(index[1]))
                 self.answers += 1
                 data.clear()
 
 
 def soak(minutes: float, rate: float, queries: int) -> None:
     with rig(500, **COLLECTION, batch_eval_gc_threshold="20s") as run, run.live_nodes("1s"):
-        watchers, began, samples = Watchers(run, queries), now(), list[tuple[float, float]]()
+        watchers, began, samples = Watchers(run), now(), list[tuple[float, float]]()
         for number in itertools.takewhile(lambda _: now() < began + 60 * minutes, itertools.count()):
-            watchers.newest = f"short-{number}"
-            run.server.api.call("PUT", "/v1/jobs", Job(watchers.newest, "batch", 4).body())
+            run.server.api.call("PUT", "/v1/jobs", Job(f"short-{number}", "batch", 4).body())
+            watchers.newest = number
+            for _ in range(min(10, queries - len(watchers.connections))):
+                watchers.add()
             watchers.serve_until(0)
             while now() < (due := began + (number + 1) / rate):
                 watchers.serve_until(due)
