@@ -17,6 +17,7 @@ use super::{SnapshotMeta, frame};
 const BLOCK_BYTES: usize = 256 << 10;
 /// Unsynced data is kept below this, or the final sync would hold up those of the log.
 const SYNC_EVERY_BYTES: usize = 4 << 20;
+const MESSAGE_PACK_NIL: u8 = 0xc0;
 
 /// The header of a server's own snapshot: where in the log it was taken.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -105,13 +106,15 @@ pub(super) fn read_state(input: impl Read) -> io::Result<State> {
     let mut input = BufReader::new(input);
     let mut restore = Restore::default();
     loop {
-        let block = read_block(&mut input)?;
+        let mut block = read_block(&mut input)?;
         if block.is_empty() {
             return Ok(restore.finish());
         }
-        let mut records = rmp_serde::Deserializer::new(block.as_slice());
-        while !records.get_ref().is_empty() {
-            let record = Deserialize::deserialize(&mut records).map_err(frame::damaged)?;
+        // This reader borrows, and shares its megabytes of code with the log's, but cannot tell
+        // where it stands. So the end is marked for it.
+        block.push(MESSAGE_PACK_NIL);
+        let mut records = rmp_serde::Deserializer::from_read_ref(block.as_slice());
+        while let Some(record) = Option::deserialize(&mut records).map_err(frame::damaged)? {
             restore.push(record).map_err(frame::damaged)?;
         }
     }

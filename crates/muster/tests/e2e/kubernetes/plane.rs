@@ -161,6 +161,11 @@ impl Plane {
 
     #[track_caller]
     pub(crate) fn create(&self, collection: &str, object: &Value) -> Value {
+        // Admission learns of a new class from a watch of its own.
+        if object["spec"]["priorityClassName"].is_string() {
+            let trial = format!("{collection}?dryRun=All");
+            until(|| self.call("POST", &trial, object).0, 201);
+        }
         self.must("POST", collection, object)
     }
 
