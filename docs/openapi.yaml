@@ -277,6 +277,7 @@ paths:
         - {name: job, in: query, schema: {type: string}}
         - {name: node, in: query, schema: {type: string}}
         - {name: deployment, in: query, schema: {type: string}}
+        - {name: dispatched, in: query, schema: {type: string}}
         - {name: page, in: query, schema: {type: integer}}
         - {name: per_page, in: query, schema: {type: integer}}
         - {name: state, in: query, schema: {type: string}}
@@ -618,22 +619,39 @@ components:
         Healthy: {type: [boolean, 'null']}
         Restarts: {type: integer}
         CreateTime: {$ref: '#/components/schemas/Time'}
+        BatchJob: {oneOf: [{$ref: '#/components/schemas/BatchJob'}, {type: 'null'}]}
+    BatchJob:
+      type: object
+      properties:
+        System: {type: string}
+        Pool: {type: string}
+        ID: {type: string}
+        User: {type: string}
+        Directory: {type: string}
+        Phase: {type: string}
+        Status: {type: string}
+        Nodes: {type: array, items: {type: string}}
+        Rank: {type: integer}
+        Ranks: {type: integer}
+        RanksStarted: {type: integer}
+        StderrTail: {type: string}
     NodeLoad:
       type: object
       properties:
-        ID: {type: string}
+        ID: {type: [string, 'null']}
         Name: {type: string}
         Pool: {type: string}
+        System: {type: [string, 'null']}
         State: {type: string}
-        Runs: {type: integer}
+        Runs: {type: [integer, 'null']}
         Used: {$ref: '#/components/schemas/Amounts'}
         Capacity: {$ref: '#/components/schemas/Amounts'}
     PoolLoad:
       type: object
       properties:
         Name: {type: string}
+        System: {type: [string, 'null']}
         States: {type: object, additionalProperties: {type: integer}}
-        Runs: {type: integer}
         Used: {$ref: '#/components/schemas/Amounts'}
         Capacity: {$ref: '#/components/schemas/Amounts'}
     Usage:

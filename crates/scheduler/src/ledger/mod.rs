@@ -2,7 +2,10 @@
 //! what is in flight.
 
 mod host;
+mod nodes;
 mod run;
+mod stock;
+mod trials;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,7 +13,6 @@ use std::sync::Arc;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::guest::Shelter;
 use muster_model::id::{AllocId, NodeId};
-use muster_model::node::Node;
 use muster_model::queue::QueueConfig;
 use muster_model::resources::{Grant, Resource};
 use muster_model::time::Timestamp;
@@ -18,43 +20,13 @@ use muster_state::State;
 
 use self::host::Host;
 pub(crate) use self::run::{Run, Seat};
+pub(crate) use self::stock::{CPU, Dimension, MEMORY, SLACK, Stock};
 use crate::census::Census;
-use crate::census::Presence::{Exists, Occupies, Stays};
+use crate::census::Presence::Exists;
 use crate::fleet::{Fleet, Slot};
 use crate::fragmentation::Mix;
-use crate::guests::is_nowhere;
 use crate::place::Shelf;
-use crate::queues::{Amounts, Names, Queues};
-
-/// A resource's number. Others are interned as nodes and work name them.
-pub(crate) type Dimension = usize;
-pub(crate) const CPU: Dimension = 0;
-pub(crate) const MEMORY: Dimension = 1;
-pub(crate) const SLACK: Dimension = 3;
-
-/// One resource on every node, by slot.
-pub(crate) struct Stock {
-    pub(crate) resource: Resource,
-    pub(crate) usable: Vec<i64>,
-    /// Negative while a new run and the stopping runs that it waits for are both charged.
-    pub(crate) free: Vec<i64>,
-    /// The sum of what is free, where any is.
-    pub(crate) total_free: i128,
-}
-
-impl Stock {
-    #[inline]
-    fn give(&mut self, slot: Slot, amount: i64) {
-        let before = self.free[slot];
-        self.free[slot] += amount;
-        self.total_free += i128::from(self.free[slot].max(0) - before.max(0));
-    }
-
-    fn set_usable(&mut self, slot: Slot, usable: i64) {
-        let before = std::mem::replace(&mut self.usable[slot], usable);
-        self.give(slot, usable - before);
-    }
-}
+use crate::queues::{Names, Queues};
 
 pub(crate) struct Ledger {
     pub(crate) fleet: Fleet,
@@ -168,81 +140,6 @@ impl Ledger {
     /// The runs that have a time limit, the first to end first.
     pub(crate) fn timed(&self) -> &BTreeSet<(Timestamp, Slot, AllocId)> {
         &self.timed
-    }
-
-    /// What a node adds to its partition: nothing unless it takes work, and not what foreign runs have.
-    pub(crate) fn capacity(&self, slot: Slot, queues: &Queues) -> Amounts {
-        let (node, slack) = (self.fleet.node(slot), self.stocks[SLACK].usable[slot]);
-        match &node.fingerprint.traits {
-            None if node.takes_work() => {
-                Amounts::of_node(&node.fingerprint, slack, queues.settings().mhz_per_core)
-            }
-            Some(traits) if !traits.cordoned && !is_nowhere(node) => {
-                let foreign = self.runs(slot).iter().filter(|it| it.account.is_foreign());
-                let left = foreign.fold(
-                    Amounts::of_guest(&node.fingerprint.total, &queues.names),
-                    |left, run| left - Amounts::of_guest(&run.template.demand, &queues.names),
-                );
-                Amounts::from_fn(|measure| left[measure].max(0))
-            }
-            _ => Amounts::default(),
-        }
-    }
-
-    fn count_capacity(&mut self, slot: Slot, sign: i128) {
-        let amounts = self.capacity(slot, &self.queues) * sign;
-        (self.queues).add_capacity(&self.fleet.node(slot).fingerprint.pool, amounts);
-        self.fleet_revision += 1;
-        self.outlook_revision += 1;
-    }
-
-    /// A node that is new to the ledger is charged with what the state has on it.
-    pub(crate) fn put_node(&mut self, node: &Arc<Node>, state: &State) -> Slot {
-        let node = &node.as_scheduled();
-        let known = self.fleet.slot(node.id());
-        known.inspect(|slot| self.count_capacity(*slot, -1));
-        let slot = self.fleet.put(node.clone());
-        self.hosts.resize_with(self.fleet.width(), Host::default);
-        self.hosts[slot].describe(&node.fingerprint);
-        self.census.put_node(slot, &node.fingerprint);
-        for (dimension, stock) in self.stocks.iter_mut().enumerate() {
-            stock.usable.resize(self.hosts.len(), 0);
-            stock.free.resize(self.hosts.len(), 0);
-            let usable = match dimension {
-                SLACK => state.slack(node.id()),
-                _ => node.fingerprint.usable(&stock.resource),
-            };
-            stock.set_usable(slot, usable);
-        }
-        self.count_capacity(slot, 1);
-        if known.is_none() {
-            let allocations = state.allocations().on_node(node.id());
-            for allocation in allocations.filter(|it| it.is_charged()) {
-                self.charge_committed(slot, allocation);
-                self.learn(slot, &allocation.template);
-            }
-        }
-        slot
-    }
-
-    pub(crate) fn set_slack(&mut self, slot: Slot, mhz: i64) {
-        self.count_capacity(slot, -1);
-        self.stocks[SLACK].set_usable(slot, mhz);
-        self.shelf.note_change(slot, self.hosts.len());
-        self.count_capacity(slot, 1);
-    }
-
-    pub(crate) fn remove_node(&mut self, id: NodeId) {
-        if let Some(slot) = self.fleet.slot(id) {
-            while let Some(last) = self.runs(slot).len().checked_sub(1) {
-                self.remove(slot, last);
-            }
-            self.count_capacity(slot, -1);
-            (self.stocks.iter_mut()).for_each(|stock| stock.set_usable(slot, 0));
-            self.hosts[slot] = Host::default();
-            self.census.remove_node(slot);
-            self.fleet.remove(id);
-        }
     }
 
     /// The slot, and the run's position there. Positions hold until a run is released.
@@ -412,109 +309,5 @@ impl Ledger {
     ) {
         let run = &mut self.hosts[slot].runs[position];
         (run.shelter, run.has_begun) = (shelter, has_begun);
-    }
-
-    pub(crate) fn set_stopping(&mut self, slot: Slot, position: usize, stopping: bool) {
-        let run = &mut self.hosts[slot].runs[position];
-        if std::mem::replace(&mut run.stopping, stopping) != stopping {
-            let sign = if stopping { 1 } else { -1 };
-            self.queues.book_stopping(&run.account, sign);
-            let profile = run.template.profile.as_ref().filter(|_| !run.lifted);
-            self.census.count(slot, profile, &[Stays], -sign);
-        }
-    }
-
-    /// Marks a run as stopping, with the rest of its gang, and returns those that were not yet.
-    pub(crate) fn stop_whole(&mut self, slot: Slot, position: usize) -> Vec<(Slot, AllocId)> {
-        let run = &self.runs(slot)[position];
-        let gang = self
-            .queues
-            .job(&run.account.key)
-            .filter(|_| run.account.is_gang);
-        let mut runs = gang.map_or_else(|| vec![(slot, run.id)], |book| book.members.clone());
-        runs.retain(|&(slot, id)| {
-            let position = self
-                .position(slot, id)
-                .filter(|it| !self.runs(slot)[*it].stopping);
-            position
-                .inspect(|it| self.set_stopping(slot, *it, true))
-                .is_some()
-        });
-        runs
-    }
-
-    pub(crate) fn set_all_stopping(&mut self, runs: &[(Slot, AllocId)], stopping: bool) {
-        for &(slot, id) in runs {
-            if let Some(position) = self.position(slot, id) {
-                self.set_stopping(slot, position, stopping);
-            }
-        }
-    }
-
-    pub(crate) fn set_lifted(&mut self, slot: Slot, position: usize, lifted: bool) {
-        let run = &mut self.hosts[slot].runs[position];
-        if std::mem::replace(&mut run.lifted, lifted) == lifted {
-            return;
-        }
-        let (template, grant) = (run.template.clone(), run.grant.clone());
-        let sign: i8 = if lifted { -1 } else { 1 };
-        let senses: &[_] = match run.stopping {
-            true => &[Occupies],
-            false => &[Occupies, Stays],
-        };
-        (self.census).count(slot, template.profile.as_ref(), senses, sign);
-        self.shelf.note_change(slot, self.hosts.len());
-        for (resource, amount) in template.demand.iter() {
-            let dimension = self.dimension(resource);
-            self.stocks[dimension].give(slot, -i64::from(sign) * amount);
-        }
-        if let Some(grant) = grant {
-            self.stocks[CPU].give(slot, -i64::from(sign) * grant.core_mhz());
-            self.hosts[slot].hold(&self.fleet.node(slot).fingerprint, &grant, sign);
-        }
-    }
-
-    /// Lifts those of a node's runs that are `chosen`, and notes them for [`Self::put_back`].
-    pub(crate) fn lift(
-        &mut self,
-        slot: Slot,
-        chosen: impl Fn(&Run) -> bool,
-        lifted: &mut Vec<(Slot, usize)>,
-    ) {
-        for position in 0..self.runs(slot).len() {
-            let run = &self.runs(slot)[position];
-            if !run.lifted && chosen(run) {
-                self.set_lifted(slot, position, true);
-                lifted.push((slot, position));
-            }
-        }
-    }
-
-    pub(crate) fn put_back(&mut self, lifted: &[(Slot, usize)]) {
-        for &(slot, position) in lifted {
-            self.set_lifted(slot, position, false);
-        }
-    }
-
-    /// Every seat is given up again before the ledger observes anything.
-    pub(crate) fn set_occupied(&mut self, seat: &Seat, occupied: bool) {
-        let sign: i8 = if occupied { 1 } else { -1 };
-        self.shelf.note_change(seat.slot, self.hosts.len());
-        for &(dimension, amount) in &seat.amounts {
-            self.stocks[dimension].give(seat.slot, -i64::from(sign) * amount);
-        }
-        for profile in &seat.profiles {
-            (self.census).count(seat.slot, Some(profile), &[Occupies], sign);
-        }
-        for grant in &seat.grants {
-            let host = &mut self.hosts[seat.slot];
-            host.hold(&self.fleet.node(seat.slot).fingerprint, grant, sign);
-            if occupied {
-                host.seated.push(grant.clone());
-            } else if let Some(position) = host.seated.iter().rposition(|it| Arc::ptr_eq(it, grant))
-            {
-                host.seated.swap_remove(position);
-            }
-        }
     }
 }

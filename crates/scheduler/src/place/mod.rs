@@ -7,6 +7,7 @@ mod evict;
 mod fit;
 mod judge;
 mod likeness;
+mod packer;
 mod preferences;
 mod ranking;
 mod score;

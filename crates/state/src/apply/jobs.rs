@@ -1,4 +1,4 @@
-//! Registering, scaling, stopping and labelling jobs.
+//! Registering, stopping and evaluating jobs.
 
 use std::sync::Arc;
 
@@ -9,12 +9,8 @@ use muster_model::id::JobKey;
 use muster_model::job::Job;
 use muster_model::time::Timestamp;
 
-use super::{Transaction, not_found};
-use crate::{JobRecord, JobVersion, Refusal, Registration, Scaling, ScalingEvent, Source, Tag};
-
-const KEPT_SCALING_EVENTS: usize = 20;
-/// Tagged versions are never dropped, so their number needs a limit of its own.
-const MAX_TAGS: usize = 256;
+use super::Transaction;
+use crate::{JobRecord, JobVersion, Refusal, Registration, Source};
 
 impl Transaction<'_> {
     pub(super) fn register_job(&mut self, registration: Registration) -> Result<(), Refusal> {
@@ -85,7 +81,7 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    fn check_home(&self, job: &Job) -> Result<(), Refusal> {
+    pub(super) fn check_home(&self, job: &Job) -> Result<(), Refusal> {
         let missing = if self.state.namespace(job.namespace()).is_none() {
             format!("namespace {:?}", job.namespace())
         } else if self.state.pool(job.pool()).is_none() {
@@ -107,7 +103,7 @@ impl Transaction<'_> {
             .cloned()
     }
 
-    fn answer_with(&mut self, record: &JobRecord) {
+    pub(super) fn answer_with(&mut self, record: &JobRecord) {
         self.outcome.job = Some(record.key.clone());
         self.outcome.job_modify_index = record.job().job_modify_index();
     }
@@ -209,215 +205,6 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    pub(super) fn scale_job(&mut self, scaling: Scaling) -> Result<(), Refusal> {
-        let mut record = self.job(&scaling.job)?;
-        check_modify_index(Some(&record), scaling.check_index)?;
-        let Some(position) = record
-            .job()
-            .groups
-            .iter()
-            .position(|group| group.name() == scaling.group)
-        else {
-            let group = &scaling.group;
-            return Err(Refusal::Invalid(format!(
-                "task group {group:?} specified for scaling does not exist in job"
-            )));
-        };
-        let previous_count = record.job().groups[position].count();
-        if let Some(count) = scaling.count {
-            self.check_scaling(&record, position, count, scaling.override_policy)?;
-            if count != previous_count {
-                let mut job = Job::clone(record.job());
-                job.groups[position].count = Some(count.into());
-                record =
-                    self.add_version(&scaling.job, Arc::new(job), record.current().source.clone());
-            }
-            if !record.is_parent() {
-                self.evaluate(&record.key, record.job(), Trigger::JobScaling, |_| ());
-            }
-        }
-        self.answer_with(&record);
-        let Scaling {
-            job,
-            group,
-            count,
-            message,
-            error,
-            meta,
-            ..
-        } = scaling;
-        let (time, index, eval) = (self.time, self.index, self.outcome.evals.first().copied());
-        if let Some(record) = self.job_mut(&job) {
-            let events = record.scaling_events.entry(group).or_default();
-            events.insert(
-                0,
-                ScalingEvent {
-                    time,
-                    index,
-                    count,
-                    previous_count,
-                    message,
-                    error,
-                    meta,
-                    eval,
-                },
-            );
-            events.truncate(KEPT_SCALING_EVENTS);
-            record.summary_index = index;
-        }
-        Ok(())
-    }
-
-    fn check_scaling(
-        &self,
-        record: &JobRecord,
-        group: usize,
-        count: u32,
-        override_policy: bool,
-    ) -> Result<(), Refusal> {
-        let (job, count) = (record.job(), i64::from(count));
-        let policy = job.groups[group]
-            .scaling
-            .as_ref()
-            .filter(|_| !override_policy);
-        let problem = match policy {
-            _ if job.job_type().is_system() && count > 1 => format!(
-                "jobs of type \"{}\" can only be scaled between 0 and 1",
-                job.job_type()
-            ),
-            Some(policy) if count < policy.min() => format!(
-                "group count was less than scaling policy minimum: {count} < {}",
-                policy.min()
-            ),
-            Some(policy) if count > policy.max() => format!(
-                "group count was greater than scaling policy maximum: {count} > {}",
-                policy.max()
-            ),
-            _ if self
-                .state
-                .deployments
-                .of_job(&record.key)
-                .take(1)
-                .any(|latest| latest.status.is_active()) =>
-            {
-                "job scaling blocked due to active deployment".to_owned()
-            }
-            _ => return Ok(()),
-        };
-        Err(Refusal::Invalid(problem))
-    }
-
-    pub(super) fn revert_job(
-        &mut self,
-        key: &JobKey,
-        number: u64,
-        only_from: Option<u64>,
-    ) -> Result<(), Refusal> {
-        let record = self.job(key)?;
-        let current = record.job().version();
-        if number == current {
-            return Err(Refusal::Invalid("can't revert to current version".into()));
-        }
-        if let Some(expected) = only_from.filter(|expected| *expected != current) {
-            return Err(Refusal::Conflict(format!(
-                "Current job has version {current}; enforcing version {expected}"
-            )));
-        }
-        let version = record
-            .version(number)
-            .ok_or_else(|| missing_version(key, number))?;
-        self.check_home(&version.job)?;
-        let record = self.add_version(key, version.job.clone(), version.source.clone());
-        self.answer_with(&record);
-        if !record.is_parent() {
-            self.evaluate(&record.key, record.job(), Trigger::JobRegister, |_| ());
-        }
-        Ok(())
-    }
-
-    pub(super) fn mark_stable(
-        &mut self,
-        key: &JobKey,
-        number: u64,
-        stable: bool,
-    ) -> Result<(), Refusal> {
-        self.job(key)?
-            .version(number)
-            .ok_or_else(|| missing_version(key, number))?;
-        self.edit_version(key, number, |version| version.stable = stable);
-        Ok(())
-    }
-
-    pub(super) fn tag_version(
-        &mut self,
-        key: &JobKey,
-        number: Option<u64>,
-        name: String,
-        description: String,
-    ) -> Result<(), Refusal> {
-        let record = self.job(key)?;
-        let number = number.unwrap_or(record.job().version());
-        record
-            .version(number)
-            .ok_or_else(|| missing_version(key, number))?;
-        if record
-            .tagged(&name)
-            .is_some_and(|version| version.job.version() != number)
-        {
-            return Err(Refusal::Invalid(format!(
-                "tag {name:?} already exists on a different version of job {:?}",
-                key.id()
-            )));
-        }
-        if record
-            .versions()
-            .iter()
-            .filter(|version| version.tag.is_some())
-            .count()
-            >= MAX_TAGS
-        {
-            return Err(Refusal::Invalid(format!(
-                "a job can have at most {MAX_TAGS} tagged versions"
-            )));
-        }
-        let tag = Tag {
-            name,
-            description,
-            time: self.time,
-        };
-        self.edit_version(key, number, |version| version.tag = Some(Box::new(tag)));
-        Ok(())
-    }
-
-    pub(super) fn untag_version(&mut self, key: &JobKey, name: &str) -> Result<(), Refusal> {
-        let record = self.job(key)?;
-        let version = record
-            .tagged(name)
-            .ok_or_else(|| not_found(&format!("tag {name:?}")))?;
-        self.edit_version(key, version.job.version(), |version| version.tag = None);
-        Ok(())
-    }
-
-    pub(super) fn edit_version(
-        &mut self,
-        key: &JobKey,
-        number: u64,
-        edit: impl FnOnce(&mut JobVersion),
-    ) {
-        let index = self.index;
-        let Some(record) = self.job_mut(key) else {
-            return;
-        };
-        if let Some(version) = record
-            .versions_mut()
-            .iter_mut()
-            .find(|version| version.job.version() == number)
-        {
-            edit(version);
-            record.modify_index = index;
-        }
-    }
-
     pub(super) fn evaluate_job(
         &mut self,
         key: &JobKey,
@@ -450,16 +237,11 @@ impl Transaction<'_> {
     }
 }
 
-fn missing_version(key: &JobKey, number: u64) -> Refusal {
-    not_found(&format!(
-        "job {:?} in namespace {:?} at version {number}",
-        key.id(),
-        key.namespace()
-    ))
-}
-
 /// The command line looks for the words `Enforcing job modify index`.
-fn check_modify_index(record: Option<&JobRecord>, expected: Option<Index>) -> Result<(), Refusal> {
+pub(super) fn check_modify_index(
+    record: Option<&JobRecord>,
+    expected: Option<Index>,
+) -> Result<(), Refusal> {
     let actual = record.map_or(0, |record| record.job().job_modify_index());
     let Some(expected) = expected.filter(|expected| *expected != actual) else {
         return Ok(());

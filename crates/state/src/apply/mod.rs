@@ -10,9 +10,11 @@ mod limits;
 mod nodes;
 mod plan;
 mod queues;
+mod scaling;
 mod settings;
 mod transaction;
 mod variables;
+mod versions;
 
 use muster_model::Index;
 use muster_model::node::NodeStatus;

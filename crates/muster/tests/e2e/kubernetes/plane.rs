@@ -8,6 +8,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
+use crate::cluster::until;
 use crate::machine::{has, succeeds};
 
 const SCRIPT: &str = concat!(
@@ -161,12 +162,17 @@ impl Plane {
 
     #[track_caller]
     pub(crate) fn create(&self, collection: &str, object: &Value) -> Value {
-        // Admission learns of a new class from a watch of its own.
-        if object["spec"]["priorityClassName"].is_string() {
-            let trial = format!("{collection}?dryRun=All");
-            until(|| self.call("POST", &trial, object).0, 201);
+        if object["spec"]["priorityClassName"].is_null() {
+            return self.must("POST", collection, object);
         }
-        self.must("POST", collection, object)
+        // Admission learns of a new class from a watch of its own, and refuses the pod until then.
+        let mut answer = (0, Value::Null);
+        let attempt = || {
+            answer = self.call("POST", collection, object);
+            answer.0
+        };
+        until(attempt, 201);
+        answer.1
     }
 
     #[track_caller]

@@ -1,0 +1,223 @@
+//! One placed copy of a task group.
+
+mod placement;
+mod progress;
+mod stop;
+mod template;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::placement::{Origin, Placement, Reschedule};
+use self::progress::NO_PROGRESS;
+pub use self::progress::{ClientStatus, DiskStage, HandOver, Health, Progress, Report};
+pub use self::stop::{StopReason, Transition};
+pub use self::template::Template;
+use crate::id::{AllocId, JobKey, NodeId};
+use crate::job::{Job, TaskGroup};
+use crate::queue::report::RunState;
+use crate::resources::Grant;
+use crate::service::Instance;
+use crate::time::Timestamp;
+use crate::{Index, is_default};
+
+/// `T` is how the template is named: by pointer in memory, by number in snapshots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Allocation<T = Arc<Template>> {
+    #[serde(rename = "t")]
+    pub template: T,
+    #[serde(rename = "p")]
+    pub placement: Placement,
+    /// An unpromoted canary.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub canary: bool,
+    #[serde(rename = "pr", default, skip_serializing_if = "Option::is_none")]
+    progress: Option<Box<Progress>>,
+    #[serde(rename = "ci")]
+    pub create_index: Index,
+    #[serde(rename = "mi")]
+    pub modify_index: Index,
+    /// The last change that its node has to hear of; the node's own reports do not count.
+    #[serde(rename = "oi")]
+    pub order_index: Index,
+    #[serde(rename = "ct")]
+    pub create_time: Timestamp,
+    #[serde(rename = "mt")]
+    pub modify_time: Timestamp,
+}
+
+impl<T> Allocation<T> {
+    pub fn new(template: T, placement: Placement, index: Index, time: Timestamp) -> Self {
+        Self {
+            template,
+            placement,
+            canary: false,
+            progress: None,
+            create_index: index,
+            modify_index: index,
+            order_index: index,
+            create_time: time,
+            modify_time: time,
+        }
+    }
+
+    pub fn with_template<U>(&self, template: U) -> Allocation<U> {
+        Allocation {
+            template,
+            placement: self.placement.clone(),
+            canary: self.canary,
+            progress: self.progress.clone(),
+            create_index: self.create_index,
+            modify_index: self.modify_index,
+            order_index: self.order_index,
+            create_time: self.create_time,
+            modify_time: self.modify_time,
+        }
+    }
+
+    pub fn id(&self) -> AllocId {
+        self.placement.id
+    }
+
+    pub fn node(&self) -> NodeId {
+        self.placement.node
+    }
+
+    pub fn index(&self) -> u32 {
+        self.placement.index
+    }
+
+    pub fn origin(&self) -> &Origin {
+        self.placement.origin()
+    }
+
+    pub fn grant(&self) -> &Grant {
+        self.placement.grant()
+    }
+
+    pub fn progress(&self) -> &Progress {
+        self.progress.as_deref().unwrap_or(&NO_PROGRESS)
+    }
+
+    pub fn progress_mut(&mut self) -> &mut Progress {
+        self.progress.get_or_insert_default()
+    }
+
+    pub fn status(&self) -> ClientStatus {
+        self.progress().status
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.status().has_ended()
+    }
+
+    /// Whether the scheduler still wants it to run. It may have ended all the same.
+    pub fn is_wanted(&self) -> bool {
+        self.progress().stop.is_none()
+    }
+
+    /// Wanted, and not ended.
+    pub fn is_live(&self) -> bool {
+        self.is_wanted() && !self.has_ended()
+    }
+
+    /// Whether it takes room on its node and in its queue.
+    pub fn is_charged(&self) -> bool {
+        !self.has_ended() || self.progress().orphaned
+    }
+
+    pub fn run_state(&self) -> RunState {
+        let progress = self.progress();
+        match (progress.status, progress.stop) {
+            _ if self.is_charged() && (progress.orphaned || progress.next.is_some()) => {
+                RunState::Orphaned
+            }
+            (ClientStatus::Lost, _) => RunState::Lost,
+            (ClientStatus::Failed, _) => RunState::Failed,
+            (ClientStatus::Complete, None) => RunState::Succeeded,
+            (ClientStatus::Complete, Some(_)) => RunState::Killed,
+            (_, Some(_)) => RunState::Stopping,
+            _ if progress.began.is_some() => RunState::Running,
+            _ => RunState::Launching,
+        }
+    }
+
+    /// `run`, `stop` or `evict`.
+    pub fn desired_status(&self) -> &'static str {
+        match self.progress().stop {
+            None => "run",
+            Some(reason) if reason.is_eviction() => "evict",
+            Some(_) => "stop",
+        }
+    }
+
+    /// `None` until there is a verdict.
+    pub fn is_healthy(&self) -> Option<bool> {
+        self.progress().health.map(|health| health.healthy)
+    }
+
+    /// What it has in the registry, which is nothing once its node cannot vouch for it.
+    pub fn services(&self) -> &[Instance] {
+        match self.status() {
+            ClientStatus::Pending | ClientStatus::Running => &self.progress().services,
+            _ => &[],
+        }
+    }
+
+    pub fn disk_stage(&self) -> DiskStage {
+        let hand_over = self.progress().hand_over.as_ref();
+        hand_over.map(|it| it.disk).unwrap_or_default()
+    }
+
+    /// Whether its directory, rather than a predecessor's, has the slot's data.
+    pub fn holds_disk(&self) -> bool {
+        let mut tasks = self.progress().tasks.values();
+        self.disk_stage() == DiskStage::Inherited || tasks.any(|task| task.started.is_some())
+    }
+
+    /// When its last task ended, or failing that when it last changed.
+    pub fn finish_time(&self) -> Timestamp {
+        let finishes = self
+            .progress()
+            .tasks
+            .values()
+            .filter_map(|task| task.finished);
+        finishes.max().unwrap_or(self.modify_time)
+    }
+}
+
+impl Allocation {
+    pub fn key(&self) -> &JobKey {
+        &self.template.key
+    }
+
+    pub fn job(&self) -> &Arc<Job> {
+        &self.template.job
+    }
+
+    pub fn group(&self) -> &TaskGroup {
+        self.template.task_group()
+    }
+
+    /// Whether its tasks must not start yet, because the rest of its gang is not prepared.
+    pub fn awaits_gang(&self) -> bool {
+        self.template.roster.is_some() && !self.progress().released
+    }
+
+    /// When it reaches its `max_run_duration`; `None` if it has none, or has not started.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        let limit = self.group().max_run_duration?;
+        Some(self.progress().began? + limit)
+    }
+
+    /// `job.group[index]`.
+    pub fn name(&self) -> String {
+        format!(
+            "{}.{}[{}]",
+            self.key().id(),
+            self.group().name(),
+            self.index()
+        )
+    }
+}

@@ -1,0 +1,84 @@
+//! What many allocations share.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::gang::Roster;
+use crate::guest::Guest;
+use crate::id::{DeploymentId, EvalId, JobKey};
+use crate::is_default;
+use crate::job::{Job, TaskGroup};
+use crate::metrics::Metrics;
+use crate::queue::{Membership, Quota};
+use crate::resources::Resources;
+use crate::rules::{Profile, Shared};
+
+/// What the allocations that were placed together have in common.
+///
+/// `J` is how the job version is named: by pointer in memory, by number in plans and snapshots.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Template<J = Arc<Job>> {
+    pub key: JobKey,
+    pub job: J,
+    /// The group's position in the job.
+    pub group: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub membership: Arc<Membership>,
+    /// Set where it was placed at another priority than this version's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    /// Present for the members of a gang.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roster: Option<Box<Roster>>,
+    /// For work that started by reclaiming: its leaf's entitlement at the time. It is immune to
+    /// claims until that falls.
+    #[serde(default, skip_serializing_if = "Quota::is_empty")]
+    pub claimed_at: Quota,
+    /// What each copy is charged, apart from its [`Grant`].
+    pub demand: Resources,
+    /// Only the runs of outside systems have one, and those are never stored.
+    #[serde(skip)]
+    pub profile: Option<Shared<Profile>>,
+    /// Whether tasks may use memory up to their `memory_max`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub oversubscribed: bool,
+    pub eval: EvalId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<DeploymentId>,
+    pub metrics: Arc<Metrics>,
+    /// Set for work that another system stores.
+    #[serde(skip)]
+    pub guest: Option<Arc<Guest>>,
+}
+
+impl Template {
+    pub fn task_group(&self) -> &TaskGroup {
+        &self.job.groups[self.group]
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.priority.unwrap_or(self.job.priority())
+    }
+}
+
+impl<J> Template<J> {
+    pub fn with_job<K>(&self, job: K) -> Template<K> {
+        Template {
+            key: self.key.clone(),
+            job,
+            group: self.group,
+            membership: self.membership.clone(),
+            priority: self.priority,
+            roster: self.roster.clone(),
+            claimed_at: self.claimed_at.clone(),
+            demand: self.demand.clone(),
+            profile: self.profile.clone(),
+            oversubscribed: self.oversubscribed,
+            eval: self.eval,
+            deployment: self.deployment,
+            metrics: self.metrics.clone(),
+            guest: self.guest.clone(),
+        }
+    }
+}
