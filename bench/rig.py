@@ -1,11 +1,13 @@
 """A muster server with simulated nodes, for the benchmarks that have no peer."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import itertools
 import json
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -17,6 +19,7 @@ from placement import Job, Run
 OPTIONS = argparse.Namespace(seed=1, scale=1, connections=64, timeout=900)
 SILENT = {"min_heartbeat_ttl": "6h", "heartbeat_grace": "6h"}
 PROBE_INTERVAL = 0.005
+PROBE_CONNECTIONS = 64
 
 
 def role(**settings: Json) -> str:
@@ -71,21 +74,29 @@ class Rig(Run):
         return not self.server.api.get("/v1/evaluations?status=pending&per_page=1")
 
     def probe(self, goes_on: Callable[[int], bool]) -> list[float]:
-        """Milliseconds until each of a series of urgent jobs is placed. They are due at a fixed pace and timed from
-        then, so that a stall counts against every job that it would have held up."""
-        api, began, times = self.server.api, now(), []
-        for number in itertools.takewhile(goes_on, itertools.count()):
-            body = Job(f"urgent-{next(self.numbers)}", "batch", 1, 10, 16, priority=100).body()
-            due = began + number * PROBE_INTERVAL
-            if due > now():
-                time.sleep(max(0, due - now()))
-                due = now()
-            path = "/v1/evaluation/" + api.call("PUT", "/v1/jobs", body)["EvalID"]
-            evaluation = api.watch(path, lambda e: e["Status"] != "pending", now() + 60)
-            times.append((now() - due) * 1e3)
+        """Milliseconds until each of a series of urgent jobs is placed. They are sent at a fixed pace, whether or not
+        the last has been answered, so that a stall counts against every job that comes during it."""
+        own = threading.local()
+
+        def place(body: bytes, due: float) -> float:
+            if not hasattr(own, "api"):
+                own.api = harness.Api(self.server.port)
+            path = "/v1/evaluation/" + own.api.call("PUT", "/v1/jobs", body)["EvalID"]
+            evaluation = own.api.watch(path, lambda e: e["Status"] != "pending", now() + 60)
             if evaluation["Status"] != "complete" or evaluation.get("FailedTGAllocs"):
                 raise Failure(f"an urgent job was not placed: {evaluation}")
-        return times
+            return (now() - due) * 1e3
+
+        began, times = now(), []
+        with concurrent.futures.ThreadPoolExecutor(PROBE_CONNECTIONS) as pool:
+            for number in itertools.takewhile(goes_on, itertools.count()):
+                body = Job(f"urgent-{next(self.numbers)}", "batch", 1, 10, 16, priority=100).body()
+                due = began + number * PROBE_INTERVAL
+                if due > now():
+                    time.sleep(max(0, due - now()))
+                    due = now()
+                times.append(pool.submit(place, body, due))
+        return [each.result() for each in times]
 
 
 @contextlib.contextmanager

@@ -180,6 +180,12 @@ def growth(scale: float) -> Figures:
     return result | {"entries_for_one_slot": entries[-1]}
 
 
+def probe_at_rest(run: Rig, scale: float) -> list[float]:
+    """The first answers after a restart are slow, and would flatter any ratio."""
+    run.probe(lambda number: number < 400 * scale)
+    return run.probe(lambda number: number < 2000 * scale)
+
+
 def compared(quiet: list[float], stormy: list[float]) -> Figures:
     calm, rough = percentile(quiet, 99), percentile(stormy, 99)
     return {"quiet_p99_ms": calm, "p99_ms": rough, "ratio": rough / calm, "max_ms": max(stormy), "probes": len(stormy)}
@@ -190,7 +196,7 @@ def flapping(scale: float) -> Figures:
         run.register()
         run.place([Job(f"system-{i}", "system", len(run.fleet), 20, 32) for i in range(100)])
         run.restart_with(min_heartbeat_ttl="100ms", heartbeat_grace="100ms", max_heartbeats_per_second=1_000_000)
-        quiet, done = run.probe(lambda number: number < 2000 * scale), threading.Event()
+        quiet, done = probe_at_rest(run, scale), threading.Event()
         node, command = run.fleet[0]["ID"], run.simulator(run.fleet[:1], "--register-only")
 
         def flap() -> int:
@@ -216,7 +222,7 @@ def mass_loss(scale: float) -> Figures:
         homes = Counter(a["NodeID"] for a in run.server.api.get("/v1/allocations?task_states=false"))
         lost = run.fleet[::5]
         run.restart_with(min_heartbeat_ttl="2s", heartbeat_grace="1s", max_heartbeats_per_second=1_000_000)
-        quiet, api = run.probe(lambda number: number < 2000 * scale), run.server.api
+        quiet, api = probe_at_rest(run, scale), run.server.api
         subprocess.run(run.simulator(lost, "--register-only"), check=True, capture_output=True)
         api.watch(f"/v1/node/{lost[0]['ID']}", lambda n: n["Status"] == "down", now() + 60)
         began, last = now(), f"/v1/node/{lost[-1]['ID']}"
