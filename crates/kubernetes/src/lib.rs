@@ -19,6 +19,7 @@ mod quantity;
 mod recovery;
 mod reign;
 mod rules;
+mod rush;
 mod settings;
 mod states;
 mod volumes;
@@ -35,6 +36,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use self::recovery::Recoveries;
+use self::rush::Rush;
 pub use self::settings::Settings;
 
 /// One cluster, for [`muster_server::Config::outside`].
@@ -71,11 +73,14 @@ impl Outside for Kubernetes {
             let (reigning, (done, ended)) = (CancellationToken::new(), oneshot::channel());
             let _abdication = reigning.clone().drop_guard();
             let work = move || {
+                let rush = Rush::default();
+                let idle = rush.clone();
                 let runtime = tokio::runtime::Builder::new_current_thread()
                     .enable_all()
+                    .on_thread_park(move || idle.let_answers_gather())
                     .build();
                 let runtime = runtime.expect("the system should have room for a runtime");
-                runtime.block_on(reigning.run_until_cancelled(reign::run(self, lead)));
+                runtime.block_on(reigning.run_until_cancelled(reign::run(self, lead, rush)));
                 runtime.shutdown_background();
                 done.send(()).ok();
             };

@@ -17,6 +17,7 @@ use crate::facts::PodReader;
 use crate::metadata::Flavour::{SchedulerPlugins, Volcano};
 use crate::objects::Watched;
 use crate::recovery::{Awaited, Recovery};
+use crate::rush::Rush;
 use crate::watch::{News, Source, Update, follow};
 use crate::writer::Writer;
 use crate::{Kubernetes, config_maps};
@@ -132,7 +133,7 @@ impl Feeds {
 }
 
 /// Ends when the planner does.
-pub(crate) async fn run(system: Arc<Kubernetes>, lead: Lead) {
+pub(crate) async fn run(system: Arc<Kubernetes>, lead: Lead, rush: Rush) {
     let api = Api::new(system.settings.clone());
     let (out, mut messages) = mpsc::channel(MAX_UNREAD);
     let mut feeds = Feeds {
@@ -174,6 +175,7 @@ pub(crate) async fn run(system: Arc<Kubernetes>, lead: Lead) {
                 planner.send(changes);
             }
         }
+        rush.note(writer.requests_in_flight());
         let due = cluster.next_timer().filter(|_| is_current);
         if let Some(due) = due.filter(|it| alarm.deadline() != (*it).into()) {
             alarm.as_mut().reset(due.into());

@@ -18,7 +18,7 @@ use crate::{Kubernetes, Settings};
 
 /// How many may be in flight, beside bindings and without any. An autoscaler waits for conditions.
 const REPORTS: (usize, usize) = (1, 8);
-const EVENTS: (usize, usize) = (0, 8);
+const EVENTS: (usize, usize) = (0, 16);
 /// How long a confirmation of leadership is good for.
 const PERMIT_LIFETIME: Duration = Duration::from_secs(2);
 const EVENT_RETRY: Duration = Duration::from_secs(1);
@@ -119,6 +119,10 @@ impl Writer {
             Cargo::Outcome(errand, pod, outcome) => cluster.conclude(errand, &pod, outcome),
             Cargo::Permit(permit) => self.permit = permit,
         }
+    }
+
+    pub(crate) fn requests_in_flight(&self) -> usize {
+        self.count(Lane::Errand) + self.count(Lane::Report) + self.count(Lane::Event)
     }
 
     fn count(&self, lane: Lane) -> usize {
