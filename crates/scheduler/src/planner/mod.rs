@@ -25,7 +25,7 @@ use crate::work::Work;
 
 /// The work in one plan, in units of about one allocation. Urgent work waits for at most
 /// `MAX_IN_FLIGHT` such plans.
-const SLICE: usize = 512;
+const SLICE: usize = 256;
 const MAX_IN_FLIGHT: usize = 4;
 /// How many plans others may make before a job that has spoiled one has its next turn.
 const PENALTY_PLANS: u32 = 4;

@@ -137,7 +137,7 @@ impl Reconciler<'_> {
             .iter()
             .filter_map(|allocation| self.seat(allocation))
             .collect();
-        seats.sort_by_key(
+        seats.sort_by_cached_key(
             |Seat {
                  allocation,
                  standing,
