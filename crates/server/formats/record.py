@@ -2,6 +2,7 @@
 """Writes a data directory with every kind of record, in its snapshot and in its log, and what was answered about it.
 
 record.py target/debug/muster crates/server/formats/N
+record.py target/debug/muster crates/server/formats/N-slurm slurm     # as root, with a Slurm in reach
 """
 
 import json
@@ -32,6 +33,16 @@ LISTS = """jobs allocations?resources=true deployments nodes namespaces node/poo
     vars services queues/config acl/policies acl/roles acl/tokens""".split()
 OF_EACH_SET = """job/web-%s/versions job/web-%s/scale job/web-%s/submission?version=0 job/web-%s/evaluations
     job/gang-%s job/waiting-%s var/app/%s service/web-%s acl/policy/readers-%s""".split()
+SLURM = """\
+slurm "hpc" {
+  job_dir       = "%s"
+  allow_root    = true
+  poll_interval = "1s"
+  users         = { "Bootstrap Token" = "root" }
+}
+"""
+# Not the lists of nodes and pools, which change when the data is opened without the `slurm` block.
+OF_EACH_SLURM_SET = "job/held-%s job/held-%s/allocations job/done-%s/allocations job/later-%s".split()
 address = ""
 
 
@@ -97,20 +108,34 @@ def fill(mark: str) -> None:
     settle()
 
 
+def fill_slurm(mark: str) -> None:
+    def allocation(name: str) -> Any:
+        return next(iter(ask("GET", f"job/{name}-{mark}/allocations")), {})
+
+    until(lambda: ask("GET", "node/pools?prefix=hpc-batch"))
+    submit(f"held-{mark}", "batch", {"Count": 2}, NodePool="hpc-batch", Gang={}, HPC={"Options": ["--hold"]})
+    submit(f"done-{mark}", "batch", {}, NodePool="hpc-batch")
+    submit(f"later-{mark}", "batch", {}, After=[f"held-{mark}", f"done-{mark}"])
+    until(lambda: allocation("held").get("BatchJob", {}).get("Phase") == "queued")
+    until(lambda: allocation("done").get("ClientStatus") == "complete")
+    time.sleep(3)
+
+
 def compact(server: Path) -> None:
     """Cancelling a drain that is not under way stores nothing. Each of these fills a file of the log by itself."""
-    node = ask("GET", "nodes")[0]["ID"]
+    node = next(it["ID"] for it in ask("GET", "nodes") if it["NodePool"] == "default")
     for _ in range(8):
         ask("PUT", f"node/{node}/drain", {"DrainSpec": None, "Meta": {"ballast": "x" * 2_200_000}})
     until((server / "snapshot").exists)
     until(lambda: len(list(server.glob("log/*.wal"))) == 1)
 
 
-def main(exe: str, target: Path) -> None:
+def main(exe: str, target: Path, has_slurm: bool) -> None:
     global address
+    fill_set, lists, of_each = (fill_slurm, [], OF_EACH_SLURM_SET) if has_slurm else (fill, LISTS, OF_EACH_SET)
     with tempfile.TemporaryDirectory() as scratch:
         config, server = Path(scratch, "agent.hcl"), Path(scratch, "data/server")
-        config.write_text(CONFIG)
+        config.write_text(CONFIG + (SLURM % scratch if has_slurm else ""))
         words = [exe, "agent", "-server", "-node", "s1", "-data-dir", str(server.parent), "-config", str(config)]
         agent = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
         assert agent.stdout
@@ -118,11 +143,11 @@ def main(exe: str, target: Path) -> None:
         nodes = subprocess.Popen([exe, "sim", "nodes", "-count", "3", "-batch-time", "0.1s", "-address", address])
         try:
             ask("PUT", "acl/bootstrap", {"BootstrapSecret": TOKEN})
-            until(lambda: len(ask("GET", "nodes")) == 3)
-            fill("a")
+            until(lambda: sum(it["NodePool"] == "default" for it in ask("GET", "nodes")) == 3)
+            fill_set("a")
             compact(server)
-            fill("b")
-            paths = LISTS + [path % mark for mark in "ab" for path in OF_EACH_SET]
+            fill_set("b")
+            paths = lists + [path % mark for mark in "ab" for path in of_each]
             answers = [f"{json.dumps('/v1/' + path)}: {raw('GET', path).decode()}" for path in paths]
             backup = raw("GET", "operator/snapshot")
         finally:
@@ -135,4 +160,4 @@ def main(exe: str, target: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] == ["slurm"])
