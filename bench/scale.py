@@ -63,10 +63,13 @@ def list_everything(run: Rig, total: int) -> Figures:
 
 
 def probe_during_snapshot(run: Rig) -> Figures:
-    """Lengthens the log until a snapshot is begun, and submits urgent jobs until it is done."""
+    """Lengthens the log until a snapshot is begun, and submits urgent jobs until it is done and the log is cut."""
 
     def is_saving() -> bool:
         return any(name.startswith("snapshot.") for name in os.listdir(f"{run.server.data}/server"))
+
+    def is_compacting() -> bool:
+        return is_saving() or len(os.listdir(f"{run.server.data}/server/log")) > 8
 
     until("the last snapshot", lambda: not is_saving(), 300)
     quiet = run.probe(lambda number: number < 200)
@@ -77,7 +80,7 @@ def probe_during_snapshot(run: Rig) -> Figures:
         ballast["Job"]["Meta"] = {"x": "x" * (900_000 + edition)}
         run.server.api.call("PUT", "/v1/jobs", ballast)
     began = now()
-    if not (times := run.probe(lambda _: is_saving())):
+    if not (times := run.probe(lambda _: is_compacting() and now() < began + 60)):
         raise Failure("no job was submitted during a snapshot")
     return {
         "snapshot_s": now() - began,

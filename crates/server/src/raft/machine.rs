@@ -35,7 +35,8 @@ pub(super) struct Compaction {
 }
 
 impl Compaction {
-    fn limit(&self) -> u64 {
+    /// About how large the log grows between two snapshots.
+    pub(super) fn limit(&self) -> u64 {
         let snapshot_bytes = self.snapshot_bytes.load(Ordering::Relaxed);
         snapshot_bytes.max(self.min_log_bytes)
     }

@@ -54,6 +54,9 @@ const HEARTBEAT_MILLISECONDS: u64 = 200;
 const LEASE_MILLISECONDS: u64 = 1000;
 /// Entries outlast their snapshot by this long, so that a follower a moment behind needs none.
 const PURGE_DELAY: Duration = Duration::from_secs(2);
+/// The thread that syncs the log also deletes its files, so it is given only a few at a time.
+const PURGE_STEP_BYTES: u64 = 8 << 20;
+const PURGE_PAUSE: Duration = Duration::from_millis(20);
 
 pub(crate) type ServerId = u64;
 /// `None` for Raft's own entries.
@@ -181,8 +184,8 @@ impl Replica {
 
         let mut helpers = JoinSet::new();
         helpers.spawn(proposer::append_in_order(cluster.clone(), queue));
-        helpers.spawn(snapshot_when_due(cluster.clone(), compaction));
-        helpers.spawn(purge_after_snapshots(cluster.clone()));
+        helpers.spawn(snapshot_when_due(cluster.clone(), compaction.clone()));
+        helpers.spawn(purge_after_snapshots(cluster.clone(), compaction));
         helpers.spawn(cluster.clone().track());
         helpers.spawn(cluster.clone().replace_dead_leaders());
         helpers.spawn(cluster.clone().join());
@@ -285,14 +288,19 @@ async fn snapshot_when_due(cluster: Arc<Cluster>, compaction: Arc<Compaction>) {
     }
 }
 
-async fn purge_after_snapshots(cluster: Arc<Cluster>) {
+async fn purge_after_snapshots(cluster: Arc<Cluster>, compaction: Arc<Compaction>) {
     let mut snapshots = cluster.raft.watch_snapshot_progress();
     while let Ok(snapshot) = snapshots.next().await {
         if !cluster.is_alone() {
             sleep(PURGE_DELAY).await;
         }
-        if let Some(last) = snapshot {
-            cluster.raft.trigger().purge_log(last.index).await.ok();
+        let Some(last) = snapshot else { continue };
+        let steps = compaction.limit().div_ceil(PURGE_STEP_BYTES).max(1);
+        let stride = last.index.saturating_sub(cluster.extent().purged) / steps;
+        for steps_left in (0..steps).rev() {
+            let upto = last.index - steps_left * stride;
+            cluster.raft.trigger().purge_log(upto).await.ok();
+            sleep(PURGE_PAUSE).await;
         }
     }
 }
