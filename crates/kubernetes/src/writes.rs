@@ -115,11 +115,8 @@ impl Write {
             Self::Delete(eviction) => Box::pin(delete(api, pod, eviction)).await,
             Self::Create(manifest) => {
                 let path = format!("/api/v1/namespaces/{}/pods", pod.namespace);
-                match api.post(&path, &manifest).await {
-                    // The name is random, so it was an earlier attempt that took it.
-                    Err(error) if error.code() == Some(409) => Ok(()),
-                    other => other,
-                }
+                let created = api.post(&path, &manifest).await;
+                return created.map_or_else(refused_creation, |()| Outcome::Done);
             }
             Self::LiftGate { gate, is_admission } => {
                 let mut patch = json!({"metadata": {"uid": pod.uid},
@@ -149,6 +146,17 @@ impl Write {
 
 fn path(pod: &ObjectId) -> String {
     format!("/api/v1/namespaces/{}/pods/{}", pod.namespace, pod.name)
+}
+
+fn refused_creation(error: ApiError) -> Outcome {
+    let why = error.to_string();
+    match error.code() {
+        // The name is random, so it was an earlier attempt that took it.
+        Some(409) if why.contains("already exists") => Outcome::Done,
+        // Such as with another pod, over the count that a ResourceQuota keeps.
+        Some(409) => Outcome::Unsure(why),
+        _ => error.into(),
+    }
 }
 
 async fn bind(api: &Api, pod: &ObjectId, node: Arc<str>) -> Outcome {
@@ -204,4 +212,21 @@ async fn set_status(
         patch["metadata"]["resourceVersion"] = version.into();
     }
     api.patch(&format!("{}/status", path(pod)), &patch).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_taken_name_shows_that_a_pod_was_created() {
+        let after = |code, said: &str| refused_creation(ApiError::refusal(code, said.as_bytes()));
+        let quota = "Operation cannot be fulfilled on resourcequotas \"q\"";
+        assert!(matches!(
+            after(409, "pods \"a\" already exists"),
+            Outcome::Done
+        ));
+        assert!(matches!(after(409, quota), Outcome::Unsure(_)));
+        assert!(matches!(after(403, "exceeded quota"), Outcome::Failed(_)));
+    }
 }
