@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Meta, Watched};
+use super::Meta;
 use crate::quantity::Amounts;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -11,12 +11,6 @@ pub(crate) struct Node {
     pub(crate) metadata: Meta,
     pub(crate) spec: Spec,
     pub(crate) status: Status,
-}
-
-impl Watched for Node {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]

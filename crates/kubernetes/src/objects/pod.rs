@@ -4,7 +4,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{HostPort, Labels, Meta, Raw, Watched};
+use super::{HostPort, Labels, Meta, Raw};
 use crate::quantity::Amounts;
 
 #[derive(Debug, Default, Deserialize)]
@@ -13,12 +13,6 @@ pub(crate) struct Pod {
     pub(crate) metadata: Meta,
     pub(crate) spec: Spec,
     pub(crate) status: Status,
-}
-
-impl Watched for Pod {
-    fn meta(&self) -> &Meta {
-        &self.metadata
-    }
 }
 
 impl Pod {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Meta, Raw, Texts, Watched};
+use super::{Meta, Raw, Texts};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
@@ -60,14 +60,3 @@ pub(crate) struct ConfigMap {
     /// In Base64.
     pub(crate) binary_data: Texts,
 }
-
-macro_rules! watched {
-    ($($kind:ty),+) => {
-        $(impl Watched for $kind {
-            fn meta(&self) -> &Meta {
-                &self.metadata
-            }
-        })+
-    };
-}
-watched!(Namespace, PriorityClass, Budget, PodGroup, ConfigMap);

@@ -7,7 +7,7 @@ use muster_model::rules::{
 };
 use serde::{Deserialize, Deserializer};
 
-use crate::objects::{Meta, Watched};
+use crate::objects::{Meta, watched};
 use crate::quantity;
 use crate::rules::{LabelSelector, NodeTerms};
 
@@ -342,13 +342,4 @@ impl CsiNode {
     }
 }
 
-macro_rules! watched {
-    ($($kind:ty),+) => {
-        $(impl Watched for $kind {
-            fn meta(&self) -> &Meta {
-                &self.metadata
-            }
-        })+
-    };
-}
 watched!(Claim, Volume, Class, CsiNode);
