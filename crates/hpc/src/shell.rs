@@ -4,7 +4,7 @@
 //! shell reads them, and any number of them cost one connection.
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Write};
+use std::fmt::Write;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -79,12 +79,6 @@ pub(crate) struct Silence {
     pub(crate) why: String,
     /// False only if the shell is known not to have started.
     pub(crate) may_have_run: bool,
-}
-
-impl fmt::Display for Silence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.why)
-    }
 }
 
 type Reading<T> = Box<dyn FnOnce(&[Output]) -> Result<T, String> + Send>;
