@@ -60,8 +60,14 @@ impl<'a> Case<'a> {
 
     /// Whether the listing and the files leave a question that the batch system's history may answer.
     pub(crate) fn needs_history(self) -> bool {
-        let has_ended_by_itself = self.traces.exit.is_some_and(|it| !it.was_signalled);
-        self.followed().is_none() && !has_ended_by_itself
+        self.followed().is_none() && !self.has_ended_by_itself()
+    }
+
+    /// Whether its job has been told to make way, or is back in the queue after its script has run.
+    pub(crate) fn shows_preemption(self) -> bool {
+        self.followed().is_some_and(|row| {
+            row.preempted || (row.requeued && row.stage == Stage::Queued && !self.is_unclaimed())
+        })
     }
 
     pub(crate) fn verdict(self) -> Verdict {
@@ -87,11 +93,19 @@ impl<'a> Case<'a> {
         self.traces.claim == Claim::Open
     }
 
+    fn has_ended_by_itself(self) -> bool {
+        self.traces.exit.is_some_and(|it| !it.was_signalled)
+    }
+
     fn awaits_files(self) -> bool {
         !self.is_overdue && !self.is_cancelled && self.traces.claim != Claim::Sealed
     }
 
     fn listed_end(self, end: &End, row: &Row) -> Option<End> {
+        // A requeue has not cut short a script that came to its own end.
+        if *end == End::Preempted && row.requeued && !row.preempted && self.has_ended_by_itself() {
+            return self.unlisted_end();
+        }
         let lacks_files = match end {
             End::Succeeded | End::Exited(_) => !self.traces.are_complete(),
             // Its heir has to know whether it left any data.
@@ -141,11 +155,11 @@ mod tests {
                     "odd" => Stage::Unrecognised,
                     "completed" => Stage::Ended(End::Succeeded),
                     "timeout" => Stage::Ended(End::TimedOut),
-                    "preempted" => Stage::Ended(End::Preempted),
+                    "preempted" | "restarted" => Stage::Ended(End::Preempted),
                     _ => Stage::Ended(End::Exited(75)),
                 },
                 machines: Vec::from_iter((state != "refused").then(|| "n1".into())),
-                requeued: state == "requeued",
+                requeued: matches!(state, "requeued" | "restarted"),
                 ..Row::default()
             }
         };
@@ -194,6 +208,18 @@ mod tests {
             ("1:timeout", "id=1 claim=1", Ended(End::TimedOut)),
             ("1:preempted", "id=1 claim=1 exit=0", Ended(End::Preempted)),
             ("1:preempted", "id=1", Fading),
+            ("1:restarted", "id=1 claim=1 exit=0", Ended(End::Succeeded)),
+            (
+                "1:restarted",
+                "id=1 claim=1 exit=75",
+                Ended(End::Exited(75)),
+            ),
+            (
+                "1:restarted",
+                "id=1 claim=1 exit=0 signalled",
+                Ended(End::Preempted),
+            ),
+            ("1:restarted", "id=1 claim=1", Ended(End::Preempted)),
             // The holder was purged, and the duplicate was not.
             ("2:failed", "id=2 claim=1 exit=0", Ended(End::Succeeded)),
             ("", "claim=1 exit=7", Ended(End::Exited(7))),
@@ -228,6 +254,34 @@ mod tests {
             ("1:queued", "claim=cancelled", "1"),
         ] {
             assert_eq!(judge(rows, facts).1.join(" "), expected, "{rows} / {facts}");
+        }
+    }
+
+    #[test]
+    fn a_requeue_is_a_preemption_only_after_the_script_has_run() {
+        for (stage, holder, expected) in [
+            (Stage::Queued, "", false),
+            (Stage::Running, "1", false),
+            (Stage::Queued, "1", true),
+        ] {
+            let row = Row {
+                id: "1".into(),
+                stage,
+                requeued: true,
+                ..Row::default()
+            };
+            let case = Case {
+                job_id: Some("1"),
+                rows: &[row],
+                traces: &Traces {
+                    claim: Claim::read(holder),
+                    ..Traces::default()
+                },
+                is_cancelled: false,
+                was_preempted: false,
+                is_overdue: false,
+            };
+            assert_eq!(case.shows_preemption(), expected, "{:?}", case.rows);
         }
     }
 }

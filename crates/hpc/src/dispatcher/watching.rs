@@ -117,9 +117,9 @@ impl Reign {
             if !row.machines.is_empty() {
                 record.machines.clone_from(&row.machines);
             }
-            if row.preempted || (row.requeued && seen.traces.claim != Claim::Open) {
-                record.notes.insert(PREEMPTED.into(), String::new());
-            }
+        }
+        if case.shows_preemption() {
+            record.notes.insert(PREEMPTED.into(), String::new());
         }
         if record.machines.is_empty() {
             let nodes = journals.iter().map(|it| it.node.clone());

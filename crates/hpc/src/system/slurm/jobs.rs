@@ -7,6 +7,9 @@ use super::{format_of, hosts, records};
 use crate::shell::quote;
 use crate::system::{End, Row, Stage};
 
+/// What `job.bash` exits with when another run has the claim.
+const CLAIM_TAKEN: i32 = 75;
+
 const FIELDS: [&str; 14] = [
     "JobID",
     "State",
@@ -61,7 +64,12 @@ fn row(fields: [&str; FIELDS.len()]) -> Row {
         directory: directory.into(),
         partition: partition.into(),
         stage: match stage {
-            Stage::Ended(_) if preempted || requeued => Stage::Ended(End::Preempted),
+            Stage::Ended(_) if preempted => Stage::Ended(End::Preempted),
+            // If an earlier run took the claim, the next is cancelled or finds it taken. Any other
+            // end is that of a job which was requeued before its script ran.
+            Stage::Ended(End::Cancelled | End::Exited(CLAIM_TAKEN)) if requeued => {
+                Stage::Ended(End::Preempted)
+            }
             stage => stage,
         },
         state: state.into(),
