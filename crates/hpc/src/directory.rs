@@ -156,6 +156,18 @@ pub(crate) fn seal(directory: &str) -> String {
     )
 }
 
+/// As [`seal`], for a directory that has been there. It fails while the file system is out of reach,
+/// where a job may have left its claim and its exit code.
+pub(crate) fn seal_if_reachable(directory: &str) -> String {
+    let parent = directory.rsplit_once('/').map_or(".", |it| it.0);
+    let (place, parent) = (quote(directory), quote(&format!("{parent}/")));
+    format!(
+        "if [ -d {parent} ] && (umask 077; mkdir -p {place}); then {}
+        else echo 'cannot reach' {parent} >&2; false; fi",
+        seal(directory)
+    )
+}
+
 /// A command that tells ranks which have yet to start not to, and how long the others have at least.
 pub(crate) fn mark_stopped(directory: &str, grace_seconds: u64) -> String {
     let (place, is_own) = (quote(directory), is_own(directory));
@@ -314,5 +326,16 @@ mod tests {
                 .unwrap_err()
                 .starts_with("cannot make a directory")
         );
+    }
+
+    #[tokio::test]
+    async fn a_deleted_directory_is_sealed_and_one_out_of_reach_is_not() {
+        let mount = tempfile::tempdir().unwrap();
+        let parent = mount.path().join("jobs");
+        let command = seal_if_reachable(&format!("{}/job", parent.display()));
+        let why = run(command.clone()).await.success().unwrap_err();
+        assert!(why.starts_with("cannot reach"), "{why}");
+        fs::create_dir(parent).unwrap();
+        assert_eq!(Claim::read(&run(command).await.text()), Claim::Sealed);
     }
 }

@@ -13,6 +13,7 @@ use super::link::Link;
 use super::{PREEMPTED, WATCHING, WORKERS};
 use crate::directory::{self, Claim, Traces};
 use crate::journal::Journal;
+use crate::shell::Output;
 use crate::system::{End, Missing, Row};
 use crate::verdict::{Case, Verdict};
 
@@ -197,7 +198,8 @@ async fn recall(link: &Link, user: &str, all: &mut [Seen]) -> Result<(), String>
 }
 
 /// Takes the open claims of the dispatches that have ended or are withdrawn, and reads why the failed
-/// ones did. One whose claim a job gets first is left to the next poll.
+/// ones did. One whose claim a job gets first is left to the next poll, and so is one whose directory
+/// is out of reach, unless it is cancelled.
 async fn conclude(
     link: &Link,
     user: &str,
@@ -216,27 +218,36 @@ async fn conclude(
     let mut commands = Vec::new();
     for each in judged.iter() {
         let (seal, tail) = needs(each);
-        commands.extend(seal.then(|| directory::seal(&each.0.watched.record.directory)));
+        let record = &each.0.watched.record;
+        commands.extend(seal.then(|| match record.cancel {
+            Some(_) => directory::seal(&record.directory),
+            None => directory::seal_if_reachable(&record.directory),
+        }));
         commands.extend(tail.then(|| each.0.tail_command()));
     }
     if commands.is_empty() {
         return Ok(());
     }
     let outputs = link.run("inspect", user, &commands).await;
-    let mut texts = outputs.iter().flatten().map(|output| output.text());
+    let (mut answers, mut trouble) = (outputs.iter().flatten(), Ok(()));
     judged.retain_mut(|each| {
         let (seal, tail) = needs(each);
         let is_settled = !seal
-            || texts
-                .next()
-                .is_some_and(|it| Claim::read(&it) == Claim::Sealed);
+            || match answers.next().map(Output::success) {
+                Some(Ok(holder)) => Claim::read(&holder) == Claim::Sealed,
+                Some(Err(why)) => {
+                    trouble = Err(why);
+                    false
+                }
+                None => false,
+            };
         if seal && is_settled && each.0.watched.is_withdrawn {
             each.0.traces.claim = Claim::Sealed;
         }
         if tail {
-            each.0.stderr = texts.next().unwrap_or_default();
+            each.0.stderr = answers.next().map(Output::text).unwrap_or_default();
         }
         is_settled
     });
-    outputs.map(drop).map_err(|silence| silence.why)
+    outputs.map_err(|silence| silence.why).and(trouble)
 }

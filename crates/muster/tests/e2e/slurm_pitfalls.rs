@@ -235,6 +235,25 @@ fn a_time_limit_fails_the_job(slurm: &std::sync::Arc<Slurm>) {
 }
 
 #[test]
+fn a_job_dir_that_is_out_of_reach_loses_no_result() {
+    let Some(slurm) = Slurm::shared() else { return };
+    let site = slurm.site("file_grace = \"1s\"");
+    let id = site.place(&hpc_job("unmounted", "hpc-batch", &wait_for("end")));
+    site.await_status(&id, "running");
+    site.wrap("squeue", "exit 1");
+    until(|| site.health().contains("listing jobs"), true);
+    site.touch("end");
+    until(|| slurm.field(&id, "State"), "COMPLETED");
+    fs::rename(site.scratch("jobs"), site.scratch("away")).unwrap();
+    purging(&site);
+    purge(&site, &id);
+    until(|| site.health().contains("cannot reach"), true);
+    assert_eq!(site.status(&id), "running");
+    fs::rename(site.scratch("away"), site.scratch("jobs")).unwrap();
+    site.await_status(&id, "complete");
+}
+
+#[test]
 fn a_sites_ways_do_not_lose_a_job() {
     let Some(slurm) = Slurm::shared() else { return };
     let moved_and_renamed = || {
