@@ -60,6 +60,8 @@ struct Tracked {
     cancelling: Cancelling,
     /// The machines that its job was last told to keep off; `None` if another leader did that.
     excluded: Option<BTreeSet<String>>,
+    /// If that command failed: when to send it again, and the pause until then.
+    exclusion_retry: Option<(Instant, Duration)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +76,8 @@ enum Submission {
 enum Done {
     Launched(AllocId, Launched),
     Polled(Option<Polled>),
+    /// The dispatches that were told which machines to keep off, and whether the command succeeded.
+    Amended(Vec<(AllocId, bool)>),
     /// With the order, if it was carried out.
     Cancelled(AllocId, Option<Order>),
     /// The records whose directories are gone, and whether those were all that were tried.
@@ -148,6 +152,7 @@ impl Tracked {
             live: Vec::new(),
             cancelling: Cancelling::default(),
             excluded: None,
+            exclusion_retry: None,
         }
     }
 }
@@ -205,6 +210,7 @@ impl Reign {
         match done {
             Done::Launched(id, launched) => self.take_launch(id, launched),
             Done::Polled(polled) => self.take_poll(polled),
+            Done::Amended(told) => self.take_amendments(told),
             Done::Cancelled(id, order) => self.take_cancel(id, order),
             Done::Cleaned(closed, were_all) => self.take_clean(closed, were_all),
             Done::Swept => {

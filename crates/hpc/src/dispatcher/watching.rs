@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use muster_model::dispatch::{Dispatch, Phase};
+use muster_model::id::AllocId;
 use muster_model::time::Timestamp;
 use muster_server::outside::dispatch::{BatchSystem, Due, Interruption};
 
@@ -18,11 +19,14 @@ use crate::system::{Amendment, End, Row, Stage};
 use crate::verdict::Verdict;
 use crate::{now, pools};
 
+/// In polls: the longest pause before a failed exclusion is sent again. It doubles up to this.
+const MAX_EXCLUSION_PAUSE: u32 = 64;
+
 /// Commands that a poll calls for, by user. Those that fail are called for again.
 #[derive(Default)]
 pub(super) struct Chores {
     pub(super) dismissals: BTreeMap<String, Vec<String>>,
-    amendments: BTreeMap<(String, Amendment), Vec<String>>,
+    amendments: BTreeMap<(String, Amendment), Vec<(AllocId, String)>>,
 }
 
 impl Reign {
@@ -163,8 +167,8 @@ impl Reign {
     fn amend(&mut self, record: &Dispatch, row: &Row, chores: &mut Chores) {
         let (cluster, system) = (&self.link.cluster, self.link.system());
         let mut ask_for = |change| {
-            let ids = chores.amendments.entry((row.user.clone(), change));
-            ids.or_default().push(row.id.clone());
+            let jobs = chores.amendments.entry((row.user.clone(), change));
+            jobs.or_default().push((record.id, row.id.clone()));
         };
         let level = self
             .launcher
@@ -179,10 +183,11 @@ impl Reign {
             .tracked
             .get_mut(&record.id)
             .filter(|_| system.can_exclude());
-        let Some(told) = tracked.map(|it| it.excluded.get_or_insert_default()) else {
+        let Some(tracked) = tracked else {
             return;
         };
-        if told != listed
+        let is_due = (tracked.exclusion_retry).is_some_and(|(due, _)| due <= Instant::now());
+        if (is_due || tracked.excluded.as_ref() != Some(listed))
             && let (Some(inventory), Some(unit)) =
                 (cluster.inventory(), self.dispatcher.unit(record))
             && let Ok(placed) = Placed::new(
@@ -194,21 +199,28 @@ impl Reign {
             )
         {
             ask_for(Amendment::Exclude(placed.excluded(listed)));
-            told.clone_from(listed);
+            tracked.excluded = Some(listed.clone());
         }
     }
 
     fn do_chores(&mut self, chores: Chores) {
         let system = self.link.system();
+        // Each with the dispatches whose excluded machines it sets.
         let mut commands = BTreeMap::<_, Vec<_>>::new();
         for (user, ids) in chores.dismissals {
-            commands
-                .entry(user)
-                .or_default()
-                .extend(ids.iter().map(|id| system.cancel(id)));
+            let cancels = ids.iter().map(|id| (system.cancel(id), Vec::new()));
+            commands.entry(user).or_default().extend(cancels);
         }
-        for ((user, change), ids) in chores.amendments {
-            let amendments = ids.chunks(1000).map(|ids| system.amend(ids, &change));
+        for ((user, change), jobs) in chores.amendments {
+            let amendments = jobs.chunks(1000).map(|jobs| {
+                let (dispatches, ids): (Vec<AllocId>, Vec<String>) = jobs.iter().cloned().unzip();
+                let command = system.amend(&ids, &change);
+                match change {
+                    Amendment::Exclude(_) => (command, dispatches),
+                    // The next listing shows whether it took effect.
+                    Amendment::Nice(_) => (command, Vec::new()),
+                }
+            });
             commands.entry(user).or_default().extend(amendments);
         }
         if commands.is_empty() {
@@ -218,14 +230,37 @@ impl Reign {
         self.next_poll = None;
         let link = self.link.clone();
         self.tasks.spawn(async move {
+            let mut told = Vec::new();
             for (user, commands) in commands {
-                let outputs = link.run("amend", &user, &commands).await;
-                let failed = outputs.iter().flatten().filter(|it| it.status != 0);
+                let (commands, dispatches): (Vec<String>, Vec<Vec<AllocId>>) =
+                    commands.into_iter().unzip();
+                let outputs = link
+                    .run("amend", &user, &commands)
+                    .await
+                    .unwrap_or_default();
+                for (at, ids) in dispatches.into_iter().enumerate() {
+                    let has_succeeded = outputs.get(at).is_some_and(|it| it.status == 0);
+                    told.extend(ids.into_iter().map(|id| (id, has_succeeded)));
+                }
+                let failed = outputs.iter().filter(|it| it.status != 0);
                 // A job may have started or ended meanwhile.
                 failed.for_each(|it| tracing::debug!("{}: {}", link.config().name, it.complaint()));
             }
-            Done::Polled(None)
+            Done::Amended(told)
         });
+    }
+
+    /// One job fails the command for all that it names, so they are told again together, ever more rarely.
+    pub(super) fn take_amendments(&mut self, told: Vec<(AllocId, bool)>) {
+        let (now, least) = (Instant::now(), self.link.config().poll_interval);
+        for (id, has_succeeded) in told {
+            if let Some(tracked) = self.tracked.get_mut(&id) {
+                let pause = tracked.exclusion_retry.map_or(least, |(_, last)| last * 2);
+                let pause = pause.min(least * MAX_EXCLUSION_PAUSE);
+                tracked.exclusion_retry = (!has_succeeded).then_some((now + pause, pause));
+            }
+        }
+        self.take_poll(None);
     }
 
     fn publish_others(&mut self, rest: &[Row]) {

@@ -138,6 +138,39 @@ fn an_excluded_node_gets_no_new_job_even_after_a_restart() {
     assert_eq!(run_without("second", "n[3-4]").1, "n1\n");
 }
 
+#[test]
+fn a_queued_job_is_told_its_exclusions_after_a_failure_and_after_a_restart() {
+    let Some(slurm) = Slurm::shared() else { return };
+    let mut site = slurm.site("");
+    let id = site.place(&with_options(
+        hpc_job("held", "hpc-batch", "true"),
+        &["--hold"],
+    ));
+    site.await_event(&id, "JobHeldUser");
+    let job = slurm.field(&id, "JobID");
+    let is_excluded = || {
+        slurm
+            .run(&format!("squeue -h -j {job} -o %x"))
+            .contains("n1")
+    };
+    let failing = "case $* in *ExcNodeList*) echo >>$SCRATCH/failed; exit 1;; esac; real \"$@\"";
+
+    site.wrap("scontrol", failing);
+    site.run("node eligibility -disable n1").exits(0);
+    until(|| site.read("failed").is_empty(), false);
+    site.wrap("scontrol", "real \"$@\"");
+    until(is_excluded, true);
+
+    site.wrap("scontrol", failing);
+    site.run("node eligibility -enable n1").exits(0);
+    site.server.end(Signal::SIGKILL);
+    site.remove("bin/scontrol");
+    site.server.start_again();
+    until(is_excluded, false);
+    site.stop("held", false);
+    until(|| slurm.field(&id, "State"), "CANCELLED");
+}
+
 /// `MUSTER_TEST_SEED` chooses other moments.
 #[test]
 fn each_of_200_jobs_runs_once_while_the_server_is_killed_and_the_controller_paused() {
