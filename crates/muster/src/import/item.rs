@@ -84,7 +84,10 @@ impl Object {
                 .in_namespace(&it.namespace)
                 .put_variable(&it.path, it)
                 .raw(),
-            Self::Job(request) => muster.register(request).raw(),
+            Self::Job(request) => match &request.job {
+                Some(job) => muster.in_namespace(job.namespace()).register(request).raw(),
+                None => return Ok(()),
+            },
         };
         call.await.map(drop)
     }

@@ -126,6 +126,8 @@ fn what_nomad_has_is_copied_once_and_what_would_not_work_is_named() {
         let mut command = muster(line);
         command.env("MUSTER_ADDR", &agent.address);
         command.envs([("MUSTER_TOKEN", MUSTER_TOKEN), ("NOMAD_TOKEN", NOMAD_TOKEN)]);
+        // It must not draw the jobs of other namespaces to itself.
+        command.env("MUSTER_NAMESPACE", "default");
         Run::of(command, "")
     };
     let read = |line: &str| serde_json::from_str::<Value>(&run(line).exits(0).stdout).unwrap();
@@ -162,6 +164,7 @@ fn what_nomad_has_is_copied_once_and_what_would_not_work_is_named() {
         (&json!("front"), &json!(false))
     );
     assert!(!web.to_string().contains("${attr."), "{web}");
+    run("job inspect web").exits(1);
     assert_eq!(read("job inspect once")["Job"]["Stop"], true);
     assert!(!run("job status").stdout.contains("dispatch-"));
     run("job start -detach once").exits(0);
