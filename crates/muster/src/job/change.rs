@@ -6,7 +6,7 @@ use clap::Args;
 use miette::{Context, IntoDiagnostic, Result, bail, miette};
 use muster_api::client::Client;
 use muster_api::view::{
-    EvalOptions, EvaluateRequest, JobVersions, RegisterRequest, RevertRequest, ScaleRequest,
+    EvalOptions, EvaluateRequest, RegisterRequest, RevertRequest, ScaleRequest,
 };
 use muster_model::Index;
 use muster_model::job::Job;
@@ -81,17 +81,13 @@ impl Start {
             bail!("job {:?} is not stopped; it is {}", job.id(), job.status());
         }
         // Read strictly, so that starting it drops no setting that only the server knows.
-        let versions = client.job_versions(job.id()).raw().await?;
-        let JobVersions { versions, .. } = serde_json::from_value(versions)
+        let stored = client.job(job.id()).raw().await?;
+        let newest: Job = serde_json::from_value(stored)
             .into_diagnostic()
             .context("the job uses settings that this release of muster does not know")?;
-        let last_run = versions
-            .iter()
-            .find(|version| !version.is_stopped())
-            .unwrap_or(&job);
         let submission = client
             .job_submission(job.id())
-            .with("version", last_run.version());
+            .with("version", newest.version());
         let request = RegisterRequest {
             // A job that was submitted without its file starts all the same.
             submission: submission.await.ok(),
@@ -99,7 +95,7 @@ impl Start {
             job_modify_index: job.job_modify_index(),
             job: Some(Job {
                 stop: Some(false),
-                ..last_run.clone()
+                ..newest
             }),
             ..RegisterRequest::default()
         };

@@ -84,7 +84,13 @@ fn a_service_is_run_scaled_stopped_started_and_purged() {
         .complains("not stopped");
     terminal.feed("stop sh", "y\n").exits(0);
     terminal.wait_for("status shop", "dead (stopped)");
+    terminal.run("job scale -detach shop 1").exits(0);
     terminal.run("job start shop").exits(0).prints("successful");
+    assert_eq!(
+        terminal.read("job inspect shop -t {{(index(.TaskGroups)0).Count}}"),
+        "1"
+    );
+    assert_eq!(terminal.read("job inspect -hcl shop"), spec);
     terminal.run("job stop shop -purge").exits(0);
     terminal
         .run("job status shop")
