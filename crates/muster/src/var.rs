@@ -69,19 +69,27 @@ pub(crate) struct Shown {
     /// How to print it; by default as a table on a terminal, and otherwise as JSON
     #[arg(long, value_name = "FORMAT")]
     out: Option<Layout>,
-    /// The template for -out=go-template
+    /// A Go template to print it through; implies -out=go-template
     #[arg(long, required_if_eq("out", "go-template"))]
     template: Option<String>,
 }
 
 impl Shown {
+    fn asked(&self) -> Result<Option<Layout>> {
+        match (self.out, &self.template) {
+            (out, None) => Ok(out),
+            (None | Some(Layout::GoTemplate), Some(_)) => Ok(Some(Layout::GoTemplate)),
+            (Some(_), Some(_)) => bail!("-template goes with no -out but go-template"),
+        }
+    }
+
     fn print(self, variable: Variable, on_terminal: Layout) -> Result<()> {
         let usual = if io::stdout().is_terminal() {
             on_terminal
         } else {
             Layout::Json
         };
-        match self.out.unwrap_or(usual) {
+        match self.asked()?.unwrap_or(usual) {
             Layout::None => {}
             Layout::Json => output::json(&variable)?,
             Layout::GoTemplate => Format::through(self.template).print(&variable)?,
@@ -168,9 +176,14 @@ pub(crate) struct Put {
 
 impl Put {
     async fn run(self, client: &Client) -> Result<()> {
+        let layout = self.shown.asked()?;
         let mut words = self.words.iter().peekable();
         let is_file = |word: &&String| *word == "-" || word.starts_with('@');
         let path = words.next_if(|word| !is_file(word));
+        // Paths are logged, so a forgotten one must not be made of the first item.
+        if path.is_some_and(|path| path.contains('=')) {
+            bail!("give the variable's path before its items; a path cannot contain `=`");
+        }
         let mut variable = match words.next_if(is_file) {
             Some(file) => self.described(file.strip_prefix('@').unwrap_or(file))?,
             None => Variable::default(),
@@ -204,7 +217,7 @@ impl Put {
             "Wrote variable {path:?} with modify index {}\n",
             written.modify_index
         );
-        if self.shown.out.is_none() {
+        if layout.is_none() {
             output::write_to_stderr(output::printable(&done).as_bytes());
         }
         self.shown.print(written, Layout::None)

@@ -381,3 +381,21 @@ fn events_are_printed_as_they_happen() {
     );
     assert!(later.is_some());
 }
+
+#[test]
+fn a_variable_shows_no_more_than_was_asked_for() {
+    let terminal = Terminal::new();
+    let forgetful = terminal.run("var put password=hunter2");
+    forgetful.exits(1).complains("path before its items");
+    assert!(!forgetful.stderr.contains("hunter2"));
+    for line in [
+        "var put -template {{.Items.user}} db user=web password=hunter2",
+        "var get -template {{.Items.user}} db",
+    ] {
+        assert_eq!(terminal.read(line), "web");
+    }
+    terminal
+        .run("var get -out json -template {{.Path}} db")
+        .exits(1)
+        .complains("-template");
+}
