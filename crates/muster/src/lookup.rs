@@ -102,13 +102,16 @@ pub(crate) async fn deployment(client: &Client, prefix: &str) -> Result<(Client,
     Ok((client.in_namespace(&found.namespace), found))
 }
 
-/// A whole name will do too, if no id starts with it.
+/// A whole name will do too. One such as `db1` is ambiguous if another node's id starts with it.
 pub(crate) async fn node(client: &Client, prefix: &str) -> Result<NodeStub> {
     let table = |found: &[_]| node::table(found, WHOLE_IDS);
     let mut found = with_id(client.nodes(), prefix, |found| &found.id).await?;
-    if found.is_empty() {
-        found = client.nodes().await?;
-        found.retain(|node| node.name == prefix);
+    if !found.iter().any(|node| node.id == prefix) {
+        // What starts an id needs no escapes in a filter.
+        let filter = (!found.is_empty()).then(|| format!("Name == {prefix:?}"));
+        let mut named = client.nodes().optional("filter", filter).await?;
+        named.retain(|node| node.name == prefix && found.iter().all(|it| it.id != node.id));
+        found.extend(named);
     }
     only(found, "node", prefix, table)
 }

@@ -399,3 +399,15 @@ fn a_variable_shows_no_more_than_was_asked_for() {
         .exits(1)
         .complains("-template");
 }
+
+#[test]
+fn a_name_that_starts_the_id_of_another_node_is_ambiguous() {
+    let terminal = Terminal::new();
+    let id = terminal.first_id("node status");
+    let name = &id[..8];
+    let _namesake = terminal.0.add_node(name, "");
+    let disable = |node: &str| terminal.run(&format!("node eligibility -disable {node}"));
+    disable(name).exits(1).complains("matched 2 nodes");
+    disable(&id[..7]).exits(0);
+    disable(&id).exits(0);
+}
