@@ -78,7 +78,7 @@ impl Apply {
     async fn run(self, client: &Client) -> Result<()> {
         let path = Path::new(&self.input);
         let mut namespace = if self.json {
-            spec::from_json(&input::source(path)?)?
+            spec::namespace_from_json(&input::source(path)?)?
         } else if path == "-" || path.is_file() || self.input.contains(['/', '.']) {
             spec::namespace(&input::source(path)?)?
         } else if self.input.is_empty() {

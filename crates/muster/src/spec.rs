@@ -1,10 +1,10 @@
 //! The small files that describe a namespace, a node pool or a variable.
 
-use miette::{IntoDiagnostic, Result, WrapErr};
+use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use muster_api::view::Variable;
 use muster_jobspec::Source;
 use muster_jobspec::config::{self, Entry, Node, Value};
-use muster_model::namespace::Namespace;
+use muster_model::namespace::{Namespace, unsupported_setting};
 use muster_model::pool::Pool;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
@@ -74,6 +74,13 @@ pub(crate) fn from_json<T: DeserializeOwned>(source: &Source) -> Result<T> {
 pub(crate) fn namespace(source: &Source) -> Result<Namespace> {
     let json = convert(source, &config::parse(source)?, &NAMESPACE)?;
     in_file(source, serde_json::from_value(json))
+}
+
+pub(crate) fn namespace_from_json(source: &Source) -> Result<Namespace> {
+    if let Some(key) = unsupported_setting(&from_json::<Json>(source)?) {
+        bail!("{}: muster does not support {key}", source.name());
+    }
+    from_json(source)
 }
 
 pub(crate) fn pool(source: &Source) -> Result<Pool> {
@@ -173,5 +180,8 @@ mod tests {
         let text = "name = \"web\"\nnode_pool_config { denied = [\"gpu\"] }";
         let error = namespace(&Source::new("web.hcl", text)).unwrap_err();
         assert!(error.to_string().contains("denied"), "{error}");
+        let text = r#"{"Name": "web", "NodePoolConfiguration": {"Denied": ["gpu"]}}"#;
+        let error = namespace_from_json(&Source::new("web.json", text)).unwrap_err();
+        assert!(error.to_string().contains("Denied"), "{error}");
     }
 }
