@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use miette::{IntoDiagnostic, Result, bail};
-use muster_jobspec::Source;
+use miette::{Diagnostic, IntoDiagnostic, Result, bail};
+use muster_jobspec::{Error, Source};
 
 use crate::output;
 
@@ -14,6 +14,17 @@ pub(crate) fn source(path: &Path) -> Result<Source> {
         return Ok(Source::from_reader("<stdin>", io::stdin())?);
     }
     Ok(Source::read(path)?)
+}
+
+/// For a file that may hold secrets: the error's place and help, with `message` and without the line.
+pub(crate) fn without_excerpt(error: &Error, message: &str) -> Error {
+    let (text, own) = (error.to_plain_text(), error.to_string());
+    let place = text.split_once(own.as_str()).map_or("", |(place, _)| place);
+    let bare = Error::new(format!("{place}{message}"));
+    match Diagnostic::help(error) {
+        Some(help) => bare.with_help(help.to_string()),
+        None => bare,
+    }
 }
 
 /// Asks before acting on something that the user named only by a prefix.

@@ -2,12 +2,14 @@
 
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use muster_api::view::Variable;
-use muster_jobspec::Source;
 use muster_jobspec::config::{self, Entry, Node, Value};
+use muster_jobspec::{Error, Source};
 use muster_model::namespace::{Namespace, unsupported_setting};
 use muster_model::pool::Pool;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
+
+use crate::input::without_excerpt;
 
 enum Shape {
     Text,
@@ -62,9 +64,25 @@ const VARIABLE: Shape = Shape::Block(&[
     ("items", "Items", Shape::Map),
 ]);
 
+/// No error quotes a value, here or from JSON.
 pub(crate) fn variable(source: &Source) -> Result<Variable> {
-    let json = convert(source, &config::parse(source)?, &VARIABLE)?;
+    let root = config::parse(source).map_err(|error| without_excerpt(&error, "invalid syntax"))?;
+    let json = convert(source, &root, &VARIABLE)
+        .map_err(|error| without_excerpt(&error, &error.to_string()))?;
     in_file(source, serde_json::from_value(json))
+}
+
+pub(crate) fn variable_from_json(source: &Source) -> Result<Variable> {
+    match serde_json::from_str::<Variable>(source.text()) {
+        Err(error) if error.is_data() => {
+            let place = format!("{}:{}:{}", source.name(), error.line(), error.column());
+            bail!(
+                help = "the values of items go in double quotes",
+                "{place}: this does not belong in a variable"
+            );
+        }
+        read => in_file(source, read),
+    }
 }
 
 pub(crate) fn from_json<T: DeserializeOwned>(source: &Source) -> Result<T> {
@@ -113,7 +131,7 @@ fn only_entry(node: &Node) -> Option<&Entry> {
     }
 }
 
-fn convert(source: &Source, node: &Node, shape: &Shape) -> Result<Json> {
+fn convert(source: &Source, node: &Node, shape: &Shape) -> Result<Json, Error> {
     let expected = match (shape, &node.value) {
         (Shape::Text, Value::Text(text)) => return Ok(text.as_str().into()),
         (Shape::Text, Value::Number(number)) => return Ok(number.to_string().into()),
@@ -127,19 +145,17 @@ fn convert(source: &Source, node: &Node, shape: &Shape) -> Result<Json> {
         }
         (Shape::Map | Shape::Block(_), Value::Object(entries)) => {
             let members = entries.iter().map(|entry| member(source, entry, shape));
-            return members.collect::<Result<Map<_, _>>>().map(Json::Object);
+            return members.collect::<Result<Map<_, _>, _>>().map(Json::Object);
         }
         (Shape::Text, _) => "text",
         (Shape::Texts, _) => "a list",
         (Shape::Flag, _) => "true or false",
         (Shape::Map | Shape::Block(_), _) => "a block",
     };
-    Err(source
-        .error(node.span.clone(), format!("expected {expected}"))
-        .into())
+    Err(source.error(node.span.clone(), format!("expected {expected}")))
 }
 
-fn member(source: &Source, entry: &Entry, within: &Shape) -> Result<(String, Json)> {
+fn member(source: &Source, entry: &Entry, within: &Shape) -> Result<(String, Json), Error> {
     let Shape::Block(settings) = within else {
         return Ok((
             entry.key.clone(),
@@ -152,9 +168,7 @@ fn member(source: &Source, entry: &Entry, within: &Shape) -> Result<(String, Jso
             entry.key_span.clone(),
             format!("unknown setting {:?}", entry.key),
         );
-        return Err(error
-            .with_help(format!("the settings here are: {}", names.join(", ")))
-            .into());
+        return Err(error.with_help(format!("the settings here are: {}", names.join(", "))));
     };
     Ok(((*key).into(), convert(source, &entry.node, shape)?))
 }
@@ -173,6 +187,24 @@ mod tests {
         assert_eq!(pool.meta.unwrap()["tier"], "1");
         let algorithm = pool.scheduler_configuration.unwrap().scheduler_algorithm;
         assert_eq!(algorithm, Some(Algorithm::Spread));
+    }
+
+    #[test]
+    fn a_mistake_in_a_variable_is_placed_but_not_quoted() {
+        let file = |text: &str| Source::new("pin", text);
+        for read in [
+            variable_from_json(&file(r#"{"Items": {"pin": 123456}}"#)),
+            variable(&file("items { pin = [123456] }")),
+            variable(&file("items { pin = x123456 }")),
+        ] {
+            let error = read.unwrap_err();
+            let text = error.to_string();
+            assert!(
+                text.starts_with("pin:1:") && !text.contains("123456"),
+                "{text}"
+            );
+            assert!(error.source_code().is_none());
+        }
     }
 
     #[test]

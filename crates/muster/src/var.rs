@@ -230,7 +230,7 @@ impl Put {
             .map_or(file.to_lowercase().ends_with(".json"), |syntax| {
                 syntax == Syntax::Json
             }) {
-            true => spec::from_json(&source),
+            true => spec::variable_from_json(&source),
             false => spec::variable(&source),
         }
     }

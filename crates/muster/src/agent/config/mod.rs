@@ -13,13 +13,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use miette::{Result, miette};
-use muster_jobspec::Source;
 use muster_jobspec::config::{self, Entry, Node, Value};
+use muster_jobspec::{Error, Source};
 use muster_model::suggest::did_you_mean;
 
 pub(super) use settings::Settings;
 
 use self::value::{Field, Problem};
+use crate::input::without_excerpt;
 
 /// Merges a file, or a directory's `.hcl` and `.json` files in order of name, into `settings`.
 pub(super) fn read(path: &Path, settings: &mut Settings) -> Result<()> {
@@ -67,7 +68,16 @@ fn merge(source: &Source, file: &Path, settings: &mut Settings) -> Result<()> {
         settings,
         labels: Vec::new(),
     };
-    walk.block(&config::parse(source)?, "", "")
+    let root = config::parse(source).map_err(|error| discreet(source, error))?;
+    walk.block(&root, "", "")
+}
+
+/// A cloud discovery string may hold credentials, so no line of a file with one is shown.
+fn discreet(source: &Source, error: Error) -> Error {
+    match source.text().contains("provider=") {
+        true => without_excerpt(&error, &error.to_string()),
+        false => error,
+    }
 }
 
 struct Walk<'a> {
@@ -87,7 +97,7 @@ impl Walk<'_> {
                 prefix.trim_end_matches('.'),
                 problem.into_message()
             );
-            self.source.error(node.span.clone(), message)
+            discreet(self.source, self.source.error(node.span.clone(), message))
         })?;
         for entry in entries {
             let known = |key| keys_in(prefix).any(|each| each == key);
@@ -131,8 +141,11 @@ impl Walk<'_> {
         let labelled = |name: String, label: &String| name.replacen('*', label, 1);
         let name = self.labels.iter().fold(path.into(), labelled);
         let located = |why| {
-            self.source
-                .error(entry.key_span.clone(), format!("{name}: {why}"))
+            let message = format!("{name}: {why}");
+            discreet(
+                self.source,
+                self.source.error(entry.key_span.clone(), message),
+            )
         };
         match outcome {
             Ok(()) => {}
@@ -157,7 +170,10 @@ impl Walk<'_> {
             block => format!("`{block}`"),
         };
         let message = format!("{:?} is not a setting of {place}", entry.key);
-        let error = self.source.error(entry.key_span.clone(), message);
+        let error = discreet(
+            self.source,
+            self.source.error(entry.key_span.clone(), message),
+        );
         let elsewhere = || {
             let path = paths().find(|path| path.rsplit('.').next() == Some(&entry.key))?;
             Some(format!("there is a setting `{path}`"))
@@ -289,6 +305,23 @@ mod tests {
             ),
         ] {
             assert!(complaint(text).contains(expected), "{}", complaint(text));
+        }
+    }
+
+    #[test]
+    fn a_cloud_discovery_string_is_never_shown() {
+        for text in [
+            r#"server { retry_join = ["provider=aws secret_access_key=hush"] }"#,
+            r#"server { retry_jion = ["provider=aws secret_access_key=hush"] }"#,
+            r#"client { servers = ["provider=aws secret_access_key=hush" }"#,
+        ] {
+            let error = load(&[text]).err().expect(text);
+            assert!(error.source_code().is_none(), "{text}");
+            let said = complaint(text);
+            assert!(
+                said.starts_with("agent.hcl:1:") && !said.contains("hush"),
+                "{said}"
+            );
         }
     }
 
