@@ -55,6 +55,8 @@ pub(crate) struct Connection {
     /// Where a command talks to both systems, neither may be sent the other's credentials.
     #[arg(skip)]
     only_system: Option<&'static str>,
+    #[arg(skip)]
+    is_anonymous: bool,
 }
 
 /// A family of subcommands that all talk to a cluster.
@@ -77,18 +79,22 @@ impl<C: Subcommand> Remote<C> {
 }
 
 impl Connection {
-    /// One that reads only the variables that begin with `system`.
-    pub(crate) fn to_one_system(
-        system: &'static str,
-        address: Option<&String>,
-        token: &Option<String>,
+    /// With `only_system`, one that reads only the variables that begin with that.
+    pub(crate) fn new(
+        only_system: Option<&'static str>,
+        address: Option<String>,
+        token: Option<String>,
     ) -> Self {
         Self {
-            address: address.cloned(),
-            token: token.clone(),
-            only_system: Some(system),
+            address,
+            token,
+            only_system,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn withhold_token(&mut self) {
+        self.is_anonymous = true;
     }
 
     /// Runs a command against the cluster, until it ends or nobody reads its output.
@@ -135,7 +141,7 @@ impl Connection {
         if let Some(region) = setting(&self.region, "REGION") {
             client = client.with_region(&region);
         }
-        if let Some(token) = setting(&self.token, "TOKEN") {
+        if let Some(token) = setting(&self.token, "TOKEN").filter(|_| !self.is_anonymous) {
             client = client.with_token(&token)?;
         }
         Ok(client)
@@ -150,12 +156,15 @@ impl Connection {
         }
     }
 
-    /// `MUSTER_NAME`, or failing that `NOMAD_NAME`. An empty one counts as unset.
+    /// `MUSTER_NAME`, or failing that `NOMAD_NAME`.
     fn variable(&self, name: &str) -> Option<String> {
         let counts = |system: &&str| self.only_system.is_none_or(|only| only == *system);
-        SYSTEMS.into_iter().filter(counts).find_map(|prefix| {
-            let value = std::env::var(format!("{prefix}_{name}"));
-            value.ok().filter(|value| !value.is_empty())
-        })
+        let mut systems = SYSTEMS.into_iter().filter(counts);
+        systems.find_map(|prefix| from_environment(&format!("{prefix}_{name}")))
     }
+}
+
+/// An empty variable counts as unset.
+pub(crate) fn from_environment(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

@@ -11,7 +11,7 @@ use miette::{Context, Result, bail};
 use muster_api::client::{Client, Error};
 
 use self::item::{Fate, Item};
-use crate::connection::Connection;
+use crate::connection::{Connection, from_environment};
 use crate::output::{self, say};
 
 /// As from `job run`, when not all could be placed.
@@ -20,6 +20,7 @@ const INCOMPLETE: u8 = 2;
 const HELP: &str = "\
 Nomad is only read. Its TLS settings come from NOMAD_CACERT, NOMAD_CLIENT_CERT and so on, and
 muster's from MUSTER_CACERT and so on. With ACLs, both tokens should be management tokens.
+If NOMAD_ADDR names another address than -address, NOMAD_TOKEN is not sent to Nomad.
 
 Exits with 2 if something cannot be copied.";
 
@@ -58,14 +59,42 @@ pub(crate) struct FromNomad {
 impl Command {
     pub(crate) fn run(self) -> Result<ExitCode> {
         let Self::Nomad(options) = self;
-        let source = Connection::to_one_system("NOMAD", Some(&options.address), &options.token);
-        let target = Connection::to_one_system("MUSTER", options.to.as_ref(), &options.to_token);
+        let (source, target) = options.connections();
         let muster = target.client()?;
         source.session(async |nomad| options.copy(nomad, &muster).await)
     }
 }
 
+fn is_same_address(one: &str, other: &str) -> bool {
+    let [one, other] =
+        [one, other].map(|it| it.trim_start_matches("http://").trim_end_matches('/'));
+    one.eq_ignore_ascii_case(other)
+}
+
 impl FromNomad {
+    /// To Nomad and to muster. The `NOMAD_` variables describe the cluster at `NOMAD_ADDR`, which
+    /// is muster after `. admin/env.sh`.
+    fn connections(&self) -> (Connection, Connection) {
+        let given = |flag: &Option<String>| flag.clone().filter(|it| !it.is_empty());
+        let to = given(&self.to).or_else(|| from_environment("MUSTER_ADDR"));
+        let to_token = given(&self.to_token).or_else(|| from_environment("MUSTER_TOKEN"));
+        let elsewhere =
+            from_environment("NOMAD_ADDR").filter(|it| !is_same_address(it, &self.address));
+
+        let token = given(&self.token);
+        let inherited = from_environment("NOMAD_TOKEN").filter(|_| token.is_none());
+        let mut nomad = Connection::new(Some("NOMAD"), Some(self.address.clone()), token);
+        if inherited.is_some() && (elsewhere.is_some() || inherited == to_token) {
+            output::warn(
+                "NOMAD_TOKEN seems to be another cluster's; give Nomad's token with -token",
+            );
+            nomad.withhold_token();
+        }
+        let is_muster = |address: &str| to.as_deref().is_none_or(|to| is_same_address(to, address));
+        let only_system = (!elsewhere.as_deref().is_some_and(is_muster)).then_some("MUSTER");
+        (nomad, Connection::new(only_system, to, to_token))
+    }
+
     async fn copy(&self, nomad: &Client, muster: &Client) -> Result<ExitCode> {
         let muster = self.reach(muster).await?;
         let items = survey::everything(nomad, self.stopped).await;

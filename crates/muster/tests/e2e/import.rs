@@ -1,7 +1,10 @@
 //! `muster import nomad`, from the real Nomad.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::{Child, Command};
+use std::thread::{self, JoinHandle};
 
 use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
@@ -173,4 +176,39 @@ fn what_nomad_has_is_copied_once_and_what_would_not_work_is_named() {
     import("").exits(2).prints("0 copied, 10 left alone");
     import("-overwrite -stopped").exits(2).prints("9 copied");
     assert_eq!(read("job inspect -namespace shop web")["Job"]["Stop"], true);
+}
+
+/// A server that refuses one request: its address, and then that request's headers.
+fn refuser() -> (String, JoinHandle<String>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let serve = move || {
+        let (mut socket, _) = listener.accept().unwrap();
+        let lines = BufReader::new(&socket).lines().map(Result::unwrap);
+        let head: String = lines.take_while(|line| !line.is_empty()).collect();
+        let refusal = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 7\r\n\r\nrefused";
+        socket.write_all(refusal).unwrap();
+        head
+    };
+    (address, thread::spawn(serve))
+}
+
+#[test]
+fn the_token_for_muster_is_not_sent_to_nomad() {
+    // The first is what `admin/env.sh` sets.
+    for prefix in ["NOMAD", "MUSTER"] {
+        let ((source, to_nomad), (target, to_muster)) = (refuser(), refuser());
+        let mut command = muster(&format!("import nomad -dry-run -address {source}"));
+        command.env_remove("MUSTER_ADDR");
+        command.env("NOMAD_TOKEN", MUSTER_TOKEN);
+        command.env(format!("{prefix}_ADDR"), target);
+        command.env(format!("{prefix}_TOKEN"), MUSTER_TOKEN);
+        Run::of(command, "")
+            .exits(1)
+            .complains("with -token")
+            .complains("muster cluster: refused")
+            .complains("nothing was copied: refused");
+        assert!(!to_nomad.join().unwrap().contains(MUSTER_TOKEN));
+        assert!(to_muster.join().unwrap().contains(MUSTER_TOKEN));
+    }
 }
