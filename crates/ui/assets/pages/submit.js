@@ -54,17 +54,29 @@ function assignment([name, value]) {
   return `${name} = ${/^\s*[[{]/.test(value) ? value : quoted}`;
 }
 
+/** Several files and flags, once joined, may set a name twice or mix JSON with HCL. */
+async function areReadable({ source, variables }, namespace) {
+  if (!variables) return true;
+  try {
+    await put("jobs/parse", { JobHCL: source, Variables: variables }, { namespace });
+    return true;
+  } catch (failure) {
+    return !failure.message.includes("variables.hcl:");
+  }
+}
+
 /** The file that a job was last submitted from, or else the job as JSON. */
 async function sourceOf(id, namespace) {
   const job = await get(path`job/${id}`, { namespace });
   const asked = { namespace, version: job.Version };
   const kept = await get(path`job/${id}/submission`, asked).catch(unlessMissing);
-  if (!kept?.Source) {
-    const source = JSON.stringify({ ...job, Stop: false }, (_, value) => value ?? undefined, 2);
-    return { source, variables: "" };
+  if (kept?.Source) {
+    const lines = [kept.Variables, ...Object.entries(kept.VariableFlags ?? {}).map(assignment)];
+    const written = { source: kept.Source, variables: lines.filter(Boolean).join("\n") };
+    if (await areReadable(written, namespace)) return written;
   }
-  const lines = [kept.Variables, ...Object.entries(kept.VariableFlags ?? {}).map(assignment)];
-  return { source: kept.Source, variables: lines.filter(Boolean).join("\n") };
+  const source = JSON.stringify({ ...job, Stop: false }, (_, value) => value ?? undefined, 2);
+  return { source, variables: "" };
 }
 
 async function makePlan({ source, variables, namespace }) {

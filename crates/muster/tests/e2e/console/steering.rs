@@ -80,6 +80,29 @@ fn a_job_is_planned_run_updated_promoted_and_stopped() {
 }
 
 #[test]
+fn a_job_whose_variables_overlap_is_edited_as_json() {
+    let Some(console) = Console::start("") else {
+        return;
+    };
+    let source = shell::job("web", "service", "", FOREVER);
+    let submission = json!({
+        "Source": format!("variable \"tag\" {{}}\n{source}"),
+        "Format": "hcl2",
+        "Variables": "tag = 1",
+        "VariableFlags": {"tag": "2"},
+    });
+    let request = json!({"Job": service("web"), "Submission": submission});
+    console.agent.change("PUT", "/v1/jobs", &request);
+    console.running("web");
+    console.open("/ui/jobs/web@default");
+    console.click("main", "Edit");
+    console.awaits("$$('.editor')[0]?.value[0] ?? null", "{");
+    console.click("main", "Plan");
+    console.shows(".outcome", "Run web");
+    console.was_quiet_but_for(&["jobs/parse"]);
+}
+
+#[test]
 fn a_node_is_drained_and_its_work_waits_with_a_reason() {
     let Some(mut console) = Console::start("") else {
         return;
