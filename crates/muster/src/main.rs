@@ -120,9 +120,9 @@ fn main() -> ExitCode {
     let mut definition = Cli::command();
     let arguments = flags::normalize(&mut definition, std::env::args_os());
     // Neither clap's 2 nor, from a plan, 1 may stand for an error: both are answers about placement.
-    let is_plan = arguments
-        .get(1..3)
-        .is_some_and(|words| words == ["job", "plan"]);
+    let words = arguments.iter().skip(1).filter_map(|word| word.to_str());
+    let words = words.filter(|word| !word.starts_with('-'));
+    let is_plan = words.take(2).eq(["job", "plan"]);
     let failed = ExitCode::from(if is_plan { job::PLAN_FAILED } else { 1 });
     let matches = definition.try_get_matches_from(arguments);
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {

@@ -411,3 +411,8 @@ fn a_name_that_starts_the_id_of_another_node_is_ambiguous() {
     disable(&id[..7]).exits(0);
     disable(&id).exits(0);
 }
+
+#[test]
+fn a_plan_fails_with_its_own_code_wherever_the_flags_are() {
+    Run::of(muster("job -address 127.0.0.1:0 plan -"), "job {").exits(255);
+}
