@@ -26,6 +26,7 @@ mod output;
 mod queue;
 mod servers;
 mod service;
+mod signals;
 mod sim;
 mod snapshot;
 mod spec;

@@ -9,7 +9,7 @@ use muster_api::view::{CheckResult, ServiceList, ServiceRegistration};
 use muster_model::time::{Span, Timestamp};
 
 use crate::listing::{Format, Listing};
-use crate::output::units::{Detail, date};
+use crate::output::units::{Detail, date, host_and_port};
 use crate::output::{Pairs, Table, row, say};
 
 #[derive(Subcommand)]
@@ -60,13 +60,9 @@ fn print_names(lists: Vec<ServiceList>) {
 
 fn print_instances(instances: &[ServiceRegistration], detail: Detail) {
     let rows = instances.iter().map(|it| {
-        let address = match it.address.contains(':') {
-            true => format!("[{}]:{}", it.address, it.port),
-            false => format!("{}:{}", it.address, it.port),
-        };
         row![
             it.job_id,
-            address,
+            host_and_port(&it.address, it.port),
             tags(&it.tags),
             detail.id(&it.node_id),
             detail.id(&it.alloc_id),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use miette::{Result, miette};
 
 use super::config::{self, Settings};
+use crate::flags::assignment;
 
 #[derive(Clone, clap::Args)]
 pub(crate) struct Args {
@@ -51,8 +52,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME")]
     node_pool: Option<String>,
     /// Metadata for the node; may be repeated
-    #[arg(long, value_name = "KEY=VALUE")]
-    meta: Vec<String>,
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    meta: Vec<(String, String)>,
     /// The servers that a node connects to, separated by commas
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     servers: Vec<String>,
@@ -118,11 +119,7 @@ impl Args {
                 config::set(key, value, settings).map_err(|why| miette!("{flag}: {why}"))?;
             }
         }
-        for pair in self.meta {
-            let parts = pair.split_once('=');
-            let (key, value) = parts.ok_or_else(|| miette!("-meta: {pair:?} is not KEY=VALUE"))?;
-            settings.node.meta.insert(key.into(), value.into());
-        }
+        settings.node.meta.extend(self.meta);
         settings.server.acl.enabled |= self.acl_enabled;
         settings.logs_json |= self.log_json;
         settings.runs_server |= self.server;

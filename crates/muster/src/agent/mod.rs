@@ -16,7 +16,6 @@ use std::io::{self, IsTerminal, Write};
 
 use miette::{IntoDiagnostic, Result, miette};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -26,6 +25,7 @@ pub(crate) use dev::DevCluster;
 pub(crate) use validate::Config;
 
 use self::roles::Agent;
+use crate::signals::Signals;
 
 /// Runs until a signal, or until the server fails.
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -82,30 +82,4 @@ fn start_logging(level: LevelFilter, as_json: bool) {
     let lines = lines.with_filter(targets.with_target("muster", level));
     // This fails only if logging has been started before.
     let _ = tracing_subscriber::registry().with(lines).try_init();
-}
-
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-    hangup: Signal,
-}
-
-impl Signals {
-    fn listen() -> io::Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            hangup: signal(SignalKind::hangup())?,
-        })
-    }
-
-    async fn stop_request(&mut self, reload: impl Fn()) {
-        loop {
-            tokio::select! {
-                _ = self.interrupt.recv() => return,
-                _ = self.terminate.recv() => return,
-                _ = self.hangup.recv() => reload(),
-            }
-        }
-    }
 }

@@ -13,7 +13,7 @@ use muster_model::job::TaskGroup;
 
 use crate::listing::{Format, Listing};
 use crate::lookup;
-use crate::output::units::{Detail, bytes, date, mebibytes, relative};
+use crate::output::units::{Detail, bytes, date, host_and_port, mebibytes, relative};
 use crate::output::{Pairs, Table, heading, row, say};
 
 #[derive(Args, Default)]
@@ -174,17 +174,12 @@ fn print_batch_job(job: &BatchJob) {
 }
 
 fn address(host: &str, port: &Port) -> String {
-    let host = if host.contains(':') {
-        format!("[{host}]")
-    } else {
-        host.into()
-    };
     let mapping = if port.to > 0 {
         format!(" -> {}", port.to)
     } else {
         String::new()
     };
-    format!("{host}:{}{mapping}", port.value)
+    host_and_port(host, port.value) + &mapping
 }
 
 fn print_addresses(allocation: &Allocation) {

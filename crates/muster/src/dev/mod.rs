@@ -12,13 +12,13 @@ use muster_api::client::Client;
 use muster_api::view::{AllocationStub, QueueFile};
 use muster_model::job::matches_glob;
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::narrator::{Narrator, announce};
 use self::verdict::Verdict;
 use crate::agent::{self, DevCluster};
 use crate::job::{JobFile, next_launch};
 use crate::output::units::Detail;
+use crate::signals::Signals;
 use crate::{failures, monitor, output};
 
 pub(crate) fn run(
@@ -29,7 +29,7 @@ pub(crate) fn run(
     check(files)?;
     agent::on_all_cores(async {
         // From here on a signal must not end the process, which would leave tasks behind.
-        let mut signals = Signals::new().into_diagnostic()?;
+        let mut signals = Signals::listen().into_diagnostic()?;
         let cluster = DevCluster::start().await?;
         let outcome = run_on(&cluster.address(), files, queues, detail, &mut signals).await;
         cluster.shutdown().await;
@@ -198,31 +198,6 @@ async fn stop_all(client: &Client, narrator: &mut Narrator) -> Result<()> {
         narrator.tell(found).await;
         if all_ended {
             return Ok(());
-        }
-    }
-}
-
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-    hangup: Signal,
-}
-
-impl Signals {
-    fn new() -> std::io::Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            hangup: signal(SignalKind::hangup())?,
-        })
-    }
-
-    /// The exit code that a shell would report for the next signal.
-    async fn next(&mut self) -> u8 {
-        tokio::select! {
-            _ = self.hangup.recv() => 129,
-            _ = self.interrupt.recv() => 130,
-            _ = self.terminate.recv() => 143,
         }
     }
 }

@@ -7,9 +7,10 @@ use muster_api::view::{MoveRequest, PriorityRequest};
 use muster_model::queue::quantity::show_all;
 use muster_model::queue::report::{self, Blocker, Holding};
 
+use super::launch::when;
 use crate::listing::Format;
 use crate::lookup;
-use crate::output::units::{counted, date, relative};
+use crate::output::units::{counted, relative};
 use crate::output::{Pairs, say};
 
 #[derive(Args)]
@@ -52,11 +53,7 @@ pub(crate) fn print(subject: &str, why: &report::Why) {
         .with("Blocked by", &why.reason)
         .optional("Held by", (!holders.is_empty()).then(|| holders.join("; ")))
         .optional("To start it", Some(&why.remedy).filter(|it| !it.is_empty()))
-        .optional(
-            "Expected start",
-            why.expected_start
-                .map(|it| format!("{} ({})", date(it), relative(it))),
-        )
+        .optional("Expected start", why.expected_start.map(when))
         .print();
 }
 

@@ -20,6 +20,14 @@ pub(crate) fn date(time: impl Into<Date>) -> String {
     text.replace("+00:00", "Z")
 }
 
+/// An IPv6 address goes in brackets.
+pub(crate) fn host_and_port(host: &str, port: impl std::fmt::Display) -> String {
+    match host.contains(':') {
+        true => format!("[{host}]:{port}"),
+        false => format!("{host}:{port}"),
+    }
+}
+
 /// As in `3m5s ago` or `2h from now`.
 pub(crate) fn relative(time: Timestamp) -> String {
     match now() - time {

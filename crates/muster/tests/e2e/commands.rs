@@ -416,3 +416,10 @@ fn a_name_that_starts_the_id_of_another_node_is_ambiguous() {
 fn a_plan_fails_with_its_own_code_wherever_the_flags_are() {
     Run::of(muster("job -address 127.0.0.1:0 plan -"), "job {").exits(255);
 }
+
+#[test]
+fn an_agent_takes_no_metadata_without_a_key() {
+    Run::of(muster("agent -meta =x"), "")
+        .exits(1)
+        .complains("NAME=VALUE");
+}
