@@ -1,4 +1,8 @@
-//! Simulated nodes. They speak the real node protocol, and only pretend to run their tasks.
+//! Simulations, all of which run the production code.
+//!
+//! Simulated nodes speak the real node protocol, and only pretend to run their tasks. [`faults`]
+//! puts a whole cluster through failures on a simulated clock. [`replay`] and [`pack`] feed traces
+//! to the planner, and [`entitlement`] works out the shares of a tree of queues.
 
 pub mod entitlement;
 pub mod faults;

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 use muster_model::deployment::{Deployment, DeploymentStatus};
-use muster_model::evaluation::{EvalStatus, Evaluation};
+use muster_model::evaluation::EvalStatus;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::resources::Resource;
 use muster_state::{Change, Delta, JobRecord, State};
 
+use super::describe::label;
 use super::machine::Machine;
 use super::users::{CAPPED, RACK};
 
@@ -265,111 +266,4 @@ pub(super) fn everything_runs(state: &State) -> Verdict {
         ensure!(is_owned, "{} outlives its job", label(allocation));
     }
     Ok(())
-}
-
-fn label(allocation: &Allocation) -> String {
-    format!("{} {:.8}", allocation.name(), allocation.id().to_string())
-}
-
-fn describe_allocation(state: &State, it: &Allocation) -> String {
-    let node = state
-        .node(it.node())
-        .map_or("a purged node", |it| &it.fingerprint.name);
-    let (cpu, memory) = (
-        it.template.demand.get(&Resource::CPU),
-        it.template.demand.get(&Resource::MEMORY),
-    );
-    let (version, status, progress) = (it.job().version(), it.status(), it.progress());
-    let notes = [
-        it.canary.then(|| "canary".into()),
-        it.is_healthy().map(|healthy| format!("healthy={healthy}")),
-        progress.transition.migrate.then(|| "migrate".into()),
-        progress.stop.map(|reason| format!("stop={reason:?}")),
-        (it.origin().previous).map(|id| format!("after={:.8}", id.to_string())),
-    ];
-    let notes: Vec<String> = notes.into_iter().flatten().collect();
-    format!(
-        "{} v{version} {cpu}/{memory} on {node}: {status} {}",
-        label(it),
-        notes.join(" ")
-    )
-}
-
-fn describe_evaluation(it: &Evaluation) -> String {
-    format!(
-        "evaluation of {} for {}: {}",
-        it.job.id(),
-        it.trigger,
-        it.status
-    )
-}
-
-fn describe_deployment(it: &Deployment) -> String {
-    format!(
-        "deployment of {} v{}: {}",
-        it.job.id(),
-        it.job_version,
-        it.status
-    )
-}
-
-fn describe_node(it: &Node) -> String {
-    let (machine, draining) = (&it.fingerprint, it.drain.is_some());
-    let (cpu, memory) = (
-        machine.usable(&Resource::CPU),
-        machine.usable(&Resource::MEMORY),
-    );
-    let (name, rack) = (&machine.name, &machine.meta[RACK]);
-    format!(
-        "{name} {cpu}/{memory} in rack {rack}: {} eligible={} draining={draining}",
-        it.status, it.eligible
-    )
-}
-
-pub(super) fn describe_change(state: &State, change: &Change) -> Option<String> {
-    Some(match change {
-        Change::Allocation(delta) => describe_allocation(state, delta.after()?),
-        Change::Evaluation(delta) => describe_evaluation(delta.after()?),
-        Change::Deployment(delta) => describe_deployment(delta.after()?),
-        Change::Node(delta) => describe_node(delta.after()?),
-        _ => return None,
-    })
-}
-
-pub(super) fn describe(state: &State) -> Vec<String> {
-    let jobs = state.jobs(..).map(|record| {
-        let (job, name) = (record.job(), record.key.id());
-        let (group, version) = (&job.groups[0], job.version());
-        let asked = group.tasks[0].resources();
-        let rules: Vec<_> = group.constraints.iter().map(|it| &it.operator).collect();
-        format!(
-            "job {name} v{version} in {}, priority {}: {} of {}/{}, rules {rules:?}, port={} stopped={}",
-            record.membership.queue,
-            record.priority(),
-            group.count(),
-            asked.cpu(),
-            asked.memory_mb(),
-            !group.networks.is_empty(),
-            job.is_stopped()
-        )
-    });
-    let open = state
-        .evaluations()
-        .by_age(..)
-        .filter(|it| it.status.is_open());
-    jobs.chain(state.nodes(..).map(|it| describe_node(it)))
-        .chain(
-            state
-                .allocations()
-                .job_by_job()
-                .map(|it| describe_allocation(state, it)),
-        )
-        .chain(
-            state
-                .deployments()
-                .range(..)
-                .map(|it| describe_deployment(it)),
-        )
-        .chain(open.map(|it| describe_evaluation(it)))
-        .collect()
 }

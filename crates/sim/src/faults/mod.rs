@@ -5,6 +5,7 @@
 //! and, if it is replaced, only up to some point.
 
 mod clock;
+mod describe;
 mod judge;
 mod leader;
 mod log;

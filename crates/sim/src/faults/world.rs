@@ -9,6 +9,7 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::{Change, Command, Delta, Entry};
 
 use super::clock::{Clock, Event, Line, START};
+use super::describe;
 use super::judge::{self, Verdict, ensure};
 use super::leader::Leader;
 use super::log::{Applied, Log};
@@ -74,7 +75,7 @@ impl<'a> World<'a> {
     pub(super) fn live(mut self) -> Result<Tally, String> {
         let verdict = self.weather_the_storm().and_then(|()| self.recover());
         if verdict.is_err() && self.trace.is_some() {
-            for line in judge::describe(&self.log.state) {
+            for line in describe::everything(&self.log.state) {
                 self.say(format_args!("{line}"));
             }
         }
@@ -341,7 +342,7 @@ impl<'a> World<'a> {
                 self.stirred = self.clock.now;
             }
             if self.trace.is_some()
-                && let Some(line) = judge::describe_change(&self.log.state, change)
+                && let Some(line) = describe::change(&self.log.state, change)
             {
                 self.say(format_args!("    {line}"));
             }
