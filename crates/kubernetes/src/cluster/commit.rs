@@ -151,7 +151,7 @@ impl Cluster {
             return;
         };
         task.facts.has_own_gate = false;
-        task.notice_admission(&mut self.events);
+        self.notice_admission(id);
         self.dirty.tasks.insert(id);
     }
 

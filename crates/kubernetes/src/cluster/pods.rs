@@ -122,8 +122,8 @@ impl Cluster {
             task.shape = None;
         }
         task.facts = facts;
-        task.notice_admission(&mut self.events);
         self.dirty.budgets.is_due |= self.policies.has_budgets(&task.facts.pod.namespace);
+        self.notice_admission(id);
         self.touch(id);
     }
 

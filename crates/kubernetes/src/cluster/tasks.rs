@@ -9,7 +9,6 @@ use muster_model::rules::{Demands, Identity, Interner, Profile, Shared, Storage}
 use super::Cluster;
 use super::commit::Placement;
 use super::errands::Kind;
-use crate::events::Backlog;
 use crate::facts::{ConditionHash, Facts, Sighting};
 use crate::metadata::Role;
 use crate::objects::Template;
@@ -77,14 +76,6 @@ impl Task {
         self.is_gated() && !self.facts.has_own_gate
     }
 
-    pub(super) fn notice_admission(&mut self, events: &mut Backlog) {
-        if self.is_past_gate() && self.state.take(TaskStep::Admit) {
-            self.placement = None;
-            let message = "Its queue has admitted it, and its gate is lifted";
-            events.normal(&self.facts.pod, "Admitted", message.into());
-        }
-    }
-
     /// Whether another scheduler chooses its node.
     pub(super) fn is_gated(&self) -> bool {
         (self.facts.intent.as_ref()).is_some_and(|it| it.role == Role::Gatekeeper)
@@ -141,6 +132,20 @@ impl Hold {
 }
 
 impl Cluster {
+    pub(super) fn notice_admission(&mut self, id: TaskId) {
+        let Some(task) = self.tasks.get_mut(&id) else {
+            return;
+        };
+        if task.is_past_gate() && task.state.take(TaskStep::Admit) {
+            task.placement = None;
+            let message = "Its queue has admitted it, and its gate is lifted";
+            (self.events).normal(&task.facts.pod, "Admitted", message.into());
+            if let Some(app) = task.app.and_then(|it| self.apps.get_mut(&it)) {
+                app.has_run |= !task.is_placeholder();
+            }
+        }
+    }
+
     /// Tells the planner how things stand with a task.
     pub(super) fn review(&mut self, id: TaskId) {
         self.work_out_shape(id);

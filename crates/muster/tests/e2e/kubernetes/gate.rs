@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::scene::{PLUGIN_GROUPS, Scene, app, cores_used, merged, pod};
+use super::scene::{PLUGIN_GROUPS, Scene, app, apps, cores_used, merged, pod};
 use crate::cluster::until;
 
 fn gated(name: &str, cpu: u32, more: Value) -> Value {
@@ -74,4 +74,15 @@ fn a_gangs_gates_are_lifted_together() {
         scene.await_bound(&two);
         scene.delete(&scene.pods());
     }
+}
+
+#[test]
+fn an_application_has_run_once_a_pod_is_admitted() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 16);
+    let agent = scene.muster();
+    scene.add(&gated("only", 1, app("job")));
+    scene.await_event("only", "Admitted");
+    scene.delete(&scene.path("only"));
+    until(|| apps(&agent), ["job Completing"]);
 }
