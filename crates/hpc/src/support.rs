@@ -59,14 +59,10 @@ impl<'a> Placed<'a> {
         let title = config.kind.system().title();
         let pool = (inventory.pool(pool))
             .ok_or_else(|| format!("{title} has no partition for the pool {pool:?}"))?;
-        let tasks = job.groups.iter().flat_map(|group| &group.tasks);
-        let mut devices = tasks.flat_map(|task| &task.resources().devices);
-        let model =
-            devices.find_map(|it| it.name.splitn(3, '/').nth(2).filter(|it| !it.is_empty()));
         let own = Defaults {
             options: job.hpc_options().into_iter().map(String::from).collect(),
             project: job.hpc_project().map(String::from),
-            gpu_type: job.hpc_gpu_type().or(model).map(String::from),
+            gpu_type: job.hpc_gpu_type().map(String::from),
             ..Defaults::default()
         };
         Ok(Self {
@@ -110,6 +106,22 @@ impl<'a> Placed<'a> {
             memory_mb: most(&|task| task.resources().memory_mb().unsigned_abs()),
             gpus: most(&gpus),
         }
+    }
+
+    /// Those that the devices of `group` name, or of its whole gang. The job's `gpu_type` replaces them.
+    fn gpu_models(&self, group: &TaskGroup) -> BTreeSet<String> {
+        let groups = self.job.groups.iter();
+        let gang = groups.filter(|it| it.count() > 0 && self.job.is_gang());
+        let tasks = gang.chain([group]).flat_map(|it| &it.tasks);
+        let devices = tasks.flat_map(|task| &task.resources().devices);
+        let models = devices.filter_map(|it| it.name.splitn(3, '/').nth(2));
+        let models = models.filter(|it| !it.is_empty() && self.job.hpc_gpu_type().is_none());
+        models.map(String::from).collect()
+    }
+
+    pub(crate) fn gpu_type(&self, group: &TaskGroup) -> Option<String> {
+        let model = self.gpu_models(group).pop_first();
+        model.or_else(|| self.defaults.gpu_type.clone())
     }
 
     /// Without what this cluster does not count.
@@ -186,16 +198,6 @@ impl<'a> Placed<'a> {
                 format!("hpc: --exclude names {name:?}, which is no node and is left out");
             findings.warnings.push(warning);
         }
-        if let Some(kind) = self
-            .defaults
-            .gpu_type
-            .as_ref()
-            .filter(|it| !is_word(it, "._-"))
-        {
-            findings.errors.push(format!(
-                "hpc: {kind:?} cannot be a type of GPU; set gpu_type to the batch system's name for it"
-            ));
-        }
         if self.job.hpc_gpu_type().is_some() && !self.config.kind.system().has_gpu_types() {
             let error = "hpc: gpu_type means nothing to PBS; name the site's resource in an option, as in \"-l select=1:model=a100\"";
             findings.errors.push(error.into());
@@ -235,15 +237,25 @@ impl<'a> Placed<'a> {
             let error = format!("it needs {slots} slots at once, and hpc.max_slots is {most}");
             findings.errors.push(error);
         }
-        findings
-            .errors
-            .extend(self.misfit(self.requested(size), nodes));
+        let (models, kind) = (self.gpu_models(group), self.gpu_type(group));
+        if models.len() > 1 && self.config.kind.system().has_gpu_types() {
+            let error =
+                format!("one batch job has one type of GPU, and its devices name {models:?}");
+            findings.errors.push(error);
+        }
+        if let Some(kind) = kind.as_ref().filter(|it| !is_word(it, "._-")) {
+            findings.errors.push(format!(
+                "{kind:?} cannot be a type of GPU; set hpc.gpu_type to the batch system's name for it"
+            ));
+        }
+        let misfit = self.misfit(self.requested(size), kind.as_deref(), nodes);
+        findings.errors.extend(misfit);
     }
 
     /// Nodes count whatever their state: work waits for one that is down.
-    fn misfit(&self, size: Size, nodes: usize) -> Option<String> {
+    fn misfit(&self, size: Size, gpu_type: Option<&str>, nodes: usize) -> Option<String> {
         let typed = size.gpus > 0 && self.config.kind.system().has_gpu_types();
-        let kind = self.defaults.gpu_type.as_deref().filter(|_| typed);
+        let kind = gpu_type.filter(|_| typed);
         let fitting = self.machines().filter(
             |Machine {
                  total, gpu_type, ..
@@ -367,4 +379,44 @@ fn nest(outer: &mut Findings, place: &str, inner: Findings) {
     outer
         .warnings
         .extend(inner.warnings.into_iter().map(placed));
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::config::Kind;
+
+    #[test]
+    fn each_group_has_its_own_type_of_gpu_and_a_gang_only_one() {
+        let config = Config::new(Kind::Slurm, "hpc");
+        let inventory = pools::assumed(&config, "hpc-gpu");
+        let groups = [
+            ("a", "nvidia/gpu/a100"),
+            ("b", "nvidia/gpu/h100"),
+            ("c", "nvidia/gpu"),
+        ];
+        let groups = groups.map(|(name, device)| {
+            let resources = json!({"Devices": [{"Name": device, "Count": 1}]});
+            json!({"Name": name, "Tasks": [{"Name": "t", "Resources": resources}]})
+        });
+        let judge = |mut job: serde_json::Value| {
+            job["TaskGroups"] = json!(groups);
+            let mut job: Job = serde_json::from_value(job).unwrap();
+            job.canonicalize();
+            let placed = Placed::new(&config, &inventory, "hpc-gpu", &job, 1000).unwrap();
+            let types = job
+                .groups
+                .iter()
+                .map(|it| placed.gpu_type(it).unwrap_or_default());
+            let types: Vec<_> = types.collect();
+            let errors = placed.check("ada").errors.concat();
+            (types, errors.contains("one type of GPU"))
+        };
+        let (types, is_refused) = judge(json!({"ID": "j", "Type": "batch"}));
+        assert_eq!(types, ["a100", "h100", ""]);
+        assert!(!is_refused);
+        assert!(judge(json!({"ID": "j", "Type": "batch", "Gang": {}})).1);
+    }
 }

@@ -77,7 +77,7 @@ impl Reign {
                 partition: placed.pool.partition.clone(),
                 nodes: unit.allocations.len(),
                 size: placed.requested(placed.size(first.group())),
-                gpu_type: placed.defaults.gpu_type.clone(),
+                gpu_type: placed.gpu_type(first.group()),
                 seconds: limit.map(|it| it.0.unsigned_abs().div_ceil(1_000_000_000)),
                 project: placed.defaults.project.clone(),
                 options: placed.options()?,
