@@ -2,12 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::allocation::Allocation;
-use crate::job::{Task, TextMap};
+use crate::job::{Job, Task, TaskGroup, TextMap};
 use crate::node::Fingerprint;
 use crate::resources::PortGrant;
 use crate::suggest::did_you_mean;
+
+/// Of all the values that one environment puts in the place of references.
+const MAX_FILLED_BYTES: usize = 4 << 20;
 
 const SPELLED_AS_LABELLED: [&str; 3] = ["NOMAD_ALLOC_PORT_", "NOMAD_HOST_ADDR_", "NOMAD_HOST_IP_"];
 
@@ -26,13 +30,17 @@ pub struct Environment<'a> {
     node: &'a Fingerprint,
     region: &'a str,
     variables: TextMap,
+    /// Once this is over [`MAX_FILLED_BYTES`], nothing more is filled in.
+    filled_bytes: AtomicUsize,
 }
 
+/// Why a reference is given no value.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[error("${{{name}}} is neither a variable of the task nor a property of the node; {hint}")]
-pub struct UnknownReference {
-    name: String,
-    hint: String,
+pub enum UnknownReference {
+    #[error("${{{name}}} is neither a variable of the task nor a property of the node; {hint}")]
+    Undefined { name: String, hint: String },
+    #[error("the task's ${{...}} references stand for more than {most} bytes in all")]
+    OverLimit { most: usize },
 }
 
 impl<'a> Environment<'a> {
@@ -41,6 +49,7 @@ impl<'a> Environment<'a> {
             node: site.node,
             region: site.region,
             variables: site.inherited,
+            filled_bytes: AtomicUsize::new(0),
         };
         this.set("NOMAD_ALLOC_DIR", site.alloc_dir);
         this.set("NOMAD_TASK_DIR", site.local_dir);
@@ -84,14 +93,27 @@ impl<'a> Environment<'a> {
         variables
     }
 
-    /// For `env`, `meta` and the like, where a reference to nothing stays as it was written.
+    /// Fails once the references that were filled in, those in `env` and `meta` too, are over the limit.
+    pub fn check_size(&self) -> Result<(), UnknownReference> {
+        check_filled_size(self.filled_bytes.load(Ordering::Relaxed))
+    }
+
+    fn charge(&self, value: String) -> Result<String, UnknownReference> {
+        self.filled_bytes.fetch_add(value.len(), Ordering::Relaxed);
+        self.check_size().map(|()| value)
+    }
+
+    /// For `env`, `meta` and the like, where a reference to nothing stays as it was written. So do
+    /// those over the limit, which [`Self::check_size`] and any strict filling then report.
     pub fn interpolate(&self, text: &str) -> String {
         let mut filled = String::new();
         let mut rest = text;
         while let Some((before, name, after)) = split_reference(rest) {
             let reference = &rest[before.len()..rest.len() - after.len()];
             filled += before;
-            filled += self.lookup(name).as_deref().unwrap_or(reference);
+            let value = self.check_size().ok().and_then(|()| self.lookup(name));
+            let value = value.and_then(|it| self.charge(it).ok());
+            filled += value.as_deref().unwrap_or(reference);
             rest = after;
         }
         filled + rest
@@ -99,12 +121,13 @@ impl<'a> Environment<'a> {
 
     /// For a driver's `config`, where a reference to nothing is an error and `$${` stands for `${`.
     pub fn interpolate_strictly(&self, text: &str) -> Result<String, UnknownReference> {
+        self.check_size()?;
         let mut pieces = Vec::new();
         for mut rest in text.split("$${") {
             let mut filled = String::new();
             while let Some((before, name, after)) = split_reference(rest) {
                 filled += &before.replace("%%{", "%{");
-                filled += &self.resolve(name.trim())?;
+                filled += &self.charge(self.resolve(name.trim())?)?;
                 rest = after;
             }
             pieces.push(filled + &rest.replace("%%{", "%{"));
@@ -116,11 +139,12 @@ impl<'a> Environment<'a> {
     fn resolve(&self, expression: &str) -> Result<String, UnknownReference> {
         let dotted = expression.replace("[\"", ".").replace("\"]", "");
         let name = dotted.strip_prefix("env.").unwrap_or(&dotted);
-        self.lookup(name).ok_or_else(|| UnknownReference {
-            name: expression.into(),
-            hint: did_you_mean(name, self.variables.keys().map(String::as_str))
-                .unwrap_or_else(|| "a shell's own variable is written $NAME".into()),
-        })
+        self.lookup(name)
+            .ok_or_else(|| UnknownReference::Undefined {
+                name: expression.into(),
+                hint: did_you_mean(name, self.variables.keys().map(String::as_str))
+                    .unwrap_or_else(|| "a shell's own variable is written $NAME".into()),
+            })
     }
 
     fn lookup(&self, name: &str) -> Option<String> {
@@ -208,6 +232,33 @@ impl<'a> Environment<'a> {
     }
 }
 
+fn check_filled_size(bytes: usize) -> Result<(), UnknownReference> {
+    let most = MAX_FILLED_BYTES;
+    match bytes <= most {
+        true => Ok(()),
+        false => Err(UnknownReference::OverLimit { most }),
+    }
+}
+
+/// What the job alone shows of [`Environment::check_size`]: the `meta` that a task's `env` refers to.
+pub(crate) fn check_meta_in_env(
+    job: &Job,
+    group: &TaskGroup,
+    task: &Task,
+) -> Result<(), UnknownReference> {
+    let blocks = [&task.meta, &group.meta, &job.meta];
+    let mut bytes = 0_usize;
+    for mut rest in task.env.values().map(String::as_str) {
+        while let Some((_, name, after)) = split_reference(rest) {
+            let key = name.strip_prefix("NOMAD_META_");
+            let value = key.and_then(|key| blocks.into_iter().find_map(|meta| meta.get(key)));
+            bytes = bytes.saturating_add(value.map_or(0, String::len));
+            rest = after;
+        }
+    }
+    check_filled_size(bytes)
+}
+
 /// The innermost block wins. Each key is also offered in capitals.
 fn meta_variables(allocation: &Allocation, task: &Task) -> TextMap {
     let job = allocation.job();
@@ -236,6 +287,66 @@ fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::SmallMap;
+    use crate::node::DEFAULT_DYNAMIC_PORTS;
+    use crate::resources::Resources;
+
+    fn bare_node() -> Fingerprint {
+        Fingerprint {
+            id: "00000000-0000-0000-0000-000000000001".parse().unwrap(),
+            name: String::new(),
+            datacenter: String::new(),
+            class: String::new(),
+            pool: String::new(),
+            http_address: String::new(),
+            attributes: SmallMap::default(),
+            meta: SmallMap::default(),
+            drivers: SmallMap::default(),
+            total: Resources::default(),
+            reserved: Resources::default(),
+            total_cores: 0,
+            reservable_cores: Vec::new(),
+            addresses: Vec::new(),
+            dynamic_ports: DEFAULT_DYNAMIC_PORTS,
+            reserved_ports: Vec::new(),
+            devices: Vec::new(),
+            host_volumes: BTreeMap::new(),
+            stand_in: None,
+            traits: None,
+        }
+    }
+
+    #[test]
+    fn filling_in_stops_at_the_limit_and_says_so() {
+        let node = bare_node();
+        let fresh = || Environment {
+            node: &node,
+            region: "",
+            variables: TextMap::from([("a".into(), "x".repeat(MAX_FILLED_BYTES / 4))]),
+            filled_bytes: AtomicUsize::new(0),
+        };
+        let (lenient, strict, many) = (fresh(), fresh(), "${a}".repeat(100));
+        assert!(lenient.interpolate(&many).len() <= MAX_FILLED_BYTES + many.len());
+        let error = lenient.interpolate_strictly("plain").unwrap_err();
+        assert!(error.to_string().contains("more than 4194304 bytes"));
+        assert!((0..4).all(|_| strict.interpolate_strictly("${a}").is_ok()));
+        assert_eq!(strict.interpolate_strictly("${a}").err(), Some(error));
+    }
+
+    #[test]
+    fn a_job_whose_env_repeats_its_meta_past_the_limit_is_refused() {
+        let is_refused = |times| {
+            let env = serde_json::json!({"A": "${NOMAD_META_a}".repeat(times)});
+            let task = serde_json::json!({"Name": "t", "Driver": "exec", "Env": env});
+            let job = serde_json::json!({"ID": "j", "Meta": {"a": "x".repeat(100_000)},
+                "TaskGroups": [{"Name": "g", "Tasks": [task]}]});
+            let mut job: Job = serde_json::from_value(job).unwrap();
+            job.canonicalize();
+            let errors = job.validate(&crate::job::Limits::default()).error_text();
+            errors.is_some_and(|it| it.contains("references stand for"))
+        };
+        assert_eq!([41_usize, 42].map(is_refused), [false, true]);
+    }
 
     #[test]
     fn the_innermost_complete_reference_is_found() {

@@ -90,10 +90,15 @@ impl Blueprint {
         let shared = ["data", "logs", "tmp"].map(|name| format!("{rank}/work/alloc/{name}"));
         contents.directories.extend(shared);
         let (tasks, mut needs_address) = (&allocation.group().tasks, false);
+        let mut bytes = 0;
         for (position, task) in tasks.iter().enumerate() {
             let script = TaskScript::new(self, rank, &allocation, position, late);
             let text = script.and_then(|it| it.render(contents));
             let text = text.map_err(|why| format!("task {:?}: {why}", task.name))?;
+            bytes += text.len();
+            if bytes > MAX_BYTES {
+                return Err(format!("its tasks' scripts exceed {MAX_BYTES} bytes"));
+            }
             needs_address |= Late::needs_address(&text);
             contents
                 .files

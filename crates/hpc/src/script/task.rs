@@ -120,6 +120,7 @@ impl<'a> TaskScript<'a> {
             let path = place(&format!("local/{}", wanted.file), &work, task)?;
             files.push((path, payload.to_vec(), PAYLOAD_MODE));
         }
+        environment.check_size().map_err(|it| it.to_string())?;
         let mut variables = environment.into_variables();
         variables.remove("");
         if let Some((name, _)) = variables.iter().find(|(_, value)| value.contains('\0')) {

@@ -4,6 +4,7 @@ use super::{
     Limits, MAX_AMOUNT, MAX_COUNT, Place, check_depth, check_name, network, policy, rule, service,
     task,
 };
+use crate::environment::check_meta_in_env;
 use crate::job::{EphemeralDisk, Job, JobType, MigrateFailure, Scaling, TaskGroup, VolumeRequest};
 use crate::time::Span;
 
@@ -62,7 +63,11 @@ pub(super) fn check_group(at: &Place<'_>, job: &Job, group: &TaskGroup, limits: 
     );
     at.unique("task", group.tasks.iter().map(|task| &task.name));
     for task in &group.tasks {
-        task::check_task(&at.named("task", &task.name), job_type, group, task);
+        let at = at.named("task", &task.name);
+        task::check_task(&at, job_type, group, task);
+        if let Err(why) = check_meta_in_env(job, group, task) {
+            at.error(why.to_string());
+        }
     }
 }
 
