@@ -4,6 +4,8 @@ use muster_model::job::{RestartMode, RestartPolicy};
 use muster_model::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
+const NO_RESTARTS: &str = "Policy allows no restarts";
+
 /// The attempts made in the current interval.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Attempts {
@@ -28,7 +30,7 @@ impl Attempts {
     pub(super) fn decide(&mut self, policy: &RestartPolicy, now: Timestamp) -> Decision {
         let (attempts, interval) = (policy.attempts(), policy.interval());
         if attempts == 0 {
-            return Decision::GiveUp("Policy allows no restarts".into());
+            return Decision::GiveUp(NO_RESTARTS.into());
         }
         if now > self.since + interval {
             *self = Self::new(now);
@@ -39,6 +41,18 @@ impl Attempts {
             RestartMode::Delay => Decision::Pause(self.since + interval - now),
             RestartMode::Fail => Decision::GiveUp(format!(
                 "Exceeded allowed attempts {attempts} in interval {interval} and mode is \"fail\""
+            )),
+        }
+    }
+
+    /// For a poststop task. Its allocation cannot end before it does, so no interval renews its attempts.
+    pub(super) fn decide_for_poststop(&mut self, policy: &RestartPolicy) -> Decision {
+        self.count = self.count.saturating_add(1);
+        match policy.attempts() {
+            0 => Decision::GiveUp(NO_RESTARTS.into()),
+            attempts if self.count <= attempts => Decision::Retry,
+            attempts => Decision::GiveUp(format!(
+                "Exceeded allowed attempts {attempts} of a poststop task"
             )),
         }
     }

@@ -6,6 +6,7 @@ use muster_model::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::events;
+use super::lifecycle::is_poststop;
 use super::restart::{Attempts, Decision, with_jitter};
 use crate::driver::{Exit, Failure};
 
@@ -155,7 +156,12 @@ impl TaskRecord {
     }
 
     fn retry(&mut self, task: &Task, time: Timestamp, now: Timestamp) {
-        match self.attempts.decide(task.restart(), now) {
+        let decision = if is_poststop(task) {
+            self.attempts.decide_for_poststop(task.restart())
+        } else {
+            self.attempts.decide(task.restart(), now)
+        };
+        match decision {
             Decision::Retry => {
                 let delay = with_jitter(task.restart().delay());
                 self.run_again(delay, "Restart within policy", false, now);
@@ -202,5 +208,37 @@ impl TaskRecord {
         self.state.last_restart = Some(now);
         self.state.finished = None;
         self.start_after = Some(now + delay);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_model::job::{Lifecycle, RestartPolicy};
+
+    use super::*;
+
+    #[test]
+    fn a_poststop_task_that_keeps_failing_is_given_up() {
+        let task = Task {
+            lifecycle: Some(Box::new(Lifecycle {
+                hook: "poststop".into(),
+                sidecar: false,
+            })),
+            restart: Some(RestartPolicy {
+                attempts: Some(1),
+                interval: Some(Span::minutes(1)),
+                mode: Some("delay".into()),
+                ..RestartPolicy::default()
+            }),
+            ..Task::default()
+        };
+        // Within one interval, and in the next.
+        for later in [Span::seconds(1), Span::minutes(2)] {
+            let (mut record, start) = (TaskRecord::new(Timestamp(0)), Timestamp(0));
+            record.exited(None, (&task, JobType::Service), true, start);
+            assert!(!record.is_dead());
+            record.exited(None, (&task, JobType::Service), true, start + later);
+            assert!(record.is_dead() && record.state.failed);
+        }
     }
 }
