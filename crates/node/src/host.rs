@@ -15,6 +15,11 @@ pub(crate) fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
 
+/// Differs after each reboot.
+pub(crate) fn boot() -> String {
+    read("/proc/sys/kernel/random/boot_id")
+}
+
 /// The value on the first line that reads `key`, `separator`, value.
 pub(crate) fn field<'a>(text: &'a str, key: &str, separator: char) -> Option<&'a str> {
     let mut pairs = text.lines().filter_map(|line| line.split_once(separator));

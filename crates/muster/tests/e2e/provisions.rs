@@ -9,7 +9,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, FOREVER, job, task, until};
+use crate::cluster::{Cluster, FOREVER, is_alive, job, send, task, until};
 use crate::shell::{Run, muster};
 
 const SECOND: u64 = 1_000_000_000;
@@ -247,6 +247,58 @@ fn holds(directory: &Path, text: &str) -> bool {
                 .any(|window| window == text.as_bytes()),
             Err(_) => holds(&path, text),
         })
+}
+
+/// Runs a service, and ends it and its agent as an orderly reboot does. Returns its allocation's id.
+fn run_until_reboot(cluster: &mut Cluster, script: &str, more: Value) -> String {
+    let work = format!("{script}; echo $PPID >> $SCRATCH/supervisors; {FOREVER}");
+    let group = json!({
+        "Tasks": [task("main", &work, more)],
+        "RestartPolicy": {"Attempts": 1, "Delay": 1, "Mode": "fail"},
+    });
+    let id = cluster.place(&job("app", "service", group));
+    cluster.await_status(&id, "running");
+    until(|| cluster.words("supervisors").len(), 1);
+    cluster.node.end(Signal::SIGKILL);
+    let supervisor = cluster.words("supervisors").remove(0);
+    send(Signal::SIGTERM, &supervisor);
+    until(|| is_alive(&supervisor), false);
+    let path = cluster.scratch(&format!("node/client/allocations/{id}/progress"));
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap();
+    let mut progress = fs::read(&path).unwrap();
+    let at = progress.windows(boot.len()).position(|it| it == boot);
+    progress[at.unwrap()] = b'x';
+    fs::write(path, progress).unwrap();
+    id
+}
+
+#[test]
+fn after_a_reboot_a_task_waits_for_the_servers_word() {
+    let mut cluster = Cluster::start();
+    let id = run_until_reboot(&mut cluster, "true", json!({}));
+    cluster.server.end(Signal::SIGKILL);
+    cluster.node.start_again();
+    let store = cluster.scratch(&format!("node/client/allocations/{id}"));
+    let progress = || fs::read(store.join("progress")).unwrap();
+    until(
+        || String::from_utf8_lossy(&progress()).contains("Restart within policy"),
+        true,
+    );
+    assert!(!store.join("runs/main").exists());
+    cluster.server.start_again();
+    until(|| cluster.words("supervisors").len(), 2);
+}
+
+#[test]
+fn after_a_reboot_artifacts_among_the_secrets_are_fetched_again() {
+    let mut cluster = Cluster::start();
+    fs::write(cluster.scratch("key"), "old\n").unwrap();
+    let source = format!("{}/key", serve(cluster.scratch("")));
+    let more = json!({"Artifacts": [{"GetterSource": source, "RelativeDest": "secrets"}]});
+    run_until_reboot(&mut cluster, "cat secrets/key >> $SCRATCH/log", more);
+    fs::write(cluster.scratch("key"), "new\n").unwrap();
+    cluster.node.start_again();
+    until(|| cluster.words("log"), ["old", "new"]);
 }
 
 #[test]

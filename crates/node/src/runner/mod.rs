@@ -31,6 +31,7 @@ use muster_api::link::Succession;
 use muster_model::allocation::{Allocation, ClientStatus, Report};
 use muster_model::id::AllocId;
 use muster_model::is_default;
+use muster_model::job::Task;
 use muster_model::time::{Span, Timestamp};
 use tokio::sync::{mpsc, watch};
 
@@ -43,7 +44,7 @@ use self::task::TaskRecord;
 use crate::alloc_dir::{AllocDir, SECRETS};
 use crate::driver::{Exit, Process};
 use crate::node::Shared;
-use crate::now;
+use crate::{host, now};
 
 /// Deadlines are by the wall clock, to outlast the agent; this bounds the harm when that clock jumps.
 const LONGEST_SLEEP: Duration = Duration::from_mins(1);
@@ -85,7 +86,7 @@ pub(crate) struct Runner {
     /// By id.
     checks: BTreeMap<String, services::Watch>,
     transfer: Option<succession::Transfer>,
-    /// Tasks were found as an earlier agent left them, so restarts need no server's word.
+    /// Tasks were found as an earlier agent left them, with no reboot since, so restarts need no server's word.
     reattached: bool,
     /// The earliest time at which something is due.
     alarm: Option<Timestamp>,
@@ -132,6 +133,11 @@ impl Runner {
             tracing::warn!("{error}; going by what the tasks' supervisors recorded");
             None
         });
+        let boot = host::boot();
+        // The file is not synced, so it may be lost in a power cut.
+        let rebooted = progress
+            .as_ref()
+            .is_none_or(|it| it.boot.as_ref().is_some_and(|last| *last != boot));
         let mut runner = Self {
             dir: AllocDir::new(&node.config.alloc_dir, id),
             node,
@@ -148,15 +154,19 @@ impl Runner {
             reattached: false,
             alarm: None,
         };
-        runner.reattach();
+        runner.progress.boot = Some(boot);
+        runner.reattach(rebooted);
         runner
     }
 
-    fn reattach(&mut self) {
+    fn reattach(&mut self, rebooted: bool) {
         let allocation = self.orders.allocation.clone();
         for task in &allocation.group().tasks {
             let record = self.progress.tasks.entry(task.name.clone());
             let record = record.or_insert_with(|| TaskRecord::new(now()));
+            if rebooted {
+                forget_secrets(record, task);
+            }
             if record.is_dead() || !AllocDir::admits(&task.name) {
                 continue;
             }
@@ -164,16 +174,13 @@ impl Runner {
             let run_dir = self.store.run_dir(&task.name);
             match driver.and_then(|driver| driver.recover(allocation.id(), &run_dir)) {
                 Some(process) => {
-                    self.reattached = true;
+                    self.reattached |= !rebooted;
                     self.adopt(&task.name, process);
                 }
                 None if record.is_running() => {
                     record.vanished(now());
                     // The memory that held its secrets may have gone too.
-                    record.has_artifacts &= !task
-                        .artifacts
-                        .iter()
-                        .any(|it| it.destination().to_lowercase().contains(SECRETS));
+                    forget_secrets(record, task);
                 }
                 None => {}
             }
@@ -286,5 +293,15 @@ impl Runner {
         } else {
             ClientStatus::Complete
         }
+    }
+}
+
+/// Has a task's artifacts fetched again if one of them was in `secrets/`. They may overwrite what its
+/// templates rendered.
+fn forget_secrets(record: &mut TaskRecord, task: &Task) {
+    let mut artifacts = task.artifacts.iter();
+    if artifacts.any(|it| it.destination().to_lowercase().contains(SECRETS)) {
+        record.has_artifacts = false;
+        record.has_templates = false;
     }
 }

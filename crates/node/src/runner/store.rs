@@ -1,7 +1,7 @@
 //! What the node keeps on disk about one allocation.
 //!
-//! These files need only outlast the agent. A power cut ends the tasks as well, and the one fact
-//! that must survive it, that a task has finished, is synced by the task's supervisor.
+//! Most of these files need only outlast the agent, as a power cut ends the tasks as well. Three facts
+//! must survive it, and are synced: a task's exit, the intent to install a disk, and the group's network.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -29,6 +29,8 @@ const RUNS: &str = "runs";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Progress {
+    /// The machine's boot in which this was written.
+    pub(super) boot: Option<String>,
     pub(super) tasks: Records,
     /// The directories are there.
     pub(super) built: bool,

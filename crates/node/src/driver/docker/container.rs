@@ -54,10 +54,6 @@ pub(super) struct Container {
     _watcher: AbortOnDropHandle<()>,
 }
 
-fn boot() -> String {
-    host::read("/proc/sys/kernel/random/boot_id")
-}
-
 impl Container {
     pub(super) async fn start(
         engine: &Engine,
@@ -70,7 +66,7 @@ impl Container {
         let id = engine.create(name(launch), definition).await;
         let mut record = Record {
             id: id.map_err(|error| failure("create", error))?,
-            boot: boot(),
+            boot: host::boot(),
             time: now(),
             address: None,
             stop_signal: libc::SIGTERM,
@@ -102,7 +98,7 @@ impl Container {
 
     pub(super) fn find(engine: &Engine, run_dir: &Path) -> Option<Arc<Self>> {
         let record: Record = files::load(&run_dir.join(RECORD)).ok()??;
-        (record.boot == boot() || run_dir.join(OUTCOME).exists())
+        (record.boot == host::boot() || run_dir.join(OUTCOME).exists())
             .then(|| Self::watch(engine, record, run_dir))
     }
 
