@@ -112,6 +112,20 @@ fn what_the_compressors_wrote_is_read() {
 }
 
 #[test]
+fn every_frame_of_a_zstd_file_is_read() {
+    let (_base, files) = sample();
+    let frame = STANDARD.decode("KLUv/QRYIQAAdGV4dFKvzIg=").unwrap();
+    let skippable: &[u8] = b"\x50\x2a\x4d\x18\x02\x00\x00\x00hi";
+    let bytes = [skippable, &frame[..], &frame[..], skippable].concat();
+    unpack(unpacker(&files, ""), "a.zst", &bytes).unwrap();
+    let unpacked = fs::read(files.dir.local("web").join("app/a")).unwrap();
+    assert_eq!(unpacked, b"texttext");
+    for length in [0, bytes.len() - 1] {
+        assert!(unpack(unpacker(&files, ""), "a.zst", &bytes[..length]).is_err());
+    }
+}
+
+#[test]
 fn no_archive_reaches_outside_or_exceeds_its_limits() {
     use EntryType::{Link, Regular, Symlink};
     for (entries, problem) in [

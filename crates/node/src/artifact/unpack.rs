@@ -2,10 +2,12 @@
 
 use std::cell::Cell;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use tar::EntryType;
 use tokio_util::sync::CancellationToken;
 
@@ -88,10 +90,58 @@ impl Compression {
                 true,
                 MAX_XZ_MEMORY_KIB,
             )),
-            Self::Zstd => {
-                Box::new(ruzstd::decoding::StreamingDecoder::new(file).map_err(io::Error::other)?)
-            }
+            Self::Zstd => Box::new(ZstdFrames::new(file)?),
         })
+    }
+}
+
+/// Reads every frame of a file. The library's own reader ends with the first.
+struct ZstdFrames {
+    source: BufReader<File>,
+    frame: FrameDecoder,
+}
+
+impl ZstdFrames {
+    fn new(source: BufReader<File>) -> io::Result<Self> {
+        let frame = FrameDecoder::new();
+        let mut frames = Self { source, frame };
+        frames.begin_frame()?;
+        Ok(frames)
+    }
+
+    /// A skippable frame is passed over, and leaves the decoder finished.
+    fn begin_frame(&mut self) -> io::Result<()> {
+        match self.frame.reset(&mut self.source) {
+            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
+                length,
+                ..
+            })) => {
+                let mut skipped = (&mut self.source).take(u64::from(length));
+                io::copy(&mut skipped, &mut io::sink())?;
+                match skipped.limit() {
+                    0 => Ok(()),
+                    _ => Err(ErrorKind::UnexpectedEof.into()),
+                }
+            }
+            begun => begun.map_err(io::Error::other),
+        }
+    }
+}
+
+impl Read for ZstdFrames {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.frame.can_collect() == 0 {
+            if !self.frame.is_finished() {
+                self.frame
+                    .decode_blocks(&mut self.source, BlockDecodingStrategy::UptoBlocks(1))
+                    .map_err(io::Error::other)?;
+            } else if self.source.fill_buf()?.is_empty() {
+                return Ok(0);
+            } else {
+                self.begin_frame()?;
+            }
+        }
+        self.frame.read(buffer)
     }
 }
 
