@@ -10,9 +10,11 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
+use percent_encoding::percent_decode_str;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, copy, sink};
 use tokio::process::Command;
+use url::Url;
 
 use super::Source;
 use crate::files::PRIVATE;
@@ -157,15 +159,54 @@ impl Git<'_> {
                 .read_to_end(&mut complaint)
                 .await
                 .map_err(broken)?;
-            copy(&mut stderr, &mut sink()).await.map_err(broken)?;
+            if copy(&mut stderr, &mut sink()).await.map_err(broken)? > 0 {
+                // The start of a secret would not be recognised.
+                let whole_words = complaint.iter().rposition(u8::is_ascii_whitespace);
+                complaint.truncate(whole_words.unwrap_or(0));
+            }
         }
         let status = child.wait().await.map_err(broken)?;
         group.0 = None;
         if status.success() {
             return Ok(());
         }
-        let complaint = String::from_utf8_lossy(&complaint)
-            .replace(self.source.url.as_str(), &self.source.shown());
+        let complaint = without_secrets(&String::from_utf8_lossy(&complaint), &self.source.url);
         Err(format!("git failed: {}", complaint.trim()))
+    }
+}
+
+/// Git quotes `url` whole, in part or decoded, and also the URLs of submodules.
+fn without_secrets(complaint: &str, url: &Url) -> String {
+    let user = percent_decode_str(url.username()).decode_utf8_lossy();
+    let mut text = complaint.replace(&format!("://{user}@"), "://");
+    if let Some(query) = url.query() {
+        text = text.replace(&format!("?{query}"), "");
+    }
+    let mut pieces = text.split("://");
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |shown, piece| {
+        let authority = piece.split(['/', ' ', '\n']).next().unwrap_or_default();
+        let host = authority.rfind('@').map_or(0, |at| at + 1);
+        shown + "://" + &piece[host..]
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_form_of_a_urls_secrets_is_quoted() {
+        let url = Url::parse("https://to%2Fken@h.test/r?key=hush").unwrap();
+        for (quoted, shown) in [
+            (url.as_str(), "https://h.test/r"),
+            ("https://to%2Fken@h.test", "https://h.test"),
+            ("https://to/ken@h.test", "https://h.test"),
+            ("https://h.test/r?key=hush/", "https://h.test/r/"),
+            ("https://me:word@h.test/a@b", "https://h.test/a@b"),
+        ] {
+            let complaint = |url: &str| format!("could not read Password for '{url}': no");
+            assert_eq!(without_secrets(&complaint(quoted), &url), complaint(shown));
+        }
     }
 }
