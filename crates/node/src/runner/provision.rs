@@ -329,6 +329,7 @@ impl Runner {
             blocks,
             setting,
             files,
+            &self.store.templates_dir(&task.name),
             self.record(&task.name).has_templates,
         );
         self.errands

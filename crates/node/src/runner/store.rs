@@ -25,6 +25,7 @@ use crate::files::{self, FileError, Outlast, PRIVATE};
 const ALLOCATION: &str = "allocation";
 const PROGRESS: &str = "progress";
 const RUNS: &str = "runs";
+const TEMPLATES: &str = "templates";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -74,6 +75,10 @@ impl Store {
 
     pub(super) fn run_dir(&self, task: &str) -> PathBuf {
         self.path.join(RUNS).join(task)
+    }
+
+    pub(super) fn templates_dir(&self, task: &str) -> PathBuf {
+        self.path.join(TEMPLATES).join(task)
     }
 
     pub(crate) fn allocation(&self) -> Result<Option<Allocation>, FileError> {

@@ -5,6 +5,7 @@ mod encoding;
 mod env_file;
 mod functions;
 mod instrument;
+mod notes;
 mod render;
 mod sockaddr;
 mod sprig;

@@ -14,7 +14,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::env_file;
+use super::notes::Notes;
 use super::render::{MAX_BYTES, Obstacle, Setting, render};
+use crate::alloc_dir::SECRETS;
 use crate::confined::TaskFiles;
 use crate::lookups::{Answers, Lookups};
 
@@ -45,6 +47,7 @@ pub(crate) struct Templates {
 struct Watched {
     /// With its `source` and `destination` filled in.
     block: Template,
+    notes: Notes,
     /// Kept while it may be rendered again, as the file that it came from may be its own destination.
     source: Option<Vec<u8>>,
     queries: BTreeSet<Query>,
@@ -61,11 +64,13 @@ impl Templates {
         blocks: Vec<Template>,
         mut setting: Setting,
         files: TaskFiles,
+        notes_dir: &Path,
         resuming: bool,
     ) -> Self {
         setting.files = Some(files.clone());
-        let watched = |block| Watched {
+        let watched = |(position, block)| Watched {
             block,
+            notes: Notes::new(notes_dir, position),
             source: None,
             queries: BTreeSet::new(),
             content: None,
@@ -76,7 +81,7 @@ impl Templates {
         Self {
             setting: Arc::new(setting),
             files,
-            all: blocks.into_iter().map(watched).collect(),
+            all: blocks.into_iter().enumerate().map(watched).collect(),
             resuming,
         }
     }
@@ -118,6 +123,7 @@ impl Templates {
                     sleep(self.splay()).await;
                 }
                 tell(self.take_update()).await;
+                self.all.iter().for_each(|it| it.notes.forget_change());
                 announced = true;
             }
             if is_final || subscription.answers.changed().await.is_err() {
@@ -213,10 +219,12 @@ impl Watched {
         let earlier = (resuming && self.content.is_none())
             .then(|| files.read(&destination, MAX_BYTES).ok())
             .flatten();
+        self.changed |= earlier.is_some() && self.notes.has_change();
+        let is_first = self.source.is_none();
         let source = match self
             .source
             .take()
-            .map_or_else(|| self.read_source(files), Ok)
+            .map_or_else(|| self.find_source(files, &destination, resuming), Ok)
         {
             // The task may have removed it.
             Err(_) if earlier.is_some() => Vec::new(),
@@ -224,6 +232,9 @@ impl Watched {
         };
         let rendering = render(&self.block, &source, setting, answers);
         (self.queries, self.missing) = (rendering.queries, None);
+        if is_first && !self.queries.is_empty() && self.may_copy_source(files) {
+            self.notes.keep_source(&source);
+        }
         self.source = (!self.queries.is_empty()).then_some(source);
         if let Some(found) = earlier {
             self.adopt(&String::from_utf8_lossy(&found))?;
@@ -241,7 +252,10 @@ impl Watched {
             }
         };
         if self.content != Some(blake3::hash(text.as_bytes())) {
-            self.changed |= self.content.is_some();
+            if self.content.is_some() {
+                self.changed = true;
+                self.notes.keep_change();
+            }
             self.adopt(&text)?;
             self.write(files, &destination, &text)
                 .map_err(|error| format!("cannot write it: {error}"))?;
@@ -271,13 +285,102 @@ impl Watched {
         Ok(())
     }
 
-    fn read_source(&self, files: &TaskFiles) -> Result<Vec<u8>, String> {
-        match self.block.source() {
-            "" => Ok(self.block.data().into()),
-            path => (files
-                .place(path)
-                .and_then(|place| files.read(&place, MAX_BYTES)))
-            .map_err(|error| format!("cannot read its source {path:?}: {error}")),
+    /// The job has its `data` already, and what is in `secrets/` stays off the disk.
+    fn may_copy_source(&self, files: &TaskFiles) -> bool {
+        let path = self.block.source();
+        let is_secret = |place: &Path| place.iter().nth(1).is_some_and(|name| name == SECRETS);
+        !path.is_empty() && files.place(path).is_ok_and(|place| !is_secret(&place))
+    }
+
+    /// The copy stands in for a file that has been read for this run, rendered over or removed.
+    fn find_source(
+        &self,
+        files: &TaskFiles,
+        destination: &Path,
+        resuming: bool,
+    ) -> Result<Vec<u8>, String> {
+        let path = self.block.source();
+        if path.is_empty() {
+            return Ok(self.block.data().into());
+        }
+        let place = files.place(path);
+        let is_overwritten = place.as_ref().is_ok_and(|it| it.as_path() == destination);
+        match self.notes.source() {
+            Some(copy) if resuming || is_overwritten => Ok(copy),
+            copy => place
+                .and_then(|place| files.read(&place, MAX_BYTES))
+                .or_else(|error| copy.ok_or(error))
+                .map_err(|error| format!("cannot read its source {path:?}: {error}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::fs;
+
+    use muster_api::link::Answer;
+    use muster_api::view::Variable;
+
+    use super::*;
+    use crate::confined::tests::sample;
+
+    const TEXT: &str = r#"{{ (nomadVar "shop").v }}"#;
+
+    /// What a new agent makes of `local/out` when the variable has this value.
+    fn take_up(files: &TaskFiles, source: &str, resuming: bool, value: &str) -> Templates {
+        let block = Template {
+            source: Some(source.into()),
+            destination: Some("local/out".into()),
+            ..Template::default()
+        };
+        let setting = Setting {
+            namespace: "default".into(),
+            ..Setting::default()
+        };
+        let query = Query::Variable {
+            namespace: "default".into(),
+            path: "shop".into(),
+        };
+        let shop = Variable {
+            namespace: "default".into(),
+            path: "shop".into(),
+            items: [("v".into(), value.into())].into(),
+            ..Variable::default()
+        };
+        let answers = BTreeMap::from([(query, Arc::new(Answer::Variables(vec![shop])))]);
+        let notes_dir = files.dir.root().join("notes");
+        let mut templates =
+            Templates::new(vec![block], setting, files.clone(), &notes_dir, resuming);
+        templates.refresh(&Arc::new(answers)).unwrap();
+        templates
+    }
+
+    #[test]
+    fn a_change_that_the_task_was_not_told_of_outlasts_the_agent() {
+        let (_base, files) = sample();
+        fs::write(files.dir.local("web").join("in"), TEXT).unwrap();
+        take_up(&files, "local/in", false, "old");
+        assert!(!take_up(&files, "local/in", true, "old").all[0].changed);
+        take_up(&files, "local/in", true, "new");
+        let next = take_up(&files, "local/in", true, "new");
+        assert!(next.all[0].changed);
+        next.all[0].notes.forget_change();
+        assert!(!take_up(&files, "local/in", true, "new").all[0].changed);
+    }
+
+    #[test]
+    fn a_source_that_was_rendered_over_or_removed_outlasts_the_agent() {
+        for name in ["out", "in"] {
+            let (_base, files) = sample();
+            let (local, source) = (files.dir.local("web"), format!("local/{name}"));
+            fs::write(local.join(name), TEXT).unwrap();
+            for (resuming, value) in [(false, "first"), (true, "resumed"), (false, "anew")] {
+                take_up(&files, &source, resuming, value);
+                assert_eq!(fs::read_to_string(local.join("out")).unwrap(), value);
+                let _ = fs::remove_file(local.join("in"));
+            }
         }
     }
 }
