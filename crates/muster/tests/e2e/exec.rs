@@ -295,9 +295,10 @@ fn a_group_gets_a_network_of_its_own() {
         exec busybox httpd -f -p $NOMAD_PORT_web -h local";
     let beside = "until busybox wget -qO $SCRATCH/beside http://127.0.0.1:80; do sleep 0.05; done; exec sleep 600";
     let group = json!({
-        "Tasks": [jailed(script, json!({})), task("raw", beside, json!({}))],
+        "Meta": {"site": "web"},
+        "Tasks": [jailed(script, json!({"Meta": {"site": "own"}})), task("raw", beside, json!({}))],
         "Networks": [{
-            "Mode": "bridge", "Hostname": "web-${NOMAD_ALLOC_INDEX}", "DNS": {"Servers": ["127.0.0.9"]},
+            "Mode": "bridge", "Hostname": "${NOMAD_META_site}-${NOMAD_ALLOC_INDEX}", "DNS": {"Servers": ["127.0.0.9"]},
             "DynamicPorts": [{"Label": "web", "To": 80}],
         }],
     });

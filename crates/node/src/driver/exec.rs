@@ -42,7 +42,7 @@ impl Exec {
         let hierarchy = self.hierarchy().map_err(Failure::Driver)?;
         let plan = launch.plan()?;
         let mut jail = jail(launch, &plan, hierarchy).map_err(Failure::Config)?;
-        let names = Names::of(launch.allocation, plan.sandbox.as_ref(), &plan.environment);
+        let names = Names::of(launch, plan.sandbox.as_ref(), &plan.environment);
         let files = names.mounts(launch.config, launch.allocation.id(), &launch.task.name);
         jail.mounts.extend(files.map_err(Failure::Setup)?);
         jail.hostname = names.hostname;

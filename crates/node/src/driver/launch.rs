@@ -112,6 +112,23 @@ pub(crate) fn environment<'a>(
     environment
 }
 
+/// For what the whole group shares: its services, its host name and its network's arguments.
+pub(crate) fn group_environment<'a>(
+    config: &'a Config,
+    node: &'a Fingerprint,
+    allocation: &Allocation,
+) -> Environment<'a> {
+    let site = Site {
+        node,
+        region: &config.region,
+        alloc_dir: "",
+        local_dir: "",
+        secrets_dir: "",
+        inherited: TextMap::new(),
+    };
+    Environment::new(allocation, &Task::default(), site)
+}
+
 /// The agent's own variables mean nothing inside an image.
 fn inherited(config: &Config, task: &Task) -> TextMap {
     if task.driver == "docker" {

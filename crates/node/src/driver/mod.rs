@@ -23,7 +23,7 @@ use muster_model::time::Timestamp;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use launch::{Launch, Mount, Propagation, environment, is_isolated};
+pub(crate) use launch::{Launch, Mount, Propagation, environment, group_environment, is_isolated};
 pub(crate) use login::owner;
 
 use self::command::{Command, Session};

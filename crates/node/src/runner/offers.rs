@@ -3,12 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 
 use muster_model::allocation::Allocation;
-use muster_model::environment::{Environment, Site};
-use muster_model::job::{Check, Service, Task, TextMap};
+use muster_model::environment::Environment;
+use muster_model::job::{Check, Service};
 use muster_model::service::Instance;
 use muster_model::time::Timestamp;
 
 use super::Runner;
+use crate::driver::group_environment;
 use crate::sandbox::Sandbox;
 
 /// One service, as it is on offer now.
@@ -73,15 +74,7 @@ impl Runner {
         if is_up && !group.services.is_empty() && Sandbox::of(&self.node.config, allocation).is_ok()
         {
             let node = self.node.fingerprint.borrow().clone();
-            let site = Site {
-                node: &node,
-                region: &self.node.config.region,
-                alloc_dir: "",
-                local_dir: "",
-                secrets_dir: "",
-                inherited: TextMap::new(),
-            };
-            let environment = Environment::new(allocation, &Task::default(), site);
+            let environment = group_environment(&self.node.config, &node, allocation);
             let owner = format!("group-{}", group.name());
             offers.extend(
                 group

@@ -19,7 +19,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::config::Config;
-use crate::{host, plugins};
+use crate::{driver, host, plugins};
 
 const VERSION: &str = "0.4.0";
 const BRIDGE_PLUGINS: [&str; 5] = ["bridge", "firewall", "host-local", "loopback", "portmap"];
@@ -223,10 +223,9 @@ fn arguments(
     let mut pairs: Vec<_> = standard
         .map(|(name, value)| (name.into(), value.into()))
         .into();
-    if let Some(environment) = super::names::group_environment(config, node, allocation) {
-        let own = network.cni.iter().flat_map(|cni| &cni.args);
-        pairs.extend(own.map(|(name, value)| (name.clone(), environment.interpolate(value))));
-    }
+    let environment = driver::group_environment(config, node, allocation);
+    let own = network.cni.iter().flat_map(|cni| &cni.args);
+    pairs.extend(own.map(|(name, value)| (name.clone(), environment.interpolate(value))));
     // The format has no way to quote its separators.
     let plain = |text: &String| text.replace([';', '='], "_");
     let pairs = pairs

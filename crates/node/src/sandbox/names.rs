@@ -7,13 +7,12 @@ use std::os::unix::fs::PermissionsExt;
 use muster_model::allocation::Allocation;
 use muster_model::environment::Environment;
 use muster_model::id::AllocId;
-use muster_model::job::{Dns, TextMap};
+use muster_model::job::Dns;
 use muster_model::node::Fingerprint;
 
 use super::Sandbox;
-use crate::alloc_dir::AllocDir;
 use crate::config::Config;
-use crate::driver::{self, Mount};
+use crate::driver::{self, Launch, Mount};
 use crate::files::{self, PRIVATE, failed};
 use crate::host;
 
@@ -30,51 +29,31 @@ pub(crate) struct Names {
     own_network: bool,
 }
 
-/// For what the whole group shares. No task's own variables should be used there.
-pub(super) fn group_environment<'a>(
-    config: &'a Config,
-    node: &'a Fingerprint,
-    allocation: &Allocation,
-) -> Option<Environment<'a>> {
-    let dir = AllocDir::new(&config.alloc_dir, allocation.id());
-    let task = allocation.group().tasks.first()?;
-    Some(driver::environment(
-        config,
-        node,
-        allocation,
-        task,
-        &dir,
-        &TextMap::new(),
-    ))
-}
-
 pub(super) fn hostname(
     config: &Config,
     node: &Fingerprint,
     allocation: &Allocation,
 ) -> Option<String> {
-    hostname_in(allocation, &group_environment(config, node, allocation)?)
-}
-
-fn hostname_in(allocation: &Allocation, environment: &Environment<'_>) -> Option<String> {
     let name = &allocation.group().own_network()?.hostname;
-    (!name.is_empty()).then(|| environment.interpolate(name))
+    (!name.is_empty())
+        .then(|| driver::group_environment(config, node, allocation).interpolate(name))
 }
 
 impl Names {
+    /// `environment` is the task's. It fills in `dns`, but not the host name, which the group shares.
     pub(crate) fn of(
-        allocation: &Allocation,
+        launch: &Launch<'_>,
         sandbox: Option<&Sandbox>,
         environment: &Environment<'_>,
     ) -> Self {
-        let mut networks = allocation.group().networks.iter();
+        let mut networks = launch.allocation.group().networks.iter();
         let dns = networks.find_map(|network| network.dns.as_deref());
         let mut dns = dns.cloned().unwrap_or_default();
         for list in [&mut dns.servers, &mut dns.searches, &mut dns.options] {
             list.iter_mut()
                 .for_each(|it| *it = environment.interpolate(it));
         }
-        let hostname = hostname_in(allocation, environment);
+        let hostname = hostname(launch.config, launch.node, launch.allocation);
         // The engine names a container after the start of its id.
         let holder = sandbox.and_then(|it| Some(it.holder.as_ref()?.get(..12)?.to_owned()));
         let address = sandbox.and_then(|it| Some(it.address?.to_string()));

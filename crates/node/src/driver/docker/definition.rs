@@ -38,7 +38,7 @@ pub(super) fn define(
     let (config, sandbox) = (&plan.config, plan.sandbox.as_ref());
     let mut own_mounts = directories(launch).map_err(Failure::Setup)?;
     own_mounts.extend(launch.volumes(&plan.environment).map_err(Failure::Setup)?);
-    let names = Names::of(launch.allocation, sandbox, &plan.environment);
+    let names = Names::of(launch, sandbox, &plan.environment);
     let mut variables = plan.environment.into_variables();
     let assemble = || -> Result<_, String> {
         let (mut body, mut host) = (process(launch, config)?, HostConfig::default());
