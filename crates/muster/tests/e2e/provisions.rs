@@ -172,6 +172,28 @@ fn checks_gate_rollouts_and_the_registry_and_restart_their_task() {
     until(|| cluster.words(&peers), ["0"]);
 }
 
+#[test]
+fn a_new_agent_keeps_a_service_as_it_was_until_its_variables_are_known() {
+    let mut cluster = Cluster::start();
+    put(&cluster, "env", "blue");
+    let more = json!({
+        "Templates": [template("env", json!({"Envvars": true}))],
+        "Services": [{"Name": "web", "Tags": ["${V}"]}],
+    });
+    // With neither the file nor the variable, the next agent's wait lasts long enough to be seen.
+    let work = format!("rm local/env; echo up > $SCRATCH/log; {FOREVER}");
+    let group = json!({"Tasks": [task("main", &work, more)]});
+    let id = cluster.place(&job("app", "service", group));
+    let tag = |cluster: &Cluster| cluster.server.get("/v1/service/web")[0]["Tags"][0].clone();
+    until(|| tag(&cluster), "blue");
+    until(|| cluster.words("log"), ["up"]);
+    cluster.node.end(Signal::SIGKILL);
+    cluster.server.request("DELETE", "/v1/var/env", "");
+    cluster.node.start_again();
+    until(|| messages(&cluster, &id).contains("Missing"), true);
+    assert_eq!(tag(&cluster), "blue");
+}
+
 /// Serves the files below `root` for the rest of the test run. `/moved/PATH` redirects to `/PATH`.
 fn serve(root: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -88,6 +88,8 @@ pub(crate) struct Runner {
     transfer: Option<succession::Transfer>,
     /// Tasks were found as an earlier agent left them, with no reboot since, so restarts need no server's word.
     reattached: bool,
+    /// When this agent took the allocation up.
+    opened: Timestamp,
     /// The earliest time at which something is due.
     alarm: Option<Timestamp>,
 }
@@ -152,6 +154,7 @@ impl Runner {
             checks: BTreeMap::new(),
             transfer: None,
             reattached: false,
+            opened: now(),
             alarm: None,
         };
         runner.progress.boot = Some(boot);

@@ -64,10 +64,16 @@ impl Reach<'_> {
     }
 }
 
+/// How the ids of a task's or a group's instances begin.
+pub(super) fn id_prefix(allocation: &Allocation, owner: &str) -> String {
+    format!("_nomad-task-{}-{owner}-", allocation.id())
+}
+
 impl Runner {
     /// A group's services are on offer from before its tasks start, and a task's while it runs.
     /// Either is withdrawn before its `shutdown_delay` begins.
-    pub(super) fn offers(&self, allocation: &Allocation) -> Vec<Offer> {
+    /// Those of the tasks named in `held` are left out.
+    pub(super) fn offers(&self, allocation: &Allocation, held: &[&str]) -> Vec<Offer> {
         let (group, mut offers) = (allocation.group(), Vec::new());
         let is_up =
             self.progress.built && self.progress.teardown.is_none() && self.is_free_to_start();
@@ -84,8 +90,7 @@ impl Runner {
             );
         }
         for task in group.tasks.iter().filter(|task| !task.services.is_empty()) {
-            let record = self.progress.tasks.get(&task.name);
-            if record.is_some_and(|it| it.is_running() && it.ending.is_none()) {
+            if self.is_serving(&task.name) && !held.contains(&task.name.as_str()) {
                 self.with_environment(task, |environment| {
                     offers.extend(
                         task.services
@@ -96,6 +101,11 @@ impl Runner {
             }
         }
         offers
+    }
+
+    pub(super) fn is_serving(&self, task: &str) -> bool {
+        let record = self.progress.tasks.get(task);
+        record.is_some_and(|it| it.is_running() && it.ending.is_none())
     }
 
     fn offer(
@@ -139,7 +149,7 @@ impl Runner {
             &service.meta
         };
         let instance = Instance {
-            id: format!("_nomad-task-{}-{owner}-{name}-{label}", allocation.id()),
+            id: format!("{}{name}-{label}", id_prefix(allocation, owner)),
             name,
             address: found
                 .filter(|_| fixed.is_empty())

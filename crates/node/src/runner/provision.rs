@@ -87,6 +87,12 @@ impl Runner {
         variables
     }
 
+    /// Whether its templates set variables, which are not known yet.
+    pub(super) fn lacks_variables(&self, task: &Task) -> bool {
+        let supply = self.supplies.get(&task.name);
+        task.templates.iter().any(|it| it.env()) && supply.is_none_or(|it| it.rendered.is_none())
+    }
+
     /// Runs `read` on the task's variables, as the task itself sees them.
     pub(super) fn with_environment<T>(
         &self,

@@ -8,9 +8,12 @@ use muster_model::time::{Span, Timestamp};
 
 use super::Runner;
 use super::errands::{Errand, News};
-use super::offers::Duty;
+use super::offers::{Duty, id_prefix};
 use crate::check::{Finding, Probe, Verdict};
 use crate::now;
+
+/// How long a new agent puts off a running task's checks, for want of its templates' variables.
+const VARIABLES_PATIENCE: Span = Span::seconds(30);
 
 /// A check, and what it has found.
 pub(super) struct Watch {
@@ -81,8 +84,25 @@ impl Watch {
 }
 
 impl Runner {
-    pub(super) fn review_services(&mut self, allocation: &Allocation) {
-        let offers = self.offers(allocation);
+    /// The tasks that an earlier agent started, and whose services cannot be filled in yet.
+    fn awaiting_variables<'a>(&mut self, allocation: &'a Allocation) -> Vec<&'a str> {
+        let mut held = Vec::new();
+        for task in &allocation.group().tasks {
+            if !task.services.is_empty()
+                && self.is_serving(&task.name)
+                && self.lacks_variables(task)
+                && !self.is_due(self.opened + VARIABLES_PATIENCE)
+            {
+                held.push(task.name.as_str());
+            }
+        }
+        held
+    }
+
+    /// Says whether every check has begun. A task that awaits its variables keeps the entries that it had.
+    pub(super) fn review_services(&mut self, allocation: &Allocation) -> bool {
+        let held = self.awaiting_variables(allocation);
+        let offers = self.offers(allocation, &held);
         let mut before = std::mem::take(&mut self.checks);
         let mut instances = Vec::new();
         for mut offer in offers {
@@ -106,7 +126,14 @@ impl Runner {
         before
             .into_keys()
             .for_each(|id| self.errands.stop(&Errand::Check(id)));
+        for known in &self.progress.services {
+            let is_of = |task: &&str| known.id.starts_with(&id_prefix(allocation, task));
+            if held.iter().any(is_of) && instances.iter().all(|it| it.id != known.id) {
+                instances.push(known.clone());
+            }
+        }
         self.progress.services = instances;
+        held.is_empty()
     }
 
     fn begin_check(&mut self, duty: Duty, was_healthy: bool) -> Watch {

@@ -33,14 +33,15 @@ impl Runner {
                 break;
             }
         }
-        self.review_services(&allocation);
+        let has_all_checks = self.review_services(&allocation);
         if self.is_wanted() && self.is_free_to_start() {
             self.progress.prepared |= self.is_prepared(&allocation);
             let (checks, progress) = (self.checks_pass_since(), &mut self.progress);
-            if let Some(time) =
-                progress
-                    .trial
-                    .review(&allocation, &mut progress.tasks, &checks, now())
+            if has_all_checks
+                && let Some(time) =
+                    progress
+                        .trial
+                        .review(&allocation, &mut progress.tasks, &checks, now())
             {
                 self.wake_at(time);
             }
