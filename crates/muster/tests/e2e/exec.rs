@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::cluster::{Agent, Cluster, FOREVER, job, task, until};
+use crate::cluster::{Agent, Cluster, FOREVER, is_alive, job, task, until};
 use crate::machine::{Bridge, fetch, has, has_network_for_bridges, mounts_below, succeeds, unique};
 
 /// A cluster whose node has `exec`, under a cgroup of its own.
@@ -256,6 +256,15 @@ fn a_command_runs_inside_a_raw_task() {
         .enter("-t=false", &id, "true", "")
         .exits(1)
         .complains("is not running");
+}
+
+#[test]
+fn a_command_inside_a_raw_task_leaves_nothing_behind() {
+    let cluster = Cluster::start();
+    let id = cluster.launch(&single("host", "service", task("main", FOREVER, json!({}))));
+    let script = "sleep 600 & echo $! > $SCRATCH/pid";
+    cluster.enter("-t=false", &id, script, "").exits(0);
+    until(|| is_alive(&cluster.words("pid")[0]), false);
 }
 
 #[test]

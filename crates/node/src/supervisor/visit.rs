@@ -70,13 +70,19 @@ fn accompany(
             let _ = std::os::unix::fs::chown(path, Some(account.user), None);
         }
     }
+    let is_jailed = spec.jail.is_some();
     let (mut child, _) = spawn(command, spec, Way::Join(namespaces, terminal))?;
+    let group = Pid::from_raw(child.id().cast_signed());
     loop {
         if let Some(status) = child.try_wait().map_err(|error| error.to_string())? {
+            // What it leaves behind goes with the task only if it is in the task's cgroup.
+            if !is_jailed {
+                let _ = killpg(group, Signal::SIGKILL);
+            }
             return Ok(code(status));
         }
         if awaited.wait() == Ok(Signal::SIGTERM) {
-            let _ = killpg(Pid::from_raw(child.id().cast_signed()), Signal::SIGKILL);
+            let _ = killpg(group, Signal::SIGKILL);
         }
     }
 }
