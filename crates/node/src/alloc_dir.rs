@@ -2,14 +2,13 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, lchown};
 use std::path::{Component, Path, PathBuf};
 
 use muster_model::id::AllocId;
 use nix::libc;
 
-use crate::files::{FileError, PRIVATE, create_dir, failed};
+use crate::files::{FileError, PRIVATE, create_dir, failed, pinned};
 use crate::supervisor::Account;
 
 pub(crate) const SHARED: &str = "alloc";
@@ -19,7 +18,7 @@ const STAGING: &str = ".incoming";
 /// Marks an allocation whose disk has been renamed into another's directory.
 pub(crate) const MOVED: &str = ".moved";
 pub(crate) const READABLE: u32 = 0o755;
-const OPEN_TO_ALL: u32 = 0o777;
+pub(crate) const OPEN_TO_ALL: u32 = 0o777;
 
 #[derive(Clone, Debug)]
 pub(crate) struct AllocDir(PathBuf);
@@ -118,7 +117,7 @@ impl AllocDir {
             relative: relative.clone(),
             handle,
         };
-        self.check(&fs::read_link(found.pinned()).map_err(problem)?)?;
+        self.check(&fs::read_link(pinned(&found.handle)).map_err(problem)?)?;
         Ok(found)
     }
 
@@ -143,21 +142,18 @@ pub(crate) struct Found {
 }
 
 impl Found {
-    /// A name for this very file, whatever has been renamed since.
-    fn pinned(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.handle.as_raw_fd()).into()
-    }
-
     /// Opening a pipe or a device could block, or worse.
     pub(crate) fn open(&self) -> Result<File, AccessError> {
         if !self.metadata.is_file() {
             return Err(AccessError::NotRegular(self.relative.clone()));
         }
-        File::open(self.pinned()).map_err(|error| AccessError::Io(self.relative.clone(), error))
+        File::open(pinned(&self.handle))
+            .map_err(|error| AccessError::Io(self.relative.clone(), error))
     }
 
     pub(crate) fn list(&self) -> Result<fs::ReadDir, AccessError> {
-        fs::read_dir(self.pinned()).map_err(|error| AccessError::Io(self.relative.clone(), error))
+        fs::read_dir(pinned(&self.handle))
+            .map_err(|error| AccessError::Io(self.relative.clone(), error))
     }
 }
 

@@ -23,6 +23,7 @@ mod lookups;
 mod node;
 pub mod plugins;
 mod processes;
+mod program;
 mod routes;
 mod runner;
 mod sandbox;

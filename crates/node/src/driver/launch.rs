@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::login::login;
 use super::settings::Block;
 use super::{Failure, Process};
-use crate::alloc_dir::{AllocDir, normalize};
+use crate::alloc_dir::{AllocDir, OPEN_TO_ALL, normalize};
 use crate::cgroup::Allotment;
 use crate::config::Config;
 use crate::devices::{Access, Devices};
@@ -24,8 +24,6 @@ use crate::host::MIB;
 use crate::log_files::Limits;
 use crate::sandbox::Sandbox;
 use crate::supervisor::{Spec, Supervised, Tether};
-
-const OPEN_TO_ALL: u32 = 0o777;
 
 pub(crate) struct Launch<'a> {
     pub(crate) config: &'a Config,

@@ -12,9 +12,8 @@ use super::{Runner, events, setup};
 use crate::alloc_dir::AllocDir;
 use crate::disk::{self, Donor, Fetch, Stage, Terms};
 use crate::driver::Failure;
+use crate::host::MIB;
 use crate::{files, now};
-
-const MIB: u64 = 1 << 20;
 
 /// A disk that is on its way from another node.
 pub(super) struct Transfer {

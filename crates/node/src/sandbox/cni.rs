@@ -15,7 +15,6 @@ use muster_model::node::Fingerprint;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::config::Config;
@@ -260,18 +259,6 @@ async fn admit_forwarded(settings: &plugins::Network) -> Result<(), String> {
 }
 
 async fn run(mut command: Command, input: &str) -> Result<Output, String> {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped());
-    command.stderr(Stdio::piped()).kill_on_drop(true);
-    let finish = async {
-        let mut child = command.spawn()?;
-        if let Some(mut stdin) = child.stdin.take() {
-            // One that does not read its input says why in its output.
-            let _ = stdin.write_all(input.as_bytes()).await;
-        }
-        child.wait_with_output().await
-    };
-    match tokio::time::timeout(PLUGIN_TIMEOUT, finish).await {
-        Ok(output) => output.map_err(|error| error.to_string()),
-        Err(_) => Err(format!("it did not end within {PLUGIN_TIMEOUT:?}")),
-    }
+    command.stderr(Stdio::piped());
+    crate::program::run(command, input, PLUGIN_TIMEOUT).await
 }

@@ -79,20 +79,17 @@ fn lock(id: AllocId) -> &'static Mutex<()> {
     &LOCKS[usize::from(hash.to_le_bytes()[0]) % LOCKS.len()]
 }
 
-/// Sets up the group's own network, unless it is there already, and returns its address.
-pub(crate) async fn establish(
-    node: &Arc<Shared>,
-    allocation: &Allocation,
-) -> Result<Option<IpAddr>, String> {
+/// Sets up the group's own network, unless it is there already.
+pub(crate) async fn establish(node: &Arc<Shared>, allocation: &Allocation) -> Result<(), String> {
     let Some(network) = allocation.group().own_network() else {
-        return Ok(None);
+        return Ok(());
     };
     let _turn = lock(allocation.id()).lock().await;
     let found = Sandbox::load(&node.config, allocation.id());
-    if let Some(sandbox) = found.filter(|it| it.connected && it.exists()) {
-        return Ok(sandbox.address);
+    if found.is_some_and(|it| it.connected && it.exists()) {
+        return Ok(());
     }
-    let mut outcome = Ok(None);
+    let mut outcome = Ok(());
     for _ in 0..ATTEMPTS {
         dismantle(node, allocation.id()).await;
         outcome = build(node, allocation, network).await;
@@ -103,11 +100,7 @@ pub(crate) async fn establish(
     outcome.map_err(|why| format!("cannot set up the {} network: {why}", network.mode))
 }
 
-async fn build(
-    node: &Shared,
-    allocation: &Allocation,
-    network: &Network,
-) -> Result<Option<IpAddr>, String> {
+async fn build(node: &Shared, allocation: &Allocation, network: &Network) -> Result<(), String> {
     let (config, id) = (&node.config, allocation.id());
     let fingerprint = node.fingerprint.borrow().clone();
     let attachment = Attachment::new(config, &fingerprint, allocation, network)?;
@@ -137,8 +130,7 @@ async fn build(
     save(&sandbox)?;
     sandbox.address = sandbox.attachment.add(config, &sandbox.namespace).await?;
     sandbox.connected = true;
-    save(&sandbox)?;
-    Ok(sandbox.address)
+    save(&sandbox)
 }
 
 /// A mount keeps the namespace alive after the thread that made it has ended.

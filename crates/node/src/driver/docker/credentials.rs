@@ -7,7 +7,6 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bollard::auth::DockerCredentials;
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use super::image::DOCKER_HUB;
@@ -111,20 +110,9 @@ async fn ask(helper: Option<&str>, registry: &str) -> Found {
         registry
     };
     let mut command = Command::new(&program);
-    command.arg("get").kill_on_drop(true).stderr(Stdio::null());
-    let answer = async {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
-        if let Some(mut input) = child.stdin.take() {
-            let _ = input.write_all(address.as_bytes()).await;
-        }
-        child.wait_with_output().await
-    };
-    let output = (tokio::time::timeout(HELPER_TIMEOUT, answer).await)
-        .map_err(|_| format!("{program} did not end within {HELPER_TIMEOUT:?}"))?
-        .map_err(|error| format!("cannot run {program}: {error}"))?;
+    command.arg("get").stderr(Stdio::null());
+    let output = crate::program::run(command, address, HELPER_TIMEOUT).await;
+    let output = output.map_err(|why| format!("cannot run {program}: {why}"))?;
     if output.stdout.starts_with(b"credentials not found") {
         return Ok(None);
     }
