@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2317
+# shellcheck shell=bash disable=SC2006,SC2154,SC2317
 # The job script, for bash 4.2 and later. muster puts `dir`, `ranks` and the batch system's part in
 # front of this. Nothing that a job says is in here: that is in each rank's rank.sh and task.N.sh.
 #
@@ -9,9 +9,12 @@
 # SIGTERM is the batch system's: the tasks get their signal, and all the time that it allows. SIGURG
 # is muster's, or a failed rank's: they get their signal and their kill_timeout. It is SIGURG because
 # every process of the job may get it, and ignores it.
+#
+# Commands are substituted with backquotes. In bash 5.2, a trap that comes while the usual form is being
+# expanded fails with a syntax error and may end the shell, which would cost a task its checkpoint.
 
 # One line of the rank's journal, from which muster tells what its tasks did.
-note() { printf '%s %s\n' "${EPOCHREALTIME:-$(date +%s)}" "$*" >>"$dir/$rank/journal"; }
+note() { printf '%s %s\n' "${EPOCHREALTIME:-`date +%s`}" "$*" >>"$dir/$rank/journal"; }
 
 # Starts a command in a process group of its own, with no signal ignored.
 spawn() {
@@ -25,7 +28,7 @@ spawn() {
 reap() {
   while :; do
     interrupted='' code=-1
-    kill -0 "$1" 2>/dev/null || [[ $'\n'$(jobs -rp)$'\n' != *$'\n'$1$'\n'* ]] || return 0
+    kill -0 "$1" 2>/dev/null || [[ $'\n'`jobs -rp`$'\n' != *$'\n'$1$'\n'* ]] || return 0
     wait "$1" 2>/dev/null
     code=$?
     [[ $interrupted ]] || return 0
@@ -155,7 +158,7 @@ enter_rank() {
 # Where the other nodes reach this one.
 find_address() {
   local candidates
-  candidates="$(getent ahosts "$HOSTNAME") $(hostname -I)"
+  candidates=`getent ahosts "$HOSTNAME"; hostname -I`
   for address in $candidates; do
     [[ $address == [0-9]*.*.*.[0-9]* && $address != 127.* && $address != *[a-z]* ]] && return
   done

@@ -156,3 +156,18 @@ impl Blueprint {
 fn flag(is_set: bool) -> String {
     if is_set { "1" } else { "" }.into()
 }
+
+#[cfg(test)]
+mod tests {
+    /// The top of `job.bash` says why.
+    #[test]
+    fn what_runs_under_traps_substitutes_commands_only_with_backquotes() {
+        for script in [
+            include_str!("job.bash"),
+            include_str!("../system/pbs/part.bash"),
+            include_str!("../system/slurm/part.bash"),
+        ] {
+            assert!(!script.replace("$((", "").contains("$("));
+        }
+    }
+}
