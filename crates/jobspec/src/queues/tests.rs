@@ -102,6 +102,14 @@ fn rules_give_the_first_leaf_that_the_submitter_may_use() {
 }
 
 #[test]
+fn aliases_cannot_multiply_a_long_text() {
+    let users = format!("&a {}{}", "x".repeat(1 << 16), ", *a".repeat(100_000));
+    let text = format!("partitions: [{{name: default, limits: [{{users: [{users}]}}]}}]");
+    let error = parse_queues(&Source::new("q.yaml", text)).unwrap_err();
+    assert!(error.to_string().contains("holds more than"), "{error}");
+}
+
+#[test]
 fn a_bad_file_is_refused_with_the_place_and_the_cause() {
     let bomb: String = (0..30)
         .map(|n| format!("a{}: &a{} [*a{n}, *a{n}]\n", n + 1, n + 1))

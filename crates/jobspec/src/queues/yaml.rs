@@ -12,6 +12,8 @@ use crate::{Error, Source};
 const MAX_DEPTH: usize = 64;
 /// Counts each alias as all that it stands for.
 const MAX_VALUES: usize = 2_000_000;
+/// A text counts as one more value for each so many bytes.
+const BYTES_PER_VALUE: usize = 32;
 
 pub(super) type Result<T> = std::result::Result<T, Error>;
 
@@ -119,7 +121,11 @@ impl<'a> Reader<'a> {
             {
                 (Value::Null, anchor)
             }
-            Event::Scalar(text, _, anchor, _) => (Value::Text(text), anchor),
+            Event::Scalar(text, _, anchor, _) => {
+                // Each alias of a long text becomes a copy of it.
+                self.values += text.len() / BYTES_PER_VALUE;
+                (Value::Text(text), anchor)
+            }
             Event::SequenceStart(anchor, _) => (Value::List(items(self)?), anchor),
             Event::MappingStart(anchor, _) => (Value::Map(pairs(&items(self)?)?), anchor),
             _ => return Ok(None),
