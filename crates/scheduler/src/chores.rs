@@ -77,7 +77,7 @@ impl Chores {
         self.slack_changes.insert(slot);
     }
 
-    /// The queues have new numbers, or new rules.
+    /// The queues have new numbers or new rules, or what was decided here has been undone.
     pub(crate) fn start_over(&mut self) {
         self.over_max.clear();
         self.is_set = false;

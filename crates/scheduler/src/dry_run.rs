@@ -9,12 +9,11 @@ use muster_model::metrics::Metrics;
 use muster_model::time::Timestamp;
 use muster_state::{Change, Command, Delta, Entry, Plan, Refusal, Registration, State};
 
-use crate::ledger::Ledger;
 use crate::place::Dice;
 use crate::reservations::Reservations;
 use crate::start::Round;
 use crate::work::Work;
-use crate::{UpdateCounts, count_of};
+use crate::{Planner, UpdateCounts, count_of};
 
 #[derive(Debug, Default)]
 pub struct DryRun {
@@ -53,8 +52,8 @@ pub fn dry_run(
     };
     apply(&mut state, Command::RegisterJob(registration))?;
 
-    let (mut ledger, mut dice, mut unlimited) =
-        (Ledger::of(&state), Dice::new([0; 32]), usize::MAX);
+    let mut ledger = Planner::of_what_runs(&Arc::new(state.clone()), epoch.term, [0; 32]).ledger;
+    let (mut dice, mut unlimited) = (Dice::new([0; 32]), usize::MAX);
     ledger.now = now;
     ledger.queues.refresh();
     let Some(mut work) = Work::begin(&state, &key, &mut ledger, &mut dice) else {

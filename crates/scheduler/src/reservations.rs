@@ -180,7 +180,15 @@ impl Reservations {
         let binding = self.held.iter().filter(|it| {
             it.binds(unit, &ledger.queues) && end.is_none_or(|end| Some(end) > it.start)
         });
-        hold(&binding.collect::<Vec<_>>(), ledger)
+        let mut binding: Vec<_> = binding.collect();
+        if binding.len() > 1 {
+            // The first is named as what holds the unit up, so it has to be on nodes that the unit could use.
+            let filters = unit.parts.iter().map(|it| &it.need.shape.filters);
+            let usable: Vec<_> = filters.map(|it| ledger.fleet.feasible(it)).collect();
+            let is_usable = |seat: &Seat| usable.iter().any(|it| it.slots.contains(seat.slot));
+            binding.sort_by_cached_key(|it| !it.seats.iter().any(is_usable));
+        }
+        hold(&binding, ledger)
     }
 
     fn is_any_binding(&self, unit: &Unit, queues: &Queues) -> bool {

@@ -221,7 +221,7 @@ impl Waiting {
             return None;
         };
         let (unit, account) = (&want.unit, &want.unit.account);
-        let has_runs = queues.job(&claimant.job).is_some_and(|it| it.runs > 0);
+        let has_runs = queues.has_runs(&claimant.job);
         (!(has_runs || account.is_gang || want.replaces || want.is_exempt)).then_some(())?;
         let (shape, job) = (&unit.parts.first()?.need.shape, &account.job);
         let by_priority = matches!(

@@ -1,7 +1,7 @@
 //! The applications of other systems, their tasks, and why they wait.
 
 use muster_model::guest::report::{AppReport, AppStatus, TaskReport, TaskState};
-use muster_model::guest::{AppId, Decision, Status, TaskId};
+use muster_model::guest::{AppId, Status, TaskId};
 use muster_model::id::JobKey;
 use muster_model::queue::report::{Blocker, RunReport, RunState};
 use muster_model::time::Timestamp;
@@ -33,19 +33,8 @@ impl Planner {
         self.reservations.refresh(&mut self.ledger);
         let pools = self.guests.iter().enumerate();
         let found: Vec<_> =
-            (pools.filter_map(|(at, pool)| Some((at, find(pool, name)?)))).collect();
+            (pools.filter_map(|(at, pool)| Some((at, pool.app_named(name)?)))).collect();
         (found.into_iter().map(|(at, id)| self.app_status(at, id))).collect()
-    }
-
-    /// Asks its system to end an application. Says whether there is one.
-    pub fn kill_app(&mut self, pool: &str, name: &str) -> bool {
-        let pool = self.guests.iter_mut().find(|it| it.name == pool);
-        let Some((app, pool)) = pool.and_then(|pool| Some((find(pool, name)?, pool))) else {
-            return false;
-        };
-        pool.announce(Decision::Kill { app });
-        pool.flush();
-        true
     }
 
     fn app_status(&mut self, position: usize, id: AppId) -> AppStatus {
@@ -116,11 +105,6 @@ impl Planner {
             create_time: task.told.created,
         })
     }
-}
-
-fn find(pool: &Pool, name: &str) -> Option<AppId> {
-    let named = pool.apps.iter().filter(|(_, app)| app.told.name == name);
-    named.map(|(id, _)| *id).max()
 }
 
 fn report(pool: &Pool, app: &App) -> AppReport {

@@ -1,4 +1,5 @@
-//! What the scheduler can say about queues, waiting work and nodes. None of it changes anything.
+//! What the scheduler can say about queues, waiting work and nodes. Asking brings entitlements
+//! and reservations up to date, and starts or stops nothing.
 
 mod apps;
 mod elsewhere;

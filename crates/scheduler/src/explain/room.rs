@@ -14,9 +14,14 @@ impl Planner {
     pub fn has_room_to_overflow(&mut self, units: &[Vec<Arc<Allocation>>]) -> Vec<bool> {
         let mut seats = Vec::new();
         let mut verdicts = Vec::with_capacity(units.len());
+        self.reservations.refresh(&mut self.ledger);
         for members in units {
-            let unit = self.overflowing(members);
-            let layout = unit.and_then(|unit| unit.fit_now(&mut self.ledger).ok());
+            let layout = self.overflowing(members).and_then(|unit| {
+                let holds = self.reservations.impose(&unit, &mut self.ledger);
+                let layout = unit.fit_now(&mut self.ledger).ok();
+                holds.map(|it| it.lift(&mut self.ledger));
+                layout
+            });
             verdicts.push(layout.is_some());
             for (_, seat) in layout.into_iter().flat_map(|(_, layout)| layout) {
                 self.ledger.set_occupied(&seat, true);

@@ -188,10 +188,7 @@ impl Planner {
             Rule::Controllers => format!("raise controller.limit in {path}"),
             Rule::Revocable => format!("raise slack.limit in {path}"),
         };
-        let counts_jobs = matches!(
-            refusal.rule,
-            Rule::Applications | Rule::HolderApplications(_)
-        );
+        let counts_jobs = refusal.rule.counts_jobs();
         let remedy = match (refusal.asked > refusal.limit, counts_jobs) {
             (true, _) => change,
             (false, true) => format!("let one of the running jobs end, or {change}"),

@@ -13,7 +13,7 @@ mod survey;
 mod tasks;
 mod turn;
 
-use muster_model::guest::Change;
+use muster_model::guest::{Change, Decision};
 use muster_model::id::JobKey;
 use muster_model::time::Timestamp;
 use muster_state::{State, Stop};
@@ -66,6 +66,17 @@ impl Planner {
             self.desk(position).open();
             position
         })
+    }
+
+    /// Asks its system to end an application. Says whether there is one.
+    pub fn kill_app(&mut self, pool: &str, name: &str) -> bool {
+        let pool = self.guests.iter_mut().find(|it| it.name == pool);
+        let Some((app, pool)) = pool.and_then(|pool| Some((pool.app_named(name)?, pool))) else {
+            return false;
+        };
+        pool.announce(Decision::Kill { app });
+        pool.flush();
+        true
     }
 
     fn desk(&mut self, position: usize) -> Desk<'_> {

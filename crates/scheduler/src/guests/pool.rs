@@ -139,6 +139,12 @@ pub(crate) struct Line {
 }
 
 impl Pool {
+    /// The newest of that name.
+    pub(crate) fn app_named(&self, name: &str) -> Option<AppId> {
+        let named = self.apps.iter().filter(|(_, app)| app.told.name == name);
+        named.map(|(id, _)| *id).max()
+    }
+
     pub(super) fn new(name: &str, number: usize, dice: &mut Dice) -> Self {
         Self {
             name: name.to_owned(),

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use muster_model::allocation::{Allocation, Template};
 use muster_model::guest::Shelter;
 use muster_model::id::{AllocId, NodeId};
+use muster_model::job::JobType;
 use muster_model::queue::QueueConfig;
 use muster_model::resources::{Grant, Resource};
 use muster_model::time::Timestamp;
@@ -36,7 +37,7 @@ pub(crate) struct Ledger {
     pub(crate) shelf: Shelf,
     /// The time of the turn that is being taken.
     pub(crate) now: Timestamp,
-    /// Counts the changes to what nodes offer.
+    /// Counts the changes to what nodes offer, beside their system jobs.
     pub(crate) fleet_revision: u64,
     /// Counts the changes that can move a reservation: those, ends, and starts with a time limit.
     pub(crate) outlook_revision: u64,
@@ -166,7 +167,7 @@ impl Ledger {
             return false;
         };
         let run = &self.runs(slot)[position];
-        // An update in place never changes the demand. A stop that is in flight stays.
+        // A stop that is in flight stays.
         let stopping = run.stopping || !allocation.is_wanted();
         let is_other = !run.account.is_for(&allocation.template);
         let began = allocation.progress().began;
@@ -174,6 +175,8 @@ impl Ledger {
         let account = is_other.then(|| self.queues.account(&allocation.template));
         if is_other {
             self.enter(slot, position, -1);
+            // In a partition the same task counts as other `vcore` once `mhz_per_core` has changed.
+            self.set_lifted(slot, position, true);
         }
         self.list_end(slot, position, false);
         let run = &mut self.hosts[slot].runs[position];
@@ -181,6 +184,7 @@ impl Ledger {
         run.has_begun = began.is_some();
         if let Some(account) = account {
             run.account = account;
+            self.set_lifted(slot, position, false);
             self.enter(slot, position, 1);
         }
         self.list_end(slot, position, true);
@@ -274,6 +278,8 @@ impl Ledger {
         let run = self.change_runs(slot, is_foreign, |runs| runs.swap_remove(position));
         (self.census).count(slot, run.template.profile.as_ref(), &[Exists], -1);
         self.outlook_revision += 1;
+        // Its room counted as taken for good.
+        self.fleet_revision += u64::from(run.template.job.job_type() == JobType::System);
     }
 
     /// Enters a run in its queue's books, with a `sign` of 1, or takes it out, with -1.

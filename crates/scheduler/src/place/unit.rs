@@ -92,11 +92,7 @@ impl Unit {
 
     /// A quick test that never says no wrongly.
     pub(crate) fn is_within_free_room(&self, ledger: &Ledger) -> bool {
-        let stops = ledger
-            .queues
-            .job(&self.account.key)
-            .is_some_and(|it| it.runs > 0);
-        stops
+        ledger.queues.has_runs(&self.account.key)
             || self
                 .parts
                 .iter()
@@ -105,10 +101,7 @@ impl Unit {
 
     /// Where it fits as things are, but for its job's stopping runs; or how many of its copies do.
     pub(crate) fn fit_now(&self, ledger: &mut Ledger) -> Result<(Vec<Slot>, Layout), u32> {
-        let has_runs = ledger
-            .queues
-            .job(&self.account.key)
-            .is_some_and(|it| it.runs > 0);
+        let has_runs = ledger.queues.has_runs(&self.account.key);
         let is_gone = |run: &Run| run.is_stopping() && run.account.key == self.account.key;
         let mut most = 0;
         for domain in self.domains(ledger) {

@@ -67,8 +67,18 @@ impl Planner {
     ///
     /// `seed` must never be used twice in one cluster, because the ids of allocations are drawn from it.
     pub fn new(state: Arc<State>, term: u64, seed: [u8; 32]) -> Self {
+        let mut planner = Self::of_what_runs(&state, term, seed);
+        let evals = state.evaluations().by_age(..);
+        for eval in evals.filter(|eval| eval.status.is_open()) {
+            planner.schedule(eval);
+        }
+        planner
+    }
+
+    /// With guests charged as their last checkpoints say, and nothing waiting.
+    pub(crate) fn of_what_runs(state: &Arc<State>, term: u64, seed: [u8; 32]) -> Self {
         let mut planner = Self {
-            ledger: Ledger::of(&state),
+            ledger: Ledger::of(state),
             dice: Dice::new(seed),
             epoch: Epoch { term, number: 0 }.max(state.epoch().next()),
             in_flight: VecDeque::new(),
@@ -85,13 +95,6 @@ impl Planner {
         };
         for (pool, _) in state.checkpoints() {
             planner.find_or_add_pool(pool);
-        }
-        for eval in state
-            .evaluations()
-            .by_age(..)
-            .filter(|eval| eval.status.is_open())
-        {
-            planner.schedule(eval);
         }
         planner
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use muster_model::allocation::Allocation;
+use muster_model::allocation::{Allocation, StopReason};
 use muster_model::evaluation::EvalStatus;
 use muster_model::id::{JobKey, NodeId};
-use muster_state::{Change, Delta, JobRecord, Plan, Refusal, Stale, State, Step};
+use muster_state::{Change, Delta, JobRecord, Plan, Refusal, Stale, State, Step, Stop};
 
 use super::{PENALTY_PLANS, Planner};
 
@@ -157,6 +157,11 @@ impl Planner {
     }
 
     fn undo(&mut self, step: &Step) {
+        // No waiting job would ask for these again.
+        let is_chore = |it: &Stop| matches!(it.reason, StopReason::OverQuota | StopReason::Revoked);
+        if step.stops.iter().any(is_chore) {
+            self.chores.start_over();
+        }
         for row in step.starts.iter().flat_map(|starts| &starts.rows) {
             self.ledger.release(row.node, row.id);
             self.room_freed(row.node);

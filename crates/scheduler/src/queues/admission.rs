@@ -19,6 +19,12 @@ pub(crate) enum Rule {
     Revocable,
 }
 
+impl Rule {
+    pub(crate) fn counts_jobs(&self) -> bool {
+        matches!(self, Self::Applications | Self::HolderApplications(_))
+    }
+}
+
 /// A rule that some work would break.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Refusal {
@@ -47,9 +53,9 @@ impl Refusal {
     }
 
     pub(crate) fn show(&self, amount: i128, queues: &Queues) -> String {
-        match self.rule {
-            Rule::Applications | Rule::HolderApplications(_) => amount.to_string(),
-            _ => queues.names.show(self.measure, amount),
+        match self.rule.counts_jobs() {
+            true => amount.to_string(),
+            false => queues.names.show(self.measure, amount),
         }
     }
 
@@ -103,9 +109,7 @@ impl Queues {
     pub(crate) fn allowance(&self, account: &Account, size: &Amounts) -> i128 {
         let mut copies = i128::MAX;
         self.each_bound(account, size, |bound| {
-            let counts_jobs =
-                matches!(bound.rule, Rule::Applications | Rule::HolderApplications(_));
-            if !bound.is_shared(account.leaf) && (!counts_jobs || bound.excess() > 0) {
+            if !bound.is_shared(account.leaf) && (!bound.rule.counts_jobs() || bound.excess() > 0) {
                 copies = copies.min((bound.limit - bound.used).max(0) / bound.asked);
             }
         });
@@ -116,7 +120,7 @@ impl Queues {
     pub(crate) fn headroom(&self, account: &Account, size: &Amounts) -> i128 {
         let mut copies = i128::MAX;
         self.each_bound(account, size, |bound| {
-            if !matches!(bound.rule, Rule::Applications | Rule::HolderApplications(_)) {
+            if !bound.rule.counts_jobs() {
                 copies = copies.min((bound.limit - bound.used).max(0) / bound.asked);
             }
         });
@@ -151,13 +155,12 @@ impl Queues {
         if !self.config.has_tree {
             return;
         }
-        let is_new = self
-            .job(account.application())
-            .is_none_or(|book| book.runs == 0);
+        let counted_in = (self.job(account.application())).and_then(|it| it.counted_in.as_ref());
+        let is_new = counted_in.is_none_or(|it| it.leaf != account.leaf);
         let mut bound = |rule: &Rule, queue, measure, limit, used| {
-            let asked = match rule {
-                Rule::Applications | Rule::HolderApplications(_) => is_new.into(),
-                _ => need[measure],
+            let asked = match rule.counts_jobs() {
+                true => is_new.into(),
+                false => need[measure],
             };
             if asked > 0 {
                 let rule = rule.clone();

@@ -96,6 +96,10 @@ impl Queues {
         self.jobs.get(key)
     }
 
+    pub(crate) fn has_runs(&self, key: &JobKey) -> bool {
+        self.job(key).is_some_and(|book| book.runs > 0)
+    }
+
     pub(crate) fn account(&mut self, template: &Template) -> Arc<Account> {
         let known = self.jobs.get(&template.key).map(|book| &book.accounts);
         if let Some(account) = (known.into_iter().flatten().rev()).find(|it| it.is_for(template)) {
@@ -157,6 +161,12 @@ impl Queues {
         {
             book.members.swap_remove(position);
         }
+        // A job that has moved counts in its new queue, though runs of its may still be stopping in the old.
+        let left = book.counted_in.take_if(|old| {
+            sign > 0
+                && old.leaf != account.leaf
+                && old.job.job_modify_index() < account.job.job_modify_index()
+        });
         let application = match (book.runs, &book.counted_in) {
             (0, _) => book.counted_in.take(),
             (_, None) => Some(book.counted_in.insert(account.clone()).clone()),
@@ -164,6 +174,9 @@ impl Queues {
         };
         if book.runs == 0 && book.pending.is_none() {
             self.jobs.remove(key);
+        }
+        if let Some(old) = left {
+            self.tally(&old, |tally| tally.applications -= 1);
         }
         application
     }

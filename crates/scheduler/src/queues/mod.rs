@@ -33,6 +33,7 @@ pub(crate) type QueueId = usize;
 const QUEUES_PER_TURN: usize = 8;
 /// Leaves that rules created and that have no work are forgotten once there are this many.
 const MAX_IDLE_CREATED: usize = 10_000;
+const OWN_WORK: &str = "@own@";
 
 pub(crate) struct Queue {
     pub(crate) path: QueuePath,
@@ -192,10 +193,24 @@ impl Queues {
         }
         let nearest = path.lineage().find_map(|name| self.ids[position].get(name));
         let has_place = nearest.is_some_and(|id| self[*id].config.is_parent);
-        if membership.created && has_place && known.is_none() {
-            return self.find_or_add(position, path);
+        match nearest.copied().filter(|_| membership.created) {
+            Some(_) if has_place && known.is_none() => self.find_or_add(position, path),
+            // Rules let one job name a queue and another a child of it. Neither may escape the limits above.
+            Some(id) if self[id].created => self.leaf_within(id),
+            _ => self.find_or_add(position, &QueuePath::recovery()),
         }
-        self.find_or_add(position, &QueuePath::recovery())
+    }
+
+    /// The queue itself, or where a parent keeps the work that names it.
+    fn leaf_within(&mut self, mut id: QueueId) -> QueueId {
+        while self[id].config.is_parent {
+            let own = self[id].path.child(OWN_WORK);
+            id = self.find_or_add(
+                self[id].partition,
+                &own.unwrap_or_else(|_| QueuePath::recovery()),
+            );
+        }
+        id
     }
 
     fn find_or_add(&mut self, position: usize, path: &QueuePath) -> QueueId {

@@ -138,3 +138,44 @@ fn one_freed_slot_writes_one_plan_however_many_jobs_wait() {
         49
     );
 }
+
+#[test]
+fn a_revocation_that_was_refused_is_made_again() {
+    let mut cluster = cluster(
+        512,
+        &["node n1 cpu=200", "job owner cpu=200", "slack n1 200"],
+    );
+    cluster
+        .say("job scavenger type=batch revocable=true")
+        .unwrap();
+    cluster.settle();
+    cluster.say("slack n1 0").unwrap();
+    assert!(cluster.plan());
+    cluster.say("job scavenger count=2").unwrap();
+    cluster.settle();
+    assert_eq!(cluster.refused_plans, 1);
+    let wanted = cluster
+        .allocations()
+        .into_iter()
+        .filter(|it| it.is_wanted());
+    assert_eq!(wanted.count(), 1);
+}
+
+#[test]
+fn reserved_room_is_no_room_to_overflow_into() {
+    let mut cluster = cluster(
+        512,
+        &["node n1 cpu=200", "partition hpc", "job busy type=batch"],
+    );
+    let sweep =
+        "job sweep type=batch node_pool=hpc job.overflow.pool=default job.overflow.after=5m";
+    cluster.say(sweep).unwrap();
+    cluster.settle();
+    let mut queued = cluster.allocations();
+    queued.retain(|it| it.key().id() == "sweep");
+    let units = [queued];
+    assert_eq!(cluster.planner.has_room_to_overflow(&units), [true]);
+    cluster.say("job train type=batch gang count=2").unwrap();
+    cluster.settle();
+    assert_eq!(cluster.planner.has_room_to_overflow(&units), [false]);
+}

@@ -58,6 +58,8 @@ fn launch_deadline(state: &State, allocation: &Allocation) -> Option<Timestamp> 
     let (queues, origin) = (state.queues(), allocation.origin());
     let applies = queues.has_tree || allocation.template.roster.is_some();
     (applies && allocation.is_wanted() && allocation.progress().began.is_none()).then_some(())?;
+    // It waits only for the rest of its gang, who have deadlines of their own.
+    (!(allocation.awaits_gang() && allocation.progress().prepared)).then_some(())?;
     // A batch system's own queue may be of any length.
     state.stand_in(allocation.node()).is_none().then_some(())?;
     let awaited = origin.previous.iter().chain(&origin.waits_for);

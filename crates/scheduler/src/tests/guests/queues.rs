@@ -202,6 +202,22 @@ fn one_max_holds_across_jobs_and_guests_and_a_change_of_leader() {
 }
 
 #[test]
+fn a_dry_run_counts_what_guests_use_of_a_queue() {
+    let mut host = Host::new("{name: a, resources: {max: {vcore: 2}}}");
+    host.cluster.say("node own").unwrap();
+    let app = host.app("a");
+    host.node("n", "cpu=9");
+    host.add(app, 2, "cpu=1");
+    host.bind();
+    host.change_leader();
+    let plan = host.cluster.look("plan j type=batch queue=a").unwrap();
+    assert!(
+        plan.concat().contains("root.a has a max of 2 vcore"),
+        "{plan:?}"
+    );
+}
+
+#[test]
 fn nothing_is_placed_before_the_listing_is_complete() {
     let mut host = Host::new("");
     let app = host.app("default");
