@@ -1,7 +1,7 @@
 //! Jobs, nodes, allocations and the other things that muster keeps track of.
 //!
-//! Nothing here does I/O or reads a clock. Most of these types are stored in the log and in
-//! snapshots under their field names: a new field needs `#[serde(default)]`, and none may be renamed.
+//! Nothing here reads a clock, or any file but the host's time zones. Most of these types are stored in the
+//! log and in snapshots under their field names: a new field needs `#[serde(default)]`, and none may be renamed.
 
 pub mod acl;
 pub mod allocation;

@@ -16,9 +16,9 @@ use crate::time::{Span, Timestamp};
 use crate::word::words;
 use crate::{Index, SmallMap};
 
-/// The host network of ports that name none.
 /// The attribute that is `true` on a node whose HTTP port speaks TLS.
 pub const HTTPS_ATTRIBUTE: &str = "muster.https";
+/// The host network of ports that name none.
 pub const DEFAULT_HOST_NETWORK: &str = "default";
 /// Followed by a `network` block's mode, it names an attribute of the nodes that provide that mode.
 pub const NETWORK_ATTRIBUTE: &str = "muster.network.";

@@ -45,6 +45,9 @@ pub enum Command {
         job: JobKey,
         version: u64,
         only_from: Option<u64>,
+        /// `None` leaves the job in its queue.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        membership: Option<Arc<Membership>>,
     },
     MarkStable {
         job: JobKey,

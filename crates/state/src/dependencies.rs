@@ -42,7 +42,11 @@ impl State {
         let done = last_runs()
             .filter(|it| Some(it.job().version()) == version)
             .all(|it| it.is_wanted() && it.status() == ClientStatus::Complete);
-        if done && record.failure.is_none() {
+        // Deleting its evaluation ends a job with copies that were never placed.
+        let completed = |name| record.summary.get(name).map_or(0, |it| it.complete);
+        let has_run = record.job().job_type().is_system()
+            || (record.job().groups.iter()).all(|it| completed(it.name()) >= it.count());
+        if done && has_run && record.failure.is_none() {
             Fate::Succeeded
         } else {
             Fate::Failed("failed")

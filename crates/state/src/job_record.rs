@@ -221,6 +221,11 @@ impl JobRecord {
             .find(|version| version.tag.as_ref().is_some_and(|tag| tag.name == name))
     }
 
+    /// A tag keeps the whole job from being collected.
+    pub fn has_tag(&self) -> bool {
+        self.versions.iter().any(|version| version.tag.is_some())
+    }
+
     /// The job that this one was launched or dispatched from.
     pub fn parent(&self) -> Option<JobKey> {
         let id = self.job().parent_id();
@@ -286,6 +291,10 @@ impl JobRecord {
             stable_kept |= version.stable;
             keep
         });
+        let is_known = |name: &str| self.versions.iter().any(|it| it.job.group(name).is_some());
+        let is_active = |it: &Counts| it.starting + it.running + it.unknown > 0;
+        (self.summary).retain(|name, counts| is_active(counts) || is_known(name));
+        self.scaling_events.retain(|name, _| is_known(name));
         (self.modify_index, self.summary_index, self.fence) = (index, index, index);
     }
 }

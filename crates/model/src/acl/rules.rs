@@ -50,7 +50,7 @@ pub fn held<'a, A: Action + 'a>(
 }
 
 /// How much of `name` the pattern's stars stand for, if it matches.
-fn starred_bytes(pattern: &str, name: &str) -> Option<usize> {
+pub(crate) fn starred_bytes(pattern: &str, name: &str) -> Option<usize> {
     let mut pieces = pattern.split('*');
     let mut rest = name.strip_prefix(pieces.next()?)?;
     match pieces.next_back() {

@@ -25,7 +25,7 @@ words! {
 }
 
 impl ClientStatus {
-    /// An allocation is charged to its node until this is true, and it never becomes false again.
+    /// It never becomes false again. An orphan stays charged all the same: see `Allocation::is_charged`.
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Complete | Self::Failed | Self::Lost)
     }

@@ -247,7 +247,7 @@ impl Network {
     fn canonicalize(&mut self) {
         self.fill_defaults();
         for port in self.static_ports.iter_mut().chain(&mut self.dynamic_ports) {
-            or_text(&mut port.host_network, "default");
+            or_text(&mut port.host_network, crate::node::DEFAULT_HOST_NETWORK);
         }
     }
 }

@@ -124,6 +124,7 @@ impl Job {
             modify_index: None,
             job_modify_index: None,
             version_tag: None,
+            idempotency_token: None,
             ..self.clone()
         };
         child.canonicalize();

@@ -177,18 +177,7 @@ impl Job {
 
 /// Whether a datacenter's name fits a pattern in which `*` stands for any text.
 pub fn matches_glob(pattern: &str, text: &str) -> bool {
-    let Some((first, rest)) = pattern.split_once('*') else {
-        return pattern == text;
-    };
-    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-    text.strip_prefix(first)
-        .and_then(|text| text.strip_suffix(last))
-        .and_then(|text| {
-            middle
-                .split('*')
-                .try_fold(text, |text, part| Some(text.split_once(part)?.1))
-        })
-        .is_some()
+    crate::acl::starred_bytes(pattern, text).is_some()
 }
 
 impl Parameterized {

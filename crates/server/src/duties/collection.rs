@@ -10,10 +10,9 @@ use muster_model::job::JobType;
 use muster_model::node::{Node, NodeStatus};
 use muster_model::time::{Span, Timestamp};
 use muster_state::{AccessCommand, Collection, Command, JobRecord, JobStatus, State};
-use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::Tools;
+use super::{Tools, aside};
 use crate::config;
 use crate::store::{Store, WriteError, now};
 
@@ -83,8 +82,8 @@ pub(super) async fn run(Tools { store, config, .. }: Tools) {
 
 pub(crate) async fn collect(store: &Store, cutoffs: Cutoffs) -> Result<(), WriteError> {
     let state = store.state();
-    let chosen = spawn_blocking(move || choose(&state, &cutoffs)).await;
-    for piece in in_pieces(&chosen.map_err(|_| WriteError::NoLeader)?) {
+    let chosen = aside(move || choose(&state, &cutoffs)).await;
+    for piece in in_pieces(&chosen.ok_or(WriteError::NoLeader)?) {
         store.write(Command::Collect(Box::new(piece))).await?;
     }
     collect_tokens(store, cutoffs.tokens.min(now())).await
@@ -191,10 +190,7 @@ fn job_may_go(state: &State, cutoffs: &Cutoffs, record: &JobRecord) -> bool {
     record.status == JobStatus::Dead
         && (job.is_stopped() || job.job_type().is_batch())
         && job.submit_time() <= cutoffs.jobs
-        && record
-            .versions()
-            .iter()
-            .all(|version| version.tag.is_none())
+        && !record.has_tag()
         && state
             .evaluations()
             .of_job(key)

@@ -23,7 +23,7 @@ pub(crate) struct Inquiries {
     /// That of the last planner that there was.
     courier: Mutex<Option<Courier>>,
     places: Semaphore,
-    turn: tokio::sync::Mutex<()>,
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Default for Inquiries {
@@ -31,7 +31,7 @@ impl Default for Inquiries {
         Self {
             courier: Mutex::default(),
             places: Semaphore::new(MAX_WAITING),
-            turn: tokio::sync::Mutex::default(),
+            turn: Arc::default(),
         }
     }
 }
@@ -53,12 +53,35 @@ impl Inquiries {
         question: impl FnOnce(&mut Planner) -> T + Send + 'static,
     ) -> Result<T, Unanswered> {
         let _place = self.places.try_acquire().map_err(|_| Unanswered::TooMany)?;
-        let (_turn, (reply, answer)) = (self.turn.lock().await, oneshot::channel());
-        let question: Question = Box::new(move |planner| drop(reply.send(question(planner))));
+        let (turn, (reply, answer)) = (self.turn.clone().lock_owned().await, oneshot::channel());
+        // The turn goes with the question, which stays with the planner even if its asker hangs up.
+        let question: Question = Box::new(move |planner| {
+            drop(reply.send(question(planner)));
+            drop(turn);
+        });
         match &*self.courier.locked() {
             Some(courier) => courier(question),
             None => return Err(Unanswered::NoPlanner),
         }
         answer.await.map_err(|_| Unanswered::NoPlanner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_abandoned_question_keeps_its_turn() {
+        let (inquiries, (sender, delivered)) = (Inquiries::default(), std::sync::mpsc::channel());
+        inquiries.send_by(move |question| sender.send(question).unwrap());
+        for _ in 0..2 {
+            for _ in 0..3 {
+                assert!(inquiries.ask(|_| ()).now_or_never().is_none());
+            }
+            assert_eq!(delivered.try_iter().count(), 1);
+        }
     }
 }

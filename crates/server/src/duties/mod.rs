@@ -180,3 +180,14 @@ async fn first_panic(duties: &mut JoinSet<()>) -> Option<JoinError> {
         }
     }
 }
+
+/// Runs a duty's long work on a thread of its own. A panic there is the duty's; `None` means that the
+/// process is ending.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let ended = tokio::task::spawn_blocking(work).await;
+    match ended.map_err(JoinError::try_into_panic) {
+        Ok(value) => Some(value),
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => None,
+    }
+}

@@ -7,8 +7,8 @@ use std::time::Duration;
 use muster_scheduler::Planner;
 use muster_state::Command;
 
-use super::Tools;
 use super::inquiries::Question;
+use super::{Tools, aside};
 use crate::store::{Batch, Store, now};
 
 /// Delayed evaluations follow the wall clock, which may be set while the thread sleeps.
@@ -43,16 +43,12 @@ pub(super) async fn run(
     let courier = sender.clone();
     inquiries.send_by(move |question| drop(courier.send(Message::Question(question))));
     let state = store.follow(move |batch| sender.send(Message::Applied(batch.clone())).is_ok());
-    let thread = tokio::task::spawn_blocking(move || {
+    aside(move || {
         let planner = Planner::new(state, term, rand::random());
         planning.cancel();
         plan(planner, &store, &messages)
-    });
-    if let Err(error) = thread.await
-        && let Ok(panic) = error.try_into_panic()
-    {
-        std::panic::resume_unwind(panic);
-    }
+    })
+    .await;
 }
 
 fn plan(mut planner: Planner, store: &Store, messages: &Receiver<Message>) {

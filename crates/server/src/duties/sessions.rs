@@ -1,5 +1,6 @@
 //! The server's end of each node's connection.
 
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use muster_model::node::{Fingerprint, NodeStatus, SecretHash};
 use muster_state::Command;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Tools;
@@ -28,6 +29,8 @@ use crate::locking::Lock;
 use crate::store::{Topic, Watch, WriteError};
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a connection is kept beyond a missed heartbeat. A machine that is switched off closes nothing.
+const MAX_SILENCE: Duration = Duration::from_mins(10);
 /// A node with this many messages of reports outstanding is not read until one commits.
 const MAX_UNCOMMITTED: usize = 16;
 
@@ -79,6 +82,8 @@ enum End {
     Refused(String),
     #[error("it did not register")]
     Unregistered,
+    #[error("it fell silent")]
+    Silent,
     #[error("the log is not taking writes")]
     NoLeader,
 }
@@ -152,6 +157,7 @@ struct Session<'a> {
     orders: Orders,
     watch: Watch,
     lookups: Lookups,
+    heartbeat_due: Instant,
     /// Each yields its sequence number once its reports are durable.
     uncommitted: FuturesOrdered<BoxFuture<'static, Option<u64>>>,
 }
@@ -167,6 +173,7 @@ impl<'a> Session<'a> {
             orders: Orders::new(node),
             watch: shared.tools.store.watch([Topic::Orders(node)]),
             lookups: Lookups::new(node, &shared.tools.store),
+            heartbeat_due: Instant::now(),
             uncommitted: FuturesOrdered::new(),
         }
     }
@@ -178,12 +185,20 @@ impl<'a> Session<'a> {
     async fn run(&mut self) -> Result<(), End> {
         self.push().await?;
         let mut reconciled = Instant::now();
+        let mut look_again = pin!(sleep_until((self.heartbeat_due + MAX_SILENCE).into()));
         loop {
             let has_room = self.uncommitted.len() < MAX_UNCOMMITTED;
             tokio::select! {
                 message = self.link.receiver.receive(), if has_room => {
                     self.handle(message?).await?;
                     self.reconcile_if_due(&mut reconciled).await?;
+                }
+                () = &mut look_again => {
+                    let limit: tokio::time::Instant = (self.heartbeat_due + MAX_SILENCE).into();
+                    if limit <= look_again.deadline() {
+                        return Err(End::Silent);
+                    }
+                    look_again.as_mut().reset(limit);
                 }
                 () = self.watch.changed() => self.push().await?,
                 () = self.lookups.changed() => self.answer_lookups().await?,
@@ -266,6 +281,7 @@ impl<'a> Session<'a> {
             return Err(End::Refused(reason));
         }
         let ttl = self.shared.monitor.heard(self.node());
+        self.heartbeat_due = Instant::now() + ttl;
         match known {
             Some(node)
                 if node.status == NodeStatus::Ready && node.fingerprint == self.fingerprint =>

@@ -7,10 +7,9 @@ use futures::future::join_all;
 use muster_scheduler::upkeep;
 use muster_state::{Change, Delta};
 use tokio::sync::Notify;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::Tools;
+use super::{Tools, aside};
 use crate::store::{Topic, now};
 
 /// A look takes in every node and deployment, so a busy cluster gets no more than one in this time.
@@ -34,7 +33,7 @@ pub(super) async fn time_out(Tools { store, .. }: Tools) {
     loop {
         let state = store.state();
         let settings = state.queues().settings;
-        let Ok(due) = spawn_blocking(move || upkeep::overdue(&state, now())).await else {
+        let Some(due) = aside(move || upkeep::overdue(&state, now())).await else {
             return;
         };
         join_all(due.commands.into_iter().map(|command| store.write(command))).await;
@@ -65,7 +64,7 @@ pub(super) async fn run(Tools { store, .. }: Tools) {
             let began = Instant::now();
             (upkeep::due(&state, now()), began.elapsed())
         };
-        let Ok((due, took)) = spawn_blocking(look).await else {
+        let Some((due, took)) = aside(look).await else {
             return;
         };
         // A refusal means that the state has moved on, and the next look sees where to.

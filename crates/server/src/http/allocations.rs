@@ -93,7 +93,10 @@ pub(super) async fn list(call: Call) -> Result<Response> {
     let view = move |state: &State, allocation: &Allocation| {
         let stub = match task_states {
             true => stub(state, allocation),
-            false => AllocationStub::without_task_states(allocation, node_name(state, allocation)),
+            false => AllocationStub {
+                batch_job: batch_job(state, allocation),
+                ..AllocationStub::without_task_states(allocation, node_name(state, allocation))
+            },
         };
         if resources {
             stub.with_resources(allocation)

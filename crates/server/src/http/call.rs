@@ -289,12 +289,16 @@ impl Call {
                 watch.changed().await;
             }
         };
-        Ok(tokio::select! {
+        let reading = tokio::select! {
             biased;
             reading = news => reading,
             () = tokio::time::sleep(wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT)) => look(),
             () = self.api.stopping.cancelled() => look(),
-        })
+        };
+        if self.caller().is_authenticated() {
+            self.require_still(&reading.state, Rule::Token)?;
+        }
+        Ok(reading)
     }
 
     pub(super) fn style(&self) -> Style {

@@ -127,6 +127,15 @@ impl Call {
         Ok(self.caller().check(&self.state(), self.namespace(), rule)?)
     }
 
+    /// For after a wait, which the token or its policies may not have outlasted.
+    pub(super) fn require_still(&self, state: &State, rule: Rule) -> Result<()> {
+        if self.pass.secret.is_none() {
+            return Ok(());
+        }
+        let mut pass = self.pass.clone();
+        Ok(pass.renew(state).check(state, self.namespace(), rule)?)
+    }
+
     pub(super) fn may(&self, rule: Rule) -> bool {
         self.pass.secret.is_none() || self.caller().may(&self.state(), self.namespace(), rule)
     }

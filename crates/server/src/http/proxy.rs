@@ -81,10 +81,14 @@ pub(super) async fn action(mut call: Call) -> Result<Response> {
 async fn to_home(mut call: Call, id: AllocId, capability: Capability) -> Result<Response> {
     let rule = Rule::Allocation(id, capability);
     let node = home_of(&call, id)?;
-    if capability == Capability::AllocExec && !is_isolated(&call, id) {
-        call.require(Rule::Allocation(id, Capability::AllocNodeExec))?;
-    }
-    if let Some(lapse) = call.lapse(move |it: &Caller, state: &State| it.may(state, "", rule)) {
+    let on_node = (capability == Capability::AllocExec && !is_isolated(&call, id))
+        .then_some(Rule::Allocation(id, Capability::AllocNodeExec));
+    on_node.map_or(Ok(()), |rule| call.require(rule))?;
+    let holds = move |caller: &Caller, state: &State| {
+        let mut rules = [rule].into_iter().chain(on_node);
+        rules.all(|rule| caller.may(state, "", rule))
+    };
+    if let Some(lapse) = call.lapse(holds) {
         call.request().extensions_mut().insert(Until::new(lapse));
     }
     forward(call, node).await

@@ -223,11 +223,7 @@ pub(super) async fn runs(call: Call) -> Result<Response> {
         .filter(|it| !it.is_empty());
     let states = states.map(|word| RunState::from_word(word).ok_or_else(|| unknown(word)));
     let states = states.collect::<Result<Vec<_>>>()?;
-    let queue = call
-        .text("queue")
-        .map(QueuePath::parse)
-        .transpose()
-        .map_err(Error::bad_request)?;
+    let queue = call.text("queue").map(queue_named).transpose()?;
     let (job, node) = (
         call.text("job").map(str::to_owned),
         call.parsed::<NodeId>("node")?,
@@ -256,5 +252,6 @@ pub(super) async fn runs(call: Call) -> Result<Response> {
     let reading = call
         .read(Topic::Allocations, |state| state.indexes().allocations)
         .await?;
-    list::answer(&call, reading, rows, |_, it| run_report(it)).await
+    let token = |it: &Allocation| it.id().to_string();
+    list::answer_with_tokens(&call, reading, rows, |_, it| run_report(it), token).await
 }

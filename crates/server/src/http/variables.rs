@@ -68,6 +68,7 @@ async fn read(call: Call, path: &str) -> Result<Response> {
         found.map_or(state.indexes().variables, |it| it.modify_index)
     };
     let reading = call.read(Topic::Variables, index).await?;
+    call.require_still(&reading.state, Rule::Variable(path, VariableAction::Read))?;
     let variable = reading.found("variable", reading.state.variable(namespace, path))?;
     let opened = call.api.config.keyring.open(&reading.state, variable);
     Ok(call.answer(reading.index, &opened.map_err(Error::refused)?))

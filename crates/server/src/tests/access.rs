@@ -455,8 +455,61 @@ async fn streams_end_with_their_right_and_nodes_see_no_token() {
     let token = cluster.grant("shell", rules).await;
     let session = cluster.open(&token, &exec, &Value::Null).await;
     assert!(!session.headers().contains_key("location"));
-    cluster.policy("shell", "").await;
+    let rules = r#"namespace "default" { capabilities = ["alloc-exec"] }"#;
+    cluster.policy("shell", rules).await;
     whole(session).await;
+}
+
+#[tokio::test]
+async fn a_blocking_query_does_not_outlast_its_token() {
+    let cluster = Guarded::start().await;
+    let rules = r#"namespace "default" {
+        policy = "read"
+        variables {
+          path "db" { capabilities = ["read"] }
+        }
+    }"#;
+    let (revoked, narrowed) = (
+        cluster.grant("a", rules).await,
+        cluster.grant("b", rules).await,
+    );
+    let put = async |value| {
+        cluster
+            .admin("PUT var/db", json!({"Items": {"key": value}}))
+            .await
+    };
+    let index = put("old").await["ModifyIndex"].clone();
+    let (variable, jobs) = (
+        format!("GET var/db?index={index}"),
+        format!("GET jobs?index={index}"),
+    );
+    let changes = async {
+        cluster.revoke(&revoked).await;
+        cluster.policy("b", "").await;
+        put("new").await;
+        cluster.admin("PUT jobs", json!({"Job": job("j")})).await;
+    };
+    let (first, second, third, ()) = tokio::join!(
+        biased;
+        cluster.status(&revoked, &variable),
+        cluster.status(&revoked, &jobs),
+        cluster.status(&narrowed, &variable),
+        changes
+    );
+    assert_eq!([first, second, third], [403; 3]);
+}
+
+#[tokio::test]
+async fn runs_are_paged() {
+    let cluster = Guarded::start().await;
+    let mut node = cluster.dial(false).await;
+    for name in ["a", "b"] {
+        cluster.place(&mut node, "default", name).await;
+    }
+    let first = cluster.ask(ROOT, "GET runs?per_page=1", Value::Null).await;
+    let token = first.header("x-nomad-nexttoken").unwrap();
+    let request = format!("GET runs?per_page=1&next_token={token}");
+    assert_eq!(ids(&cluster.admin(&request, Value::Null).await), [token]);
 }
 
 #[tokio::test]

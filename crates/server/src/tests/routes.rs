@@ -338,6 +338,95 @@ async fn a_repeated_dispatch_finds_its_child() {
 }
 
 #[tokio::test]
+async fn a_periodic_job_that_was_dispatched_with_a_token_launches_more_than_once() {
+    let (server, _directory) = server().await;
+    let every_second = json!({"Spec": "* * * * * * *"});
+    server
+        .register(with(parent("p"), "Periodic", every_second))
+        .await;
+    server
+        .put("/v1/job/p/dispatch?idempotency_token=a", json!({}))
+        .await;
+    until(async || ids(&server.get("/v1/jobs?prefix=p/dispatch-").await).len() > 2).await;
+}
+
+#[tokio::test]
+async fn kept_counts_are_held_to_the_limit_too() {
+    let (server, _directory) = server().await;
+    let with_counts = |counts: [u32; 2]| {
+        let group = |at: usize| {
+            let group = with(job("j")["TaskGroups"][0].take(), "Count", counts[at].into());
+            with(group, "Name", format!("g{at}").into())
+        };
+        with(job("j"), "TaskGroups", json!([group(0), group(1)]))
+    };
+    let mut first = with_counts([50_000, 0]);
+    first["TaskGroups"].as_array_mut().unwrap().pop();
+    server.register(first).await;
+    let request = json!({"Job": with_counts([0, 50_000]), "PreserveCounts": true});
+    let answer = server.send("PUT", "/v1/jobs", request).await;
+    assert!(
+        answer.status == 500 && answer.text.contains("50000"),
+        "{}",
+        answer.text
+    );
+}
+
+#[tokio::test]
+async fn a_revert_takes_a_job_back_to_the_queue_that_it_named() {
+    let (server, _directory) = server().await;
+    let file =
+        "partitions: [{name: default, queues: [{name: root, queues: [{name: a}, {name: b}]}]}]";
+    server
+        .put("/v1/queues/config", json!({"Source": file}))
+        .await;
+    for queue in ["a", "b"] {
+        server.register(with(job("j"), "Queue", queue.into())).await;
+    }
+    server
+        .put("/v1/job/j/revert", json!({"JobID": "j", "JobVersion": 0}))
+        .await;
+    assert_eq!(server.get("/v1/job/j/why").await["Queue"], "root.a");
+}
+
+#[tokio::test]
+async fn a_job_whose_evaluation_was_deleted_has_not_succeeded() {
+    let (server, _directory) = server().await;
+    let pause = json!({"PauseEvalBroker": true, "SchedulerAlgorithm": "binpack"});
+    server
+        .put("/v1/operator/scheduler/configuration", pause)
+        .await;
+    let eval = server.register(job("first")).await["EvalID"].take();
+    server
+        .send("DELETE", "/v1/evaluations", json!({"EvalIDs": [eval]}))
+        .await
+        .json();
+    let answer = server
+        .register(with(job("second"), "After", json!(["first"])))
+        .await;
+    assert!(
+        answer["Warnings"].to_string().contains("failed"),
+        "{answer}"
+    );
+}
+
+#[tokio::test]
+async fn a_summary_forgets_the_groups_of_versions_that_are_gone() {
+    let (server, _directory) = server().await;
+    for release in 0..20 {
+        let mut job = parent("j");
+        job["TaskGroups"][0]["Name"] = format!("web-{release}").into();
+        server.register(job).await;
+    }
+    let versions = server.get("/v1/job/j/versions").await["Versions"].take();
+    let summary = server.get("/v1/job/j/summary").await["Summary"].take();
+    assert_eq!(
+        summary.as_object().unwrap().len(),
+        versions.as_array().unwrap().len()
+    );
+}
+
+#[tokio::test]
 async fn a_periodic_job_launches_by_itself() {
     let (server, _directory) = server().await;
     server

@@ -206,6 +206,7 @@ impl Users {
                 job,
                 version: clock.below(3) as u64,
                 only_from: None,
+                membership: None,
             },
             3..=5 => Command::SetDrain(DrainRequest {
                 node: node?,

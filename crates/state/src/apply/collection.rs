@@ -4,7 +4,7 @@ use muster_model::id::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
 use muster_model::node::NodeStatus;
 
 use super::Transaction;
-use crate::{Change, Collection, Delta, JobStatus};
+use crate::{Change, Collection, Delta, JobRecord, JobStatus};
 
 impl Transaction<'_> {
     pub(super) fn collect(&mut self, collection: &Collection) {
@@ -29,9 +29,8 @@ impl Transaction<'_> {
 
     fn collect_job(&mut self, key: &JobKey) {
         let state = &*self.state;
-        if state
-            .job(key)
-            .is_some_and(|record| record.status != JobStatus::Dead)
+        let stays = |record: &JobRecord| record.status != JobStatus::Dead || record.has_tag();
+        if state.job(key).is_some_and(|record| stays(record))
             || state.evaluations.open_of_job(key).next().is_some()
             || state
                 .allocations

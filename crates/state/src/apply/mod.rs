@@ -56,7 +56,8 @@ impl Transaction<'_> {
                 job,
                 version,
                 only_from,
-            } => self.revert_job(&job, version, only_from)?,
+                membership,
+            } => self.revert_job(&job, version, only_from, membership)?,
             Command::MarkStable {
                 job,
                 version,

@@ -1,7 +1,10 @@
 //! Going back to a job's earlier versions, and labelling them.
 
+use std::sync::Arc;
+
 use muster_model::evaluation::Trigger;
 use muster_model::id::JobKey;
+use muster_model::queue::Membership;
 
 use super::{Transaction, not_found};
 use crate::{JobVersion, Refusal, Tag};
@@ -15,6 +18,7 @@ impl Transaction<'_> {
         key: &JobKey,
         number: u64,
         only_from: Option<u64>,
+        membership: Option<Arc<Membership>>,
     ) -> Result<(), Refusal> {
         let record = self.job(key)?;
         let current = record.job().version();
@@ -31,6 +35,9 @@ impl Transaction<'_> {
             .ok_or_else(|| missing_version(key, number))?;
         self.check_home(&version.job)?;
         let record = self.add_version(key, version.job.clone(), version.source.clone());
+        if let Some((membership, record)) = membership.zip(self.job_mut(key)) {
+            record.membership = membership;
+        }
         self.answer_with(&record);
         if !record.is_parent() {
             self.evaluate(&record.key, record.job(), Trigger::JobRegister, |_| ());

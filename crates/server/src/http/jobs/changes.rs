@@ -10,6 +10,7 @@ use muster_api::view::{
 use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::job::Job;
+use muster_model::queue::Membership;
 use muster_state::{Command, Outcome, Refusal, Registration, Scaling, Source};
 
 use super::admission::{self, Admitted};
@@ -52,10 +53,19 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
         mut warnings,
         membership,
     } = admission::admit(&call, request.job, named, Capability::RegisterJob)?;
-    if request.preserve_resources
+    if (request.preserve_resources || request.preserve_counts)
         && let Some(record) = call.state().job(&job.key())
     {
-        keep_resources(&mut job, record.job());
+        if request.preserve_resources {
+            keep_resources(&mut job, record.job());
+        }
+        // What is stored has to pass too. As in Nomad, a kept count may lie outside `scaling`.
+        let mut stored = job.clone();
+        for group in stored.groups.iter_mut().filter(|_| request.preserve_counts) {
+            let old = record.job().group(group.name());
+            (group.count, group.scaling) = (old.map_or(group.count, |it| it.count), None);
+        }
+        admission::admit(&call, Some(stored), named, Capability::RegisterJob)?;
     }
     let limit = call.api.config.jobs.max_source_bytes;
     let source = request
@@ -221,27 +231,36 @@ pub(super) async fn revert(mut call: Call, job: JobKey) -> Result<Response> {
     check_id(&job, &request.job_id)?;
     admission::check_open(&call)?;
     let (version, only_from) = (request.job_version, request.enforce_prior_version);
-    if let Some(earlier) = call
-        .state()
-        .job(&job)
-        .and_then(|record| record.version(version))
-    {
-        // The namespace's rules or the cluster's limits may have changed since.
-        admission::admit(
-            &call,
-            Some(Job::clone(&earlier.job)),
-            None,
-            Capability::RevertJob,
-        )?;
-    }
+    let membership = readmit(&call, &job, version)?;
     let outcome = call
         .write(Command::RevertJob {
             job,
             version,
             only_from,
+            membership,
         })
         .await?;
     Ok(respond(&call, &outcome, String::new()))
+}
+
+/// The namespace's rules or the cluster's limits may have changed since an earlier version was admitted.
+/// Gives the job's new membership, if that version asks for another place than the present one does.
+fn readmit(call: &Call, job: &JobKey, version: u64) -> Result<Option<Arc<Membership>>> {
+    let Some(record) = call.state().job(job).cloned() else {
+        return Ok(None);
+    };
+    let Some(earlier) = record.version(version).map(|it| &it.job) else {
+        return Ok(None);
+    };
+    let admitted = admission::admit(call, Some(Job::clone(earlier)), None, Capability::RevertJob)?;
+    let moves = earlier.requested_queue() != record.job().requested_queue()
+        || earlier.pool() != record.job().pool();
+    Ok(moves.then(|| {
+        Arc::new(Membership {
+            submitter: record.membership.submitter.clone(),
+            ..Membership::clone(&admitted.membership)
+        })
+    }))
 }
 
 pub(super) async fn mark_stable(mut call: Call, job: JobKey) -> Result<Response> {

@@ -87,7 +87,7 @@ fn status(state: &State, record: &JobRecord) -> Value {
         "Type": job.job_type().as_str(),
         "NodePool": job.pool(),
         "Datacenters": job.datacenters,
-        "Priority": job.priority(),
+        "Priority": record.priority(),
         "Version": job.version(),
         "SubmitTime": job.submit_time(),
         "ModifyIndex": record.modify_index,
