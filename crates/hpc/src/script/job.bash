@@ -31,6 +31,8 @@ reap() {
     kill -0 "$1" 2>/dev/null || [[ $'\n'`jobs -rp`$'\n' != *$'\n'$1$'\n'* ]] || return 0
     wait "$1" 2>/dev/null
     code=$?
+    # After two signals in quick succession, `wait` may also return early with no trap to show for it.
+    ((code > 128)) && kill -0 "$1" 2>/dev/null && continue
     [[ $interrupted ]] || return 0
   done
 }

@@ -159,6 +159,33 @@ fn flag(is_set: bool) -> String {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn a_hail_of_signals_never_makes_a_running_task_look_ended() {
+        let (functions, _) = include_str!("job.bash")
+            .split_once("\nsupervisors=()")
+            .unwrap();
+        let trial = r"
+            trap 'interrupted=1; kill -0 $$' TERM
+            while kill -TERM $$; do
+              for ((pause = RANDOM % 60; pause > 0; pause--)); do :; done
+              kill -TERM $$; sleep 0.002
+            done >/dev/null 2>&1 &
+            for ((run = 0; run < 200; run++)); do
+              spawn sleep 0.01
+              reap $!
+              kill -0 $! 2>/dev/null && echo alive
+            done
+            trap '' TERM
+            echo done";
+        let mut bash = std::process::Command::new("bash");
+        let output = bash
+            .arg("-c")
+            .arg([functions, trial].concat())
+            .output()
+            .unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), "done\n");
+    }
+
     /// The top of `job.bash` says why.
     #[test]
     fn what_runs_under_traps_substitutes_commands_only_with_backquotes() {
