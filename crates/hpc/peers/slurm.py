@@ -16,20 +16,22 @@ nodes, the default) is preempted by `urgent` (n3 and n4). There is no accounting
 limit is enforced. Started by root, it also runs jobs for other users.
 """
 
+import fcntl
 import os
 import pwd
-import random
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 NODES = ["n1", "n2", "n3", "n4"]  # n3 and n4 have two fake GPUs each
+PORTS = range(15000, 20000)  # below those of tasks and of outgoing connections
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 
 CONF = """\
@@ -91,17 +93,24 @@ def client(d: Path, *argv: str) -> str:
 
 
 def free_ports(addr: str, count: int) -> list[int]:
-    """Below the ephemeral range, so that no outgoing connection takes one first."""
+    """Handed out in turn, because a port that is free now may be one that another cluster is about to bind."""
     found = []
-    for port in random.sample(range(15000, 30000), 1000):
-        with socket.socket() as s:
-            try:
-                s.bind((addr, port))
-            except OSError:
-                continue
-        found.append(port)
-        if len(found) == count:
-            return found
+    with open(Path(tempfile.gettempdir(), f"slurm-peer-ports.{os.getuid()}"), "a+") as last:
+        fcntl.flock(last, fcntl.LOCK_EX)
+        last.seek(0)
+        first = int(last.read() or 0) + 1
+        for turn in range(first, first + len(PORTS)):
+            port = PORTS[turn % len(PORTS)]
+            with socket.socket() as s:
+                try:
+                    s.bind((addr, port))
+                except OSError:
+                    continue
+            found.append(port)
+            if len(found) == count:
+                last.truncate(0)
+                last.write(str(turn))
+                return found
     sys.exit("no free ports")
 
 
