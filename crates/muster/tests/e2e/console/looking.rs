@@ -112,7 +112,7 @@ fn queues_are_drawn_to_scale_and_follow_the_cluster() {
 
 #[test]
 fn the_keyboard_pages_through_allocations() {
-    let Some(console) = Console::start("") else {
+    let Some(console) = Console::start("server { heartbeat_grace = \"1h\" }") else {
         return;
     };
     // A node that registers and falls silent keeps them launching, at no cost.
