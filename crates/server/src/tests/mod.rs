@@ -4,6 +4,7 @@ mod access;
 mod dispatch;
 mod formats;
 mod guests;
+mod jobs;
 mod nodes;
 mod overload;
 mod overview;
