@@ -193,10 +193,10 @@ paths:
     put:
       operationId: releaseOrphans
       summary: Stop orphans and delete their directories
-      description: Needs alloc-lifecycle in the namespace of each.
+      description: Needs alloc-lifecycle in the namespace of each. One that has ended and holds the place of a job's copy needs Force.
       requestBody:
         required: true
-        content: {application/json: {schema: {type: object, properties: {AllocIDs: {type: array, items: {type: string}}}}}}
+        content: {application/json: {schema: {type: object, properties: {AllocIDs: {type: array, items: {type: string}}, Force: {type: boolean}}}}}
       responses:
         '200': {description: Done}
         default: {$ref: '#/components/responses/Refusal'}

@@ -1,16 +1,17 @@
 //! What a node tells servers that have lost part of their history, as by a restore from a backup.
 
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Index;
 use crate::allocation::{Allocation, Report, StopReason, Template};
 use crate::id::{AllocId, ClusterId, TermId};
 use crate::job::packed::Packed;
-use crate::job::{Job, TaskGroup};
+use crate::job::{Job, Task, TaskGroup};
 use crate::time::Timestamp;
+use crate::{Index, is_default};
 
 /// A point in a cluster's history. Indexes repeat after a restore, but a term's random id never does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +49,12 @@ pub struct JobStamp {
     pub group: String,
     /// From [`work_digest`].
     pub work: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_system: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent_id: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idempotency_token: String,
 }
 
 impl JobStamp {
@@ -91,6 +98,9 @@ impl Receipt {
             version: job.version(),
             group: group.name().to_owned(),
             work: work_digest(job, group),
+            is_system: job.job_type().is_system(),
+            parent_id: job.parent_id().to_owned(),
+            idempotency_token: job.idempotency_token().to_owned(),
         };
         let template = Template {
             metrics: Arc::default(),
@@ -122,10 +132,66 @@ impl Receipt {
     }
 }
 
-/// Some of a node's allocations. With a `job`, they are all of that version and the node still has
-/// their directories. Without one, only their results are left.
+/// Some of a node's allocations. With a `job`, they are all of that version, and can become orphans.
+/// Without one they are results that the servers had already collected, which count only for a job that the state has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Holding {
     pub job: Option<Packed>,
     pub receipts: Vec<Receipt>,
+}
+
+impl Holding {
+    /// Groups results of batch work by job version. A node keeps no job once its directories are gone, so
+    /// each group gets an outline in its place: names and the idempotency token, but nothing that could run.
+    pub fn of_results(results: impl IntoIterator<Item = Receipt>) -> Vec<Self> {
+        let mut by_version = BTreeMap::<_, Vec<_>>::new();
+        for mut receipt in results {
+            let template = &mut receipt.allocation.template;
+            template.outlined_work = Some(template.job.work);
+            let stamp = &template.job;
+            let version = (template.key.clone(), stamp.modify_index, stamp.submit_time);
+            by_version.entry(version).or_default().push(receipt);
+        }
+        let holding = |receipts: Vec<Receipt>| Self {
+            job: outline(&receipts).map(|job| Packed(Arc::new(job))),
+            receipts,
+        };
+        by_version.into_values().map(holding).collect()
+    }
+}
+
+fn outline(receipts: &[Receipt]) -> Option<Job> {
+    let mut groups = BTreeMap::new();
+    for Receipt {
+        allocation, report, ..
+    } in receipts
+    {
+        let task = |(name, _): (&String, _)| Task {
+            name: name.clone(),
+            ..Task::default()
+        };
+        let tasks = report.iter().flat_map(|report| report.tasks.iter());
+        let group = (groups.entry(allocation.template.group)).or_insert_with(|| TaskGroup {
+            name: Some(allocation.template.job.group.clone()),
+            tasks: tasks.map(task).collect(),
+            ..TaskGroup::default()
+        });
+        group.count = group.count.max(Some(i64::from(allocation.index()) + 1));
+    }
+    let Template {
+        key, job: stamp, ..
+    } = &receipts.first()?.allocation.template;
+    let mut job = Job {
+        namespace: Some(key.namespace().to_owned()),
+        id: Some(key.id().to_owned()),
+        job_type: Some(if stamp.is_system { "sysbatch" } else { "batch" }.to_owned()),
+        parent_id: Some(stamp.parent_id.clone()),
+        idempotency_token: Some(stamp.idempotency_token.clone()),
+        groups: groups.into_values().collect(),
+        ..Job::default()
+    };
+    job.canonicalize();
+    (job.version, job.submit_time) = (Some(stamp.version), Some(stamp.submit_time));
+    (job.create_index, job.job_modify_index) = (Some(stamp.create_index), Some(stamp.modify_index));
+    Some(job)
 }

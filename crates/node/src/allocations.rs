@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use muster_api::link::{Assignments, Succession};
 use muster_model::allocation::{Allocation, ClientStatus, Report, StopReason};
 use muster_model::id::AllocId;
+use muster_model::recovery::Receipt;
 use muster_model::task_state::TaskState;
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -68,6 +69,11 @@ enum Delivery {
 impl Entry {
     fn has_ended(&self) -> bool {
         self.report.as_ref().is_some_and(|r| r.status.has_ended())
+    }
+
+    /// The servers have collected it, or an operator has released it.
+    fn is_given_up(&self) -> bool {
+        self.removed || self.orders.borrow().allocation.progress().discarded
     }
 
     /// Whether the servers' account lacks what they were told: they have since given the allocation
@@ -130,6 +136,9 @@ impl Allocations {
         let mut table = lock(&self.table);
         table.cut_off_since = Some(Uptime::now());
         table.results = Results::new(&node.config.state_dir);
+        table.collected = (table.results.read().current.iter())
+            .map(Receipt::id)
+            .collect();
         for id in Store::ids(&node.config.state_dir) {
             match Store::new(&node.config.state_dir, id).allocation() {
                 Ok(Some(allocation)) => table.admit(node, allocation, Succession::default()),
@@ -159,10 +168,12 @@ impl Allocations {
             }
         }
         table.ended.extend(assignments.ended);
+        let mut forgotten = Vec::new();
         for id in removed {
-            table.collected.remove(&id);
+            forgotten.extend(table.collected.take(&id));
             table.entries.entry(id).and_modify(|e| e.removed = true);
         }
+        table.results.mark_forgotten(forgotten);
         let mut successions: BTreeMap<_, _> = assignments.successions.into_iter().collect();
         let mut fresh = Vec::new();
         for allocation in assignments.allocations {
@@ -429,8 +440,7 @@ impl Table {
     fn tidy(&mut self, node: &Arc<Shared>) {
         let mut paths = Vec::new();
         for (id, entry) in &mut self.entries {
-            let is_released = entry.orders.borrow().allocation.progress().discarded;
-            if entry.has_directory && entry.has_ended() && (entry.removed || is_released) {
+            if entry.has_directory && entry.has_ended() && entry.is_given_up() {
                 entry.has_directory = false;
                 paths.push(directory(node, *id));
             }
@@ -438,13 +448,16 @@ impl Table {
         let spent = |_: &AllocId, entry: &mut Entry| {
             !entry.has_directory && (entry.removed || entry.delivery == Delivery::Committed)
         };
+        let mut forgotten = Vec::new();
         for (id, entry) in self.entries.extract_if(.., spent) {
             if entry.orders.borrow().allocation.job().job_type().is_batch() {
                 self.results.append(entry.receipt());
+                forgotten.extend(entry.is_given_up().then_some(id));
             }
             paths.push(Store::new(&node.config.state_dir, id).path().into());
             self.collected.extend((!entry.removed).then_some(id));
         }
+        self.results.mark_forgotten(forgotten);
         if !paths.is_empty() {
             node.tasks.spawn_blocking(|| remove(paths));
         }

@@ -3,19 +3,42 @@
 //! Servers that go back to a backup would otherwise run that work again. Receipts are appended to numbered
 //! files. Each run of the agent begins a new file, so that none is appended to after a write that was cut short.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use muster_model::id::AllocId;
 use muster_model::recovery::Receipt;
 use muster_model::task_state::TaskState;
+use serde::{Deserialize, Serialize};
 
 use crate::files::{self, PRIVATE};
 
 const FILE_BYTES: u64 = 2 << 20;
 /// Room for the last 50,000 results or so.
 const KEPT_BYTES: u64 = 32 << 20;
+/// A file that exists once results have been deleted.
+const TRUNCATED: &str = "truncated";
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry {
+    Result(Box<Receipt>),
+    /// The servers have collected these allocations, or an operator has released them.
+    Forgotten(Vec<AllocId>),
+}
+
+/// The results that a node has kept.
+#[derive(Default)]
+pub(crate) struct Journal {
+    /// Those whose allocations the servers still had when they were last heard.
+    pub(crate) current: Vec<Receipt>,
+    pub(crate) forgotten: Vec<Receipt>,
+    /// Older results have been deleted, to stay within the budget.
+    pub(crate) is_truncated: bool,
+}
 
 #[derive(Default)]
 pub(crate) struct Results {
@@ -46,14 +69,24 @@ impl Results {
             };
             report.tasks = report.tasks.iter().map(last_event_only).collect();
         }
-        if let Err(error) = self.write(&receipt) {
-            let (id, directory) = (receipt.id(), self.directory.display());
-            tracing::warn!("cannot keep the result of allocation {id} in {directory}: {error}");
+        self.add(&Entry::Result(Box::new(receipt)));
+    }
+
+    pub(crate) fn mark_forgotten(&mut self, ids: Vec<AllocId>) {
+        if !ids.is_empty() {
+            self.add(&Entry::Forgotten(ids));
         }
     }
 
-    fn write(&mut self, receipt: &Receipt) -> io::Result<()> {
-        let bytes = rmp_serde::to_vec_named(receipt).map_err(io::Error::other)?;
+    fn add(&mut self, entry: &Entry) {
+        if let Err(error) = self.write(entry) {
+            let directory = self.directory.display();
+            tracing::warn!("cannot keep a result in {directory}: {error}");
+        }
+    }
+
+    fn write(&mut self, entry: &Entry) -> io::Result<()> {
+        let bytes = rmp_serde::to_vec_named(entry).map_err(io::Error::other)?;
         let (mut file, length) = match self.current.take().filter(|it| it.1 < FILE_BYTES) {
             Some(current) => current,
             None => (self.begin_file()?, 0),
@@ -70,6 +103,9 @@ impl Results {
         for (_, path) in files.iter().rev() {
             let length = fs::metadata(path)?.len();
             kept += length;
+            if kept > KEPT_BYTES {
+                File::create(self.directory.join(TRUNCATED))?;
+            }
             if length == 0 || kept > KEPT_BYTES {
                 fs::remove_file(path)?;
             }
@@ -96,11 +132,24 @@ impl Results {
     }
 
     /// Each file is read as far as it is whole.
-    pub(crate) fn read(&self) -> Vec<Receipt> {
+    pub(crate) fn read(&self) -> Journal {
         let files = self.files().into_iter();
         let readers = files.filter_map(|(_, path)| File::open(path).ok().map(BufReader::new));
-        readers
-            .flat_map(|mut file| std::iter::from_fn(move || rmp_serde::from_read(&mut file).ok()))
-            .collect()
+        let entries = readers
+            .flat_map(|mut file| std::iter::from_fn(move || rmp_serde::from_read(&mut file).ok()));
+        let (mut receipts, mut forgotten_ids) = (Vec::new(), BTreeSet::new());
+        for entry in entries {
+            match entry {
+                Entry::Result(receipt) => receipts.push(*receipt),
+                Entry::Forgotten(ids) => forgotten_ids.extend(ids),
+            }
+        }
+        let is_forgotten = |receipt: &Receipt| forgotten_ids.contains(&receipt.id());
+        let (forgotten, current) = receipts.into_iter().partition(is_forgotten);
+        Journal {
+            current,
+            forgotten,
+            is_truncated: self.directory.join(TRUNCATED).exists(),
+        }
     }
 }

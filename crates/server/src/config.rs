@@ -224,6 +224,9 @@ pub struct Collection {
     pub interval: Duration,
     /// `job_gc_threshold`
     pub jobs: Duration,
+    /// For batch jobs with a failed copy, whose logs and checkpoints are often wanted days later.
+    /// A `job_gc_threshold` that is set holds for these too.
+    pub failed_jobs: Duration,
     /// `eval_gc_threshold`: evaluations and allocations of service and system jobs.
     pub evaluations: Duration,
     /// `batch_eval_gc_threshold`: the same for batch and sysbatch jobs.
@@ -241,6 +244,7 @@ impl Default for Collection {
         Self {
             interval: Duration::from_mins(5),
             jobs: Duration::from_hours(4),
+            failed_jobs: Duration::from_hours(7 * 24),
             evaluations: Duration::from_hours(1),
             batch_evaluations: Duration::from_hours(24),
             deployments: Duration::from_hours(1),

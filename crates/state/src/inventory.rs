@@ -3,7 +3,6 @@
 //! The leader does the matching and puts the result in the command, so that `apply` gives the same state
 //! under a release that compares jobs differently.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_model::Index;
@@ -70,16 +69,10 @@ impl Inventory {
             let ids = charged.map(|allocation| allocation.id());
             parts[0].missing = ids.filter(|id| held.binary_search(id).is_err()).collect();
         }
-        // A result whose directory is gone can be an orphan too, if another of its job has one.
-        let jobs = holdings.iter().filter_map(|holding| holding.job.clone());
-        let jobs: BTreeMap<_, _> = jobs
-            .map(|job| ((job.0.job_modify_index(), job.0.submit_time()), job))
-            .collect();
         let mut news = Vec::new();
         for Holding { job, receipts } in holdings {
             let useful = receipts.into_iter().filter_map(|receipt| {
-                let stamp = &receipt.allocation.template.job;
-                let job = (job.as_ref()).or(jobs.get(&(stamp.modify_index, stamp.submit_time)));
+                let job = job.as_ref();
                 let resubmitted = || job.and(state.resubmission_doing(&receipt));
                 let version =
                     (state.version_doing(&receipt).or_else(resubmitted)).map(Job::job_modify_index);
@@ -171,28 +164,47 @@ impl State {
         (is_wanted && has_copy(job, &stamp.group, index, stamp.work)).then_some(job)
     }
 
-    /// An orphan that holds the name of one of a job's copies, which therefore waits.
+    /// An orphan for which a job waits.
     pub fn orphan_in_the_way(&self, key: &JobKey) -> Option<&Arc<Allocation>> {
-        let record = self.job(key).filter(|record| !record.job().is_stopped())?;
-        let is_there = |copy: &Allocation| {
-            let is_done = copy.has_succeeded() && record.is_current_work(copy);
-            record.owns(copy) && (copy.is_live() || is_done)
+        (self.allocations.orphans_of(key)).find(|orphan| self.is_in_the_way(orphan))
+    }
+
+    /// Whether an orphan holds the name of one of a job's copies. The job then has not ended, so what runs
+    /// `after` it waits too. An earlier success is no answer to a later run that did not get to its end.
+    pub fn is_in_the_way(&self, orphan: &Allocation) -> bool {
+        let record = self.job(orphan.key());
+        let Some(record) = record.filter(|record| !record.job().is_stopped()) else {
+            return false;
         };
-        self.allocations.orphans_of(key).find(|orphan| {
-            let group = record.group_of(orphan);
-            let mut copies = self.allocations.of_job(key);
-            record.yields_to(orphan)
-                && group.is_some_and(|group| orphan.index() < group.count())
-                && !copies.any(|copy| copy.shares_name_with(orphan) && is_there(copy))
-        })
+        let has_place =
+            (record.group_of(orphan)).is_some_and(|group| orphan.index() < group.count());
+        let is_unfinished = record.is_unfinished_orphan(orphan);
+        if !has_place || !(is_unfinished || record.yields_to(orphan)) {
+            return false;
+        }
+        let (mut has_earlier_success, mut has_later_success) = (false, false);
+        let all = self.allocations.of_job(orphan.key());
+        for other in all.filter(|other| other.shares_name_with(orphan)) {
+            let is_later = other.create_time > orphan.create_time;
+            let is_done = other.has_succeeded() && record.is_current_work(other);
+            if (record.owns(other) && other.is_live()) || (is_done && (is_later || !is_unfinished))
+            {
+                return false;
+            }
+            has_earlier_success |= is_done;
+            has_later_success |= is_later && other.has_succeeded();
+        }
+        match has_earlier_success {
+            true => !has_later_success,
+            false => record.yields_to(orphan),
+        }
     }
 
     /// The orphans that become copies of `job` when it is submitted, since they do its work.
     pub fn orphans_doing(&self, job: &Job) -> Vec<AllocId> {
         let does_its_work = |orphan: &Allocation| {
-            let (group, index) = (orphan.group(), orphan.index());
-            orphan.is_kept_orphan()
-                && has_copy(job, group.name(), index, work_digest(orphan.job(), group))
+            let (group, index) = (orphan.group().name(), orphan.index());
+            orphan.is_kept_orphan() && has_copy(job, group, index, orphan.template.work())
         };
         let mut orphans: Vec<_> = (self.allocations.orphans_of(&job.key()))
             .filter(|orphan| does_its_work(orphan))

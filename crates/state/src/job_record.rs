@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_model::Index;
-use muster_model::allocation::{Allocation, ClientStatus};
+use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 use muster_model::id::{EvalId, JobKey};
 use muster_model::job::{Job, TaskGroup, VersionTag, packed};
 use muster_model::queue::Membership;
+use muster_model::recovery::work_digest;
 use muster_model::time::{Span, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -275,20 +276,38 @@ impl JobRecord {
         self.job().group(orphan.group().name()).or(renamed)
     }
 
-    /// Whether an orphan keeps this job from starting a copy of its name. One that runs does. So does one that
-    /// has succeeded, until the job is given other work: the backup's version is one that its user had replaced.
+    /// Whether an orphan keeps this job from starting a copy of its name. One that runs does. So does batch work
+    /// that has succeeded or was other work, however it ended: the backup's version is one that its user had replaced.
     pub fn yields_to(&self, orphan: &Allocation) -> bool {
-        let is_unanswered = || {
-            let first = self
-                .group_of(orphan)
-                .map(|group| self.first_version_of(group.name()));
-            let mut same_work = (self.versions.iter().map(|version| &version.job))
-                .take_while(|job| first.is_some_and(|first| job.version() >= first));
-            same_work.any(|job| job.job_modify_index() < orphan.order_index)
+        let is_other_work = || {
+            let own = |group| work_digest(self.job(), group);
+            self.group_of(orphan).map(own) != Some(orphan.template.work())
         };
         orphan.is_kept_orphan()
             && !orphan.awaits_gang()
-            && (orphan.is_live() || (orphan.has_succeeded() && is_unanswered()))
+            && (orphan.is_live()
+                || (orphan.has_succeeded() && self.has_not_answered(orphan))
+                || (self.is_unfinished_orphan(orphan) && is_other_work()))
+    }
+
+    /// Whether an orphan is batch work that began and was cut short, and nobody has decided what follows.
+    /// `alloc stop` and a drain are such a decision: they ask for a replacement.
+    pub(crate) fn is_unfinished_orphan(&self, orphan: &Allocation) -> bool {
+        orphan.is_kept_orphan()
+            && orphan.job().job_type().is_batch()
+            && orphan.holds_disk()
+            && !orphan.is_live()
+            && !orphan.has_succeeded()
+            && orphan.progress().stop != Some(StopReason::Migrating)
+            && self.has_not_answered(orphan)
+    }
+
+    /// Whether the job has been given no other work since the orphan was found.
+    fn has_not_answered(&self, orphan: &Allocation) -> bool {
+        let first = (self.group_of(orphan)).map(|group| self.first_version_of(group.name()));
+        let mut same_work = (self.versions.iter().map(|version| &version.job))
+            .take_while(|job| first.is_some_and(|first| job.version() >= first));
+        same_work.any(|job| job.job_modify_index() < orphan.order_index)
     }
 
     fn first_version_of(&self, group: &str) -> u64 {

@@ -25,5 +25,7 @@ shapes! {
 
     pub struct ReleaseRequest {
         alloc_ids as "AllocIDs": Vec<String>,
+        /// Also release one that has ended and keeps its job's older version from starting.
+        force: bool,
     }
 }

@@ -41,7 +41,7 @@ pub enum StopReason {
     Released,
     /// It was stopped in a history that a restore has undone, so its job wants it again.
     Restored,
-    /// After a restore, another allocation turned out to have its name. Its sticky disk is kept.
+    /// Another allocation has its name: a promoted canary, or one that was found after a restore. Its sticky disk is kept.
     Superseded,
 }
 

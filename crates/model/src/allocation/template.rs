@@ -11,6 +11,7 @@ use crate::is_default;
 use crate::job::{Job, TaskGroup};
 use crate::metrics::Metrics;
 use crate::queue::{Membership, Quota};
+use crate::recovery::work_digest;
 use crate::resources::Resources;
 use crate::rules::{Profile, Shared};
 
@@ -46,6 +47,9 @@ pub struct Template<J = Arc<Job>> {
     /// Servers that had lost their history found it on a node. No job owns it, and it stays until released.
     #[serde(default, skip_serializing_if = "is_default")]
     pub orphan: bool,
+    /// For an orphan whose job is only an outline: the digest of the work that it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outlined_work: Option<u64>,
     pub eval: EvalId,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<DeploymentId>,
@@ -58,6 +62,11 @@ pub struct Template<J = Arc<Job>> {
 impl Template {
     pub fn task_group(&self) -> &TaskGroup {
         &self.job.groups[self.group]
+    }
+
+    /// See [`work_digest`].
+    pub fn work(&self) -> u64 {
+        (self.outlined_work).unwrap_or_else(|| work_digest(&self.job, self.task_group()))
     }
 
     pub fn priority(&self) -> i32 {
@@ -79,6 +88,7 @@ impl<J> Template<J> {
             profile: self.profile.clone(),
             oversubscribed: self.oversubscribed,
             orphan: self.orphan,
+            outlined_work: self.outlined_work,
             eval: self.eval,
             deployment: self.deployment,
             metrics: self.metrics.clone(),

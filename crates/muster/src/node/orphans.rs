@@ -40,6 +40,9 @@ struct Release {
     /// Every orphan, also those that run
     #[arg(long, group = "which")]
     all: bool,
+    /// Also if that lets the backup's older version of a job run or count
+    #[arg(long)]
+    force: bool,
 }
 
 impl Orphans {
@@ -71,9 +74,11 @@ impl Release {
         }
         for orphans in chosen.chunks(IDS_PER_REQUEST) {
             let alloc_ids = orphans.iter().map(|orphan| orphan.id.clone()).collect();
-            client
-                .release_orphans(&ReleaseRequest { alloc_ids })
-                .await?;
+            let request = ReleaseRequest {
+                alloc_ids,
+                force: self.force,
+            };
+            client.release_orphans(&request).await?;
             for orphan in orphans {
                 say!("Released {} ({})", orphan.id, orphan.name);
             }

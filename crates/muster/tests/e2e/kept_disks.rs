@@ -154,3 +154,21 @@ fn a_failed_copys_checkpoint_waits_for_its_retry_through_a_new_priority_and_a_me
     train["TaskGroups"][0]["Tasks"][0]["Env"] = json!({"MENDED": "yes"});
     cluster.await_status(&cluster.place(&train), "complete");
 }
+
+#[test]
+fn the_disk_that_a_promoted_canary_went_without_is_kept() {
+    let cluster = Cluster::start();
+    let release = |number| {
+        let mut job = keeper(number, "n1", &json!({"Sticky": true}));
+        job["TaskGroups"][0]["Update"] =
+            json!({"Canary": 1, "AutoPromote": true, "MinHealthyTime": 1_000_000});
+        job
+    };
+    let first = cluster.place(&release(1));
+    until(|| cluster.words("found").len(), 1);
+    cluster.submit(&release(2));
+    cluster.await_status(&first, "complete");
+    collect_thoroughly(&cluster);
+    assert_eq!(kept(&cluster), [&*first]);
+    assert!(data(&cluster, "n1", &first).join("diary").exists());
+}

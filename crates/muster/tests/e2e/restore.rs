@@ -499,3 +499,135 @@ fn a_restored_database_gets_the_newest_of_its_disks() {
     settle(&cluster);
     ask(&cluster, "alloc disks").exits(0).prints(&first[..8]);
 }
+
+/// Has the node delete every finished directory, as its budget would in time.
+fn collect_on_node(cluster: &Cluster) {
+    let is_empty = || {
+        cluster.node.request("GET", "/v1/client/gc", "");
+        let records = fs::read_dir(cluster.scratch("node/client/allocations")).unwrap();
+        records.count() == 0
+    };
+    until(is_empty, true);
+}
+
+#[test]
+fn results_and_tokens_count_without_a_directory_unless_the_job_had_been_collected() {
+    let mut cluster = Cluster::start();
+    cluster.touch("go");
+    let mut parent = sweep("step", 1);
+    parent["ParameterizedJob"] = json!({});
+    cluster.submit(&parent);
+    save(&cluster);
+    cluster.submit(&sweep("collected", 1));
+    await_dead(&cluster, "collected");
+    collect_on_node(&cluster);
+    cluster.node.end(Signal::SIGKILL);
+    ask(&cluster, "system gc").exits(0);
+    cluster.node.start_again();
+
+    let dispatch = "job dispatch -detach -idempotency-token once step";
+    ask(&cluster, dispatch).exits(0);
+    until(
+        || cluster.server.get("/v1/jobs?prefix=step/")[0]["Status"].clone(),
+        "dead",
+    );
+    cluster.submit(&sweep("later", 2));
+    await_dead(&cluster, "later");
+    collect_on_node(&cluster);
+    restore(&cluster);
+
+    let orphans = cluster.server.get("/v1/orphans");
+    let id = orphans[0]["ID"].as_str().unwrap();
+    ask(&cluster, &format!("alloc status {id}"))
+        .exits(0)
+        .prints("complete");
+    ask(&cluster, dispatch).exits(0);
+    for (name, count) in [("later", 3), ("collected", 1)] {
+        cluster.submit(&sweep(name, count));
+        await_dead(&cluster, name);
+    }
+    assert_eq!(cluster.server.get("/v1/jobs?prefix=step/"), json!([]));
+    assert_eq!(starts(&cluster, "later"), ["0", "1", "2"]);
+    assert_eq!(starts(&cluster, "collected"), ["0", "0"]);
+}
+
+/// It fails while the file `broken` is there.
+fn fragile(name: &str, edition: &str) -> Value {
+    let script = format!("echo {edition} >> $SCRATCH/{name}; [ ! -e $SCRATCH/broken ]");
+    job(
+        name,
+        "batch",
+        json!({"Tasks": [task("main", &script, json!({}))]}),
+    )
+}
+
+#[test]
+fn after_does_not_trust_a_backups_success_over_a_later_run_that_failed() {
+    let cluster = Cluster::start();
+    cluster.touch("go");
+    for name in ["changed", "repeated"] {
+        cluster.await_status(&cluster.place(&fragile(name, "old")), "complete");
+    }
+    save(&cluster);
+    cluster.touch("broken");
+    ask(&cluster, "job stop -detach repeated").exits(0);
+    for input in [fragile("changed", "new"), fragile("repeated", "old")] {
+        cluster.await_status(&cluster.place(&input), "failed");
+    }
+    restore(&cluster);
+    for input in ["changed", "repeated"] {
+        let mut report = sweep(&format!("of-{input}"), 1);
+        report["Meta"] = json!({"muster_after": input});
+        cluster.submit(&report);
+        ask(&cluster, &format!("job why of-{input}")).prints(&format!("\"{input}\""));
+        ask(&cluster, &format!("job why {input}")).prints("the orphan");
+    }
+    settle(&cluster);
+    assert!(cluster.words("of-changed").is_empty() && cluster.words("of-repeated").is_empty());
+    ask(&cluster, "node orphans release -ended")
+        .exits(1)
+        .complains("-force");
+
+    fs::remove_file(cluster.scratch("broken")).unwrap();
+    cluster.submit(&fragile("changed", "new"));
+    until(|| cluster.words("of-changed"), ["0"]);
+    assert_eq!(cluster.words("changed"), ["old", "new", "new"]);
+    ask(&cluster, "node orphans release -ended -force").exits(0);
+    until(|| cluster.words("of-repeated"), ["0"]);
+}
+
+#[test]
+fn a_backups_older_version_does_not_take_the_checkpoint_of_a_later_one_that_failed() {
+    let cluster = Cluster::start();
+    let train = |edition: &str, then: &str| {
+        let script = format!(
+            "echo {edition} >> ../alloc/data/steps; cp ../alloc/data/steps $SCRATCH; {then}"
+        );
+        let tasks = [task("main", &script, json!({}))];
+        let group = json!({"EphemeralDisk": {"Sticky": true}, "Tasks": tasks});
+        job("train", "batch", group)
+    };
+    cluster.submit(&train("draft", FOREVER));
+    until(|| cluster.words("steps"), ["draft"]);
+    save(&cluster);
+    cluster.await_status(&cluster.place(&train("final", "false")), "failed");
+    restore(&cluster);
+    ask(&cluster, "job why train").prints("the orphan");
+    cluster.await_status(&cluster.place(&train("mended", "true")), "complete");
+    assert_eq!(cluster.words("steps"), ["draft", "final", "mended"]);
+}
+
+#[test]
+fn a_namespace_with_an_orphan_is_not_deleted() {
+    let cluster = Cluster::start();
+    ask(&cluster, "namespace apply team").exits(0);
+    save(&cluster);
+    let mut later = sweep("later", 1);
+    later["Namespace"] = "team".into();
+    cluster.submit(&later);
+    until(|| cluster.words("later"), ["0"]);
+    restore(&cluster);
+    ask(&cluster, "namespace delete team")
+        .exits(1)
+        .complains("orphans");
+}

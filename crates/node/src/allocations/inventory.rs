@@ -43,7 +43,7 @@ impl Allocations {
             // An adopted allocation may have changed again before the servers have taken it in.
             entry.delivery = Delivery::Due;
             let job = entry.orders.borrow().allocation.job().clone();
-            let job = Some(job).filter(|_| entry.has_directory);
+            let job = Some(job).filter(|_| entry.has_directory || !entry.is_given_up());
             let version =
                 (job.as_ref()).map(|it| (it.job_modify_index(), it.submit_time(), it.key()));
             let (_, receipts) = by_job.entry(version).or_insert((job, Vec::new()));
@@ -56,12 +56,26 @@ impl Allocations {
         table.doubts_servers = true;
         drop(table);
 
-        let mut past = Results::new(state_dir).read();
-        past.retain(|receipt| !held.contains(&receipt.id()));
+        let mut journal = Results::new(state_dir).read();
+        if journal.is_truncated {
+            let all = journal.current.iter().chain(&journal.forgotten);
+            let oldest = all.map(|receipt| receipt.allocation.create_time).min();
+            tracing::warn!(
+                "this node has results back to {} only; work that finished here before then, and after the backup, may run again",
+                jiff::Timestamp::from_nanosecond(oldest.unwrap_or_default().0.into())
+                    .unwrap_or_default()
+            );
+        }
+        for receipts in [&mut journal.current, &mut journal.forgotten] {
+            receipts.retain(|receipt| !held.contains(&receipt.id()));
+        }
+        let present = (by_job.into_values()).map(|(job, receipts)| (job.map(Packed), receipts));
+        let outlined = Holding::of_results(journal.current).into_iter();
+        let outlined = outlined.map(|holding| (holding.job, holding.receipts));
         let mut holdings = Vec::new();
-        for (job, receipts) in by_job.into_values().chain([(None, past)]) {
+        for (job, receipts) in present.chain(outlined).chain([(None, journal.forgotten)]) {
             holdings.extend(receipts.chunks(RECEIPTS_PER_MESSAGE).map(|some| Holding {
-                job: job.clone().map(Packed),
+                job: job.clone(),
                 receipts: some.to_vec(),
             }));
         }

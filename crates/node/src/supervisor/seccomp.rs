@@ -49,6 +49,8 @@ const NEW_NAMESPACES: libc::c_int = libc::CLONE_NEWCGROUP
 /// The bits of `PER_LINUX32` and `UNAME26`. The others weaken a process's defences.
 const HARMLESS_PERSONALITIES: u32 = 0x2_0008;
 const QUERY_PERSONALITY: u32 = u32::MAX;
+/// `SYS_SOCKET`, the operation of `socketcall` that makes a socket.
+const SOCKETCALL_SOCKET: u32 = 1;
 
 // Offsets in `struct seccomp_data`. The last is the low half of the argument, as all these machines are
 // little-endian.
@@ -135,6 +137,9 @@ fn rules(convention: &Convention, capabilities: Capabilities) -> nix::Result<Vec
     // The kernel's cryptography has let any user write to files that they could only read.
     let crypto = when(libc::BPF_JEQ, libc::AF_ALG.cast_unsigned(), refuse())?;
     calls.push(("socket", by_argument(&[vsock, crypto])));
+    // Any program on x86-64 can make this 32-bit call, and its socket's family is in memory, out of a filter's sight.
+    let unseen_family = when(libc::BPF_JEQ, SOCKETCALL_SOCKET, refuse())?;
+    calls.push(("socketcall", by_argument(&[unseen_family])));
 
     let mut rules = vec![load(NUMBER)];
     if let Some(first) = convention.private_calls {

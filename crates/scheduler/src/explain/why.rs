@@ -52,13 +52,21 @@ impl Planner {
         }
         if let Some(orphan) = self.state.orphan_in_the_way(key) {
             let (name, id) = (orphan.name(), orphan.id().short());
+            let status = orphan.run_state().as_str();
             let reason = format!(
-                "the orphan {id} has the place of {name}, from a version that a restore lost"
+                "the orphan {id} ({status}) has the place of {name}, from a version that a restore lost"
             );
-            let remedy = format!(
-                "submit the file that it came from, which adopts it; or `muster alloc stop {id}`, \
-                after which its replacement inherits a sticky disk; or `muster node orphans release {id}`"
-            );
+            let remedy = if orphan.is_live() {
+                format!(
+                    "submit the file that it came from, which adopts it; or `muster alloc stop {id}`, \
+                     after which its replacement inherits a sticky disk; or `muster node orphans release {id}`"
+                )
+            } else {
+                format!(
+                    "submit the file that it came from; or stop the job and start it, to run it again; \
+                     or `muster node orphans release -force {id}`, to go on from the backup"
+                )
+            };
             return Some(because(&record.membership, Blocker::Delay, reason, remedy));
         }
         if self.state.scheduler_config().pause_eval_broker && record.status != JobStatus::Dead {

@@ -74,6 +74,7 @@ pub(super) fn template(shape: &Shape, key: JobKey, membership: Arc<Membership>) 
         eval: EvalId::MIN,
         deployment: None,
         orphan: false,
+        outlined_work: None,
         metrics: Arc::default(),
         guest: shape.guest.clone(),
     })

@@ -146,12 +146,10 @@ impl Reconciler<'_> {
         kept
     }
 
-    /// For one whose name another has. A version that a promoted canary replaces is meant to go.
+    /// For one whose name another has, such as a promoted canary, which started with an empty disk.
     fn leaves_data_behind(&self, seat: &Seat<'_>) -> bool {
-        let allocation = seat.allocation;
         self.occasion.state.revision() >= Revision::Second
-            && allocation.group().ephemeral_disk().is_sticky()
-            && (allocation.has_ended() || self.is_current(allocation))
+            && seat.allocation.group().ephemeral_disk().is_sticky()
     }
 
     /// Leaves `count` seats at most. Vacated ones go first, then the highest indexes.

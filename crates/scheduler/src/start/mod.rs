@@ -87,6 +87,7 @@ impl Starter {
             eval: self.eval,
             deployment,
             orphan: false,
+            outlined_work: None,
             metrics: ledger.fleet.feasible(&shape.filters).metrics.clone(),
             guest: shape.guest.clone(),
         }

@@ -26,6 +26,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub(crate) struct Cutoffs {
     jobs: Timestamp,
+    failed_jobs: Timestamp,
     evaluations: Timestamp,
     batch_evaluations: Timestamp,
     deployments: Timestamp,
@@ -38,6 +39,7 @@ impl Cutoffs {
         let any = Timestamp(i64::MAX);
         Self {
             jobs: any,
+            failed_jobs: any,
             evaluations: any,
             batch_evaluations: any,
             deployments: any,
@@ -50,6 +52,7 @@ impl Cutoffs {
         let ago = |threshold: Duration| now + Span(-Span::from(threshold).0);
         Self {
             jobs: ago(thresholds.jobs),
+            failed_jobs: ago(thresholds.failed_jobs),
             evaluations: ago(thresholds.evaluations),
             batch_evaluations: ago(thresholds.batch_evaluations),
             deployments: ago(thresholds.deployments),
@@ -187,6 +190,19 @@ fn choose(state: &State, cutoffs: &Cutoffs) -> Collection {
 /// A service that was scaled to nothing is dead, but nobody has said that it is finished.
 fn job_may_go(state: &State, cutoffs: &Cutoffs, record: &JobRecord) -> bool {
     let (job, key) = (record.job(), &record.key);
+    let is_old = |allocation: &Allocation| {
+        let has_failed = !job.is_stopped()
+            && record.is_current_work(allocation)
+            && allocation.progress().next.is_none()
+            && (allocation.status() == ClientStatus::Failed
+                || allocation.progress().stop == Some(StopReason::RanOut));
+        let cutoff = if has_failed {
+            cutoffs.failed_jobs
+        } else {
+            cutoffs.jobs
+        };
+        allocation.modify_time <= cutoff
+    };
     record.status == JobStatus::Dead
         && (job.is_stopped() || job.job_type().is_batch())
         && record.submit_time() <= cutoffs.jobs
@@ -198,7 +214,7 @@ fn job_may_go(state: &State, cutoffs: &Cutoffs, record: &JobRecord) -> bool {
         && state
             .allocations()
             .of_job(key)
-            .all(|it| it.has_ended() && it.modify_time <= cutoffs.jobs && !state.disk_is_kept(it))
+            .all(|it| it.has_ended() && is_old(it) && !state.disk_is_kept(it))
 }
 
 fn allocation_may_go(state: &State, cutoffs: &Cutoffs, allocation: &Allocation) -> bool {

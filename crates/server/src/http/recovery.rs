@@ -64,6 +64,20 @@ async fn release(mut call: Call) -> Result<Response> {
     for id in &ids {
         call.require(Rule::Allocation(*id, AllocLifecycle))?;
     }
+    let state = call.state();
+    let mut orphans = ids.iter().filter_map(|id| state.allocations().get(*id));
+    if !request.force
+        && let Some(orphan) =
+            orphans.find(|orphan| !orphan.is_live() && state.is_in_the_way(orphan))
+    {
+        return Err(Error::bad_request(format!(
+            "releasing {} ({}) would let the backup's version of job {:?} run or count in its place. \
+             Submit the job as it should be, or stop it; or use -force",
+            orphan.id().short(),
+            orphan.name(),
+            orphan.key().id(),
+        )));
+    }
     let written = call.write(Command::ReleaseOrphans(ids)).await;
     Ok(done(&written.map_err(Error::blaming_request)?))
 }

@@ -300,3 +300,22 @@ async fn a_node_that_reconnects_is_not_sent_the_jobs_of_its_finished_work() {
     assert_eq!(first.finished, [(id, ClientStatus::Complete)]);
     assert!(rmp_serde::to_vec_named(&first).unwrap().len() < 1000);
 }
+
+#[tokio::test]
+async fn a_batch_job_that_failed_outlasts_one_that_succeeded() {
+    let directory = tempdir().unwrap();
+    let mut config = config(directory.path());
+    (config.collection.interval, config.collection.jobs) = (Duration::ZERO, Duration::ZERO);
+    let server = Server::start(config).await.unwrap();
+    let (mut node, _) = FakeNode::join(&server).await;
+    for (id, status) in [
+        ("failed", ClientStatus::Failed),
+        ("done", ClientStatus::Complete),
+    ] {
+        let mut job = job(id);
+        job["TaskGroups"][0]["ReschedulePolicy"] = json!({"Attempts": 0, "Unlimited": false});
+        node.finish(&server, job, status).await;
+    }
+    until(async || server.send("GET", "/v1/job/done", "").await.status == 404).await;
+    assert_eq!(server.get("/v1/job/failed").await["Status"], "dead");
+}

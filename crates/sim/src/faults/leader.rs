@@ -32,6 +32,7 @@ pub(super) const KEPT_FOR: Duration = Duration::from_secs(40);
 const COLLECTION: Collection = Collection {
     interval: Duration::from_secs(30),
     jobs: KEPT_FOR,
+    failed_jobs: KEPT_FOR,
     evaluations: KEPT_FOR,
     batch_evaluations: KEPT_FOR,
     deployments: KEPT_FOR,

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use muster_model::allocation::StopReason;
+use muster_model::allocation::{Allocation, StopReason};
 use muster_model::deployment::{Cause, Deployment, DeploymentStatus, Rollback};
 use muster_model::evaluation::Trigger;
 use muster_model::id::{AllocId, DeploymentId};
 
 use super::{Transaction, not_found};
-use crate::{Refusal, Stop};
+use crate::{Refusal, Revision, Stop};
 
 impl Transaction<'_> {
     pub(super) fn promote_deployment(
@@ -76,8 +76,16 @@ impl Transaction<'_> {
                 && job.version() == deployment.job_version
                 && names.contains(&it.name())
         });
-        for id in namesakes.map(|it| it.id()).collect::<Vec<_>>() {
-            self.stop(Stop::new(id, StopReason::NotNeeded));
+        let keeps_disks = self.state.revision >= Revision::Second;
+        let stop = |namesake: &Arc<Allocation>| {
+            let reason = match keeps_disks && namesake.group().ephemeral_disk().is_sticky() {
+                true => StopReason::Superseded,
+                false => StopReason::NotNeeded,
+            };
+            Stop::new(namesake.id(), reason)
+        };
+        for stop in namesakes.map(stop).collect::<Vec<_>>() {
+            self.stop(stop);
         }
     }
 

@@ -177,6 +177,19 @@ impl Transaction<'_> {
             None if status == Some(ClientStatus::Complete) => Fate::Succeeded,
             _ => Fate::Over,
         };
+        // A later version's run of a copy that had succeeded was meant to do that work again.
+        let is_unfinished_rerun = |found: &Allocation| {
+            let is_redone = |other: &Allocation| {
+                other.has_succeeded()
+                    && other.shares_name_with(found)
+                    && other.create_time < found.create_time
+            };
+            fate == Fate::Over
+                && orphan.is_some()
+                && template.job.version > found.job().version()
+                && (self.state.allocations.of_job(found.key())).any(|other| is_redone(other))
+        };
+        let adoptee = adoptee.filter(|found| !is_unfinished_rerun(found));
         if !adoptee.is_some_and(|adoptee| self.adopt(adoptee, fate))
             && let Some(orphan) = orphan
         {
@@ -341,6 +354,7 @@ fn owned_by(record: &JobRecord, template: Template) -> Template {
         key: record.key.clone(),
         membership: record.membership.clone(),
         orphan: false,
+        outlined_work: None,
         ..template
     }
 }

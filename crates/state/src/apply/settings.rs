@@ -42,6 +42,15 @@ impl Transaction<'_> {
                 "namespace {name:?} has non-terminal jobs, such as {id:?}"
             )));
         }
+        let mut orphans = self.state.allocations.orphans();
+        if let Some(orphan) =
+            orphans.find(|orphan| orphan.key().namespace() == name && orphan.is_kept_orphan())
+        {
+            return Err(Refusal::Invalid(format!(
+                "namespace {name:?} has orphans, such as {}; `muster node orphans` lists them",
+                orphan.name()
+            )));
+        }
         if let Some(variable) = self.state.variables_with_prefix(name, "").next() {
             let path = &variable.path;
             return Err(Refusal::Invalid(format!(

@@ -99,7 +99,7 @@ const RULES: &[(&str, Rule)] = rules! {
     "server.job_max_priority" => (server.jobs.max_priority = number(100..=32_766)),
     "server.job_max_source_size" => (server.jobs.max_source_bytes = bytes),
     "server.job_gc_interval" => (server.collection.interval = period),
-    "server.job_gc_threshold" => (server.collection.jobs = duration),
+    "server.job_gc_threshold" => (job_gc_threshold),
     "server.eval_gc_threshold" => (server.collection.evaluations = duration),
     "server.batch_eval_gc_threshold" => (server.collection.batch_evaluations = duration),
     "server.deployment_gc_threshold" => (server.collection.deployments = duration),
@@ -262,6 +262,12 @@ fn introduction(_: &mut Settings, field: Field<'_>) -> Outcome {
         "strict" => refuse_if(true, "muster cannot check introduction tokens"),
         _ => invalid("must be none, warn or strict"),
     }
+}
+
+fn job_gc_threshold(settings: &mut Settings, field: Field<'_>) -> Outcome {
+    let (collection, threshold) = (&mut settings.server.collection, field.duration()?);
+    (collection.jobs, collection.failed_jobs) = (threshold, threshold);
+    Ok(())
 }
 
 fn heartbeat_rate(settings: &mut Settings, field: Field<'_>) -> Outcome {

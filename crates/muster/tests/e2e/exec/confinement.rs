@@ -78,7 +78,7 @@ fn system_calls_are_filtered_for_a_task_and_for_commands_inside_it() {
     job["TaskGroups"][0]["Volumes"] = json!({"v": {"Name": "v", "Type": "host", "Source": "v"}});
     let id = cluster.launch(&job);
     let expected = "thread=ok ioctl=ok files=ok namespace=refused keyring=refused \
-        crypto=refused fixed-addresses=refused clone3=absent ";
+        crypto=refused socketcall=shut fixed-addresses=refused clone3=absent ";
     until(|| cluster.log(&id, "stdout").is_empty(), false);
     assert_eq!(cluster.log(&id, "stdout"), expected);
     let run = cluster.enter("-t=false", &id, "/v/calls", "");

@@ -86,7 +86,7 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
     let state = call.state();
     if let Some(orphan) = state.orphan_in_the_way(&key) {
         warnings += &format!(
-            "\n{} does not start while the orphan {} runs other work under that name; see `muster job why`",
+            "\n{} does not start while the orphan {} has that name; see `muster job why`",
             orphan.name(),
             orphan.id().short()
         );

@@ -118,6 +118,7 @@ impl Dispatcher {
             profile: None,
             oversubscribed: false,
             orphan: true,
+            outlined_work: None,
             eval: EvalId::MIN,
             deployment: None,
             metrics: Arc::default(),

@@ -197,6 +197,8 @@ impl Machine {
         let mut receipts = self.results.clone();
         receipts.retain(|receipt| !self.tasks.contains_key(&receipt.id()));
         if !weather.has(Flaw::NodesForgetResults) {
+            let is_current = |receipt: &mut Receipt| self.collected.contains(&receipt.id());
+            holdings.extend(Holding::of_results(receipts.extract_if(.., is_current)));
             holdings.push(Holding {
                 job: None,
                 receipts,
