@@ -86,6 +86,9 @@ pub struct Receipt {
     pub stop: Option<StopReason>,
     /// `None` if the node has yet to look at it.
     pub report: Option<Report>,
+    /// The servers had collected it. It then matters only to a state that has an older version of its job.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub was_collected: bool,
 }
 
 impl Receipt {
@@ -120,6 +123,7 @@ impl Receipt {
             allocation: brief,
             stop,
             report,
+            was_collected: false,
         }
     }
 
@@ -133,7 +137,7 @@ impl Receipt {
 }
 
 /// Some of a node's allocations. With a `job`, they are all of that version, and can become orphans.
-/// Without one they are results that the servers had already collected, which count only for a job that the state has.
+/// Without one an operator has released them, and they count only for a version that the state has.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Holding {
     pub job: Option<Packed>,

@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex};
 use muster_api::link::{Assignments, Succession};
 use muster_model::allocation::{Allocation, ClientStatus, Report, StopReason};
 use muster_model::id::AllocId;
-use muster_model::recovery::Receipt;
 use muster_model::task_state::TaskState;
 use tokio::sync::{Notify, mpsc, watch};
 
@@ -136,9 +135,9 @@ impl Allocations {
         let mut table = lock(&self.table);
         table.cut_off_since = Some(Uptime::now());
         table.results = Results::new(&node.config.state_dir);
-        table.collected = (table.results.read().current.iter())
-            .map(Receipt::id)
-            .collect();
+        let results = table.results.read().results.into_iter();
+        let uncollected = results.filter(|receipt| !receipt.was_collected);
+        table.collected = uncollected.map(|receipt| receipt.id()).collect();
         for id in Store::ids(&node.config.state_dir) {
             match Store::new(&node.config.state_dir, id).allocation() {
                 Ok(Some(allocation)) => table.admit(node, allocation, Succession::default()),
@@ -173,7 +172,7 @@ impl Allocations {
             forgotten.extend(table.collected.take(&id));
             table.entries.entry(id).and_modify(|e| e.removed = true);
         }
-        table.results.mark_forgotten(forgotten);
+        table.results.mark_collected(forgotten);
         let mut successions: BTreeMap<_, _> = assignments.successions.into_iter().collect();
         let mut fresh = Vec::new();
         for allocation in assignments.allocations {
@@ -203,6 +202,12 @@ impl Allocations {
                     orders.allocation = allocation;
                     orders.succession = succession.unwrap_or_else(|| orders.succession.clone());
                 }),
+                None if allocation.is_orphan()
+                    && allocation.progress().discarded
+                    && !is_heirloom =>
+                {
+                    table.results.mark_released(id);
+                }
                 None if (allocation.has_ended() && !is_heirloom)
                     || table.collected.contains(&id) => {}
                 None => fresh.push((allocation, succession.unwrap_or_default())),
@@ -452,12 +457,15 @@ impl Table {
         for (id, entry) in self.entries.extract_if(.., spent) {
             if entry.orders.borrow().allocation.job().job_type().is_batch() {
                 self.results.append(entry.receipt());
-                forgotten.extend(entry.is_given_up().then_some(id));
+                forgotten.extend(entry.removed.then_some(id));
+                if entry.orders.borrow().allocation.progress().discarded {
+                    self.results.mark_released(id);
+                }
             }
             paths.push(Store::new(&node.config.state_dir, id).path().into());
             self.collected.extend((!entry.removed).then_some(id));
         }
-        self.results.mark_forgotten(forgotten);
+        self.results.mark_collected(forgotten);
         if !paths.is_empty() {
             node.tasks.spawn_blocking(|| remove(paths));
         }

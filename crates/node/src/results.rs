@@ -26,16 +26,18 @@ const TRUNCATED: &str = "truncated";
 #[serde(rename_all = "snake_case")]
 enum Entry {
     Result(Box<Receipt>),
-    /// The servers have collected these allocations, or an operator has released them.
-    Forgotten(Vec<AllocId>),
+    /// The servers have collected these allocations.
+    Collected(Vec<AllocId>),
+    /// An operator has released this orphan.
+    Released(AllocId),
 }
 
 /// The results that a node has kept.
 #[derive(Default)]
 pub(crate) struct Journal {
-    /// Those whose allocations the servers still had when they were last heard.
-    pub(crate) current: Vec<Receipt>,
-    pub(crate) forgotten: Vec<Receipt>,
+    pub(crate) results: Vec<Receipt>,
+    /// The results that must not become orphans again.
+    pub(crate) released: Vec<Receipt>,
     /// Older results have been deleted, to stay within the budget.
     pub(crate) is_truncated: bool,
 }
@@ -72,10 +74,14 @@ impl Results {
         self.add(&Entry::Result(Box::new(receipt)));
     }
 
-    pub(crate) fn mark_forgotten(&mut self, ids: Vec<AllocId>) {
+    pub(crate) fn mark_collected(&mut self, ids: Vec<AllocId>) {
         if !ids.is_empty() {
-            self.add(&Entry::Forgotten(ids));
+            self.add(&Entry::Collected(ids));
         }
+    }
+
+    pub(crate) fn mark_released(&mut self, id: AllocId) {
+        self.add(&Entry::Released(id));
     }
 
     fn add(&mut self, entry: &Entry) {
@@ -137,18 +143,23 @@ impl Results {
         let readers = files.filter_map(|(_, path)| File::open(path).ok().map(BufReader::new));
         let entries = readers
             .flat_map(|mut file| std::iter::from_fn(move || rmp_serde::from_read(&mut file).ok()));
-        let (mut receipts, mut forgotten_ids) = (Vec::new(), BTreeSet::new());
+        let (mut receipts, mut collected, mut released) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for entry in entries {
             match entry {
                 Entry::Result(receipt) => receipts.push(*receipt),
-                Entry::Forgotten(ids) => forgotten_ids.extend(ids),
+                Entry::Collected(ids) => collected.extend(ids),
+                Entry::Released(id) => drop(released.insert(id)),
             }
         }
-        let is_forgotten = |receipt: &Receipt| forgotten_ids.contains(&receipt.id());
-        let (forgotten, current) = receipts.into_iter().partition(is_forgotten);
+        for receipt in &mut receipts {
+            receipt.was_collected = collected.contains(&receipt.id());
+        }
+        let is_released = |receipt: &Receipt| released.contains(&receipt.id());
+        let (released, results) = receipts.into_iter().partition(is_released);
         Journal {
-            current,
-            forgotten,
+            results,
+            released,
             is_truncated: self.directory.join(TRUNCATED).exists(),
         }
     }

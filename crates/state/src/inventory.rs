@@ -72,7 +72,8 @@ impl Inventory {
         let mut news = Vec::new();
         for Holding { job, receipts } in holdings {
             let useful = receipts.into_iter().filter_map(|receipt| {
-                let job = job.as_ref();
+                let job = (job.as_ref())
+                    .filter(|_| !receipt.was_collected || state.has_older_version(&receipt));
                 let resubmitted = || job.and(state.resubmission_doing(&receipt));
                 let version =
                     (state.version_doing(&receipt).or_else(resubmitted)).map(Job::job_modify_index);
@@ -135,6 +136,16 @@ impl State {
                 (holding.receipts).retain(|receipt| self.allocations.get(receipt.id()).is_some());
             }
         }
+    }
+
+    /// Whether the state's job of that name is one that the receipt's job had replaced.
+    fn has_older_version(&self, receipt: &Receipt) -> bool {
+        let template = &receipt.allocation.template;
+        self.job(&template.key).is_some_and(|record| {
+            let (own, lost) = (record.job(), &template.job);
+            (own.create_index(), own.version()) < (lost.create_index, lost.version)
+                && own.submit_time() <= lost.submit_time
+        })
     }
 
     /// The version that placed an allocation or else, if that one is lost, the backup's last version if it does

@@ -618,6 +618,21 @@ fn a_backups_older_version_does_not_take_the_checkpoint_of_a_later_one_that_fail
 }
 
 #[test]
+fn a_backups_older_version_does_not_run_over_a_later_result_that_had_been_collected() {
+    let cluster = Cluster::start();
+    cluster.submit(&sweep("train", 1));
+    until(|| cluster.words("train"), ["0"]);
+    save(&cluster);
+    cluster.await_status(&cluster.place(&fragile("train", "final")), "complete");
+    await_dead(&cluster, "train");
+    ask(&cluster, "system gc").exits(0);
+    collect_on_node(&cluster);
+    restore(&cluster);
+    ask(&cluster, "job why train").prints("the orphan");
+    assert_eq!(cluster.words("train"), ["0", "final"]);
+}
+
+#[test]
 fn a_namespace_with_an_orphan_is_not_deleted() {
     let cluster = Cluster::start();
     ask(&cluster, "namespace apply team").exits(0);

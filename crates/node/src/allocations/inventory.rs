@@ -58,7 +58,7 @@ impl Allocations {
 
         let mut journal = Results::new(state_dir).read();
         if journal.is_truncated {
-            let all = journal.current.iter().chain(&journal.forgotten);
+            let all = journal.results.iter().chain(&journal.released);
             let oldest = all.map(|receipt| receipt.allocation.create_time).min();
             tracing::warn!(
                 "this node has results back to {} only; work that finished here before then, and after the backup, may run again",
@@ -66,14 +66,14 @@ impl Allocations {
                     .unwrap_or_default()
             );
         }
-        for receipts in [&mut journal.current, &mut journal.forgotten] {
+        for receipts in [&mut journal.results, &mut journal.released] {
             receipts.retain(|receipt| !held.contains(&receipt.id()));
         }
         let present = (by_job.into_values()).map(|(job, receipts)| (job.map(Packed), receipts));
-        let outlined = Holding::of_results(journal.current).into_iter();
+        let outlined = Holding::of_results(journal.results).into_iter();
         let outlined = outlined.map(|holding| (holding.job, holding.receipts));
         let mut holdings = Vec::new();
-        for (job, receipts) in present.chain(outlined).chain([(None, journal.forgotten)]) {
+        for (job, receipts) in present.chain(outlined).chain([(None, journal.released)]) {
             holdings.extend(receipts.chunks(RECEIPTS_PER_MESSAGE).map(|some| Holding {
                 job: job.clone(),
                 receipts: some.to_vec(),

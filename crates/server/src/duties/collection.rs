@@ -6,7 +6,8 @@ use foldhash::HashSet;
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
-use muster_model::job::JobType;
+use muster_model::id::JobKey;
+use muster_model::job::{Job, JobType};
 use muster_model::node::{Node, NodeStatus};
 use muster_model::time::{Span, Timestamp};
 use muster_state::{AccessCommand, Collection, Command, JobRecord, JobStatus, State};
@@ -90,6 +91,36 @@ pub(crate) async fn collect(store: &Store, cutoffs: Cutoffs) -> Result<(), Write
         store.write(Command::Collect(Box::new(piece))).await?;
     }
     collect_tokens(store, cutoffs.tokens.min(store.now())).await
+}
+
+/// A failed job is kept longer than others only so that it can be looked into. If the same work is submitted
+/// again after the usual threshold, the old job is collected first, or the new one would pass for it and never run.
+pub(crate) fn collection_before(
+    state: &State,
+    job: &Job,
+    now: Timestamp,
+    thresholds: &config::Collection,
+) -> Option<Command> {
+    let parent = JobKey::new(job.namespace(), job.parent_id());
+    let record = match job.idempotency_token() {
+        "" => (state.job(&job.key())).filter(|record| record.job().same_spec(job))?,
+        token => {
+            (state.children_of(&parent)).find(|child| child.job().idempotency_token() == token)?
+        }
+    };
+    let kept = Cutoffs::at(now, thresholds);
+    let usual = Cutoffs {
+        failed_jobs: kept.jobs,
+        ..kept
+    };
+    let is_kept_for_failure =
+        job_may_go(state, &usual, record) && !job_may_go(state, &kept, record);
+    is_kept_for_failure.then(|| {
+        Command::Collect(Box::new(Collection {
+            jobs: vec![record.key.clone()],
+            ..Collection::default()
+        }))
+    })
 }
 
 async fn collect_tokens(store: &Store, cutoff: Timestamp) -> Result<(), WriteError> {

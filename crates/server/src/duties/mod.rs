@@ -32,7 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::clock::clock_setting;
 pub use self::collection::garbage;
-pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
+pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect, collection_before};
 pub(crate) use self::foreign_nodes::ForeignNodes;
 pub use self::heartbeats::Deadlines;
 pub(crate) use self::inquiries::{Courier, Inquiries, Unanswered};

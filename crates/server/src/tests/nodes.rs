@@ -318,4 +318,10 @@ async fn a_batch_job_that_failed_outlasts_one_that_succeeded() {
     }
     until(async || server.send("GET", "/v1/job/done", "").await.status == 404).await;
     assert_eq!(server.get("/v1/job/failed").await["Status"], "dead");
+
+    // Past the usual threshold the same file is new work, as if the job had been collected.
+    let mut again = job("failed");
+    again["TaskGroups"][0]["ReschedulePolicy"] = json!({"Attempts": 0, "Unlimited": false});
+    server.register(again).await;
+    while node.assignments().await.allocations.is_empty() {}
 }

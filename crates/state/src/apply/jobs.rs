@@ -44,6 +44,7 @@ impl Transaction<'_> {
         if let Some(parent) = parent.as_ref().filter(|_| old.is_none())
             && !job.idempotency_token().is_empty()
             && let Some(twin) = (self.state.allocations.orphans_below(parent))
+                .filter(|orphan| orphan.is_live() || orphan.has_succeeded())
                 .find(|orphan| orphan.job().idempotency_token() == job.idempotency_token())
         {
             self.outcome.job = Some(twin.key().clone());

@@ -11,7 +11,7 @@ use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::job::Job;
 use muster_model::queue::Membership;
-use muster_state::{Command, Outcome, Refusal, Registration, Scaling, Source};
+use muster_state::{Command, JobRecord, Outcome, Refusal, Registration, Scaling, Source};
 
 use super::admission::{self, Admitted};
 use crate::http::call::{Call, Verb, first_eval};
@@ -68,13 +68,22 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
         }
         admission::admit(&call, Some(stored), named, Capability::RegisterJob)?;
     }
+    let is_planned_against = |record: &JobRecord| {
+        !request.enforce_index || record.job().job_modify_index() == request.job_modify_index
+    };
+    let was_collected = (call.state().job(&job.key())).is_some_and(|old| is_planned_against(old))
+        && collect_old_failure(&call, &job).await?;
     let limit = call.api.config.jobs.max_source_bytes;
     let source = request
         .submission
         .and_then(|submission| source_of(submission, limit, &mut warnings));
     let registration = Registration {
         source,
-        check_index: request.enforce_index.then_some(request.job_modify_index),
+        check_index: (request.enforce_index).then_some(if was_collected {
+            0
+        } else {
+            request.job_modify_index
+        }),
         preserve_counts: request.preserve_counts,
         eval_priority,
         membership: Some(membership),
@@ -93,6 +102,17 @@ pub(super) async fn register(mut call: Call, named: Option<&str>) -> Result<Resp
         warnings = warnings.trim_start().to_owned();
     }
     Ok(respond(&call, &outcome, warnings))
+}
+
+/// Says whether there was one. See [`collection_before`](crate::duties::collection_before).
+pub(super) async fn collect_old_failure(call: &Call, job: &Job) -> Result<bool> {
+    let (now, thresholds) = (call.api.store.now(), &call.api.config.collection);
+    let Some(command) = crate::duties::collection_before(&call.state(), job, now, thresholds)
+    else {
+        return Ok(false);
+    };
+    call.write(command).await?;
+    Ok(true)
 }
 
 fn keep_resources(job: &mut Job, old: &Job) {

@@ -35,6 +35,7 @@ pub(super) async fn dispatch(mut call: Call, job: JobKey) -> Result<Response> {
         .job()
         .dispatch(dispatch, call.api.store.now(), rand::random())
         .map_err(Error::refused)?;
+    changes::collect_old_failure(&call, &child).await?;
     // Should two children ever draw the same id, the second must not pass for the first.
     let registration = Registration {
         check_index: Some(0),

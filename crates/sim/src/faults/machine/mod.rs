@@ -197,12 +197,10 @@ impl Machine {
         let mut receipts = self.results.clone();
         receipts.retain(|receipt| !self.tasks.contains_key(&receipt.id()));
         if !weather.has(Flaw::NodesForgetResults) {
-            let is_current = |receipt: &mut Receipt| self.collected.contains(&receipt.id());
-            holdings.extend(Holding::of_results(receipts.extract_if(.., is_current)));
-            holdings.push(Holding {
-                job: None,
-                receipts,
-            });
+            for receipt in &mut receipts {
+                receipt.was_collected = !self.collected.contains(&receipt.id());
+            }
+            holdings.extend(Holding::of_results(receipts));
         }
         let done = ToServer::InventoryDone {
             unreadable: Vec::new(),
