@@ -168,20 +168,22 @@ uuids! {
     TermId;
 }
 
-/// A job's namespace and id. Cheap to clone; orders by namespace, then id.
+pub type JobKey = QualifiedName;
+
+/// A namespace, and an id within it. Cheap to clone; orders by namespace, then id.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct JobKey(Arc<JobName>);
+pub struct QualifiedName(Arc<NameParts>);
 
 #[derive(PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-struct JobName {
+struct NameParts {
     namespace: Box<str>,
     id: Box<str>,
 }
 
-impl JobKey {
+impl QualifiedName {
     pub fn new(namespace: &str, id: &str) -> Self {
-        Self(Arc::new(JobName {
+        Self(Arc::new(NameParts {
             namespace: namespace.into(),
             id: id.into(),
         }))
@@ -196,7 +198,7 @@ impl JobKey {
     }
 }
 
-impl Ord for JobKey {
+impl Ord for QualifiedName {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         // Indexes hold long runs of clones of one key.
@@ -208,14 +210,14 @@ impl Ord for JobKey {
     }
 }
 
-impl PartialOrd for JobKey {
+impl PartialOrd for QualifiedName {
     #[inline]
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl fmt::Debug for JobKey {
+impl fmt::Debug for QualifiedName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace(), self.id())
     }

@@ -145,3 +145,19 @@ pub struct DeviceModel {
     pub kind: String,
     pub name: String,
 }
+
+impl DeviceModel {
+    /// Whether a name of the form `type`, `vendor/type` or `vendor/type/model` covers it.
+    pub fn is_named(&self, name: &str) -> bool {
+        let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+        let mut parts = name.splitn(3, '/');
+        match (parts.next().unwrap_or(""), parts.next(), parts.next()) {
+            (kind, None, _) => kind == self.kind,
+            (vendor, Some(kind), model) => {
+                fits(vendor, &self.vendor)
+                    && fits(kind, &self.kind)
+                    && fits(model.unwrap_or(""), &self.name)
+            }
+        }
+    }
+}

@@ -1,19 +1,17 @@
-//! What submitting a job would do: the same scheduler, on a copy of the state and its own ledger.
+//! What submitting a job would do: the same scheduler, on a copy of the state and its own engine.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use muster_engine::count_of;
 use muster_model::allocation::{Allocation, StopReason};
 use muster_model::evaluation::Evaluation;
 use muster_model::metrics::Metrics;
 use muster_model::time::Timestamp;
 use muster_state::{Change, Command, Delta, Entry, Plan, Refusal, Registration, State};
 
-use crate::place::Dice;
-use crate::reservations::Reservations;
-use crate::start::Round;
-use crate::work::Work;
-use crate::{Planner, UpdateCounts, count_of};
+use crate::jobs::Work;
+use crate::{Planner, UpdateCounts};
 
 #[derive(Debug, Default)]
 pub struct DryRun {
@@ -52,21 +50,16 @@ pub fn dry_run(
     };
     apply(&mut state, Command::RegisterJob(registration))?;
 
-    let mut ledger = Planner::of_what_runs(&Arc::new(state.clone()), epoch.term, [0; 32]).ledger;
-    let (mut dice, mut unlimited) = (Dice::new([0; 32]), usize::MAX);
-    ledger.now = now;
-    ledger.queues.refresh();
-    let Some(mut work) = Work::begin(&state, &key, &mut ledger, &mut dice) else {
+    let mut engine = Planner::of_what_runs(&Arc::new(state.clone()), epoch.term, [0; 32]).engine;
+    engine.ledger.now = now;
+    engine.ledger.queues.refresh();
+    let Some((record, mut work)) = state.job(&key).zip(Work::begin(&state, &key, &mut engine))
+    else {
         return Ok(DryRun::default());
     };
-    let mut round = Round {
-        ledger: &mut ledger,
-        dice: &mut dice,
-        reservations: &mut Reservations::default(),
-        since: now,
-        rivals: 0,
-    };
-    let step = work.advance(&state, &mut round, &mut unlimited);
+    let leaf = (engine.ledger.queues).leaf_of(record.job().pool(), &record.membership);
+    let mut unlimited = usize::MAX;
+    let step = work.advance(&state, &mut engine.round(leaf, now), &mut unlimited);
     let mut result = DryRun {
         updates: work.counts,
         ..DryRun::default()

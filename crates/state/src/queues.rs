@@ -40,6 +40,10 @@ impl Position {
         Self([&[index + 1, 0], rank, &[u64::MAX]].concat().into())
     }
 
+    pub fn numbers(&self) -> Arc<[u64]> {
+        self.0.clone()
+    }
+
     /// Ahead of every submission, and of whatever was put first earlier.
     pub(crate) fn first(index: u64) -> Self {
         Self([0, u64::MAX - index, u64::MAX].into())

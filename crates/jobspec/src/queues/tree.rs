@@ -2,9 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use muster_model::queue::{
-    Acl, Limit, MAX_EXTENDED_RESOURCES, Partition, Queue, QueuePath, Quota, quantity,
-};
+use muster_model::queue::{Acl, Limit, Partition, Queue, QueuePath, Quota, quantity};
 use muster_model::resources::Resource;
 
 use super::properties::properties;
@@ -12,7 +10,7 @@ use super::values::{application_limit, by_resource, flag, number, quota};
 use super::yaml::{Node, Result};
 
 const MAX_QUEUES: usize = 20_000;
-const MAX_RESOURCES: usize = 64;
+const MAX_RESOURCES: usize = 1000;
 const MAX_LIMITS: usize = 1000;
 const MAX_SHARE: i64 = 1_000_000_000;
 
@@ -29,13 +27,11 @@ const QUEUE_KEYS: [&str; 10] = [
     "properties",
 ];
 
-const COUNTED: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
+const OF_JOBS: [&str; 6] = ["vcore", "memory", "disk", "gpu", "slack", "pods"];
 
-fn uncounted(resource: &Resource) -> String {
-    let (name, counted) = (resource.name(), COUNTED.join(", "));
-    format!(
-        "only pods can ask for {name:?}; queues count {counted} and at most {MAX_EXTENDED_RESOURCES} others"
-    )
+fn only_for_pods(resource: &Resource) -> String {
+    let (name, of_jobs) = (resource.name(), OF_JOBS.join(", "));
+    format!("only pods can ask for {name:?}; jobs ask for {of_jobs}")
 }
 
 pub(super) struct Tree<'a> {
@@ -184,8 +180,8 @@ impl Tree<'_> {
             Some((names, Err(_))) => {
                 let texts = names.texts()?;
                 let fixed: BTreeSet<_> = texts.iter().map(|it| quantity::resource(it)).collect();
-                if let Some(other) = fixed.iter().find(|it| !COUNTED.contains(&it.name())) {
-                    self.warnings.push(names.warning(&uncounted(other)));
+                if let Some(other) = fixed.iter().find(|it| !OF_JOBS.contains(&it.name())) {
+                    self.warnings.push(names.warning(&only_for_pods(other)));
                 }
                 fixed
             }
@@ -212,16 +208,8 @@ impl Tree<'_> {
             return Ok(Quota::new());
         };
         for resource in read.keys() {
-            if self.resources.insert(resource.clone()) && !COUNTED.contains(&resource.name()) {
-                self.warnings.push(node.warning(&uncounted(resource)));
-                let extended = self
-                    .resources
-                    .iter()
-                    .filter(|it| !COUNTED.contains(&it.name()));
-                if extended.count() > MAX_EXTENDED_RESOURCES {
-                    let message = "that is one too many, so some limits will not be kept";
-                    self.warnings.push(node.warning(message));
-                }
+            if self.resources.insert(resource.clone()) && !OF_JOBS.contains(&resource.name()) {
+                self.warnings.push(node.warning(&only_for_pods(resource)));
             }
         }
         if self.resources.len() > MAX_RESOURCES {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::id::JobKey;
+pub use crate::queue::{LeafTerms, PreemptionProtection as Shelter};
 use crate::queue::{Membership, QueuePath, Quota, Submitter};
 use crate::resources::Resources;
 use crate::rules::{NodeTraits, Profile, Shared};
@@ -94,14 +95,6 @@ pub struct App {
     pub is_loose: bool,
 }
 
-/// What is set here replaces what a created leaf has from its template.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct LeafTerms {
-    pub max: Quota,
-    pub guaranteed: Quota,
-    pub max_applications: Option<u32>,
-}
-
 /// An application's tasks of one shape and priority share a search.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
@@ -125,18 +118,6 @@ pub struct Task {
     /// Whether others may be evicted for it.
     pub evicts: bool,
     pub shelter: Shelter,
-}
-
-/// A task is evicted only where none with less shelter will do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Shelter {
-    #[default]
-    None,
-    OptedOut,
-    /// Its loss would break a disruption budget.
-    Budget,
-    /// It is not evicted at all.
-    Total,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -37,15 +37,6 @@ blocks! {
 impl DeviceRequest {
     /// Whether the request's name covers this model.
     pub fn names(&self, model: &crate::resources::DeviceModel) -> bool {
-        let fits = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
-        let mut parts = self.name.splitn(3, '/');
-        match (parts.next().unwrap_or(""), parts.next(), parts.next()) {
-            (kind, None, _) => kind == model.kind,
-            (vendor, Some(kind), name) => {
-                fits(vendor, &model.vendor)
-                    && fits(kind, &model.kind)
-                    && fits(name.unwrap_or(""), &model.name)
-            }
-        }
+        model.is_named(&self.name)
     }
 }

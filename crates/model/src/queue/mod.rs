@@ -26,9 +26,6 @@ use crate::scheduler_config::Algorithm;
 /// Serves every pool that no other partition lists.
 pub const DEFAULT_PARTITION: &str = "default";
 
-/// How many resources queues count beyond their own six, such as other vendors' devices.
-pub const MAX_EXTENDED_RESOURCES: usize = 4;
-
 /// A quantity for some resources. Unlike with `Resources`, zero and absent differ.
 pub type Quota = BTreeMap<Resource, i64>;
 
@@ -141,4 +138,24 @@ pub struct Queue {
     pub child_template: Option<Box<Queue>>,
     /// As written on this queue, without what it inherits.
     pub properties: Properties,
+}
+
+/// What is set here replaces what a created leaf has from its template.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LeafTerms {
+    pub max: Quota,
+    pub guaranteed: Quota,
+    pub max_applications: Option<u32>,
+}
+
+/// A run is evicted only where none with less protection will do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum PreemptionProtection {
+    #[default]
+    None,
+    OptedOut,
+    /// Its loss would break a disruption budget.
+    Budget,
+    /// It is not evicted at all.
+    Total,
 }

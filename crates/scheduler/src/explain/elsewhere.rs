@@ -1,11 +1,17 @@
 //! Why work waits in a batch system, and what will become of work that may overflow.
 
+use std::sync::Arc;
+
+use muster_model::allocation::Allocation;
 use muster_model::dispatch::Phase;
 use muster_model::queue::report::{Blocker, Why};
 use muster_model::time::Timestamp;
 use muster_state::{JobRecord, State};
 
-use crate::start::overflow_time;
+use super::Explainer;
+use crate::jobs::overflow_time;
+use crate::translate::Owner;
+use crate::translate::pools::shape_in;
 
 /// What the dispatcher says of the first of a job's runs that it holds but has not started.
 pub(super) fn in_batch_system(state: &State, record: &JobRecord) -> Option<(String, String)> {
@@ -45,5 +51,28 @@ pub(super) fn add_overflow(why: &mut Why, record: &JobRecord, since: Timestamp, 
         why.expected_start = Some(why.expected_start.map_or(time, |it| it.min(time)));
     } else {
         why.reason += "; neither of its pools has room";
+    }
+}
+
+impl Explainer<'_> {
+    /// For each unit that is queued in a batch system, given by rank: whether its overflow pool has room for it
+    /// beside those before it that fit.
+    pub fn has_room_to_overflow(&self, units: &[Vec<Arc<Allocation>>]) -> Vec<bool> {
+        let parts_of = |members: &Vec<Arc<Allocation>>| {
+            let groups = members.chunk_by(|one, other| one.template.group == other.template.group);
+            let parts = groups.filter_map(|copies| {
+                let (first, pool) = (&copies[0], copies[0].job().overflow_pool()?);
+                let origin = (
+                    &Owner::of_template(&first.template),
+                    first.job(),
+                    first.template.group,
+                );
+                let shape = shape_in(self.state, origin, first.index(), pool);
+                Some((shape.for_engine().clone(), copies.len()))
+            });
+            parts.collect()
+        };
+        let units: Vec<_> = units.iter().map(parts_of).collect();
+        self.present_view().has_room_for(&units)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use muster_engine::count_of;
 use muster_model::job::Job;
 use muster_model::node::NodeStatus;
 use muster_model::queue::report::VacancyCost;
@@ -10,9 +11,9 @@ use muster_model::resources::Resource;
 use muster_model::time::Timestamp;
 use muster_state::State;
 
-use super::shortfall::show_on_node;
-use crate::count_of;
-use crate::shape::Shape;
+use crate::translate::pools::is_dispatched;
+use crate::translate::{GroupShape, Owner, engine_node};
+use crate::vocabulary::job_amount;
 
 /// The ready nodes that have only preemptible work, the cheapest to empty first. System jobs have
 /// nowhere else to go, and do not count.
@@ -61,24 +62,30 @@ pub fn cheapest_to_vacate(state: &State, now: Timestamp) -> Vec<VacancyCost> {
 /// Why one of a job's groups would fit no present node even if that were empty, if that is so. It
 /// stops at the first node that would do, so it costs little for most jobs.
 pub fn misfit(state: &State, job: &Arc<Job>) -> Option<String> {
-    (!crate::pools::is_dispatched(state, job)).then_some(())?;
+    if is_dispatched(state, job.pool()) {
+        return None;
+    }
+    let owner = Owner::of_job(job);
     let groups = (0..job.groups.len()).filter(|it| job.groups[*it].count() > 0);
-    groups.map(|it| Shape::of(job, it)).find_map(|shape| {
-        let why = misfit_of_group(state, &shape)?;
-        let group = shape.task_group().name();
-        Some(format!(
-            "group {group:?} fits no present node, and will wait for one: {why}"
-        ))
-    })
+    groups
+        .map(|position| GroupShape::of(&owner, job, position))
+        .find_map(|shape| {
+            let why = misfit_of_group(state, &shape)?;
+            let group = shape.task_group().name();
+            Some(format!(
+                "group {group:?} fits no present node, and will wait for one: {why}"
+            ))
+        })
 }
 
-fn misfit_of_group(state: &State, shape: &Shape) -> Option<String> {
+fn misfit_of_group(state: &State, shape: &GroupShape) -> Option<String> {
     let tests: Vec<_> = shape
         .filters
         .iter()
         .map(|filter| filter.compile())
         .collect();
     let asked: Vec<_> = shape
+        .template
         .demand
         .iter()
         .filter(|(it, _)| **it != Resource::SLACK)
@@ -94,8 +101,9 @@ fn misfit_of_group(state: &State, shape: &Shape) -> Option<String> {
         .nodes(..)
         .filter(|node| node.status == NodeStatus::Ready)
     {
+        let node = engine_node(node);
+        let passed = tests.iter().take_while(|test| test(&node)).count();
         let node = &node.fingerprint;
-        let passed = tests.iter().take_while(|test| test(node)).count();
         let enough = asked
             .iter()
             .take_while(|(it, amount)| node.usable(it) >= *amount)
@@ -119,7 +127,7 @@ fn misfit_of_group(state: &State, shape: &Shape) -> Option<String> {
     Some(match (shape.filters.get(passed), asked.get(enough)) {
         (Some(filter), _) => filter.complaint(),
         (None, Some((resource, amount))) => {
-            let [asked, has] = [*amount, has].map(|it| show_on_node(resource, it));
+            let [asked, has] = [*amount, has].map(|it| job_amount(resource, it));
             format!("it asks for {asked}, and the largest node has {has}")
         }
         (None, None) => {

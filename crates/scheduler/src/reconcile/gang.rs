@@ -8,89 +8,101 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
 
-use super::standing::{Seat, Standing};
+use super::condition::{Condition, Replica};
 use super::{InPlace, Reconciler};
-use crate::ask::{Cohesion, Wish};
-use crate::count_of;
-use crate::pools::is_same_request;
-use crate::queues::needs_admission;
-use crate::shape::Shape;
+use crate::translate::GroupShape;
+use crate::translate::needs_admission;
+use crate::translate::pools::is_same_request;
+use crate::translate::{Cohesion, replacement_of};
+use muster_engine::count_of;
+use muster_engine::workload::CopyRequest;
 
-/// The newest seat of each index, by group.
-type Members<'a> = Vec<BTreeMap<u32, Seat<'a>>>;
+/// The newest replica of each index, by group.
+type Members<'a> = Vec<BTreeMap<u32, Replica<'a>>>;
 
 impl<'a> Reconciler<'a> {
     pub(super) fn reconcile_gang(&mut self, groups: &[Vec<&'a Arc<Allocation>>]) {
         let job = self.record.job().clone();
-        let mut members: Members<'_> = groups.iter().map(|it| self.newest_seats(it)).collect();
-        for (group, seats) in job.groups.iter().zip(&mut members) {
+        let mut members: Members<'_> = groups.iter().map(|it| self.newest_replicas(it)).collect();
+        for (group, replicas) in job.groups.iter().zip(&mut members) {
             // Those of a larger version, which a new start stops with the rest.
-            seats.retain(|index, _| *index < group.count());
+            replicas.retain(|index, _| *index < group.count());
         }
-        let seats = || members.iter().flat_map(BTreeMap::values);
+        let replicas = || members.iter().flat_map(BTreeMap::values);
         let is_complete = (job.groups.iter().zip(&members))
-            .all(|(group, seats)| seats.keys().copied().eq(0..group.count()));
+            .all(|(group, replicas)| replicas.keys().copied().eq(0..group.count()));
         let is_empty = job.groups.iter().all(|group| group.count() == 0);
 
-        let is_retried = seats().any(|seat| self.gets_another_try(seat.allocation));
-        if !is_retried && seats().any(|seat| self.dooms_gang(seat)) {
+        let is_retried = replicas().any(|replica| self.gets_another_try(replica.allocation));
+        if !is_retried && replicas().any(|replica| self.dooms_gang(replica)) {
             return self.stop_members(groups, StopReason::GangFailed);
         }
         if is_empty {
             return self.stop_members(groups, StopReason::NotNeeded);
         }
-        if is_complete && seats().all(|seat| self.keeps_place(seat)) {
-            let returned = seats().filter(|seat| seat.standing == Standing::Returned);
-            (self.out.step.reconnects).extend(returned.map(|seat| seat.allocation.id()));
+        if is_complete && replicas().all(|replica| self.keeps_place(replica)) {
+            let returned = replicas().filter(|replica| replica.condition == Condition::Returned);
+            (self.out.step.reconnects).extend(returned.map(|replica| replica.allocation.id()));
             return self.update_members(&members);
         }
         self.stop_members(groups, StopReason::Requeued);
-        self.follow_up_failures(seats(), &[]);
+        self.follow_up_failures(replicas(), &[]);
         let has_orphans = self.orphans().any(|orphan| self.record.yields_to(orphan));
-        if has_orphans || seats().any(|seat| self.delays_gang(seat)) {
+        if has_orphans || replicas().any(|replica| self.delays_gang(replica)) {
             return;
         }
-        self.out.gang.cohesion = Cohesion::Whole;
-        for (position, (group, seats)) in job.groups.iter().zip(&members).enumerate() {
-            let wishes = (0..group.count()).map(|index| match seats.get(&index) {
-                Some(seat) if self.needs_successor(seat) => self.successor(seat),
-                Some(seat) => Wish::after(seat.allocation, None),
-                None => Wish::fresh(index),
+        self.out.requests.cohesion = Cohesion::Whole;
+        for (position, (group, replicas)) in job.groups.iter().zip(&members).enumerate() {
+            let copies = (0..group.count()).map(|index| match replicas.get(&index) {
+                Some(replica) if self.needs_successor(replica) => self.successor(replica),
+                Some(replica) => replacement_of(replica.allocation, None),
+                None => CopyRequest::fresh(index),
             });
-            let wishes = wishes.collect();
+            let copies = copies.collect();
             self.out.counts_of(group.name()).place = group.count();
-            self.ask(&Arc::new(Shape::of(&job, position)), None, false, wishes);
+            self.request(
+                &Arc::new(GroupShape::of(&self.owner, &job, position)),
+                None,
+                false,
+                copies,
+            );
         }
     }
 
-    fn newest_seats(&mut self, allocations: &[&'a Arc<Allocation>]) -> BTreeMap<u32, Seat<'a>> {
-        let mut seats: Vec<_> = allocations.iter().filter_map(|it| self.seat(it)).collect();
-        seats.sort_by_key(|seat| Reverse(seat.allocation.placed()));
-        let newest = seats.first().map(|seat| seat.allocation.placed());
+    fn newest_replicas(
+        &mut self,
+        allocations: &[&'a Arc<Allocation>],
+    ) -> BTreeMap<u32, Replica<'a>> {
+        let mut replicas: Vec<_> = allocations
+            .iter()
+            .filter_map(|it| self.replica(it))
+            .collect();
+        replicas.sort_by_key(|replica| Reverse(replica.allocation.placed()));
+        let newest = replicas.first().map(|replica| replica.allocation.placed());
         // All members of one start come from one plan, so any that is older is from another. It may
         // be from before the job was a gang, and is stopped all the same.
-        let of_last_start = seats
+        let of_last_start = replicas
             .into_iter()
             .filter(|it| Some(it.allocation.placed()) == newest);
         of_last_start
-            .map(|seat| (seat.allocation.index(), seat))
+            .map(|replica| (replica.allocation.index(), replica))
             .collect()
     }
 
-    fn keeps_place(&self, seat: &Seat<'_>) -> bool {
-        let allocation = seat.allocation;
+    fn keeps_place(&self, replica: &Replica<'_>) -> bool {
+        let allocation = replica.allocation;
         // Nothing is lost by placing it anew while it still waits in a batch system's queue.
         let is_queued = self.is_in_batch_system(allocation)
             && allocation.progress().began.is_none()
             && !allocation.has_ended();
         self.record.is_current_work(allocation)
             && allocation.is_wanted()
-            && (seat.is_live() || seat.standing == Standing::Resting)
+            && (replica.is_live() || replica.condition == Condition::Resting)
             && (!is_queued || self.is_current(allocation) || self.may_stay_queued(allocation))
     }
 
     fn is_in_batch_system(&self, allocation: &Allocation) -> bool {
-        self.occasion.state.stand_in(allocation.node()).is_some()
+        self.inputs.state.stand_in(allocation.node()).is_some()
     }
 
     fn may_stay_queued(&self, allocation: &Allocation) -> bool {
@@ -114,20 +126,22 @@ impl<'a> Reconciler<'a> {
     /// Moves running members to the current version where they are, for its priority and time limit.
     fn update_members(&mut self, members: &Members<'_>) {
         let job = self.record.job();
-        let mut seats = members.iter().flat_map(BTreeMap::values);
-        let may_update = seats.all(|seat| self.may_take_new_version(seat.allocation));
-        for (position, seats) in members.iter().enumerate() {
-            let outdated: Vec<_> = (seats.values())
-                .filter(|seat| may_update && seat.is_live() && !self.is_current(seat.allocation))
-                .map(|seat| seat.allocation)
+        let mut replicas = members.iter().flat_map(BTreeMap::values);
+        let may_update = replicas.all(|replica| self.may_take_new_version(replica.allocation));
+        for (position, replicas) in members.iter().enumerate() {
+            let outdated: Vec<_> = (replicas.values())
+                .filter(|replica| {
+                    may_update && replica.is_live() && !self.is_current(replica.allocation)
+                })
+                .map(|replica| replica.allocation)
                 .collect();
             let counts = self.out.counts_of(job.groups[position].name());
             counts.in_place = count_of(outdated.len());
-            counts.ignore = count_of(seats.len() - outdated.len());
+            counts.ignore = count_of(replicas.len() - outdated.len());
             self.out
                 .in_place
                 .extend(outdated.first().map(|first| InPlace {
-                    shape: Arc::new(Shape::of(job, position)),
+                    shape: Arc::new(GroupShape::of(&self.owner, job, position)),
                     deployment: None,
                     placed_as: Some(first.template.clone()),
                     ids: outdated.iter().map(|member| member.id()).collect(),
@@ -136,26 +150,26 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Whether a member has ended in a way that allows no other start.
-    fn dooms_gang(&self, seat: &Seat<'_>) -> bool {
-        let is_final = match seat.standing {
-            Standing::Failed { retry } => retry.is_none(),
-            Standing::Resting => {
-                (seat.allocation.progress().stop).is_some_and(|it| it != StopReason::Lost)
+    fn dooms_gang(&self, replica: &Replica<'_>) -> bool {
+        let is_final = match replica.condition {
+            Condition::Failed { retry } => retry.is_none(),
+            Condition::Resting => {
+                (replica.allocation.progress().stop).is_some_and(|it| it != StopReason::Lost)
             }
             _ => false,
         };
-        is_final && self.record.is_current_work(seat.allocation)
+        is_final && self.record.is_current_work(replica.allocation)
     }
 
     /// Whether a member may not be replaced yet.
-    fn delays_gang(&self, seat: &Seat<'_>) -> bool {
-        match seat.standing {
-            Standing::Failed { retry } => {
-                self.record.is_current_work(seat.allocation) && retry > Some(self.occasion.now)
+    fn delays_gang(&self, replica: &Replica<'_>) -> bool {
+        match replica.condition {
+            Condition::Failed { retry } => {
+                self.record.is_current_work(replica.allocation) && retry > Some(self.inputs.now)
             }
-            Standing::Resting => {
-                seat.allocation.status() != ClientStatus::Complete
-                    && !(seat.allocation.progress().stop).is_some_and(StopReason::is_failure)
+            Condition::Resting => {
+                replica.allocation.status() != ClientStatus::Complete
+                    && !(replica.allocation.progress().stop).is_some_and(StopReason::is_failure)
             }
             _ => false,
         }

@@ -9,26 +9,29 @@ use muster_model::evaluation::Trigger;
 use muster_model::job::Reconcile;
 use muster_state::Revision;
 
+use super::condition::{Condition, Replica};
 use super::rollout::{Pace, Scope};
-use super::standing::{Seat, Standing};
 use super::{Reconciler, reschedule};
-use crate::ask::Wish;
-use crate::count_of;
-use crate::shape::Shape;
+use crate::translate::GroupShape;
+use crate::translate::replacement_of;
+use muster_engine::count_of;
+use muster_engine::workload::CopyRequest;
 
 impl Reconciler<'_> {
     pub(super) fn reconcile_by_index(
         &mut self,
-        shape: &Arc<Shape>,
+        shape: &Arc<GroupShape>,
         allocations: &[&Arc<Allocation>],
     ) {
         let group = shape.task_group();
         let count = group.count() as usize;
-        let seats: Vec<_> = allocations
+        let replicas: Vec<_> = allocations
             .iter()
-            .filter_map(|allocation| self.seat(allocation))
+            .filter_map(|allocation| self.replica(allocation))
             .collect();
-        let (canaries, regular) = seats.into_iter().partition(|seat| seat.allocation.canary);
+        let (canaries, regular) = replicas
+            .into_iter()
+            .partition(|replica| replica.allocation.canary);
         let canaries = self.current_canaries(canaries);
         let (canaries, mut regular) = (
             self.one_for_each_name(canaries),
@@ -38,8 +41,9 @@ impl Reconciler<'_> {
         self.yield_to_orphans(&mut regular, group);
 
         // A failed allocation whose time has come is replaced whatever the pace of the rollout.
-        let (due, staying): (Vec<Seat<'_>>, Vec<_>) =
-            regular.iter().partition(|seat| self.needs_successor(seat));
+        let (due, staying): (Vec<Replica<'_>>, Vec<_>) = regular
+            .iter()
+            .partition(|replica| self.needs_successor(replica));
         let outdated = self.outdated(shape, &staying);
         let missing = count - staying.len();
         let total = outdated.in_place.len() + outdated.destructive.len() + missing;
@@ -49,12 +53,12 @@ impl Reconciler<'_> {
         };
         let pace = self.pace(shape, allocations, &outdated, &scope);
 
-        let mut starts: Vec<_> = due.iter().map(|seat| self.successor(seat)).collect();
+        let mut starts: Vec<_> = due.iter().map(|replica| self.successor(replica)).collect();
         if !pace.halted && pace.canaries.is_none() {
             starts.extend(
                 free_indexes(regular.iter())
                     .take(count - regular.len())
-                    .map(Wish::fresh),
+                    .map(CopyRequest::fresh),
             );
         }
         let replaced = &outdated.destructive[..pace
@@ -69,8 +73,8 @@ impl Reconciler<'_> {
             regular
                 .iter()
                 .chain(&canaries)
-                .filter(|seat| seat.standing == Standing::Returned)
-                .map(|seat| seat.allocation.id()),
+                .filter(|replica| replica.condition == Condition::Returned)
+                .map(|replica| replica.allocation.id()),
         );
 
         let counts = self.out.counts_of(group.name());
@@ -82,167 +86,172 @@ impl Reconciler<'_> {
 
         let replacements = replaced
             .iter()
-            .map(|seat| Wish::after(seat.allocation, Some(StopReason::Updating)));
-        self.ask(shape, pace.deployment, false, replacements.collect());
-        self.ask(shape, pace.deployment, true, new_canaries);
+            .map(|replica| replacement_of(replica.allocation, Some(StopReason::Updating)));
+        self.request(shape, pace.deployment, false, replacements.collect());
+        self.request(shape, pace.deployment, true, new_canaries);
         match pace
             .canaries
             .and_then(|_| self.last_promoted(shape, allocations))
         {
-            Some(earlier) => self.ask(&earlier, None, false, starts),
-            None => self.ask(shape, pace.deployment, false, starts),
+            Some(earlier) => self.request(&earlier, None, false, starts),
+            None => self.request(shape, pace.deployment, false, starts),
         }
     }
 
     /// Stops the canaries of deployments that failed or were superseded.
-    fn current_canaries<'a>(&mut self, mut canaries: Vec<Seat<'a>>) -> Vec<Seat<'a>> {
+    fn current_canaries<'a>(&mut self, mut canaries: Vec<Replica<'a>>) -> Vec<Replica<'a>> {
         let active = self
             .deployment
             .filter(|deployment| deployment.status.is_active())
             .map(|deployment| deployment.id);
-        for seat in canaries.extract_if(.., |seat| {
-            active.is_none() || seat.allocation.template.deployment != active
+        for replica in canaries.extract_if(.., |replica| {
+            active.is_none() || replica.allocation.template.deployment != active
         }) {
-            self.dismiss(&seat, StopReason::NotNeeded);
+            self.dismiss(&replica, StopReason::NotNeeded);
         }
         canaries
     }
 
     /// Sorts by index. Two share a name when a canary is promoted or a disconnected node returns.
-    fn one_for_each_name<'a>(&mut self, mut seats: Vec<Seat<'a>>) -> Vec<Seat<'a>> {
-        seats.sort_by_key(
-            |Seat {
+    fn one_for_each_name<'a>(&mut self, mut replicas: Vec<Replica<'a>>) -> Vec<Replica<'a>> {
+        replicas.sort_by_key(
+            |Replica {
                  allocation,
-                 standing,
+                 condition,
              }| {
                 (
                     allocation.index(),
-                    *standing,
+                    *condition,
                     Reverse((allocation.job().version(), allocation.placed())),
                 )
             },
         );
-        let mut kept: Vec<Seat<'a>> = Vec::with_capacity(seats.len());
-        for mut seat in seats {
+        let mut kept: Vec<Replica<'a>> = Vec::with_capacity(replicas.len());
+        for mut replica in replicas {
             match kept
                 .last_mut()
-                .filter(|first| first.allocation.index() == seat.allocation.index())
+                .filter(|first| first.allocation.index() == replica.allocation.index())
             {
-                None => kept.push(seat),
-                Some(first) if seat.standing == Standing::Returned => {
-                    if outlasts(seat.allocation, first.allocation) {
-                        std::mem::swap(first, &mut seat);
+                None => kept.push(replica),
+                Some(first) if replica.condition == Condition::Returned => {
+                    if outlasts(replica.allocation, first.allocation) {
+                        std::mem::swap(first, &mut replica);
                     }
-                    self.dismiss(&seat, StopReason::Reconnected);
+                    self.dismiss(&replica, StopReason::Reconnected);
                 }
                 // It may yet return, and be the one that is kept.
-                Some(_) if seat.allocation.status() == ClientStatus::Unknown => (),
-                Some(_) if self.leaves_data_behind(&seat) => {
-                    self.dismiss(&seat, StopReason::Superseded);
+                Some(_) if replica.allocation.status() == ClientStatus::Unknown => (),
+                Some(_) if self.leaves_data_behind(&replica) => {
+                    self.dismiss(&replica, StopReason::Superseded);
                 }
-                Some(_) => self.dismiss(&seat, StopReason::NotNeeded),
+                Some(_) => self.dismiss(&replica, StopReason::NotNeeded),
             }
         }
         kept
     }
 
     /// For one whose name another has, such as a promoted canary, which started with an empty disk.
-    fn leaves_data_behind(&self, seat: &Seat<'_>) -> bool {
-        self.occasion.state.revision() >= Revision::Second
-            && seat.allocation.group().ephemeral_disk().is_sticky()
+    fn leaves_data_behind(&self, replica: &Replica<'_>) -> bool {
+        self.inputs.state.revision() >= Revision::Second
+            && replica.allocation.group().ephemeral_disk().is_sticky()
     }
 
-    /// Leaves `count` seats at most. Vacated ones go first, then the highest indexes.
-    fn trim(&mut self, seats: &mut Vec<Seat<'_>>, count: usize) {
+    /// Leaves `count` replicas at most. Vacated ones go first, then the highest indexes.
+    fn trim(&mut self, replicas: &mut Vec<Replica<'_>>, count: usize) {
         // A batch copy's index says which piece of the work it is, so no other can stand in for it.
         if self.record.job().job_type().is_batch() {
-            let is_surplus = |seat: &mut Seat<'_>| seat.allocation.is_scaled_away(count_of(count));
-            for seat in seats.extract_if(.., is_surplus) {
-                self.dismiss(&seat, StopReason::NotNeeded);
+            let is_surplus =
+                |replica: &mut Replica<'_>| replica.allocation.is_scaled_away(count_of(count));
+            for replica in replicas.extract_if(.., is_surplus) {
+                self.dismiss(&replica, StopReason::NotNeeded);
             }
         }
-        if seats.len() > count {
-            seats.sort_by_key(|seat| !seat.is_held());
-            for seat in seats.split_off(count) {
-                self.dismiss(&seat, StopReason::NotNeeded);
+        if replicas.len() > count {
+            replicas.sort_by_key(|replica| !replica.is_held());
+            for replica in replicas.split_off(count) {
+                self.dismiss(&replica, StopReason::NotNeeded);
             }
-            seats.sort_by_key(|seat| seat.allocation.index());
+            replicas.sort_by_key(|replica| replica.allocation.index());
         }
     }
 
-    fn dismiss(&mut self, seat: &Seat<'_>, reason: StopReason) {
+    fn dismiss(&mut self, replica: &Replica<'_>, reason: StopReason) {
         // Finished batch work takes its place again if the count goes back up.
-        let is_finished = seat.allocation.has_ended() && self.record.job().job_type().is_batch();
-        if seat.is_held() && seat.allocation.is_wanted() && !is_finished {
-            self.out.stop(seat.allocation, reason);
+        let is_finished = replica.allocation.has_ended() && self.record.job().job_type().is_batch();
+        if replica.is_held() && replica.allocation.is_wanted() && !is_finished {
+            self.out.stop(replica.allocation, reason);
         }
     }
 
-    pub(super) fn needs_successor(&self, seat: &Seat<'_>) -> bool {
-        !seat.is_held()
-            || seat.standing
-                == Standing::Failed {
-                    retry: Some(self.occasion.now),
+    pub(super) fn needs_successor(&self, replica: &Replica<'_>) -> bool {
+        !replica.is_held()
+            || replica.condition
+                == Condition::Failed {
+                    retry: Some(self.inputs.now),
                 }
     }
 
-    pub(super) fn successor(&self, seat: &Seat<'_>) -> Wish {
-        if !seat.is_held() {
-            return Wish::after(seat.allocation, None);
+    pub(super) fn successor(&self, replica: &Replica<'_>) -> CopyRequest {
+        if !replica.is_held() {
+            return replacement_of(replica.allocation, None);
         }
-        let mut wish = Wish::after(seat.allocation, Some(StopReason::Rescheduled));
-        if let Some(succession) = &mut wish.succeeds {
-            succession.reschedules = reschedule::history_after(seat.allocation, self.occasion.now);
+        let mut copy = replacement_of(replica.allocation, Some(StopReason::Rescheduled));
+        if let Some(predecessor) = &mut copy.predecessor {
+            predecessor.reschedules =
+                reschedule::history_after(replica.allocation, self.inputs.now);
         }
-        wish
+        copy
     }
 
     /// New canaries take the names of allocations that await replacement, then free ones.
     fn missing_canaries(
         &self,
         pace: &Pace,
-        canaries: &[Seat<'_>],
-        regular: &[Seat<'_>],
-        awaiting: &[Seat<'_>],
-    ) -> Vec<Wish> {
+        canaries: &[Replica<'_>],
+        regular: &[Replica<'_>],
+        awaiting: &[Replica<'_>],
+    ) -> Vec<CopyRequest> {
         let Some(wanted) = pace.canaries.filter(|_| !pace.halted) else {
             return Vec::new();
         };
         let taken: HashSet<_> = canaries
             .iter()
-            .map(|seat| seat.allocation.index())
+            .map(|replica| replica.allocation.index())
             .collect();
         let twins = awaiting
             .iter()
-            .map(|seat| seat.allocation.index())
+            .map(|replica| replica.allocation.index())
             .filter(|index| !taken.contains(index));
         let names = twins.chain(free_indexes(regular.iter().chain(canaries)));
         let successors = canaries
             .iter()
-            .filter(|seat| self.needs_successor(seat))
-            .map(|seat| self.successor(seat));
+            .filter(|replica| self.needs_successor(replica))
+            .map(|replica| self.successor(replica));
         successors
             .chain(
                 names
                     .take((wanted as usize).saturating_sub(canaries.len()))
-                    .map(Wish::fresh),
+                    .map(CopyRequest::fresh),
             )
             .collect()
     }
 
     pub(super) fn follow_up_failures<'a>(
         &mut self,
-        seats: impl Iterator<Item = &'a Seat<'a>>,
-        replaced: &[Seat<'_>],
+        replicas: impl Iterator<Item = &'a Replica<'a>>,
+        replaced: &[Replica<'_>],
     ) {
-        let replaced: HashSet<_> = replaced.iter().map(|seat| seat.allocation.id()).collect();
-        for Seat {
+        let replaced: HashSet<_> = replaced
+            .iter()
+            .map(|replica| replica.allocation.id())
+            .collect();
+        for Replica {
             allocation,
-            standing,
-        } in seats
+            condition,
+        } in replicas
         {
-            if let Standing::Failed { retry: Some(at) } = *standing
-                && at > self.occasion.now
+            if let Condition::Failed { retry: Some(at) } = *condition
+                && at > self.inputs.now
                 && !replaced.contains(&allocation.id())
                 && self
                     .follow_up_time(allocation, Trigger::AllocReschedule)
@@ -255,10 +264,10 @@ impl Reconciler<'_> {
     }
 }
 
-fn free_indexes<'a, 'b: 'a, I: Iterator<Item = &'a Seat<'b>>>(
-    seats: I,
+fn free_indexes<'a, 'b: 'a, I: Iterator<Item = &'a Replica<'b>>>(
+    replicas: I,
 ) -> impl Iterator<Item = u32> + use<I> {
-    let taken: HashSet<_> = seats.map(|seat| seat.allocation.index()).collect();
+    let taken: HashSet<_> = replicas.map(|replica| replica.allocation.index()).collect();
     (0..).filter(move |index| !taken.contains(index))
 }
 

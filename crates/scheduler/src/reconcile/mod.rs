@@ -1,14 +1,15 @@
 //! Comparing what a job asks for with the allocations that it has.
 //!
-//! Each allocation is classified once ([`standing`]); then each group acts on the result, by index
+//! Each allocation is classified once ([`condition`]); then each group acts on the result, by index
 //! ([`indexed`]) or by node ([`system`]), or all groups as one ([`gang`]).
 
+mod condition;
 mod gang;
 mod indexed;
 mod orphans;
+mod pools;
 mod reschedule;
 mod rollout;
-mod standing;
 mod system;
 mod update;
 
@@ -25,9 +26,10 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::{FollowUp, JobRecord, Rollout, State, Step, Stop};
 
 pub(crate) use self::reschedule::has_attempts_left;
-use crate::ask::{Ask, Cohesion, Gang, Wish};
-use crate::fleet::Fleet;
-use crate::shape::Shape;
+use crate::translate::GroupShape;
+use crate::translate::{Cohesion, JobRequest, Owner, Requests};
+use muster_engine::nodes::Fleet;
+use muster_engine::workload::CopyRequest;
 
 /// Follow-ups that fall due this close together share an evaluation.
 const FOLLOW_UP_WINDOW: Span = Span::seconds(5);
@@ -47,7 +49,7 @@ pub struct UpdateCounts {
 
 /// Allocations that move to the current version where they are.
 pub(crate) struct InPlace {
-    pub(crate) shape: Arc<Shape>,
+    pub(crate) shape: Arc<GroupShape>,
     pub(crate) deployment: Option<DeploymentId>,
     /// For the members of a gang, which keep their roster and what they are charged.
     pub(crate) placed_as: Option<Arc<Template>>,
@@ -58,7 +60,7 @@ pub(crate) struct Reconciled {
     /// All that needs no room, but for the updates.
     pub(crate) step: Step,
     pub(crate) in_place: Vec<InPlace>,
-    pub(crate) gang: Gang,
+    pub(crate) requests: Requests,
     /// How many allocations the job has.
     pub(crate) examined: usize,
     pub(crate) counts: BTreeMap<String, UpdateCounts>,
@@ -67,7 +69,7 @@ pub(crate) struct Reconciled {
 }
 
 /// What a reconcile reads.
-pub(crate) struct Occasion<'a> {
+pub(crate) struct Inputs<'a> {
     pub(crate) state: &'a State,
     pub(crate) key: &'a JobKey,
     pub(crate) now: Timestamp,
@@ -77,13 +79,13 @@ pub(crate) struct Occasion<'a> {
     pub(crate) new_deployment: DeploymentId,
 }
 
-pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconciled {
-    let Occasion { state, key, .. } = *occasion;
+pub(crate) fn reconcile(inputs: &Inputs<'_>, fleet: &mut Fleet) -> Reconciled {
+    let Inputs { state, key, .. } = *inputs;
     let record = state.job(key);
     let mut out = Reconciled {
         step: Step::new(key.clone(), record.map_or(0, |record| record.fence)),
         in_place: Vec::new(),
-        gang: Gang::default(),
+        requests: Requests::default(),
         examined: 0,
         counts: BTreeMap::new(),
         unmatched: BTreeMap::new(),
@@ -108,8 +110,9 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
     }
     if let Some(record) = running {
         let mut reconciler = Reconciler {
-            occasion,
+            inputs,
             record,
+            owner: Owner::of(record),
             fleet,
             deployment,
             opening: BTreeMap::new(),
@@ -119,6 +122,7 @@ pub(crate) fn reconcile(occasion: &Occasion<'_>, fleet: &mut Fleet) -> Reconcile
             out: &mut out,
         };
         reconciler.run(members);
+        out.adapt_to_pools(record.job(), state);
     }
     out
 }
@@ -191,8 +195,9 @@ impl Reconciled {
 
 /// The reconcile of a job that is meant to run.
 struct Reconciler<'a> {
-    occasion: &'a Occasion<'a>,
+    inputs: &'a Inputs<'a>,
     record: &'a JobRecord,
+    owner: Owner,
     fleet: &'a mut Fleet,
     /// That of the current version, in whatever status.
     deployment: Option<&'a Deployment>,
@@ -213,7 +218,7 @@ impl<'a> Reconciler<'a> {
             return self.batch_follow_ups();
         }
         for (position, allocations) in members.into_iter().enumerate() {
-            let shape = Arc::new(Shape::of(job, position));
+            let shape = Arc::new(GroupShape::of(&self.owner, job, position));
             if job.job_type().is_system() {
                 self.reconcile_by_node(&shape, &allocations);
             } else {
@@ -221,11 +226,11 @@ impl<'a> Reconciler<'a> {
             }
         }
         if job.all_at_once() {
-            self.out.gang.cohesion = Cohesion::OnePlan;
+            self.out.requests.cohesion = Cohesion::OnePlan;
         }
         if !self.opening.is_empty() {
             let (id, groups) = (
-                self.occasion.new_deployment,
+                self.inputs.new_deployment,
                 std::mem::take(&mut self.opening),
             );
             let is_empty = groups.values().all(|group| group.desired_total == 0);
@@ -259,27 +264,27 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    fn ask(
+    fn request(
         &mut self,
-        shape: &Arc<Shape>,
+        shape: &Arc<GroupShape>,
         deployment: Option<DeploymentId>,
         canary: bool,
-        copies: Vec<Wish>,
+        copies: Vec<CopyRequest>,
     ) {
-        let ask = |shape, copies: Vec<Wish>| Ask {
+        let request = |shape, copies: Vec<CopyRequest>| JobRequest {
             shape,
             deployment,
             canary,
             copies: copies.into(),
         };
-        let asks = &mut self.out.gang.asks;
+        let list = &mut self.out.requests.list;
         if shape.differs_by_copy() {
-            asks.extend(copies.into_iter().map(|wish| {
-                let own = Shape::of_copy(&shape.job, shape.group, wish.index);
-                ask(Arc::new(own), vec![wish])
+            list.extend(copies.into_iter().map(|copy| {
+                let own = shape.of_copy(copy.index);
+                request(Arc::new(own), vec![copy])
             }));
         } else if !copies.is_empty() {
-            asks.push_back(ask(shape.clone(), copies));
+            list.push_back(request(shape.clone(), copies));
         }
     }
 

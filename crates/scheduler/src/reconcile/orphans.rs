@@ -6,17 +6,17 @@ use muster_model::allocation::Allocation;
 use muster_model::job::TaskGroup;
 
 use super::Reconciler;
-use super::standing::{Seat, Standing};
+use super::condition::{Condition, Replica};
 
 impl<'a> Reconciler<'a> {
     pub(super) fn orphans(&self) -> impl Iterator<Item = &'a Arc<Allocation>> + use<'a> {
-        let allocations = self.occasion.state.allocations();
-        (allocations.orphans_of(self.occasion.key)).filter(|orphan| orphan.is_kept_orphan())
+        let allocations = self.inputs.state.allocations();
+        (allocations.orphans_of(self.inputs.key)).filter(|orphan| orphan.is_kept_orphan())
     }
 
     /// Gives orphans the places that would be filled. One that runs or has succeeded holds its place, and one
-    /// that was cut short passes its sticky disk on. `seats` are sorted by index, and stay so.
-    pub(super) fn yield_to_orphans<'b>(&self, seats: &mut Vec<Seat<'b>>, group: &TaskGroup)
+    /// that was cut short passes its sticky disk on. `replicas` are sorted by index, and stay so.
+    pub(super) fn yield_to_orphans<'b>(&self, replicas: &mut Vec<Replica<'b>>, group: &TaskGroup)
     where
         'a: 'b,
     {
@@ -27,37 +27,41 @@ impl<'a> Reconciler<'a> {
         };
         for allocation in self.orphans().filter(is_wanted) {
             let is_sticky = allocation.group().ephemeral_disk().is_sticky();
-            let standing = if self.record.yields_to(allocation) {
-                Standing::Resting
+            let condition = if self.record.yields_to(allocation) {
+                Condition::Resting
             } else if is_sticky
                 && !allocation.is_live()
                 && !allocation.has_succeeded()
                 && allocation.holds_disk()
                 && allocation.progress().next.is_none()
             {
-                Standing::Vacated
+                Condition::Vacated
             } else {
                 continue;
             };
-            let orphan = Seat {
+            let orphan = Replica {
                 allocation,
-                standing,
+                condition,
             };
-            match seats.binary_search_by_key(&allocation.index(), |seat| seat.allocation.index()) {
+            match replicas
+                .binary_search_by_key(&allocation.index(), |replica| replica.allocation.index())
+            {
                 Ok(position) => {
-                    let seat = &mut seats[position];
-                    let is_newer = allocation.placed() > seat.allocation.placed();
-                    let gives_way = match seat.standing {
-                        Standing::Live | Standing::Returned | Standing::Resting => false,
-                        Standing::Failed { retry: None } => orphan.is_held(),
-                        Standing::Failed { .. } | Standing::Vacated => orphan.is_held() || is_newer,
+                    let replica = &mut replicas[position];
+                    let is_newer = allocation.placed() > replica.allocation.placed();
+                    let gives_way = match replica.condition {
+                        Condition::Live | Condition::Returned | Condition::Resting => false,
+                        Condition::Failed { retry: None } => orphan.is_held(),
+                        Condition::Failed { .. } | Condition::Vacated => {
+                            orphan.is_held() || is_newer
+                        }
                     };
                     if gives_way {
-                        *seat = orphan;
+                        *replica = orphan;
                     }
                 }
-                Err(position) if seats.len() < group.count() as usize => {
-                    seats.insert(position, orphan);
+                Err(position) if replicas.len() < group.count() as usize => {
+                    replicas.insert(position, orphan);
                 }
                 Err(_) => {}
             }

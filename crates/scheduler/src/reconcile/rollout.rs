@@ -6,11 +6,11 @@ use muster_model::allocation::Allocation;
 use muster_model::deployment::{DeploymentStatus, GroupRollout};
 use muster_model::id::DeploymentId;
 
-use super::standing::Seat;
+use super::condition::Replica;
 use super::update::Outdated;
 use super::{InPlace, Reconciler};
-use crate::count_of;
-use crate::shape::Shape;
+use crate::translate::GroupShape;
+use muster_engine::count_of;
 
 /// What a reconcile found for a group, from which a new deployment would take its targets.
 pub(super) struct Scope {
@@ -34,9 +34,9 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// How many more allocations may be replaced, given the group's seats and how many others this
+    /// How many more allocations may be replaced, given the group's replicas and how many others this
     /// reconcile starts.
-    pub(super) fn allowance(&self, seats: &[Seat<'_>], starting: usize) -> usize {
+    pub(super) fn allowance(&self, replicas: &[Replica<'_>], starting: usize) -> usize {
         if self.halted || self.canaries.is_some() {
             return 0;
         }
@@ -45,11 +45,11 @@ impl Pace {
             return usize::MAX;
         };
         let mut unproven = 0;
-        for seat in seats
+        for replica in replicas
             .iter()
-            .filter(|seat| seat.is_held() && self.has_member(seat.allocation))
+            .filter(|replica| replica.is_held() && self.has_member(replica.allocation))
         {
-            match seat.allocation.is_healthy() {
+            match replica.allocation.is_healthy() {
                 Some(false) => return 0,
                 Some(true) => (),
                 None => unproven += 1,
@@ -67,7 +67,7 @@ impl Reconciler<'_> {
     /// Adds the group to a new deployment if this is its first run or a change.
     pub(super) fn pace(
         &mut self,
-        shape: &Shape,
+        shape: &GroupShape,
         allocations: &[&Arc<Allocation>],
         outdated: &Outdated<'_>,
         scope: &Scope,
@@ -103,7 +103,7 @@ impl Reconciler<'_> {
                     .iter()
                     .any(|allocation| self.is_current(allocation)))
         {
-            pace.deployment = Some(self.occasion.new_deployment);
+            pace.deployment = Some(self.inputs.new_deployment);
             pace.canaries = Some(scope.canaries)
                 .filter(|canaries| *canaries > 0 && !outdated.destructive.is_empty());
             let rollout = GroupRollout {
@@ -120,13 +120,19 @@ impl Reconciler<'_> {
     }
 
     /// Holds the deployment open unless the group has nothing left to do and has proved healthy.
-    pub(super) fn note_progress(&mut self, pace: &Pace, seats: &[Seat<'_>], work_left: usize) {
-        let mut members = seats
+    pub(super) fn note_progress(
+        &mut self,
+        pace: &Pace,
+        replicas: &[Replica<'_>],
+        work_left: usize,
+    ) {
+        let mut members = replicas
             .iter()
-            .filter(|seat| seat.is_held() && pace.has_member(seat.allocation));
+            .filter(|replica| replica.is_held() && pace.has_member(replica.allocation));
         // The target alone would not do: a system job's nodes may have joined or left since it was set.
-        let proven = members.all(|seat| {
-            seat.allocation
+        let proven = members.all(|replica| {
+            replica
+                .allocation
                 .is_healthy()
                 .is_some_and(|healthy| healthy || pace.target_met)
         });
@@ -134,16 +140,24 @@ impl Reconciler<'_> {
             pace.deployment.is_none() || (work_left == 0 && pace.canaries.is_none() && proven);
     }
 
-    pub(super) fn update_in_place(&mut self, shape: &Arc<Shape>, pace: &Pace, seats: &[Seat<'_>]) {
-        if !seats.is_empty() {
-            let ids = seats.iter().map(|seat| seat.allocation.id()).collect();
+    pub(super) fn update_in_place(
+        &mut self,
+        shape: &Arc<GroupShape>,
+        pace: &Pace,
+        replicas: &[Replica<'_>],
+    ) {
+        if !replicas.is_empty() {
+            let ids = replicas
+                .iter()
+                .map(|replica| replica.allocation.id())
+                .collect();
             self.out.in_place.push(InPlace {
                 shape: shape.clone(),
                 deployment: pace.deployment,
                 placed_as: None,
                 ids,
             });
-            self.out.counts_of(shape.task_group().name()).in_place = count_of(seats.len());
+            self.out.counts_of(shape.task_group().name()).in_place = count_of(replicas.len());
         }
     }
 
@@ -151,9 +165,9 @@ impl Reconciler<'_> {
     /// are not the same anyway.
     pub(super) fn last_promoted(
         &self,
-        shape: &Shape,
+        shape: &GroupShape,
         allocations: &[&Arc<Allocation>],
-    ) -> Option<Arc<Shape>> {
+    ) -> Option<Arc<GroupShape>> {
         let earlier = allocations
             .iter()
             .filter(|allocation| !allocation.canary && !self.is_current(allocation));
@@ -164,6 +178,12 @@ impl Reconciler<'_> {
             shape
                 .task_group()
                 .needs_replacement(newest.job(), newest.group(), &shape.job);
-        differs.then(|| Arc::new(Shape::of(newest.job(), newest.template.group)))
+        differs.then(|| {
+            Arc::new(GroupShape::of(
+                &self.owner,
+                newest.job(),
+                newest.template.group,
+            ))
+        })
     }
 }

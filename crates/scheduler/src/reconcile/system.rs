@@ -7,23 +7,24 @@ use muster_model::allocation::{Allocation, StopReason};
 use muster_model::metrics::Metrics;
 
 use super::Reconciler;
+use super::condition::{Condition, Replica};
 use super::rollout::Scope;
-use super::standing::{Seat, Standing};
-use crate::ask::Wish;
-use crate::count_of;
-use crate::shape::Shape;
+use crate::translate::GroupShape;
+use crate::translate::replacement_of;
+use muster_engine::count_of;
+use muster_engine::workload::CopyRequest;
 
 impl Reconciler<'_> {
     pub(super) fn reconcile_by_node(
         &mut self,
-        shape: &Arc<Shape>,
+        shape: &Arc<GroupShape>,
         allocations: &[&Arc<Allocation>],
     ) {
         let group = shape.task_group();
         let feasible = self.fleet.feasible(&shape.filters);
-        let seats = self.one_for_each_node(shape, allocations);
-        let (staying, vacated): (Vec<Seat<'_>>, Vec<_>) =
-            seats.into_iter().partition(Seat::is_held);
+        let replicas = self.one_for_each_node(shape, allocations);
+        let (staying, vacated): (Vec<Replica<'_>>, Vec<_>) =
+            replicas.into_iter().partition(Replica::is_held);
 
         let mut open = feasible.slots.clone();
         if group.count() == 0 {
@@ -31,7 +32,7 @@ impl Reconciler<'_> {
         }
         for slot in staying
             .iter()
-            .filter_map(|seat| self.fleet.slot(seat.allocation.node()))
+            .filter_map(|replica| self.fleet.slot(replica.allocation.node()))
         {
             open.set(slot, false);
         }
@@ -43,23 +44,23 @@ impl Reconciler<'_> {
                 open.set(slot, false);
             }
         }
-        let mut starts = Vec::with_capacity(open.count_ones(..));
-        for Seat { allocation, .. } in vacated {
+        let mut starts = Vec::with_capacity(open.len());
+        for Replica { allocation, .. } in vacated {
             if let Some(slot) = self
                 .fleet
                 .slot(allocation.node())
                 .filter(|slot| open.contains(*slot))
             {
                 open.set(slot, false);
-                starts.push(Wish {
+                starts.push(CopyRequest {
                     node: Some(allocation.node()),
-                    ..Wish::after(allocation, None)
+                    ..replacement_of(allocation, None)
                 });
             }
         }
-        starts.extend(open.ones().map(|slot| Wish {
+        starts.extend(open.iter().map(|slot| CopyRequest {
             node: Some(self.fleet.node(slot).id()),
-            ..Wish::fresh(0)
+            ..CopyRequest::fresh(0)
         }));
 
         if group.count() > 0
@@ -73,9 +74,9 @@ impl Reconciler<'_> {
 
         let mut outdated = self.outdated(shape, &staying);
         // A node that takes no new work keeps the version that it has.
-        outdated.destructive.retain(|seat| {
+        outdated.destructive.retain(|replica| {
             self.fleet
-                .slot(seat.allocation.node())
+                .slot(replica.allocation.node())
                 .is_some_and(|slot| feasible.slots.contains(slot))
         });
         let total = outdated.in_place.len() + outdated.destructive.len() + starts.len();
@@ -90,7 +91,7 @@ impl Reconciler<'_> {
         // A node has room for only one, so a canary replaces the allocation that is there.
         let placed = staying
             .iter()
-            .filter(|seat| seat.allocation.canary && pace.has_member(seat.allocation))
+            .filter(|replica| replica.allocation.canary && pace.has_member(replica.allocation))
             .count();
         let allowance = match pace.canaries.filter(|_| !pace.halted) {
             Some(wanted) => (wanted as usize).saturating_sub(placed),
@@ -103,8 +104,8 @@ impl Reconciler<'_> {
         self.out.step.reconnects.extend(
             staying
                 .iter()
-                .filter(|seat| seat.standing == Standing::Returned)
-                .map(|seat| seat.allocation.id()),
+                .filter(|replica| replica.condition == Condition::Returned)
+                .map(|replica| replica.allocation.id()),
         );
 
         let counts = self.out.counts_of(group.name());
@@ -116,11 +117,13 @@ impl Reconciler<'_> {
             &mut counts.destructive
         }) = count_of(replaced.len());
 
-        let replacements = replaced.iter().map(|Seat { allocation, .. }| Wish {
-            node: Some(allocation.node()),
-            ..Wish::after(allocation, Some(StopReason::Updating))
-        });
-        self.ask(
+        let replacements = replaced
+            .iter()
+            .map(|Replica { allocation, .. }| CopyRequest {
+                node: Some(allocation.node()),
+                ..replacement_of(allocation, Some(StopReason::Updating))
+            });
+        self.request(
             shape,
             pace.deployment,
             pace.canaries.is_some(),
@@ -130,48 +133,48 @@ impl Reconciler<'_> {
             .canaries
             .and_then(|_| self.last_promoted(shape, allocations))
         {
-            Some(earlier) => self.ask(&earlier, None, false, starts),
-            None => self.ask(shape, pace.deployment, false, starts),
+            Some(earlier) => self.request(&earlier, None, false, starts),
+            None => self.request(shape, pace.deployment, false, starts),
         }
     }
 
     /// Sorts by node, and stops those that their node should not have.
     fn one_for_each_node<'a>(
         &mut self,
-        shape: &Shape,
+        shape: &GroupShape,
         allocations: &[&'a Arc<Allocation>],
-    ) -> Vec<Seat<'a>> {
-        let mut seats: Vec<_> = allocations
+    ) -> Vec<Replica<'a>> {
+        let mut replicas: Vec<_> = allocations
             .iter()
-            .filter_map(|allocation| self.seat(allocation))
+            .filter_map(|allocation| self.replica(allocation))
             .collect();
-        seats.sort_by_cached_key(
-            |Seat {
+        replicas.sort_by_cached_key(
+            |Replica {
                  allocation,
-                 standing,
+                 condition,
              }| {
                 (
                     allocation.node(),
-                    *standing,
+                    *condition,
                     Reverse(allocation.create_index),
                 )
             },
         );
         let qualified = self.qualified_nodes(shape);
         let mut last = None;
-        seats.retain(|seat| {
-            let node = seat.allocation.node();
+        replicas.retain(|replica| {
+            let node = replica.allocation.node();
             let first = last.replace(node) != Some(node);
             let belongs = shape.task_group().count() > 0
                 && self
                     .fleet
                     .slot(node)
                     .is_some_and(|slot| qualified.contains(slot));
-            if seat.is_live() && !(first && belongs) {
-                self.out.stop(seat.allocation, StopReason::NotNeeded);
+            if replica.is_live() && !(first && belongs) {
+                self.out.stop(replica.allocation, StopReason::NotNeeded);
             }
             first && belongs
         });
-        seats
+        replicas
     }
 }

@@ -1,52 +1,58 @@
 //! How an allocation of an older version gets to the current one.
 
-use fixedbitset::FixedBitSet;
 use foldhash::HashMap;
+use muster_engine::ids::SlotSet;
 use muster_model::allocation::Allocation;
 
 use super::Reconciler;
-use super::standing::{Seat, Standing};
-use crate::fleet::resolve;
-use crate::pools::carries_on;
-use crate::queues::needs_admission;
-use crate::shape::{Distinct, Shape};
+use super::condition::{Condition, Replica};
+use crate::translate::GroupShape;
+use crate::translate::needs_admission;
+use crate::translate::pools::carries_on;
+use muster_engine::nodes::resolve;
+use muster_engine::workload::Distinct;
 
 /// How many of the runs that stay where they are have each value of each distinct property.
 /// The key holds the group's position, unless the rule is for the whole job.
 #[derive(Default)]
 pub(super) struct DistinctCounts(HashMap<(Distinct, Option<usize>, String), u32>);
 
-/// The seats of one group that are not at the current version.
+/// The replicas of one group that are not at the current version.
 #[derive(Default)]
 pub(super) struct Outdated<'a> {
-    pub(super) in_place: Vec<Seat<'a>>,
-    pub(super) destructive: Vec<Seat<'a>>,
+    pub(super) in_place: Vec<Replica<'a>>,
+    pub(super) destructive: Vec<Replica<'a>>,
 }
 
 impl Reconciler<'_> {
-    /// Keeps the order of `seats`.
-    pub(super) fn outdated<'a>(&mut self, shape: &Shape, seats: &[Seat<'a>]) -> Outdated<'a> {
+    /// Keeps the order of `replicas`.
+    pub(super) fn outdated<'a>(
+        &mut self,
+        shape: &GroupShape,
+        replicas: &[Replica<'a>],
+    ) -> Outdated<'a> {
         let mut outdated = Outdated::default();
-        let (current, old): (Vec<&Seat<'a>>, Vec<_>) = seats
+        let (current, old): (Vec<&Replica<'a>>, Vec<_>) = replicas
             .iter()
-            .partition(|seat| self.is_current(seat.allocation));
-        if old.is_empty() && shape.distinct.iter().all(|rule| !rule.whole_job) {
+            .partition(|replica| self.is_current(replica.allocation));
+        if old.is_empty() && shape.distinct.iter().all(|rule| !rule.across_groups) {
             return outdated;
         }
-        for seat in current.into_iter().filter(|seat| seat.is_live()) {
-            self.stays_distinct(shape, seat.allocation);
+        for replica in current.into_iter().filter(|replica| replica.is_live()) {
+            self.stays_distinct(shape, replica.allocation);
         }
         let qualified = self.qualified_nodes(shape);
         let mut differs = HashMap::default();
-        // A failed batch copy that still has a seat would only do the same again.
+        // A failed batch copy that still has a replica would only do the same again.
         let is_batch = shape.job.job_type().is_batch();
-        for seat in old.into_iter().filter(|seat| {
-            seat.is_live() || (!is_batch && matches!(seat.standing, Standing::Failed { .. }))
+        for replica in old.into_iter().filter(|replica| {
+            replica.is_live()
+                || (!is_batch && matches!(replica.condition, Condition::Failed { .. }))
         }) {
-            let allocation = seat.allocation;
-            if let Some(stays) = carries_on(self.occasion.state, allocation, shape) {
-                outdated.destructive.extend((!stays).then_some(*seat));
-                (outdated.in_place).extend((stays && seat.is_live()).then_some(*seat));
+            let allocation = replica.allocation;
+            if let Some(stays) = carries_on(self.inputs.state, allocation, shape) {
+                outdated.destructive.extend((!stays).then_some(*replica));
+                (outdated.in_place).extend((stays && replica.is_live()).then_some(*replica));
                 continue;
             }
             let differs = *differs
@@ -56,7 +62,7 @@ impl Reconciler<'_> {
                         allocation.job(),
                         allocation.group(),
                         &shape.job,
-                    ) || allocation.template.demand != shape.demand
+                    ) || allocation.template.demand != shape.template.demand
                         || allocation.template.roster.is_some()
                         || needs_admission(allocation.job(), &shape.job)
                 });
@@ -64,20 +70,20 @@ impl Reconciler<'_> {
                 .fleet
                 .slot(allocation.node())
                 .is_some_and(|slot| qualified.contains(slot));
-            if differs || (seat.is_live() && !(qualifies && self.stays_distinct(shape, allocation)))
+            if differs
+                || (replica.is_live() && !(qualifies && self.stays_distinct(shape, allocation)))
             {
-                outdated.destructive.push(*seat);
-            } else if seat.is_live() {
-                outdated.in_place.push(*seat);
+                outdated.destructive.push(*replica);
+            } else if replica.is_live() {
+                outdated.in_place.push(*replica);
             }
         }
         outdated
     }
 
     /// The nodes that meet the constraints, datacenters and pool, whether or not they take work.
-    pub(super) fn qualified_nodes(&mut self, shape: &Shape) -> FixedBitSet {
-        let mut slots = FixedBitSet::with_capacity(self.fleet.width());
-        slots.insert_range(..);
+    pub(super) fn qualified_nodes(&mut self, shape: &GroupShape) -> SlotSet {
+        let mut slots = SlotSet::all(self.fleet.width());
         for filter in shape
             .filters
             .iter()
@@ -89,8 +95,8 @@ impl Reconciler<'_> {
     }
 
     /// Counts the allocation as staying, unless that would break a rule of distinctness.
-    fn stays_distinct(&mut self, shape: &Shape, allocation: &Allocation) -> bool {
-        let Some(node) = self.occasion.state.node(allocation.node()) else {
+    fn stays_distinct(&mut self, shape: &GroupShape, allocation: &Allocation) -> bool {
+        let Some(node) = self.inputs.state.node(allocation.node()) else {
             return false;
         };
         let keys = shape.distinct.iter().map(|rule| {
@@ -100,7 +106,7 @@ impl Reconciler<'_> {
             )?;
             let key = (
                 rule.clone(),
-                (!rule.whole_job).then_some(shape.group),
+                (!rule.across_groups).then_some(shape.template.group),
                 value.into_owned(),
             );
             (self.distinct.0.get(&key).copied().unwrap_or(0) < rule.limit).then_some(key)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use muster_engine::resources::{CPU, DISK, MEMORY};
 use muster_model::allocation::{Allocation, ClientStatus, Health, Report};
 use muster_model::node::NodeStatus;
 use muster_model::resources::Resource;
@@ -17,7 +18,7 @@ use crate::{Planner, check, upkeep};
 
 pub(super) const START: Timestamp = Timestamp(1_700_000_000_000_000_000);
 
-pub(super) struct Cluster {
+pub(crate) struct Cluster {
     pub(super) state: Arc<State>,
     pub(super) planner: Planner,
     pub(super) now: Timestamp,
@@ -137,7 +138,7 @@ impl Cluster {
         }
     }
 
-    /// The leader's wall clock is set, and a new reign begins.
+    /// The leader's wall clock is set, and a new leadership term begins.
     pub(super) fn jump(&mut self, jump: Span) {
         let setting = ClockSetting {
             jump,
@@ -250,7 +251,7 @@ impl Cluster {
     }
 
     fn assert_ledger_matches_state(&self) {
-        let ledger = &self.planner.ledger;
+        let ledger = &self.planner.engine.ledger;
         for node in self.state.nodes(..) {
             let slot = ledger.fleet.slot(node.id()).unwrap();
             let charged: Vec<_> = self
@@ -272,10 +273,11 @@ impl Cluster {
                     .map(|allocation| (allocation.id(), !allocation.is_wanted(), false))
                     .collect::<Vec<_>>()
             );
-            for (dimension, resource) in [Resource::CPU, Resource::MEMORY, Resource::DISK]
-                .into_iter()
-                .enumerate()
-            {
+            for (id, resource) in [
+                (CPU, Resource::CPU),
+                (MEMORY, Resource::MEMORY),
+                (DISK, Resource::DISK),
+            ] {
                 let cores: i64 = charged
                     .iter()
                     .filter(|_| resource == Resource::CPU)
@@ -286,7 +288,7 @@ impl Cluster {
                     .map(|allocation| allocation.template.demand.get(&resource))
                     .sum();
                 assert_eq!(
-                    ledger.stock(dimension).free[slot],
+                    ledger.column(id).free[slot],
                     node.fingerprint.usable(&resource) - used - cores
                 );
             }

@@ -35,6 +35,7 @@ impl Cluster {
         Some(match verb {
             "tree" => self
                 .planner
+                .explainer()
                 .queue_reports()
                 .iter()
                 .map(queue_line)
@@ -42,6 +43,7 @@ impl Cluster {
             "line" => {
                 let status = self
                     .planner
+                    .explainer()
                     .queue_status(None, &QueuePath::parse(name).unwrap())?;
                 let pending = status.pending.iter().map(|it| {
                     let start = it
@@ -66,7 +68,10 @@ impl Cluster {
                     .collect()
             }
             "why" => {
-                let why = self.planner.why(&JobKey::new("default", name), now)?;
+                let why = self
+                    .planner
+                    .explainer()
+                    .why(&JobKey::new("default", name), now)?;
                 let remedy =
                     Some(format!("remedy: {}", why.remedy)).filter(|_| !why.remedy.is_empty());
                 let start = why

@@ -3,10 +3,11 @@
 mod batch_system;
 mod cluster;
 mod entitlement;
+mod equivalence;
 mod explanations;
-mod guests;
 mod histories;
 mod pipeline;
+mod pods;
 mod queues;
 mod random;
 mod reference;

@@ -174,8 +174,14 @@ fn reserved_room_is_no_room_to_overflow_into() {
     let mut queued = cluster.allocations();
     queued.retain(|it| it.key().id() == "sweep");
     let units = [queued];
-    assert_eq!(cluster.planner.has_room_to_overflow(&units), [true]);
+    assert_eq!(
+        cluster.planner.explainer().has_room_to_overflow(&units),
+        [true]
+    );
     cluster.say("job train type=batch gang count=2").unwrap();
     cluster.settle();
-    assert_eq!(cluster.planner.has_room_to_overflow(&units), [false]);
+    assert_eq!(
+        cluster.planner.explainer().has_room_to_overflow(&units),
+        [false]
+    );
 }

@@ -16,7 +16,6 @@ use proptest::prelude::*;
 use super::cluster::Cluster;
 use super::random::Random;
 use super::seeded;
-use crate::queues::Measure;
 
 const LEAVES: [&str; 4] = ["root.a.x", "root.a.y", "root.b", "root.c"];
 const NODES: u32 = 3;
@@ -90,7 +89,10 @@ impl Random {
     }
 
     fn happening(&mut self, number: usize) -> String {
-        let (job, node) = (self.below(crate::count_of(number) + 1), self.below(NODES));
+        let (job, node) = (
+            self.below(muster_engine::count_of(number) + 1),
+            self.below(NODES),
+        );
         match self.below(24) {
             0..=8 => self.submission(number, false) + &self.sometimes(6, " priority=70"),
             9..=11 => "prepared".to_owned(),
@@ -155,11 +157,14 @@ fn guarantee(state: &State, queue: &str) -> i64 {
 
 /// As the planner last worked it out.
 fn entitlement(cluster: &Cluster, queue: &str) -> i64 {
-    let queues = &cluster.planner.ledger.queues;
-    let id = (0..queues.len())
+    let queues = &cluster.planner.engine.ledger.queues;
+    let id = queues
+        .ids()
         .find(|id| queues[*id].path.as_str() == queue)
         .unwrap();
-    queues[id].entitlement[Measure::Vcore].try_into().unwrap()
+    queues[id].entitlement[muster_engine::resources::VCORE]
+        .try_into()
+        .unwrap()
 }
 
 /// Settles, and shows `check` each plan with the state before it and the cluster after it.
@@ -210,7 +215,7 @@ fn started<'a>(plan: &'a Plan, state: &'a State) -> impl Iterator<Item = &'a Arc
 }
 
 fn used_by_queue(cluster: &mut Cluster) -> BTreeMap<QueuePath, i64> {
-    let reports = cluster.planner.queue_reports().into_iter();
+    let reports = cluster.planner.explainer().queue_reports().into_iter();
     reports
         .map(|it| (it.name, it.used.get(&Resource::VCORE).copied().unwrap_or(0)))
         .collect()
@@ -219,6 +224,7 @@ fn used_by_queue(cluster: &mut Cluster) -> BTreeMap<QueuePath, i64> {
 fn lines(cluster: &mut Cluster) -> Vec<String> {
     let status = cluster
         .planner
+        .explainer()
         .queue_status(None, &QueuePath::root())
         .unwrap();
     status.pending.into_iter().map(|it| it.job).collect()
@@ -333,14 +339,14 @@ fn invariant_7_no_gang_that_could_start_is_left_pending() {
             let state = cluster.state.clone();
             for name in lines(cluster) {
                 let key = JobKey::new("default", &name);
-                let (record, reservations) = (state.job(&key).unwrap(), &cluster.planner.reservations);
+                let (record, reservations) = (state.job(&key).unwrap(), &cluster.planner.engine.reservations);
                 let (job, leaf) = (record.job(), record.membership.queue.as_str());
                 let each = job.groups[0].tasks[0].resources().cpu() * 10;
                 let copies = if job.is_gang() { job.groups[0].count().into() } else { 1 };
                 let open = state.nodes(..).filter(|it| it.takes_work());
                 let free = open.map(|it| NODE_SIZE - total(state.allocations().on_node(it.id()).filter(|it| it.is_charged())));
                 let fitting: i64 = free.map(|free| free.max(0) / each).sum();
-                let is_reserved = state.jobs(..).any(|it| it.key != key && reservations.of(&it.key).is_some());
+                let is_reserved = state.jobs(..).any(|it| it.key != key && reservations.of(&crate::translate::workload_id(&it.key)).is_some());
                 let has_excuse = is_reserved || withheld_from(&state, leaf) > 0 || broken_rule(&state, &key, each * copies, |_| true).is_some();
                 assert!(has_excuse || fitting < copies, "{name} could start");
                 counted.set(counted.get() + usize::from(!has_excuse));
@@ -395,7 +401,7 @@ fn invariant_8_a_reservation_never_moves_later() {
             lines(&mut cluster);
             settle_checking(&mut cluster, &mut |_, plan, cluster| started(plan, &cluster.state).for_each(|new| { promised.remove(new.key()); }));
             for record in cluster.state.jobs(..) {
-                let start = cluster.planner.reservations.of(&record.key).and_then(|it| it.start);
+                let start = cluster.planner.engine.reservations.of(&crate::translate::workload_id(&record.key)).and_then(|it| it.start);
                 if let Some(before) = promised.get(&record.key) {
                     prop_assert!(start.is_some_and(|it| it <= *before && it > cluster.now), "{:?}: {start:?} after {before:?}", record.key);
                 }

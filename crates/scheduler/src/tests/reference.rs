@@ -16,7 +16,7 @@ use proptest::prelude::*;
 use super::cluster::Cluster;
 use super::random::Random;
 use super::seeded;
-use crate::fragmentation::Appetite;
+use muster_engine::fragmentation::GpuShape;
 
 /// The fast placer works in single precision.
 pub(super) const TOLERANCE: f64 = 2e-4;
@@ -38,7 +38,7 @@ struct Question<'a> {
     job: &'a Job,
     group: &'a TaskGroup,
     failed_on: Vec<NodeId>,
-    mix: &'a [(Appetite, f64)],
+    mix: &'a [(GpuShape, f64)],
 }
 
 fn value(operand: &str, node: &Fingerprint) -> Option<String> {
@@ -394,7 +394,10 @@ struct Seen {
 
 /// Replays a step on a list of runs, checking each of its choices.
 fn check_step(cluster: &Cluster, runs: &mut Vec<Run>, step: &Step, seen: &mut Seen) {
-    let (state, mix) = (&*cluster.state, &cluster.planner.ledger.mix.weights);
+    let (state, mix) = (
+        &*cluster.state,
+        &cluster.planner.engine.ledger.gpu_mix.weights,
+    );
     let stop = |runs: &mut Vec<Run>, id| {
         runs.iter_mut()
             .filter(|run| run.id == id)

@@ -27,7 +27,7 @@ pub(super) struct Words(BTreeMap<String, String>);
 
 impl Words {
     /// Splits at spaces, except between single quotes.
-    fn parse(text: &str) -> Self {
+    pub(super) fn parse(text: &str) -> Self {
         let joined: String = text
             .split('\'')
             .enumerate()

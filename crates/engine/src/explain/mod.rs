@@ -1,0 +1,87 @@
+//! What the engine can say about queues and waiting work.
+
+mod holders;
+mod queues;
+mod shortfall;
+mod survey;
+mod why;
+
+use std::sync::Arc;
+
+use muster_model::resources::Resource;
+use muster_model::time::Timestamp;
+
+pub use self::queues::{LongestWait, QueueDetails, longest_waits, queue_reports};
+pub(crate) use self::survey::survey;
+pub use self::survey::{Finding, Survey, WaitCause, WaitKind};
+pub use self::why::because;
+use crate::fit::{Residents, Unit};
+use crate::ledger::Ledger;
+use crate::order::Order;
+use crate::reservations::Reservations;
+use crate::workload::{Shape, Workload};
+
+/// The words and commands that a workload's owner knows. The caller has those for each kind of work.
+pub trait Vocabulary {
+    /// What the owner would edit, such as `job`.
+    fn noun(&self, workload: &Workload) -> &'static str;
+    /// How to speak of one of a workload's shapes, such as `group "web"`.
+    fn group(&self, shape: &Shape) -> String;
+    /// An amount on one of the workload's nodes, with its unit.
+    fn node_amount(&self, workload: &Workload, resource: &Resource, amount: i64) -> String;
+    /// Ends "free room for 2 more", for a gang of which only `fitting` members fit.
+    fn smaller_gang(&self, unit: &Unit, fitting: u32) -> String;
+    /// The command that moves a workload ahead of another of its queue, or of all, if there is one.
+    fn move_command(&self, workload: &Workload, before: Option<&Workload>) -> Option<String>;
+    /// The setting that gives it a time limit, if there is one.
+    fn time_limit_setting(&self, workload: &Workload) -> Option<&'static str>;
+    /// The pool under which reports list it, if its name is not enough to find it by.
+    fn listed_under(&self, workload: &Workload) -> Option<String>;
+}
+
+/// A copy of the ledger and the reservations, brought up to date, beside the real order.
+pub struct View<'a> {
+    ledger: Ledger,
+    order: &'a Order,
+    reservations: Reservations,
+    vocabulary: &'a dyn Vocabulary,
+}
+
+impl<'a> View<'a> {
+    pub(crate) fn new(
+        ledger: &Ledger,
+        order: &'a Order,
+        reservations: &Reservations,
+        now: Timestamp,
+        vocabulary: &'a dyn Vocabulary,
+    ) -> Self {
+        let (mut ledger, mut reservations) = (ledger.clone(), reservations.clone());
+        ledger.now = now;
+        ledger.queues.refresh();
+        reservations.refresh(&mut ledger);
+        Self {
+            ledger,
+            order,
+            reservations,
+            vocabulary,
+        }
+    }
+
+    /// For each unit, given as so many copies of some shapes, whether the nodes have room for it beside the
+    /// reservations and those before it that fit. Its queue is not asked.
+    pub fn has_room_for(mut self, units: &[Vec<(Arc<Shape>, usize)>]) -> Vec<bool> {
+        let mut taken = self.ledger.begin();
+        let mut place = |parts: &Vec<(Arc<Shape>, usize)>| {
+            let priority = parts.first()?.0.template.priority;
+            let parts = parts.iter().map(|(shape, copies)| (shape, *copies));
+            let unit = Unit::new(parts, priority, &Residents::default(), &mut taken)?;
+            let mut trial = taken.begin();
+            self.reservations.impose(&unit, &mut trial);
+            let (_, layout) = unit.fit_now(&mut trial).ok()?;
+            drop(trial);
+            layout.iter().for_each(|(_, room)| taken.hold(room));
+            Some(())
+        };
+        units.iter().map(|parts| place(parts).is_some()).collect()
+    }
+}

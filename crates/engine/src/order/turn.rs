@@ -1,0 +1,83 @@
+//! A workload's place in its leaf.
+
+use std::sync::Arc;
+
+use muster_model::queue::Ordering;
+
+use crate::ids::{QueueId, WorkloadId};
+use crate::queues::Queues;
+
+/// What a workload's place depends on.
+pub struct Ticket {
+    pub id: WorkloadId,
+    /// Whose usage it goes by in a fair leaf, if not its own.
+    pub application: Option<WorkloadId>,
+    pub leaf: QueueId,
+    pub priority: i32,
+    pub is_revocable: bool,
+    /// Breaks ties. Lower goes first.
+    pub arrival: Arc<[u64]>,
+}
+
+/// Lower goes first.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    /// Revocable work comes after the leaf's other work.
+    is_revocable: bool,
+    /// Priority and usage, in the order that the leaf gives them.
+    keys: [i64; 2],
+    arrival: Arc<[u64]>,
+    pub id: WorkloadId,
+    pub leaf: QueueId,
+    pub priority: i32,
+    application: Option<WorkloadId>,
+}
+
+impl Turn {
+    pub fn new(ticket: Ticket, queues: &Queues) -> Self {
+        let turn = Self {
+            is_revocable: ticket.is_revocable,
+            keys: [0; 2],
+            arrival: ticket.arrival,
+            id: ticket.id,
+            leaf: ticket.leaf,
+            priority: ticket.priority,
+            application: ticket.application,
+        };
+        turn.with_present_usage(queues)
+    }
+
+    /// For a workload that only gives room back, and so goes before all others.
+    pub fn first(id: WorkloadId, leaf: QueueId) -> Self {
+        Self {
+            is_revocable: false,
+            keys: [i64::MIN; 2],
+            arrival: [].into(),
+            id,
+            leaf,
+            priority: i32::MAX,
+            application: None,
+        }
+    }
+
+    pub(super) fn with_present_usage(mut self, queues: &Queues) -> Self {
+        let properties = &queues[self.leaf].properties;
+        let is_fair = properties.ordering == Some(Ordering::Fair);
+        let application = self.application.as_ref().unwrap_or(&self.id);
+        let usage = is_fair.then(|| queues.usage_of(application)).flatten();
+        let capacity = queues.capacity(self.leaf);
+        let share = usage.map_or(0.0, |usage| usage.kept.dominant_share(capacity));
+        let (share, priority) = (sortable(share), -i64::from(self.priority));
+        self.keys = match (properties.sorts_by_priority(), is_fair) {
+            (true, _) => [priority, share],
+            (false, true) => [share, priority],
+            (false, false) => [0, 0],
+        };
+        self
+    }
+}
+
+/// Numbers that are not negative order as their bits do.
+pub(super) fn sortable(number: f64) -> i64 {
+    number.abs().to_bits().cast_signed()
+}

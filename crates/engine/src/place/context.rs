@@ -1,0 +1,39 @@
+//! What placing has to remember from one search to the next.
+
+use std::sync::Arc;
+
+use muster_model::id::{AllocId, NodeId};
+use muster_model::scheduler_config::Algorithm;
+
+use super::cache::RankingCache;
+use crate::fit::Residents;
+use crate::ids::SlotSet;
+use crate::preemption::Preemptor;
+use crate::rng::Rng;
+
+/// About one workload.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub(crate) algorithm: Algorithm,
+    pub(crate) preemptor: Preemptor,
+    pub(crate) residents: Residents,
+    /// The only nodes that its gang is being tried on.
+    pub(crate) domain: Option<Arc<SlotSet>>,
+    /// Its stopping runs, whose room its new runs may take by waiting for them.
+    pub(crate) stopping: Vec<(NodeId, AllocId)>,
+}
+
+/// Shared by all workloads. No transaction rolls it back.
+pub(crate) struct Scratch {
+    pub(crate) rng: Rng,
+    pub(super) rankings: RankingCache,
+}
+
+impl Scratch {
+    pub(crate) fn new(seed: [u8; 32]) -> Self {
+        Self {
+            rng: Rng::new(seed),
+            rankings: RankingCache::default(),
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Scoring one node for one shape, with and without eviction.
+
+use std::sync::Arc;
+
+use muster_model::metrics::{Term, Terms};
+use muster_model::scheduler_config::Algorithm;
+
+use super::preferences::Preferences;
+use super::ranking::NodeRank;
+use super::score;
+use crate::count_of;
+use crate::fit::{Fit, Requirements, Topology};
+use crate::ids::{Slot, SlotSet};
+use crate::ledger::Ledger;
+use crate::preemption::{Preemptor, Price};
+
+/// A cost holds the dearest victim's tier and the rank of its priority, and then the number of victims.
+const PRIORITY_BITS: u32 = 15;
+const VICTIM_BITS: u32 = 13;
+
+pub(super) struct Scorer {
+    pub(super) requirements: Requirements,
+    pub(super) topology: Topology,
+    /// Where the present copy's predecessors failed.
+    pub(super) avoided: Vec<Slot>,
+    algorithm: Algorithm,
+    packs_gpus: bool,
+    affinities: Vec<(Arc<SlotSet>, f32)>,
+    /// Present if the shape has a profile.
+    preferences: Option<Preferences>,
+}
+
+/// A node's own terms, and what taking it would cost others.
+#[derive(Clone, Copy)]
+pub(super) struct Rating {
+    pub(super) terms: Terms,
+    cost: u32,
+}
+
+impl Rating {
+    #[inline]
+    pub(super) fn rank(&self) -> NodeRank {
+        NodeRank {
+            cost: self.cost,
+            sum: self.terms.sum(),
+            terms: self.terms.count(),
+        }
+    }
+}
+
+impl Scorer {
+    pub(super) fn new(
+        requirements: Requirements,
+        topology: Topology,
+        algorithm: Algorithm,
+        ledger: &mut Ledger,
+    ) -> Self {
+        let (shape, fleet) = (&requirements.shape, &mut ledger.fleet);
+        Self {
+            affinities: (shape.affinities.iter())
+                .map(|(filter, weight)| (fleet.passing(filter), *weight))
+                .collect(),
+            preferences: (shape.profile()).map(|profile| Preferences::new(profile, fleet)),
+            requirements,
+            topology,
+            avoided: Vec::new(),
+            algorithm,
+            packs_gpus: algorithm == Algorithm::Binpack && !ledger.gpu_mix.weights.is_empty(),
+        }
+    }
+
+    /// Whether the nodes that have none of the group's runs would score the same for like work of any
+    /// workload, and at any time at which they held the same.
+    pub(super) fn is_impartial(&self) -> bool {
+        let has_preferences = !self.affinities.is_empty() || self.topology.has_zones();
+        !has_preferences && !self.packs_gpus && self.requirements.shape.devices.is_empty()
+    }
+
+    /// `None` unless the copy fits as things are.
+    #[inline]
+    pub(super) fn as_is(&self, ledger: &Ledger, slot: Slot) -> Option<Rating> {
+        let fit = self.requirements.fit(ledger, slot).ok()?;
+        if !self.topology.host_is_open(slot) {
+            return None;
+        }
+        let mut packing = score::fit(self.algorithm, fit);
+        if self.packs_gpus
+            && let Some(effect) = self.requirements.effect_on_gpus(ledger, slot)
+        {
+            packing = score::fit_beside_gpus(packing, effect);
+        }
+        Some(Rating {
+            terms: self.terms(ledger, slot, fit, packing),
+            cost: 0,
+        })
+    }
+
+    /// `None` unless the copy fits once some runs have ended.
+    pub(super) fn evicting(
+        &self,
+        ledger: &mut Ledger,
+        slot: Slot,
+        preemptor: &Preemptor,
+    ) -> Option<Rating> {
+        if !self.topology.host_is_open(slot) {
+            return None;
+        }
+        let claim = preemptor.claim(ledger, &self.requirements, (slot, true), |_| ())?;
+        let (mut dearest, mut oldest) = ((0, i32::MIN), ledger.now);
+        let (mut priorities, mut victims, mut gangs) = (0i32, 0u32, Vec::new());
+        for (at, price) in claim.runs {
+            let run = ledger.run(at);
+            let workload = run.workload();
+            if let Price::Evict {
+                tier,
+                priority,
+                runs,
+                ..
+            } = price
+                && !gangs.contains(&&workload.id)
+            {
+                gangs.extend(workload.is_gang().then_some(&workload.id));
+                (dearest, oldest) = (dearest.max((tier, priority)), oldest.min(run.status.since));
+                priorities = priorities.saturating_add(priority);
+                victims = victims.saturating_add(runs);
+            }
+        }
+        let packing = score::fit(self.algorithm, claim.fit);
+        let mut terms = self.terms(ledger, slot, claim.fit, packing);
+        if victims == 0 {
+            return Some(Rating { terms, cost: 0 });
+        }
+        let (tier, priority) = dearest;
+        if preemptor.reclaims() {
+            // Between queues nothing counts but how much work would be lost.
+            terms = Terms::default();
+            terms.set(Term::Preemption, score::youth(ledger.now - oldest));
+        } else {
+            terms.set(Term::Preemption, score::preemption(priority, priorities));
+        }
+        let rank = count_of(ledger.priority_rank(priority)).min((1 << PRIORITY_BITS) - 1);
+        let dearest = u32::from(tier) << PRIORITY_BITS | rank;
+        Some(Rating {
+            terms,
+            cost: dearest << VICTIM_BITS | victims.min((1 << VICTIM_BITS) - 1),
+        })
+    }
+
+    #[inline]
+    fn terms(&self, ledger: &Ledger, slot: Slot, fit: Fit, packing: f32) -> Terms {
+        let mut terms = Terms::default();
+        terms.set(Term::Fit, packing);
+        if let Some(preferences) = &self.preferences
+            && let Some(rules) = self.requirements.rules(ledger)
+        {
+            preferences.add_terms(rules, slot, &mut terms);
+        }
+        let (present, shape) = (self.topology.group_runs_on(slot), &self.requirements.shape);
+        if present > 0 && shape.has_anti_affinity {
+            let penalty = score::anti_affinity(present, shape.count);
+            terms.set(Term::AntiAffinity, penalty);
+        }
+        if self.avoided.contains(&slot) {
+            terms.set(Term::ReschedulePenalty, score::RESCHEDULE_PENALTY);
+        }
+        if !self.affinities.is_empty() {
+            let matched = (self.affinities.iter()).filter(|(nodes, _)| nodes.contains(slot));
+            let sum = matched.fold(0.0, |sum, (_, weight)| sum + weight);
+            terms.set(Term::Affinity, sum);
+        }
+        if let Some(affinity) = fit.device_affinity {
+            terms.set(Term::Devices, affinity);
+        }
+        terms
+    }
+}

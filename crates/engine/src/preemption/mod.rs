@@ -1,0 +1,145 @@
+//! Chooses every victim.
+//!
+//! - [`laws`] says who may reclaim from whom, and [`price`] which victims are cheapest.
+//! - [`on_node`] finds the runs that must end for one copy to fit on one node.
+//! - [`under_max`] finds those that must end for a unit to fit under the maxes that its leaf shares, and spares the needless.
+//! - [`unclaimed`] finds those that must end although nobody waits: under a lowered max, or without their slack.
+
+mod laws;
+mod on_node;
+mod price;
+mod unclaimed;
+mod under_max;
+
+use foldhash::{HashMap, HashSet};
+use muster_model::time::Span;
+
+pub(crate) use self::laws::ReclaimRights;
+pub(crate) use self::on_node::Claim;
+pub(crate) use self::price::Price;
+pub(crate) use self::unclaimed::{excess_over_max, victims_over_max, victims_without_slack};
+pub(crate) use self::under_max::{Eviction, free_quota, nodes_of, spare_needless};
+use crate::fit::{Requirements, Unit};
+use crate::ids::{QueueId, Slot, WorkloadId};
+use crate::ledger::{Ledger, Run};
+
+/// Whose room a preemptor may take.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    /// Only that of its own stopping runs.
+    Own,
+    /// That of any stopping run.
+    Stopping,
+    /// Also that of the revocable work of its leaf and, if `by_priority`, of its leaf's work of lower priority.
+    Leaf { leaf: QueueId, by_priority: bool },
+    /// That of any stopping run, and of other leaves' work as the laws of reclaim allow.
+    Reclaim(ReclaimRights),
+}
+
+impl Scope {
+    /// The least time that a victim gets to stop in.
+    pub(crate) fn grace(self, ledger: &Ledger, victim: &Run) -> Span {
+        match self {
+            Self::Reclaim(_) => ledger.queues[victim.account.leaf].properties.grace(),
+            _ => Span::ZERO,
+        }
+    }
+}
+
+/// A workload that wants room.
+#[derive(Clone)]
+pub(crate) struct Preemptor {
+    pub(crate) id: WorkloadId,
+    /// An application whose runs it never evicts by priority.
+    pub(crate) spared: Option<WorkloadId>,
+    pub(crate) priority: i32,
+    pub(crate) is_revocable: bool,
+    pub(crate) scope: Scope,
+    /// How many runs it has evicted so far from each workload's groups.
+    pub(crate) evicted: HashMap<(WorkloadId, usize), u32>,
+}
+
+impl Preemptor {
+    pub(crate) fn evicts(&self) -> bool {
+        !matches!(self.scope, Scope::Own)
+    }
+
+    pub(crate) fn reclaims(&self) -> bool {
+        matches!(self.scope, Scope::Reclaim(_))
+    }
+
+    /// The runs that have to end for a copy to fit on a node. Unless it is `evicting`, those are only
+    /// its own stopping runs, which are lifted.
+    pub(crate) fn claim<T>(
+        &self,
+        ledger: &mut Ledger,
+        requirements: &Requirements,
+        (slot, evicting): (Slot, bool),
+        look: impl FnMut(&Ledger) -> T,
+    ) -> Option<Claim<T>> {
+        let price = |ledger: &Ledger, run: &Run| self.price(ledger, run, evicting);
+        match &self.scope {
+            Scope::Reclaim(rights) if evicting => {
+                on_node::reclaim(rights, ledger, requirements, slot, look)
+            }
+            _ => on_node::claim(ledger, requirements, slot, price, look),
+        }
+    }
+
+    /// Whether a copy could have room on a node; if it `replaces`, also that of any run of its workload.
+    pub(crate) fn could_take(
+        &self,
+        ledger: &mut Ledger,
+        requirements: &Requirements,
+        slot: Slot,
+        replaces: bool,
+    ) -> bool {
+        let price = |ledger: &Ledger, run: &Run| match replaces && run.workload().id == self.id {
+            true => Some(Price::Wait),
+            false => self.price(ledger, run, true),
+        };
+        requirements.fits(ledger, slot)
+            || ((self.evicts() || replaces)
+                && on_node::claim(ledger, requirements, slot, price, |_| ()).is_some())
+    }
+
+    /// Whether a whole gang could.
+    pub(crate) fn could_take_all(&self, ledger: &mut Ledger, unit: &Unit) -> bool {
+        if !self.evicts() {
+            return unit.fit_now(ledger).is_ok();
+        }
+        let runs = ledger.all_runs().map(|(_, run)| run);
+        let takeable = runs.filter(|run| self.price(ledger, run, true).is_some());
+        let gone: HashSet<_> = takeable.map(|run| run.id).collect();
+        let is_gone = |run: &Run| gone.contains(&run.id);
+        let domains = unit.domains(ledger);
+        (domains.iter()).any(|slots| unit.fit_among(ledger, slots, Some(&is_gone)).is_ok())
+    }
+
+    /// Within its own leaf. `None` for a run that must stay.
+    fn price(&self, ledger: &Ledger, run: &Run, evicting: bool) -> Option<Price> {
+        if run.is_lifted() || (evicting && self.evicts() && run.is_stopping()) {
+            return Some(Price::Wait);
+        }
+        let (Scope::Leaf { leaf, by_priority }, true) = (self.scope, evicting) else {
+            return None;
+        };
+        let (template, workload) = (&run.template, run.workload());
+        let lead = self.priority.saturating_sub(template.priority);
+        let gives_way = (by_priority && lead >= workload.policy.priority_gap)
+            || (workload.policy.class.is_revocable && !self.is_revocable);
+        if !gives_way
+            || run.account.leaf != leaf
+            || workload.id == self.id
+            || self.spared.as_ref() == Some(workload.application())
+            || !laws::is_evictable(&ledger.queues, run)
+        {
+            return None;
+        }
+        let limit = template.disruption_limit;
+        let evicted = (limit > 0 && !self.evicted.is_empty())
+            .then(|| self.evicted.get(&(workload.id.clone(), template.group)));
+        let overdrawn = (evicted.flatten()).map_or(0, |count| (count + 1).saturating_sub(limit));
+        Some(Price::within_leaf(ledger, run, overdrawn))
+    }
+}

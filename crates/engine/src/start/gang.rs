@@ -1,0 +1,110 @@
+//! Starting a gang: all its copies in one step, or none.
+
+use std::cmp::Reverse;
+
+use super::trial::{Nodes, PlacedUnit, UnitRequest};
+use super::{Attempt, Decisions, Round, net_need};
+use crate::blocked::Obstacle;
+use crate::ledger::Ledger;
+use crate::place::Scratch;
+use crate::preemption::{Scope, nodes_of};
+use crate::workload::Request;
+
+impl Attempt {
+    pub fn start_gang(
+        &mut self,
+        requests: Vec<Request>,
+        round: &mut Round<'_>,
+        out: &mut Decisions,
+    ) {
+        let Some(mut whole) = self.unit_request(requests, round.ledger) else {
+            return;
+        };
+        let (unit, queues) = (whole.unit.clone(), &round.ledger.queues);
+        let mut holder = round.reservations.head_of_line(&unit, queues).cloned();
+        let mut fitting = None;
+        if holder.is_none() && queues.violation(&unit.account, &whole.need).is_none() {
+            let mut trial = round.ledger.begin();
+            holder = round.reservations.impose(&unit, &mut trial);
+            match self.place_within_leaf(&whole, &mut trial, round.scratch) {
+                Ok(placed) => {
+                    trial.commit();
+                    return self.keep_gang(&whole, placed, out);
+                }
+                Err(count) => fitting = count,
+            }
+        }
+        let copies = whole.requests.iter().flat_map(|request| &request.copies);
+        let copies: Vec<_> = copies.collect();
+        let mut unmet = self.examine(unit.clone(), &copies, 1, holder, round.ledger);
+        unmet.is_whole = true;
+        if let Some(rights) = self.reclaim_rights(&unmet, round) {
+            for template in &mut whole.templates {
+                *template = self.reclaiming(template, &round.ledger.queues);
+            }
+            let scope = Scope::Reclaim(rights);
+            if let Some(placed) = self.evict_for(&whole, scope, round.ledger, round.scratch) {
+                return self.keep_gang(&whole, placed, out);
+            }
+        }
+        for request in &whole.requests {
+            if let Some(metrics) = self.record_failure(request, &unmet.obstacle, round)
+                && let Some(count) = fitting.filter(|_| unmet.obstacle == Obstacle::Room)
+            {
+                let lack = format!("gang: room for {count} of {} members", unit.copies());
+                (metrics.dimension_exhausted).insert(lack, metrics.nodes_evaluated);
+            }
+        }
+        self.unmet.push(unmet);
+    }
+
+    /// The requests with the fewest nodes come first, and of those the largest.
+    fn unit_request(&self, mut requests: Vec<Request>, ledger: &mut Ledger) -> Option<UnitRequest> {
+        requests.sort_by_cached_key(|Request { shape, .. }| {
+            let size = ledger.queues.amounts(&shape.template.quota);
+            let share = size.dominant_share(ledger.queues.capacity(self.leaf));
+            let nodes = ledger.fleet.feasible(&shape.filters).slots.len();
+            (nodes, Reverse(share.to_bits()))
+        });
+        let parts = (requests.iter()).map(|request| (&request.shape, request.copies.len()));
+        let unit = self.unit(parts, ledger)?;
+        let copies = requests.iter().flat_map(|request| &request.copies);
+        Some(UnitRequest {
+            need: net_need(&unit.size, copies, &unit.account, ledger),
+            templates: unit.shapes().map(|shape| shape.template.clone()).collect(),
+            requests,
+            unit,
+        })
+    }
+
+    /// Without reclaiming. Fails with how many copies there is free room for, if that is too few.
+    fn place_within_leaf(
+        &self,
+        whole: &UnitRequest,
+        ledger: &mut Ledger,
+        scratch: &mut Scratch,
+    ) -> Result<PlacedUnit, Option<u32>> {
+        let preemptor = &self.context.preemptor;
+        let (domain, layout) = match whole.unit.fit_now(ledger) {
+            Ok(found) => found,
+            Err(count) if preemptor.evicts() => {
+                return (self.evict_for(whole, preemptor.scope, ledger, scratch))
+                    .ok_or(Some(count));
+            }
+            Err(count) => return Err(Some(count)),
+        };
+        let mut place =
+            |nodes: Nodes<'_>| self.place_unit(whole, (Scope::Own, nodes), ledger, scratch);
+        // The best node for each copy may leave none for the last.
+        (place(Nodes::Among(&domain)))
+            .or_else(|| place(Nodes::Pinned(&nodes_of(&layout, &whole.unit))))
+            .ok_or(None)
+    }
+
+    fn keep_gang(&mut self, whole: &UnitRequest, placed: PlacedUnit, out: &mut Decisions) {
+        let parts = whole.unit.shapes().zip(&whole.templates);
+        for ((shape, template), rows) in parts.zip(self.keep(placed, out)) {
+            out.add_start(shape, template, rows);
+        }
+    }
+}

@@ -1,0 +1,381 @@
+//! Starting a workload's requests: past the rules of its queue and the reservations of others, onto nodes,
+//! and if need be by reclaiming.
+
+mod copies;
+mod eviction;
+mod gang;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use muster_model::allocation::Placement;
+use muster_model::id::{AllocId, NodeId};
+use muster_model::metrics::Metrics;
+use muster_model::scheduler_config::Algorithm;
+use muster_model::time::Timestamp;
+
+use crate::blocked::{Blocked, Obstacle, Unmet};
+use crate::count_of;
+use crate::fit::{Residents, Unit};
+use crate::ids::{QueueId, WorkloadId};
+use crate::ledger::Ledger;
+use crate::place::{Context, Placer, Scratch};
+use crate::preemption::{Preemptor, ReclaimRights, Scope};
+use crate::queues::{Account, LimitCheck, Queues};
+use crate::reservations::Reservations;
+use crate::resources::Amounts;
+use crate::workload::{CopyRequest, Request, RunTemplate, Shape, Stop, Workload};
+
+/// What one turn works with.
+pub struct Round<'a> {
+    pub ledger: &'a mut Ledger,
+    pub(crate) scratch: &'a mut Scratch,
+    pub(crate) reservations: &'a mut Reservations,
+    /// Since when the workload has waited; now, if it has not.
+    pub since: Timestamp,
+    /// How many other leaves, or workloads of a fair leaf, want a turn.
+    pub(crate) rivals: usize,
+}
+
+/// What has been decided in one turn. The ledger has charged the starts, and marked the stops.
+#[derive(Default)]
+pub struct Decisions {
+    pub starts: Vec<Start>,
+    pub stops: Vec<Stop>,
+}
+
+pub struct Start {
+    pub shape: Arc<Shape>,
+    /// The shape's own, unless these copies start by reclaiming.
+    pub template: Arc<RunTemplate>,
+    pub placements: Vec<Placement>,
+}
+
+impl Decisions {
+    fn add_start(&mut self, shape: &Arc<Shape>, template: &Arc<RunTemplate>, rows: Vec<Placement>) {
+        if !rows.is_empty() {
+            self.starts.push(Start {
+                shape: shape.clone(),
+                template: template.clone(),
+                placements: rows,
+            });
+        }
+    }
+}
+
+/// How one attempt goes about it.
+pub struct Options {
+    pub leaf: QueueId,
+    pub priority: i32,
+    pub algorithm: Algorithm,
+    /// Whether it may evict its leaf's work of lower priority.
+    pub evicts_by_priority: bool,
+    /// Whether it may evict its leaf's revocable work even so.
+    pub evicts_revocable: bool,
+    /// Whether it spares the other workloads of its application.
+    pub spares_application: bool,
+    /// Whether to fill in [`Attempt::take_failures`], which costs a look at every node.
+    pub records_failures: bool,
+}
+
+/// An attempt to start some of one workload's copies. It may last for several turns.
+pub struct Attempt {
+    context: Context,
+    leaf: QueueId,
+    unmet: Vec<Unmet>,
+    /// The same by group, in words and counts. `None` if nobody wants those.
+    failures: Option<BTreeMap<String, Metrics>>,
+}
+
+/// What an attempt had failed to start at some point.
+pub struct Mark {
+    unmet: usize,
+    failures: Option<BTreeMap<String, Metrics>>,
+}
+
+/// A failure that has been taken back, in order to try the same copies elsewhere.
+pub struct FirstChoice {
+    unmet: Unmet,
+    position: usize,
+}
+
+impl Attempt {
+    pub fn new(workload: &Workload, options: &Options, queues: &Queues) -> Self {
+        let (leaf, by_priority) = (options.leaf, options.evicts_by_priority);
+        let is_revocable = workload.policy.class.is_revocable;
+        let evicts_revocable =
+            options.evicts_revocable && !is_revocable && queues.has_revocable(leaf);
+        let preemptor = Preemptor {
+            id: workload.id.clone(),
+            spared: (workload.application.clone()).filter(|_| options.spares_application),
+            priority: options.priority,
+            is_revocable,
+            scope: match by_priority || evicts_revocable {
+                true => Scope::Leaf { leaf, by_priority },
+                false => Scope::Own,
+            },
+            evicted: Default::default(),
+        };
+        Self {
+            context: Context {
+                algorithm: options.algorithm,
+                preemptor,
+                residents: Residents::default(),
+                domain: None,
+                stopping: Vec::new(),
+            },
+            leaf,
+            unmet: Vec::new(),
+            failures: options.records_failures.then(BTreeMap::new),
+        }
+    }
+
+    pub fn leaf(&self) -> QueueId {
+        self.leaf
+    }
+
+    /// Tells of one of the workload's live runs, for anti-affinity, distinctness and spread.
+    pub fn add_resident(&mut self, group: &str, node: NodeId) {
+        self.context.residents.add(group, node, 1);
+    }
+
+    /// Tells of one of its stopping runs, whose room a new one may take by waiting for it.
+    pub fn add_stopping(&mut self, node: NodeId, id: AllocId) {
+        self.context.stopping.push((node, id));
+    }
+
+    /// Whether anything could not start.
+    pub fn has_failed(&self) -> bool {
+        !self.unmet.is_empty()
+    }
+
+    /// What could not start adds this to its queue's demand.
+    pub fn demand(&self, queues: &Queues) -> Amounts {
+        self.unmet.iter().map(|unmet| unmet.demand(queues)).sum()
+    }
+
+    /// Why each group's copies could not start.
+    pub fn take_failures(&mut self) -> BTreeMap<String, Metrics> {
+        (self.failures.as_mut().map(std::mem::take)).unwrap_or_default()
+    }
+
+    /// `None` if everything has started.
+    pub fn into_blocked(self, since: Timestamp) -> Option<Blocked> {
+        self.has_failed().then_some(Blocked {
+            unmet: self.unmet,
+            preemptor: self.context.preemptor,
+            since,
+        })
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark {
+            unmet: self.unmet.len(),
+            failures: self.failures.clone(),
+        }
+    }
+
+    /// Forgets a failure since `mark`, if there was one.
+    pub fn take_back(&mut self, mark: Mark) -> Option<FirstChoice> {
+        let unmet = self.unmet.drain(mark.unmet..).next()?;
+        self.failures = mark.failures;
+        Some(FirstChoice {
+            unmet,
+            position: mark.unmet,
+        })
+    }
+
+    /// If the second choice has failed too, room for either is worth a turn. The copies count once as
+    /// demand: for the first choice, unless they could never fit there.
+    pub fn wait_for_either(&mut self, first: FirstChoice) {
+        let FirstChoice {
+            mut unmet,
+            position,
+        } = first;
+        let Some(second) = self.unmet.get_mut(position) else {
+            return;
+        };
+        if unmet.is_hopeless() && !second.is_hopeless() {
+            unmet.units = 0;
+            self.unmet.push(unmet);
+        } else {
+            unmet.units = std::mem::take(&mut second.units);
+            self.unmet.insert(position, unmet);
+        }
+    }
+
+    /// Takes a request's copies from it if its queues lack room for `total`, which stands for more work
+    /// than theirs, and reclaiming could not help. Says whether it has.
+    pub fn hold_back(
+        &mut self,
+        request: &mut Request,
+        total: &Amounts,
+        round: &mut Round<'_>,
+    ) -> bool {
+        let Some(unit) = self.unit_of_one(&request.shape, round.ledger) else {
+            return false;
+        };
+        let queues = &round.ledger.queues;
+        let may_reclaim =
+            |check: &LimitCheck| check.is_shared(self.leaf) && queues.is_guaranteed(self.leaf);
+        let violation = queues.violation(&unit.account, total);
+        let Some(check) = violation.filter(|check| !may_reclaim(check)) else {
+            return false;
+        };
+        let units = std::mem::take(&mut request.copies).len();
+        let unmet = self.examine(unit, &[], units, None, round.ledger);
+        self.unmet.push(Unmet {
+            need: total.clone(),
+            obstacle: Obstacle::Limit(check),
+            ..unmet
+        });
+        true
+    }
+
+    /// Places one copy where it fits as things are, on `node` if it can. No limit or reservation is asked,
+    /// because it takes the place of a run that had passed those.
+    pub fn take_over(
+        mut self,
+        shape: &Arc<Shape>,
+        node: NodeId,
+        round: &mut Round<'_>,
+    ) -> Option<Placement> {
+        self.context.preemptor.scope = Scope::Own;
+        let mut placer = Placer::new(
+            round.ledger,
+            round.scratch,
+            &mut self.context,
+            shape.clone(),
+        );
+        [Some(node), None].into_iter().find_map(|node| {
+            let copy = CopyRequest {
+                node,
+                ..CopyRequest::fresh(0)
+            };
+            placer.place(&copy, &shape.template, &mut Vec::new())
+        })
+    }
+
+    fn unit<'a>(
+        &self,
+        parts: impl Iterator<Item = (&'a Arc<Shape>, usize)>,
+        ledger: &mut Ledger,
+    ) -> Option<Arc<Unit>> {
+        let (priority, residents) = (self.context.preemptor.priority, &self.context.residents);
+        Unit::new(parts, priority, residents, ledger).map(Arc::new)
+    }
+
+    fn unit_of_one(&self, shape: &Arc<Shape>, ledger: &mut Ledger) -> Option<Arc<Unit>> {
+        self.unit([(shape, 1)].into_iter(), ledger)
+    }
+
+    /// Finds out what keeps some units from starting, the first of which has the copies `next`. `holder` has
+    /// room reserved that was off limits.
+    fn examine(
+        &self,
+        unit: Arc<Unit>,
+        next: &[&CopyRequest],
+        units: usize,
+        holder: Option<WorkloadId>,
+        ledger: &mut Ledger,
+    ) -> Unmet {
+        let is_pinned = next.iter().any(|copy| copy.node.is_some());
+        let is_hopeless = !is_pinned && !unit.could_ever_fit(ledger);
+        let mut unmet = Unmet {
+            need: net_need(&unit.size, next.iter().copied(), &unit.account, ledger),
+            units: count_of(units),
+            is_whole: false,
+            replaces: next.iter().any(|copy| copy.frees_room())
+                || !self.context.stopping.is_empty(),
+            is_exempt: next.iter().any(|copy| copy.is_exempt()),
+            obstacle: Obstacle::Room,
+            hopeless_in: is_hopeless.then_some(ledger.fleet_revision),
+            peers_revision: unit.peers_revision(ledger),
+            unit,
+        };
+        if let Some(check) = unmet.violation(&ledger.queues) {
+            unmet.obstacle = Obstacle::Limit(check);
+        } else if let Some(holder) = holder
+            && unmet.has_room(&self.context.preemptor, ledger, None)
+        {
+            unmet.obstacle = Obstacle::Reserved(holder);
+        }
+        unmet
+    }
+
+    /// By entitlements that count `unmet` as demand.
+    fn reclaim_rights(&self, unmet: &Unmet, round: &mut Round<'_>) -> Option<ReclaimRights> {
+        let (now, queues) = (round.ledger.now, &mut round.ledger.queues);
+        let has_waited = now >= round.since + queues[self.leaf].properties.preemption_delay();
+        if !(queues.has_exposed_leaf || has_waited && queues.is_guaranteed(self.leaf)) {
+            return None;
+        }
+        let demand = self.demand(queues) + &unmet.demand(queues);
+        queues.set_pending(&self.context.preemptor.id, Some((self.leaf, demand)));
+        queues.refresh();
+        unmet.reclaim_rights(round.ledger, round.since)
+    }
+
+    /// The template of work that starts by reclaiming.
+    fn reclaiming(&self, template: &RunTemplate, queues: &Queues) -> Arc<RunTemplate> {
+        Arc::new(RunTemplate {
+            claimed_at: (queues.resources).quota(queues[self.leaf].entitlement.positive()),
+            ..template.clone()
+        })
+    }
+
+    /// Notes that a request's copies could not start.
+    fn record_failure(
+        &mut self,
+        request: &Request,
+        obstacle: &Obstacle,
+        round: &mut Round<'_>,
+    ) -> Option<&mut Metrics> {
+        let (failures, shape) = (self.failures.as_mut()?, &request.shape);
+        let is_first = !failures.contains_key(&shape.group_name);
+        let of_filters = || Metrics::clone(&round.ledger.fleet.feasible(&shape.filters).metrics);
+        let metrics = (failures.entry(shape.group_name.clone())).or_insert_with(of_filters);
+        metrics.coalesced_failures += count_of(request.copies.len()) - u32::from(is_first);
+        match obstacle {
+            Obstacle::Limit(check) => metrics.held = Some(check.describe(&round.ledger.queues)),
+            Obstacle::Reserved(holder) => {
+                let name = holder.name_for(&shape.workload().id);
+                let name = name.map_or(Metrics::UNNAMED_HOLDER.into(), |id| format!("job {id:?}"));
+                metrics.held = Some([Metrics::RESERVED, &name].concat());
+            }
+            Obstacle::Room => {
+                let placer = Placer::new(
+                    round.ledger,
+                    round.scratch,
+                    &mut self.context,
+                    shape.clone(),
+                );
+                for (position, copy) in request.copies.iter().enumerate() {
+                    if (is_first && position == 0) || copy.node.is_some() {
+                        placer.explain(copy.node, metrics);
+                    }
+                }
+            }
+        }
+        Some(metrics)
+    }
+}
+
+/// What some copies of a total `size` add to their queue. Each starts only after its predecessor has ended, and so
+/// may count on that one's share.
+fn net_need<'a>(
+    size: &Amounts,
+    copies: impl Iterator<Item = &'a CopyRequest>,
+    account: &Account,
+    ledger: &Ledger,
+) -> Amounts {
+    let predecessors = copies.filter_map(|copy| copy.predecessor.as_ref());
+    let runs = (predecessors.filter(|old| old.passes_on_quota))
+        .filter_map(|old| ledger.find(old.node, old.id));
+    (runs.map(|at| &ledger.run(at).account))
+        .filter(|old| {
+            old.leaf == account.leaf && !account.class().needs_admission_after(old.class())
+        })
+        .fold(size.clone(), |need, old| need - &old.size)
+}

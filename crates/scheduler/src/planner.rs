@@ -1,0 +1,305 @@
+//! The one planner. It owns the engine, gives jobs and pods their turns, and runs ahead of the log.
+//!
+//! Its owner feeds it every applied entry, in order ([`Planner::observe`]), and submits the plans
+//! that it makes, in order ([`Planner::next_plan`]).
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use muster_engine::Engine;
+use muster_engine::ids::WorkloadId;
+use muster_model::evaluation::EvalStatus;
+use muster_model::guest::{self, Checkpoint};
+use muster_model::time::Timestamp;
+use muster_state::{Change, Delta, Epoch, Plan, Refusal, Stale, State, Step, Usage};
+
+use crate::explain::Explainer;
+use crate::jobs::{Jobs, Mirror, new_engine};
+use crate::pods::{Answers, Pods};
+use crate::translate::{STATE, decayed_usage};
+
+/// The work in one plan, in units of about one allocation. Urgent work waits for at most
+/// `MAX_IN_FLIGHT` such plans.
+const SLICE: usize = 256;
+const MAX_IN_FLIGHT: usize = 4;
+/// Of one blocked workload in one slice. A retry that fails may move a reservation, and so make a new offer
+/// to the workloads that are blocked, itself included.
+const MAX_RETRIES: u32 = 16;
+
+pub struct Planner {
+    state: Arc<State>,
+    pub(crate) engine: Engine,
+    mirror: Mirror,
+    jobs: Jobs,
+    pub(crate) pods: Pods,
+    epoch: Epoch,
+    in_flight: VecDeque<Arc<Plan>>,
+    pub(crate) slice: usize,
+}
+
+impl Planner {
+    /// Recovers in two phases. It charges every run before it returns, and then takes up the waiting
+    /// jobs in their order, as it is asked for plans. Their delays before reclaiming begin anew.
+    ///
+    /// `seed` must never be used twice in one cluster, because the ids of allocations are drawn from it.
+    pub fn new(state: Arc<State>, term: u64, seed: [u8; 32]) -> Self {
+        let mut planner = Self::of_what_runs(&state, term, seed);
+        let evals = state.evaluations().by_age(..);
+        for eval in evals.filter(|eval| eval.status.is_open()) {
+            planner.jobs.schedule(eval, &state, &mut planner.engine);
+        }
+        planner
+    }
+
+    /// With pods charged as their last checkpoints say, and nothing waiting.
+    pub(crate) fn of_what_runs(state: &Arc<State>, term: u64, seed: [u8; 32]) -> Self {
+        let (mut engine, mut mirror, mut pods) =
+            (new_engine(state, seed), Mirror::default(), Pods::default());
+        for node in state.nodes(..) {
+            mirror.put_node(node, state, &mut engine.ledger);
+        }
+        for (pool, _) in state.checkpoints() {
+            pods.open(pool, state, &mut engine);
+        }
+        Self {
+            state: state.clone(),
+            engine,
+            mirror,
+            jobs: Jobs::default(),
+            pods,
+            epoch: Epoch { term, number: 0 }.max(state.epoch().next()),
+            in_flight: VecDeque::new(),
+            slice: SLICE,
+        }
+    }
+
+    /// Answers questions, which change nothing.
+    pub fn explainer(&self) -> Explainer<'_> {
+        Explainer::new(&self.state, &self.engine, &self.pods)
+    }
+
+    /// Gives a pool's decisions about its pods to `listener` from now on. It should only pass them on.
+    pub fn host(&mut self, pool: &str, listener: impl FnMut(Answers) + Send + 'static) {
+        (self.pods.open(pool, &self.state, &mut self.engine)).listen(Box::new(listener));
+    }
+
+    /// Takes in what a pool's system says. No pod is placed between two of these changes.
+    pub fn take_guests(&mut self, pool: &str, changes: Vec<guest::Change>, now: Timestamp) {
+        self.engine.ledger.now = now;
+        (self.pods.open(pool, &self.state, &mut self.engine)).take_all(changes);
+    }
+
+    /// Asks its system to end an application. Says whether there is one.
+    pub fn kill_app(&mut self, pool: &str, name: &str) -> bool {
+        self.pods.kill_app(pool, name)
+    }
+
+    /// `None` until the pool's listing is complete.
+    pub fn checkpoint(&self, pool: &str) -> Option<Checkpoint> {
+        self.pods.named(pool)?.checkpoint(&self.engine.ledger)
+    }
+
+    /// For a pool that the cluster no longer has.
+    pub fn drop_checkpoint(&mut self, pool: &str) {
+        if let Some(pool) = self.pods.named(pool) {
+            self.engine.remove_node(pool.checkpoint_node);
+        }
+    }
+
+    /// Takes in one applied entry: its changes and, if it was a plan, the plan and any refusal.
+    /// `state` includes the entry. It may include later ones too, if they are all observed before the
+    /// next plan is asked for.
+    pub fn observe(
+        &mut self,
+        state: &Arc<State>,
+        changes: &[Change],
+        plan: Option<(&Plan, Option<&Refusal>)>,
+    ) {
+        self.state = state.clone();
+        self.pods.note_reasons_may_differ();
+        changes.iter().for_each(|change| self.take_change(change));
+        match plan.filter(|(plan, _)| plan.epoch == self.epoch) {
+            Some((_, None)) => self.plan_committed(),
+            Some((_, Some(refusal))) => self.plan_refused(refusal),
+            None => (),
+        }
+    }
+
+    fn take_change(&mut self, change: &Change) {
+        let (state, engine) = (&*self.state, &mut self.engine);
+        match change {
+            Change::Allocation(delta) => {
+                if self.mirror.take_allocation(delta, engine) {
+                    (self.jobs).wake_if_limited_by_zone(delta.latest().key(), state, engine);
+                }
+            }
+            Change::Node(Delta::Removed(node)) => engine.remove_node(node.id()),
+            Change::Slack(node) => engine.set_slack(*node, state.slack(*node)),
+            Change::Node(delta) => {
+                let slot = (self.mirror).put_node(delta.latest(), state, &mut engine.ledger);
+                engine.offer_node(delta.latest().id());
+                // Its runs may now count towards another value of a distinct property.
+                let runs = engine.ledger.runs(slot).iter();
+                let jobs: Vec<_> = runs.map(|run| run.workload().id.name.clone()).collect();
+                for job in &jobs {
+                    self.jobs.wake_if_limited_by_zone(job, state, engine);
+                }
+            }
+            Change::Evaluation(Delta::Created(eval)) if eval.status == EvalStatus::Pending => {
+                self.jobs.schedule(eval, state, engine);
+            }
+            Change::Job(delta)
+                if delta.before().map(|old| old.fence) != delta.after().map(|new| new.fence) =>
+            {
+                self.jobs.take_new_fence(delta.latest(), engine);
+            }
+            Change::SchedulerConfig | Change::Pool(_) => {
+                (self.engine.order.workloads().iter()).for_each(|id| self.wake(id));
+            }
+            Change::Queues => self.rebuild_queues(),
+            Change::Job(_)
+            | Change::Evaluation(_)
+            | Change::Deployment(_)
+            | Change::Access
+            | Change::Variable(_)
+            | Change::Namespace(_) => (),
+        }
+    }
+
+    fn wake(&mut self, id: &WorkloadId) {
+        let (state, engine) = (&*self.state, &mut self.engine);
+        match id.store {
+            STATE => self.jobs.wake(&id.name, state, engine),
+            store => self.pods.pool_of(store, state, engine).wake(id),
+        }
+    }
+
+    fn rebuild_queues(&mut self) {
+        let (state, engine) = (&*self.state, &mut self.engine);
+        let mut dropped = engine.rebuild_queues(state.queues().clone(), decayed_usage(state));
+        dropped.extend((self.jobs.drop_work()).map(|job| crate::translate::workload_id(&job)));
+        self.pods.enrol_again(state, engine);
+        dropped.iter().for_each(|id| self.wake(id));
+    }
+
+    fn plan_committed(&mut self) {
+        let Some(plan) = self.in_flight.pop_front() else {
+            return;
+        };
+        for step in &plan.steps {
+            (self.jobs).step_committed(&step.job, &self.state, &mut self.engine);
+        }
+    }
+
+    /// The plans behind a refused one will be refused too, so all are undone at once.
+    fn plan_refused(&mut self, refusal: &Refusal) {
+        self.epoch = self.epoch.next();
+        if let Refusal::Stale(Stale::Job(job)) = refusal {
+            self.jobs.penalize(job);
+        }
+        for step in (std::mem::take(&mut self.in_flight).iter()).flat_map(|plan| &plan.steps) {
+            Mirror::undo(step, &self.state, &mut self.engine);
+            (self.jobs).step_refused(&step.job, &self.state, &mut self.engine);
+        }
+    }
+
+    /// When something falls due, and so [`Self::next_plan`] has to be called.
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        let of_pods = self.pods.next_deadline(self.engine.ledger.now);
+        let all = [
+            self.jobs.next_deadline(),
+            self.engine.next_deadline(),
+            of_pods,
+        ];
+        all.into_iter().flatten().min()
+    }
+
+    /// `None` when there is nothing to commit until more is observed or the deadline comes.
+    pub fn next_plan(&mut self, now: Timestamp) -> Option<Arc<Plan>> {
+        self.engine.ledger.now = now;
+        self.pods.begin_slice(&self.state, &mut self.engine);
+        self.run_timers();
+        let is_paused = self.state.scheduler_config().pause_eval_broker;
+        let may_plan = self.in_flight.len() < MAX_IN_FLIGHT && !is_paused;
+        let plan = may_plan.then(|| self.plan_slice()).flatten();
+        self.pods.end_slice(&self.state, &mut self.engine);
+        plan
+    }
+
+    fn run_timers(&mut self) {
+        if self.engine.ledger.queues.needs_rebuilding() {
+            self.rebuild_queues();
+        }
+        self.jobs.wake_recovered(&self.state, &mut self.engine);
+        self.engine.run_timers();
+        self.jobs.wake_due(&self.state, &mut self.engine);
+    }
+
+    fn plan_slice(&mut self) -> Option<Arc<Plan>> {
+        let (due, mut steps) = (self.engine.take_due(), Vec::new());
+        for (id, stops) in due.stops {
+            match id.store {
+                STATE => steps.push(self.jobs.evict(id.name, stops, &self.state)),
+                store => {
+                    (self.pods.pool_of(store, &self.state, &mut self.engine)).evict_over_max(&stops)
+                }
+            }
+        }
+        self.take_turns(&mut steps);
+        // With nothing else to do, nobody gains by a penalty.
+        if steps.is_empty() && (self.jobs).serve_penalties(u32::MAX, &self.state, &mut self.engine)
+        {
+            self.take_turns(&mut steps);
+        }
+        if steps.is_empty() && due.usage.is_none() {
+            return None;
+        }
+        self.jobs.serve_penalties(1, &self.state, &mut self.engine);
+        let usage = due.usage.map(|usage| Usage {
+            time: usage.time,
+            queues: usage.queues,
+        });
+        let plan = Arc::new(Plan {
+            epoch: self.epoch,
+            seen: self.state.index(),
+            steps,
+            usage: usage.map(Arc::new),
+        });
+        self.in_flight.push_back(plan.clone());
+        Some(plan)
+    }
+
+    /// Gives workloads their turns, in the engine's order, until one slice's budget is spent.
+    fn take_turns(&mut self, steps: &mut Vec<Step>) {
+        let (state, engine) = (&*self.state, &mut self.engine);
+        let (mut budget, mut retries) = (self.slice, HashMap::<WorkloadId, u32>::default());
+        engine.offer_peers();
+        // Retries that come to nothing make no plan, and so must not end the slice.
+        while budget > 0 || steps.is_empty() {
+            let is_busy =
+                |id: &WorkloadId| id.store == STATE && self.jobs.has_plan_in_flight(&id.name);
+            let Some(turn) = engine.next_turn(is_busy) else {
+                break;
+            };
+            let has_news = turn.id.store == STATE && self.jobs.has_news(&turn.id.name);
+            if !has_news && engine.order.blocked(&turn.id).is_some() {
+                let count = retries.entry(turn.id.clone()).or_default();
+                *count += 1;
+                if *count > MAX_RETRIES {
+                    continue;
+                }
+            }
+            budget = budget.max(1);
+            if turn.id.store == STATE {
+                steps.extend(self.jobs.take_turn(&turn, &mut budget, state, engine));
+            } else {
+                (self.pods.pool_of(turn.id.store, state, engine)).take_turn(&turn, &mut budget);
+                // What pods start goes into no plan, and is answered at the end of the slice.
+                if budget == 0 {
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! A set's place in the order, and what it does when its turn comes.
+
+use std::sync::Arc;
+
+use muster_engine::blocked::Blocked;
+use muster_engine::count_of;
+use muster_engine::ids::WorkloadId;
+use muster_engine::order::{Ticket, Turn};
+use muster_engine::resources::Amounts;
+use muster_engine::start::{Attempt, Decisions, Options};
+use muster_engine::workload::{CopyRequest, Request};
+use muster_model::guest::{AppId, TaskId};
+use muster_model::queue::Ordering;
+use muster_state::Position;
+
+use super::class::PodClass;
+use super::pool::{PodSet, Shortage};
+use super::{OpenPool, Stage};
+use crate::translate::PoolPolicy;
+
+/// An application with more sets than this is ranked again only once its number of runs has changed
+/// by one part in `RANKING_STEP`. Otherwise each start would cost a look at every set.
+const MAX_RANKED_EXACTLY: usize = 32;
+const RANKING_STEP: u32 = 16;
+
+/// Some of a set's pods, to be tried in one turn.
+struct Batch {
+    /// A copy's index is a position in this.
+    tasks: Vec<TaskId>,
+    requests: Vec<Request>,
+    /// They are the members that a gang lacks of its minimum.
+    is_whole: bool,
+    first: Arc<PodClass>,
+}
+
+impl OpenPool<'_> {
+    /// Tells the order of the sets that have changed.
+    pub(super) fn line_up(&mut self) {
+        while let Some(id) = self.pool.changed.pop_first() {
+            let Some(set) = self.pool.sets.get(&id) else {
+                continue;
+            };
+            self.pool.reasons_may_differ = true;
+            if set.waiting.is_empty() {
+                self.close(&id);
+            } else if set.gang.is_none()
+                && let Some((turn, mut blocked)) = self.engine.order.unblock(&id)
+            {
+                self.count_as_demand(&id, &mut blocked);
+                self.engine.block_again(turn, blocked);
+            } else {
+                self.wake(&id);
+            }
+        }
+        while let Some(app) = self.pool.touched.pop_first() {
+            self.rank_again(app);
+        }
+    }
+
+    /// In a fair leaf, all an application's sets go by its usage.
+    fn rank_again(&mut self, id: AppId) {
+        let Some(app) = self.pool.apps.get_mut(&id) else {
+            return;
+        };
+        let is_close = app.running.abs_diff(app.ranked_at) <= app.ranked_at / RANKING_STEP;
+        if app.sets.is_empty() || (is_close && app.sets.len() > MAX_RANKED_EXACTLY) {
+            return;
+        }
+        app.ranked_at = app.running;
+        let queues = &mut self.engine.ledger.queues;
+        let leaf = queues.leaf_of(&self.pool.name, &app.membership);
+        if queues[leaf].properties.ordering == Some(Ordering::Fair) {
+            queues.touch_workloads(app.sets.iter().cloned());
+        }
+    }
+
+    fn close(&mut self, id: &WorkloadId) {
+        self.engine.withdraw(id);
+        let set = self.pool.sets.remove(id);
+        if let Some(app) = set.and_then(|set| self.pool.apps.get_mut(&set.app)) {
+            app.sets.remove(id);
+        }
+    }
+
+    pub(crate) fn wake(&mut self, id: &WorkloadId) {
+        if let Some(turn) = self.turn_of(id) {
+            self.engine.order.unblock(id);
+            self.engine.order.make_ready(turn);
+        }
+    }
+
+    /// Wakes those of an application's sets that are blocked.
+    pub(super) fn wake_app(&mut self, id: AppId) {
+        let sets = (self.pool.apps.get(&id).into_iter()).flat_map(|app| &app.sets);
+        let blocked = sets.filter(|set| self.engine.order.blocked(set).is_some());
+        for set in blocked.cloned().collect::<Vec<_>>() {
+            self.wake(&set);
+        }
+    }
+
+    /// Applications go in the order of their creation, and so do the sets of one.
+    fn turn_of(&mut self, id: &WorkloadId) -> Option<Turn> {
+        let set = self.pool.sets.get(id)?;
+        let (app, (created, first)) = (self.pool.apps.get(&set.app)?, set.waiting.keys().next()?);
+        let [of_app, of_task] =
+            [app.spec.created, *created].map(|time| time.0.max(0).cast_unsigned());
+        let queues = &mut self.engine.ledger.queues;
+        let ticket = Ticket {
+            id: id.clone(),
+            application: Some(app.id.clone()),
+            leaf: queues.leaf_of(&self.pool.name, &app.membership),
+            priority: self.pool.tasks[first].spec.priority,
+            is_revocable: false,
+            arrival: Position::of_guest(app.arrival, &[of_app, set.app.0, of_task, first.0])
+                .numbers(),
+        };
+        Some(Turn::new(ticket, queues))
+    }
+
+    pub(crate) fn take_turn(mut self, turn: &Turn, budget: &mut usize) {
+        self.start(turn, budget);
+        self.line_up();
+        self.pool.has_more |= *budget == 0;
+    }
+
+    fn start(&mut self, turn: &Turn, budget: &mut usize) {
+        let (id, now) = (&turn.id, self.engine.ledger.now);
+        let Some(batch) = (self.pool.sets.get(id)).map(|set| self.batch(set, id, *budget)) else {
+            return;
+        };
+        let Some(set) = self.pool.sets.get_mut(id) else {
+            return;
+        };
+        self.engine.order.unblock(id);
+        self.pool.reasons_may_differ = true;
+        let shortage = batch.as_ref().err().map(Shortage::to_string);
+        if set.shortage != shortage {
+            set.shortage = shortage;
+            set.waiting.values_mut().for_each(|told| *told = None);
+        }
+        let (app, since) = (set.app, *set.since.get_or_insert(now));
+        let Some(mut batch) = batch.ok().flatten().filter(|_| !self.pool.is_paused) else {
+            return self.engine.withdraw(id);
+        };
+        let (mut attempt, mut decisions) = (self.attempt(app, &batch.first), Decisions::default());
+        let reserves = self.unreserved(app, &batch.first);
+        let mut round = self.engine.round(turn.leaf, since);
+        if batch.is_whole {
+            attempt.start_gang(
+                std::mem::take(&mut batch.requests),
+                &mut round,
+                &mut decisions,
+            );
+        }
+        // The budget has limited the batch already.
+        let mut unlimited = usize::MAX;
+        for request in &mut batch.requests {
+            if !(reserves.as_ref())
+                .is_some_and(|total| attempt.hold_back(request, total, &mut round))
+            {
+                attempt.start_copies(request, &mut unlimited, &mut round, &mut decisions);
+            }
+        }
+        let started: usize = (decisions.starts.iter())
+            .map(|start| start.placements.len())
+            .sum();
+        *budget = budget.saturating_sub(started + decisions.stops.len());
+        if started > 0 {
+            let answers = &mut self.pool.answers;
+            answers.longest_wait = answers.longest_wait.max(now - since);
+            self.carry_out(&decisions, &batch);
+        }
+        let is_cut_short = (batch.requests.iter()).any(|request| !request.copies.is_empty());
+        match attempt.into_blocked(since).filter(|_| !is_cut_short) {
+            Some(blocked) => self.block(id, blocked),
+            None => drop(self.pool.changed.insert(id.clone())),
+        }
+    }
+
+    fn block(&mut self, id: &WorkloadId, mut blocked: Blocked) {
+        // What this turn has changed in its own set is no reason for another.
+        self.pool.changed.remove(id);
+        if let Some(turn) = self.turn_of(id) {
+            self.count_as_demand(id, &mut blocked);
+            self.engine.block(turn, blocked);
+        }
+    }
+
+    fn count_as_demand(&mut self, id: &WorkloadId, blocked: &mut Blocked) {
+        let set = &self.pool.sets[id];
+        if set.gang.is_none() {
+            blocked.set_copies(count_of(set.waiting.len()));
+        }
+        blocked.count_as_demand(&mut self.engine.ledger.queues);
+    }
+
+    fn carry_out(&mut self, decisions: &Decisions, batch: &Batch) {
+        let rows = decisions.starts.iter().flat_map(|start| &start.placements);
+        let placed: Vec<_> = (rows.map(|row| (batch.tasks[row.index as usize], row))).collect();
+        let workload = batch.first.shape.workload();
+        self.engine.reservations.release(&workload.id);
+        let together = if batch.is_whole { placed.len() } else { 1 };
+        placed.chunks(together).for_each(|unit| self.settle(unit));
+        if let Some(membership) = &workload.membership {
+            let (name, queue) = (&workload.id.name, &membership.queue);
+            self.evict(&decisions.stops, |namespace| {
+                match namespace == name.namespace() {
+                    true => format!("it makes way for application {:?} in {queue}", name.id()),
+                    false => format!("it makes way for another namespace's application in {queue}"),
+                }
+            });
+        }
+    }
+
+    /// What a set has to try, if anything of it waits.
+    fn batch(
+        &self,
+        set: &PodSet,
+        id: &WorkloadId,
+        budget: usize,
+    ) -> Result<Option<Batch>, Shortage> {
+        let (count, is_whole) = match &set.gang {
+            None => (budget, false),
+            Some(name) => match self.missing_members(set, id, name)? {
+                0 => (usize::MAX, false),
+                missing => (missing, true),
+            },
+        };
+        let tasks: Vec<_> = (set.waiting.keys().take(count))
+            .map(|(_, task)| *task)
+            .collect();
+        let mut requests: Vec<Request> = Vec::new();
+        for (index, task) in tasks.iter().enumerate() {
+            let (shape, copy) = (
+                &self.pool.tasks[task].class.shape,
+                CopyRequest::fresh(count_of(index)),
+            );
+            match (requests.iter_mut()).rfind(|request| Arc::ptr_eq(&request.shape, shape)) {
+                Some(request) => request.copies.push_back(copy),
+                None => requests.push(Request {
+                    shape: shape.clone(),
+                    copies: [copy].into(),
+                }),
+            }
+        }
+        let first = tasks
+            .first()
+            .map(|task| self.pool.tasks[task].class.clone());
+        Ok(first.map(|first| Batch {
+            first,
+            tasks,
+            requests,
+            is_whole,
+        }))
+    }
+
+    /// How many members have to start together for a gang to have its minimum.
+    fn missing_members(
+        &self,
+        set: &PodSet,
+        id: &WorkloadId,
+        gang: &Arc<str>,
+    ) -> Result<usize, Shortage> {
+        let minimum = (self.pool.apps.get(&set.app)).and_then(|app| app.minimums.get(gang));
+        let minimum = *minimum.ok_or_else(|| Shortage::Undeclared(gang.clone()))?;
+        let usage = self.engine.ledger.queues.usage_of(id);
+        let members = usage.into_iter().flat_map(|usage| &usage.members);
+        let tasks = members.filter_map(|(_, run)| self.pool.tasks.get(self.pool.runs.get(run)?));
+        let mut running = 0;
+        for charge in
+            (tasks.filter_map(|task| task.charge.as_ref())).filter(|charge| !charge.is_stopping())
+        {
+            if matches!(charge.stage, Stage::Nominated(_)) {
+                return Err(Shortage::AboutToStart(gang.clone()));
+            }
+            running += 1;
+        }
+        let missing = (minimum as usize).saturating_sub(running);
+        match missing <= set.waiting.len() {
+            true => Ok(missing),
+            false => Err(Shortage::TooFew(gang.clone(), minimum)),
+        }
+    }
+
+    fn attempt(&mut self, app: AppId, class: &PodClass) -> Attempt {
+        let (app, queues) = (&self.pool.apps[&app], &mut self.engine.ledger.queues);
+        let leaf = queues.leaf_of(&self.pool.name, &app.membership);
+        let priority = class.shape.template.priority;
+        let options = Options {
+            leaf,
+            priority,
+            algorithm: PoolPolicy::of(self.state, &self.pool.name).algorithm,
+            evicts_by_priority: class.key.evicts
+                && priority > self.pool.lowest_priority
+                && queues.has_preemption(leaf),
+            evicts_revocable: false,
+            spares_application: !app.spec.is_loose,
+            records_failures: false,
+        };
+        Attempt::new(class.shape.workload(), &options, queues)
+    }
+
+    /// What a queue must have room for before an application's first placeholder is placed.
+    fn unreserved(&self, app: AppId, class: &PodClass) -> Option<Amounts> {
+        let (app, queues) = (&self.pool.apps[&app], &self.engine.ledger.queues);
+        let is_first = class.key.is_placeholder && app.running == 0;
+        is_first.then(|| (queues.amounts(&app.spec.reserves.clone().into())).at_least(&class.size))
+    }
+
+    pub(super) fn swap(&mut self, placeholder: TaskId, member: TaskId) {
+        let both = (self.pool.tasks.get(&placeholder)).zip(self.pool.tasks.get(&member));
+        let heir = both.and_then(|(old, new)| {
+            let charge = old.charge.as_ref()?;
+            let (room, mut request) = (&old.spec.shape.request, new.spec.shape.request.iter());
+            let is_entitled = !charge.is_stopping()
+                && old.nomination().is_none()
+                && old.spec.app == new.spec.app
+                && new.asks()
+                && request.all(|(resource, amount)| amount <= room.get(resource));
+            let app =
+                (new.spec.app).filter(|app| is_entitled && self.pool.apps.contains_key(app))?;
+            Some((app, new.class.clone(), charge.node))
+        });
+        self.remove_task(placeholder);
+        let Some((app, class, node)) = heir else {
+            return;
+        };
+        let attempt = self.attempt(app, &class);
+        let mut round = self.engine.round(attempt.leaf(), self.engine.ledger.now);
+        if let Some(row) = attempt.take_over(&class.shape, node, &mut round) {
+            self.settle(&[(member, &row)]);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! muster's own nodes, and the partitions of batch systems.
+
+use std::sync::Arc;
+
+use muster_engine::resources::Quantities;
+use muster_model::inventory::Size;
+use muster_model::job::WHOLE_DEVICE;
+use muster_model::node::{Fingerprint, Node, NodeStatus};
+use muster_model::pool::ALL_POOLS;
+use muster_model::resources::{GPU_KIND, Resource};
+
+use super::STATE;
+use super::templates::{MILLI, bytes};
+
+/// Nodes set no limit on their number of runs.
+const ANY_NUMBER: i64 = u32::MAX as i64;
+
+pub(crate) fn engine_node(node: &Arc<Node>) -> muster_engine::nodes::Node {
+    let fingerprint = node.as_scheduled().fingerprint.clone();
+    let (partition, takes_work) = (fingerprint.stand_in.as_deref(), node.takes_work());
+    let is_open = node.status == NodeStatus::Ready && node.eligible;
+    muster_engine::nodes::Node {
+        store: STATE,
+        // A batch system has to be asked for by name.
+        pools: match partition {
+            Some(partition) => partition.pools.iter().cloned().collect(),
+            None => vec![fingerprint.pool.clone(), ALL_POOLS.to_owned()],
+        },
+        takes_work,
+        quota: takes_work.then(|| match partition {
+            Some(partition) => of_partition(&fingerprint, partition.capacity),
+            None => of_machine(&fingerprint),
+        }),
+        disk_shortage: (fingerprint.disk_shortage().filter(|_| is_open)).map(str::to_owned),
+        takes_reservations: partition.is_none(),
+        // The partitions of one batch system may share machines.
+        port_domain: partition.map(|partition| partition.system.clone()),
+        fingerprint,
+    }
+}
+
+fn of_machine(node: &Fingerprint) -> Quantities {
+    let gpus = (node.devices.iter()).filter(|group| group.model.kind == GPU_KIND);
+    let healthy = (gpus.flat_map(|group| &group.instances)).filter(|gpu| gpu.healthy);
+    let amounts = [
+        (Resource::MEMORY, bytes(node.usable(&Resource::MEMORY))),
+        (Resource::DISK, bytes(node.usable(&Resource::DISK))),
+        (
+            Resource::GPU,
+            healthy.map(|_| i64::from(WHOLE_DEVICE)).sum(),
+        ),
+        (Resource::PODS, ANY_NUMBER),
+    ];
+    Quantities {
+        amounts: amounts.into_iter().collect(),
+        cpu_mhz: node.usable(&Resource::CPU),
+        slack_mhz: 0,
+    }
+}
+
+/// Queues divide what its machines have, however much it admits at once.
+fn of_partition(node: &Fingerprint, capacity: Size) -> Quantities {
+    let [cpus, memory_mb, gpus] = [capacity.cpus, capacity.memory_mb, capacity.gpus]
+        .map(|amount| i64::try_from(amount).unwrap_or(i64::MAX));
+    let amounts = [
+        (Resource::VCORE, cpus.saturating_mul(MILLI)),
+        (Resource::MEMORY, bytes(memory_mb)),
+        (Resource::DISK, bytes(node.usable(&Resource::DISK))),
+        (Resource::GPU, gpus.saturating_mul(WHOLE_DEVICE.into())),
+        (Resource::PODS, ANY_NUMBER),
+    ];
+    Quantities {
+        amounts: amounts.into_iter().collect(),
+        ..Quantities::default()
+    }
+}

@@ -1,0 +1,67 @@
+//! What reconciling a job asks of the engine.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use muster_engine::workload::{CopyRequest, Predecessor, Request};
+use muster_model::allocation::{Allocation, StopReason};
+use muster_model::id::DeploymentId;
+
+use super::GroupShape;
+
+/// All that one reconcile asks for.
+#[derive(Default)]
+pub(crate) struct Requests {
+    pub(crate) cohesion: Cohesion,
+    pub(crate) list: VecDeque<JobRequest>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Cohesion {
+    /// Each copy starts by itself, so the work may be cut between any two.
+    #[default]
+    None,
+    /// `all_at_once`: whatever is placed commits in one plan.
+    OnePlan,
+    /// A gang: every copy is placed, or none.
+    Whole,
+}
+
+/// Some copies of one group. Each one's index is the number in its allocation's name.
+pub(crate) struct JobRequest {
+    pub(crate) shape: Arc<GroupShape>,
+    pub(crate) deployment: Option<DeploymentId>,
+    pub(crate) canary: bool,
+    pub(crate) copies: VecDeque<CopyRequest>,
+}
+
+impl JobRequest {
+    /// Moves its copies into a request for the engine.
+    pub(crate) fn take(&mut self) -> Request {
+        Request {
+            shape: self.shape.for_engine().clone(),
+            copies: std::mem::take(&mut self.copies),
+        }
+    }
+}
+
+/// Takes the name and the failure history of `previous`, which it stops for the reason `stop` if it is placed.
+pub(crate) fn replacement_of(previous: &Allocation, stop: Option<StopReason>) -> CopyRequest {
+    let has_lost_quota = |why: StopReason| why.is_eviction() || why == StopReason::Lost;
+    let predecessor = Predecessor {
+        id: previous.id(),
+        node: previous.node(),
+        is_live: previous.is_live(),
+        passes_on_quota: !previous.progress().stop.is_some_and(has_lost_quota),
+        stop,
+        reschedules: match stop {
+            // A new version starts with a clean record.
+            Some(StopReason::Updating) => Vec::new(),
+            _ => previous.origin().reschedules.clone(),
+        },
+    };
+    CopyRequest {
+        predecessor: Some(Box::new(predecessor)),
+        ..CopyRequest::fresh(previous.index())
+    }
+}

@@ -1,0 +1,350 @@
+//! What one copy of a group needs and prefers, gathered from its job, the group and its tasks.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use muster_engine::nodes::{Comparison, DeviceRule, DeviceTest, Filter};
+use muster_engine::workload::{CoreRequest, DeviceRequest, Distinct, PortRequest, Shape, Spread};
+use muster_model::job::{Constraint, Hook, Job, Network, Task, TaskGroup};
+use muster_model::node::DEFAULT_HOST_NETWORK;
+use muster_model::resources::{Resource, Resources};
+
+use super::templates::{MILLI, quota_of};
+use super::{Owner, STATE};
+
+/// A shape, with the group of the job version that it is for.
+pub(crate) struct GroupShape {
+    pub(crate) owner: Owner,
+    pub(crate) job: Arc<Job>,
+    shape: Arc<Shape>,
+}
+
+impl Deref for GroupShape {
+    type Target = Shape;
+
+    fn deref(&self) -> &Shape {
+        &self.shape
+    }
+}
+
+impl GroupShape {
+    /// `position` is the group's in the job.
+    pub(crate) fn of(owner: &Owner, job: &Arc<Job>, position: usize) -> Self {
+        Self::in_pool(owner, job, position, 0, job.pool())
+    }
+
+    /// Whether each copy needs a shape of its own, which [`Self::of_copy`] gives.
+    pub(crate) fn differs_by_copy(&self) -> bool {
+        (self.task_group().volumes.values()).any(|volume| volume.per_alloc)
+    }
+
+    pub(crate) fn of_copy(&self, index: u32) -> Self {
+        let (owner, job, position) = self.origin();
+        Self::in_pool(owner, job, position, index, job.pool())
+    }
+
+    /// For the copy numbered `index`, on muster's own nodes.
+    pub(super) fn in_pool(
+        owner: &Owner,
+        job: &Arc<Job>,
+        position: usize,
+        index: u32,
+        pool: &str,
+    ) -> Self {
+        let group = &job.groups[position];
+        let with_cores = (group.tasks.iter()).filter(|task| task.resources().cores() > 0);
+        let cores = with_cores.map(|task| CoreRequest {
+            task: task.name.clone(),
+            count: task.resources().cores() as usize,
+        });
+        let mut builder = Builder(Shape {
+            cores: cores.collect(),
+            affinities: affinities(job, group),
+            spreads: spreads(job, group),
+            ..base(owner, (job, position), demand(job, group), pool)
+        });
+        builder.add_filter(Filter::Datacenters(job.datacenters.clone()));
+        builder.add_rules(job, group, index);
+        group
+            .tasks
+            .iter()
+            .for_each(|task| builder.add_devices(task));
+        Self::new(owner, job, builder.0)
+    }
+
+    /// A partition has only quantities, and a shared file system in place of disks.
+    pub(super) fn for_partition(
+        owner: &Owner,
+        job: &Arc<Job>,
+        position: usize,
+        pool: &str,
+        mhz_per_core: i64,
+    ) -> Self {
+        let group = &job.groups[position];
+        let on_machine = demand(job, group);
+        let quota = quota_of(group, &on_machine);
+        let of_mhz = quota.cpu_mhz.saturating_mul(MILLI) / mhz_per_core.max(1);
+        let demand = [
+            (Resource::CPU, on_machine.get(&Resource::CPU)),
+            (Resource::MEMORY, on_machine.get(&Resource::MEMORY)),
+            (
+                Resource::VCORE,
+                of_mhz.saturating_add(quota.amounts.get(&Resource::VCORE)),
+            ),
+            (Resource::GPU, quota.amounts.get(&Resource::GPU)),
+        ];
+        let mut shape = base(owner, (job, position), demand.into_iter().collect(), pool);
+        for port in &mut shape.ports {
+            port.host_network = DEFAULT_HOST_NETWORK.to_owned();
+            port.is_shared = port.number != 0;
+        }
+        Self::new(owner, job, shape)
+    }
+
+    fn new(owner: &Owner, job: &Arc<Job>, shape: Shape) -> Self {
+        Self {
+            owner: owner.clone(),
+            job: job.clone(),
+            shape: Arc::new(shape),
+        }
+    }
+
+    /// What another shape of the same group is made from.
+    pub(crate) fn origin(&self) -> (&Owner, &Arc<Job>, usize) {
+        (&self.owner, &self.job, self.template.group)
+    }
+
+    pub(crate) fn for_engine(&self) -> &Arc<Shape> {
+        &self.shape
+    }
+
+    pub(crate) fn task_group(&self) -> &TaskGroup {
+        &self.job.groups[self.template.group]
+    }
+}
+
+/// What a copy's shape has in any kind of pool.
+fn base(owner: &Owner, (job, position): (&Job, usize), demand: Resources, pool: &str) -> Shape {
+    let (group, template) = (
+        &job.groups[position],
+        owner.run_template(job, position, demand),
+    );
+    let in_pool = Filter::Pool(STATE, pool.to_owned());
+    Shape {
+        count: group.count(),
+        ports: ports(group),
+        has_anti_affinity: true,
+        is_sticky: group.ephemeral_disk().is_sticky(),
+        ..Shape::plain(template, group.name(), vec![in_pool])
+    }
+}
+
+struct Builder(Shape);
+
+impl Builder {
+    fn add_rules(&mut self, job: &Job, group: &TaskGroup, index: u32) {
+        job.constraints
+            .iter()
+            .for_each(|constraint| self.add_constraint(constraint, true));
+        group
+            .tasks
+            .iter()
+            .for_each(|task| self.add_filter(Filter::Driver(task.driver.clone())));
+        for constraint in group
+            .constraints
+            .iter()
+            .chain(group.tasks.iter().flat_map(|task| &task.constraints))
+        {
+            self.add_constraint(constraint, false);
+        }
+        if let Some(network) = group.own_network() {
+            self.add_filter(Filter::Network(network.mode.clone()));
+        }
+        for volume in group.volumes.values() {
+            self.add_filter(Filter::HostVolume {
+                name: if volume.per_alloc {
+                    format!("{}[{index}]", volume.source)
+                } else {
+                    volume.source.clone()
+                },
+                writable: !volume.read_only,
+            });
+        }
+        for port in networks(group).flat_map(|(_, network)| network.ports()) {
+            self.add_filter(Filter::HostNetwork {
+                name: port.host_network.clone(),
+                port: port.label.clone(),
+            });
+        }
+    }
+
+    fn add_constraint(
+        &mut self,
+        Constraint {
+            attribute,
+            value,
+            operator,
+        }: &Constraint,
+        across_groups: bool,
+    ) {
+        match operator.as_str() {
+            "distinct_hosts" if ["false", "0", "f"].contains(&&*value.to_lowercase()) => (),
+            "distinct_hosts" => self.0.distinct.push(Distinct {
+                property: None,
+                limit: 1,
+                across_groups,
+            }),
+            "distinct_property" => {
+                let (property, limit) = (Some(attribute.clone()), value.parse().unwrap_or(1));
+                self.0.distinct.push(Distinct {
+                    property,
+                    limit,
+                    across_groups,
+                });
+            }
+            _ => self.add_filter(Filter::Constraint(Comparison::new(
+                attribute, operator, value,
+            ))),
+        }
+    }
+
+    fn add_filter(&mut self, filter: Filter) {
+        if !self.0.filters.contains(&filter) {
+            self.0.filters.push(filter);
+        }
+    }
+
+    fn add_devices(&mut self, task: &Task) {
+        for request in &task.resources().devices {
+            let constraints = (request.constraints.iter())
+                .map(|rule| Comparison::new(&rule.attribute, &rule.operator, &rule.value));
+            let rule = DeviceRule {
+                name: request.name.clone(),
+                count: request.count(),
+                constraints: constraints.collect(),
+            };
+            let affinities = request.affinities.iter().map(|affinity| {
+                let comparison =
+                    Comparison::new(&affinity.attribute, &affinity.operator, &affinity.value);
+                (DeviceTest::new(comparison), f32::from(affinity.weight()))
+            });
+            self.0.devices.push(DeviceRequest {
+                task: task.name.clone(),
+                count: rule.count as usize,
+                share: request.share(),
+                selector: rule.compile(),
+                affinities: affinities.collect(),
+            });
+            self.add_filter(Filter::Devices(rule));
+        }
+    }
+}
+
+fn demand(job: &Job, group: &TaskGroup) -> Resources {
+    let cpu = if job.revocable {
+        Resource::SLACK
+    } else {
+        Resource::CPU
+    };
+    [
+        (cpu, peak(group, |task| task.resources().cpu())),
+        (
+            Resource::MEMORY,
+            peak(group, |task| {
+                task.resources().memory_mb() + task.resources().secrets_mb()
+            }),
+        ),
+        (Resource::DISK, group.ephemeral_disk().size_mb()),
+        (
+            Resource::BANDWIDTH,
+            networks(group).map(|(_, network)| network.mbits()).sum(),
+        ),
+    ]
+    .into_iter()
+    .collect()
+}
+
+/// The most that a group's tasks need at one time: those of its largest phase. Prestart sidecars
+/// run beside all but the poststop tasks.
+fn peak(group: &TaskGroup, need: impl Fn(&Task) -> i64) -> i64 {
+    let (mut throughout, mut before, mut main, mut after) = (0, 0, 0, 0);
+    for task in &group.tasks {
+        let sidecar = task
+            .lifecycle
+            .as_ref()
+            .is_some_and(|lifecycle| lifecycle.sidecar);
+        *match task.hook() {
+            Some(Hook::Prestart) if sidecar => &mut throughout,
+            Some(Hook::Prestart) => &mut before,
+            Some(Hook::Poststart) | None => &mut main,
+            Some(Hook::Poststop) => &mut after,
+        } += need(task);
+    }
+    (throughout + before.max(main)).max(after)
+}
+
+fn networks(group: &TaskGroup) -> impl Iterator<Item = (Option<&Task>, &Network)> {
+    let of_tasks = group.tasks.iter().flat_map(|task| {
+        task.resources()
+            .networks
+            .iter()
+            .map(move |network| (Some(task), network))
+    });
+    group
+        .networks
+        .iter()
+        .map(|network| (None, network))
+        .chain(of_tasks)
+}
+
+fn ports(group: &TaskGroup) -> Vec<PortRequest> {
+    let mut ports = Vec::new();
+    for (task, network) in networks(group) {
+        let task = task.map(|task| &task.name);
+        ports.extend(network.ports().map(|port| PortRequest {
+            label: port.label.clone(),
+            number: port.number(),
+            host_network: port.host_network.clone(),
+            is_shared: port.ignore_collision,
+            to: port.to,
+            task: task.cloned(),
+        }));
+    }
+    ports.sort_by_key(|port| port.number == 0);
+    ports
+}
+
+fn affinities(job: &Job, group: &TaskGroup) -> Vec<(Filter, f32)> {
+    let all = job
+        .affinities
+        .iter()
+        .chain(&group.affinities)
+        .chain(group.tasks.iter().flat_map(|task| &task.affinities));
+    let total: f32 = all
+        .clone()
+        .map(|affinity| f32::from(affinity.weight()).abs())
+        .sum();
+    all.map(|affinity| {
+        let comparison = Comparison::new(&affinity.attribute, &affinity.operator, &affinity.value);
+        (
+            Filter::Constraint(comparison),
+            f32::from(affinity.weight()) / total.max(1.0),
+        )
+    })
+    .collect()
+}
+
+fn spreads(job: &Job, group: &TaskGroup) -> Vec<Spread> {
+    let spreads = job
+        .spreads
+        .iter()
+        .chain(&group.spreads)
+        .map(|spread| Spread {
+            property: spread.attribute.clone(),
+            weight: spread.weight().into(),
+            targets: (spread.targets.iter())
+                .map(|target| (target.value.clone(), target.percent))
+                .collect(),
+        });
+    spreads.collect()
+}
