@@ -79,7 +79,9 @@ impl openraft::RaftTypeConfig for Types {
     type Term = u64;
     type LeaderId = LeaderId;
     type Vote = impls::Vote<LeaderId>;
-    type Payload = openraft::EntryPayload<Proposal, ServerId, Member>;
+    type Membership = impls::Membership<ServerId, Member>;
+    type MembershipEdit = impls::ChangeMembers<ServerId, Member>;
+    type Payload = openraft::EntryPayload<Proposal, Self::Membership>;
     type Entry = openraft::Entry<LeaderId, Self::Payload>;
     type Responder<T: Send + 'static> = proposer::Callback<T>;
     type Batch<T: Send + 'static> = impls::InlineBatch<T>;
@@ -282,7 +284,7 @@ fn settings(config: &Config) -> Arc<openraft::Config> {
         enable_pre_vote: Some(true),
         // A leader that can send but not hear must let the others replace it.
         quorum_loss_probe_interval: Some(3 * LEASE_MILLISECONDS * multiplier),
-        backoff: "50ms 100ms 200ms ...500ms".into(),
+        backoff: Some("50ms 100ms 200ms ...500ms".into()),
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         // A new term for each start, so that a restarted leader is not taken for the earlier one.

@@ -14,7 +14,7 @@ use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable}
 use openraft::network::RPCOption;
 use openraft::network::v2::RaftNetworkV2;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -22,7 +22,7 @@ use tokio::time::timeout;
 
 use super::keys::KeyCheck;
 use super::rollback::RollbackGuard;
-use super::wire::{self, Message, Request, Response};
+use super::wire::{self, AppendResponse, Message, Request, Response};
 use super::{Member, ServerId, Snapshot, Types, Vote};
 use crate::locking::Lock;
 
@@ -213,9 +213,18 @@ impl RaftNetworkV2<Types> for Peer {
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        match self.ask(Message::Append(request)).await? {
-            Response::Append(response) => Ok(response),
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let previous = request.prev_log_id;
+        let last = request.entries.last().map(|entry| entry.log_id);
+        let Response::Append(response) = self.ask(Message::Append(request)).await? else {
+            return Err(unreachable(unexpected()));
+        };
+        match (response, previous) {
+            (AppendResponse::Success, _) => Ok(Ok(last.or(previous))),
+            (AppendResponse::HigherVote(vote), _) => Ok(Err(AppendError::HigherVote(vote))),
+            (AppendResponse::Conflict, Some(log_id)) => {
+                Ok(Err(AppendError::Conflict { log_id, hint: None }))
+            }
             _ => Err(unreachable(unexpected())),
         }
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_api::transport::Socket;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse};
+use openraft::raft::{AppendEntriesRequest, AppendError};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::wire::{self, Message, Request, Response};
+use super::wire::{self, AppendResponse, Message, Request, Response};
 use super::{Cluster, Snapshot, Types, Vote, snapshot};
 
 /// The other end may have vanished without a word.
@@ -76,20 +76,21 @@ impl Cluster {
         })
     }
 
-    async fn append(
-        &self,
-        request: AppendEntriesRequest<Types>,
-    ) -> io::Result<AppendEntriesResponse<Types>> {
+    async fn append(&self, request: AppendEntriesRequest<Types>) -> io::Result<AppendResponse> {
         let (leader, committed) = (request.vote, request.leader_commit);
         let last = request.entries.last().map(|entry| entry.log_id);
         let last = last.or(request.prev_log_id);
         self.rollback.check_leader(&leader).await?;
         self.check_history(&request).await?;
         let response = self.raft.append_entries(request).await;
-        let response = response.map_err(io::Error::other)?;
-        if !matches!(response, AppendEntriesResponse::HigherVote(_)) {
+        let response = match response.map_err(io::Error::other)? {
+            Ok(_) => AppendResponse::Success,
+            Err(AppendError::Conflict { .. }) => AppendResponse::Conflict,
+            Err(AppendError::HigherVote(vote)) => AppendResponse::HigherVote(vote),
+        };
+        if !matches!(response, AppendResponse::HigherVote(_)) {
             self.heard_from_leader();
-            let matched = last.filter(|_| matches!(response, AppendEntriesResponse::Success));
+            let matched = last.filter(|_| matches!(response, AppendResponse::Success));
             (self.rollback.note_commit(&leader, committed, matched)).await?;
         }
         Ok(response)

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
-    TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    VoteRequest, VoteResponse,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -43,11 +43,21 @@ pub(super) enum Message {
 pub(super) enum Response {
     Greeting(Greeting),
     Pong(Member),
-    Append(AppendEntriesResponse<Types>),
+    Append(AppendResponse),
     Vote(VoteResponse<Types>),
     TakeOver(TransferLeaderResponse<Types>),
     Snapshot(SnapshotResponse<Types>),
     Failed(String),
+}
+
+/// A follower's answer to entries. `openraft` leaves its form on the wire to the transport.
+#[derive(Serialize, Deserialize)]
+pub(super) enum AppendResponse {
+    /// It has all the entries of the request.
+    Success,
+    /// It lacks the entry before them.
+    Conflict,
+    HigherVote(Vote),
 }
 
 /// How a server introduces itself.
