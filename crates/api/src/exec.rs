@@ -12,11 +12,11 @@ use hyper_util::rt::TokioIo;
 use muster_model::is_default;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{self, Message};
 
 const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The protocol's limit.
@@ -86,14 +86,32 @@ fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Erro
         .map_err(serde::de::Error::custom)
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Socket(#[from] tungstenite::Error),
+    #[error(transparent)]
+    Encode(serde_json::Error),
+    #[error("cannot read a frame: {0}")]
+    Decode(serde_json::Error),
+    /// The other side closed the session, for this reason.
+    #[error("{0}")]
+    Aborted(String),
+}
+
+impl From<Error> for String {
+    fn from(error: Error) -> Self {
+        error.to_string()
+    }
+}
+
 pub struct Sender(SplitSink<Socket, Message>);
 pub struct Receiver(SplitStream<Socket>);
 
 impl Sender {
-    pub async fn send(&mut self, frame: &Frame) -> Result<(), String> {
-        let text = serde_json::to_string(frame).map_err(|error| error.to_string())?;
-        let sent = self.0.send(Message::text(text)).await;
-        sent.map_err(|error| error.to_string())
+    pub async fn send(&mut self, frame: &Frame) -> Result<(), Error> {
+        let text = serde_json::to_string(frame).map_err(Error::Encode)?;
+        Ok(self.0.send(Message::text(text)).await?)
     }
 
     /// Waits for the other side to close too: hanging up on unread input could lose the last frames.
@@ -113,16 +131,16 @@ impl Sender {
 
 impl Receiver {
     /// `None` once the other side has closed in good order.
-    pub async fn receive(&mut self) -> Result<Option<Frame>, String> {
+    pub async fn receive(&mut self) -> Result<Option<Frame>, Error> {
         while let Some(message) = self.0.next().await {
-            match message.map_err(|error| error.to_string())? {
+            match message? {
                 Message::Close(Some(frame)) if frame.code != CloseCode::Normal => {
-                    return Err(frame.reason.to_string());
+                    return Err(Error::Aborted(frame.reason.to_string()));
                 }
                 Message::Close(_) => break,
                 message @ (Message::Text(_) | Message::Binary(_)) => {
                     let frame = muster_model::json::from_body(&message.into_data());
-                    return frame.map_err(|error| format!("cannot read a frame: {error}"));
+                    return frame.map_err(Error::Decode);
                 }
                 _ => {}
             }

@@ -7,8 +7,6 @@ use miette::{
     Diagnostic, LabeledSpan, MietteError, MietteSpanContents, SourceCode, SourceSpan, SpanContents,
 };
 
-use crate::Source;
-
 /// How much of a long line is shown on each side of where the trouble starts.
 const CONTEXT_BYTES: usize = 80;
 const MAX_MESSAGE_BYTES: usize = 1000;
@@ -46,9 +44,9 @@ impl Error {
         }
     }
 
-    pub(crate) fn at(source: &Source, span: Range<usize>, message: String) -> Self {
+    pub(crate) fn at(file: &str, text: &str, span: Range<usize>, message: String) -> Self {
         Self {
-            excerpt: Some(Box::new(Excerpt::new(source, span))),
+            excerpt: Some(Box::new(Excerpt::new(file, text, span))),
             ..Self::new(message)
         }
     }
@@ -88,8 +86,7 @@ impl Error {
 }
 
 impl Excerpt {
-    fn new(source: &Source, span: Range<usize>) -> Self {
-        let all = source.text();
+    fn new(file: &str, all: &str, span: Range<usize>) -> Self {
         let start = all.floor_char_boundary(span.start);
         let (before, after) = all.split_at(start);
         let lead = before.rsplit('\n').next().unwrap_or("");
@@ -109,7 +106,7 @@ impl Excerpt {
             text.push(' ');
         }
         Self {
-            file: source.name().to_owned(),
+            file: file.to_owned(),
             line: before.matches('\n').count(),
             column: lead.chars().count(),
             marked: from..text.ceil_char_boundary(to.max(from + 1)),
@@ -180,10 +177,10 @@ impl Span {
         self.start..self.end
     }
 
-    pub(crate) fn fault(self, message: impl Into<String>) -> Fault {
+    pub(crate) fn fault(self, message: impl Display) -> Fault {
         Fault(Box::new(Details {
             span: self,
-            message: message.into(),
+            message: message.to_string(),
             help: None,
             typed: String::new(),
             candidates: Vec::new(),
@@ -238,7 +235,7 @@ impl Fault {
         1024 + self.0.message.len()
     }
 
-    pub(crate) fn in_source(self, source: &Source) -> Error {
+    pub(crate) fn in_file(self, file: &str, text: &str) -> Error {
         let Details {
             span,
             message,
@@ -251,7 +248,7 @@ impl Fault {
                 .or(help);
         Error {
             help,
-            ..source.error(span.range(), message)
+            ..Error::at(file, text, span.range(), message)
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A job file goes from [`Source`] through `syntax` to a tree, which `job` decodes along the job's
 //! schema, asking `eval` for each value.
 
+mod budget;
 pub mod config;
 mod error;
 mod eval;
@@ -13,6 +14,7 @@ mod queues;
 mod source;
 mod syntax;
 mod value;
+mod yaml;
 
 pub use error::Error;
 pub use job::{Options, parse_job};

@@ -5,6 +5,8 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
+use muster_model::text::{self, NotText};
+
 use crate::Error;
 use crate::error::Fault;
 
@@ -28,10 +30,8 @@ impl Source {
     /// Drops a byte order mark and makes every line end in a line feed, so that a file means the same
     /// on whichever system it was saved.
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        let mut text = text.into();
-        if text.starts_with('\u{feff}') {
-            text.remove(0);
-        }
+        let text = text.into();
+        let text = text::without_bom(&text);
         let line_end = if text.contains('\n') { "\r\n" } else { "\r" };
         let text = text.replace(line_end, "\n");
         Self {
@@ -52,39 +52,13 @@ impl Source {
         let name = name.into();
         let bytes = read_bounded(reader)
             .map_err(|error| Error::new(format!("cannot read {name}: {error}")))?;
-        let from_utf16: fn([u8; 2]) -> u16 = match bytes[..] {
-            [0xff, 0xfe, ..] => u16::from_le_bytes,
-            [0xfe, 0xff, ..] => u16::from_be_bytes,
-            _ => return Self::from_utf8(name, &bytes),
-        };
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(from_utf16).collect();
-        match String::from_utf16(&units) {
-            Ok(text) if rest.is_empty() => Ok(Self::new(name, text)),
-            _ => Err(Error::new(format!(
-                "{name} starts as UTF-16 text but is not valid"
-            ))),
+        match text::decode(&bytes) {
+            Ok(text) => Ok(Self::new(name, text)),
+            Err(NotText { line, column }) => Err(Error::new(format!(
+                "{name}:{line}:{column}: this is not UTF-8 text"
+            ))
+            .with_help("save the file as UTF-8")),
         }
-    }
-
-    /// Other encodings pass in comment lines, where they do no harm.
-    fn from_utf8(name: String, bytes: &[u8]) -> Result<Self, Error> {
-        let source = Self::new(name, String::from_utf8_lossy(bytes));
-        let lines = bytes.split(|byte| *byte == b'\n');
-        let mut start = 0;
-        for (raw, line) in lines.zip(source.text.split('\n')) {
-            let is_comment = ["#", "//"]
-                .iter()
-                .any(|mark| line.trim_start().starts_with(mark));
-            if !is_comment && str::from_utf8(raw).is_err() {
-                let at = start + line.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
-                return Err(source
-                    .error(at..at, "this is not UTF-8 text")
-                    .with_help("save the file as UTF-8"));
-            }
-            start += line.len() + 1;
-        }
-        Ok(source)
     }
 
     pub fn name(&self) -> &str {
@@ -97,7 +71,7 @@ impl Source {
 
     /// An error that points at these bytes of the text.
     pub fn error(&self, span: Range<usize>, message: impl Into<String>) -> Error {
-        Error::at(self, span, message.into())
+        Error::at(&self.name, &self.text, span, message.into())
     }
 
     /// Runs `read` on the text, and ties what goes wrong to this file.
@@ -112,7 +86,7 @@ impl Source {
                 too_large()
             )));
         }
-        read(&self.text).map_err(|fault| fault.in_source(self))
+        read(&self.text).map_err(|fault| fault.in_file(&self.name, &self.text))
     }
 
     pub(crate) fn is_json(&self) -> bool {

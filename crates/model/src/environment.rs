@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::allocation::Allocation;
-use crate::job::{Job, Task, TaskGroup, TextMap};
+pub use crate::job::reference::UnknownReference;
+use crate::job::reference::{check_filled_size, split_reference};
+use crate::job::{Task, TextMap};
 use crate::node::Fingerprint;
 use crate::resources::PortGrant;
 use crate::suggest::did_you_mean;
-
-/// Of all the values that one environment puts in the place of references.
-const MAX_FILLED_BYTES: usize = 4 << 20;
 
 const SPELLED_AS_LABELLED: [&str; 3] = ["NOMAD_ALLOC_PORT_", "NOMAD_HOST_ADDR_", "NOMAD_HOST_IP_"];
 
@@ -30,17 +29,8 @@ pub struct Environment<'a> {
     node: &'a Fingerprint,
     region: &'a str,
     variables: TextMap,
-    /// Once this is over [`MAX_FILLED_BYTES`], nothing more is filled in.
+    /// Once this is over the limit, nothing more is filled in.
     filled_bytes: AtomicUsize,
-}
-
-/// Why a reference is given no value.
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
-pub enum UnknownReference {
-    #[error("${{{name}}} is neither a variable of the task nor a property of the node; {hint}")]
-    Undefined { name: String, hint: String },
-    #[error("the task's ${{...}} references stand for more than {most} bytes in all")]
-    OverLimit { most: usize },
 }
 
 impl<'a> Environment<'a> {
@@ -232,33 +222,6 @@ impl<'a> Environment<'a> {
     }
 }
 
-fn check_filled_size(bytes: usize) -> Result<(), UnknownReference> {
-    let most = MAX_FILLED_BYTES;
-    match bytes <= most {
-        true => Ok(()),
-        false => Err(UnknownReference::OverLimit { most }),
-    }
-}
-
-/// What the job alone shows of [`Environment::check_size`]: the `meta` that a task's `env` refers to.
-pub(crate) fn check_meta_in_env(
-    job: &Job,
-    group: &TaskGroup,
-    task: &Task,
-) -> Result<(), UnknownReference> {
-    let blocks = [&task.meta, &group.meta, &job.meta];
-    let mut bytes = 0_usize;
-    for mut rest in task.env.values().map(String::as_str) {
-        while let Some((_, name, after)) = split_reference(rest) {
-            let key = name.strip_prefix("NOMAD_META_");
-            let value = key.and_then(|key| blocks.into_iter().find_map(|meta| meta.get(key)));
-            bytes = bytes.saturating_add(value.map_or(0, String::len));
-            rest = after;
-        }
-    }
-    check_filled_size(bytes)
-}
-
 /// The innermost block wins. Each key is also offered in capitals.
 fn meta_variables(allocation: &Allocation, task: &Task) -> TextMap {
     let job = allocation.job();
@@ -275,19 +238,12 @@ fn meta_variables(allocation: &Allocation, task: &Task) -> TextMap {
         .collect()
 }
 
-/// The text before the first `${name}`, the name, and the text after it.
-fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
-    let end = text
-        .find("${")
-        .and_then(|open| Some(open + text[open..].find('}')?))?;
-    let (before, name) = text[..end].rsplit_once("${")?;
-    Some((before, name, &text[end + 1..]))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::SmallMap;
+    use crate::job::Job;
+    use crate::job::reference::MAX_FILLED_BYTES;
     use crate::node::DEFAULT_DYNAMIC_PORTS;
     use crate::resources::Resources;
 
@@ -346,16 +302,5 @@ mod tests {
             errors.is_some_and(|it| it.contains("references stand for"))
         };
         assert_eq!([41_usize, 42].map(is_refused), [false, true]);
-    }
-
-    #[test]
-    fn the_innermost_complete_reference_is_found() {
-        for (text, expected) in [
-            ("é${a.b}c${d}", Some(("é", "a.b", "c${d}"))),
-            ("} ${open ${inner}", Some(("} ${open ", "inner", ""))),
-            ("$a {b} ${unclosed", None),
-        ] {
-            assert_eq!(split_reference(text), expected);
-        }
     }
 }

@@ -16,22 +16,23 @@ use serde::de::value::{MapDeserializer, SeqDeserializer};
 use serde::de::{self, DeserializeOwned, Deserializer, IgnoredAny, IntoDeserializer, Visitor};
 use serde_json::{Error, Result};
 
+use crate::text;
+
 /// As in `serde_json`.
 const MAX_DEPTH: usize = 128;
 const NULL: &str = "null";
 
 /// `None` for a body that is blank or `null`.
 pub fn from_body<T: DeserializeOwned>(bytes: &[u8]) -> Result<Option<T>> {
-    let text = str::from_utf8(bytes).map_err(de::Error::custom)?;
-    match text.trim_start_matches('\u{feff}').trim_ascii() {
+    let text = text::decode(bytes).map_err(de::Error::custom)?;
+    match text.trim_ascii() {
         "" => Ok(None),
-        _ => from_str(text),
+        _ => from_str(&text),
     }
 }
 
-/// Errors have their line and column. A byte order mark is skipped.
-pub fn from_str<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let document = text.strip_prefix('\u{feff}').unwrap_or(text);
+/// Errors have their line and column.
+pub fn from_str<T: DeserializeOwned>(document: &str) -> Result<T> {
     // What follows relies on the syntax being right.
     serde_json::from_str::<IgnoredAny>(document)?;
     T::deserialize(Value {

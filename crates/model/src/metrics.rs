@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 use crate::id::NodeId;
 use crate::is_default;
@@ -57,6 +58,9 @@ impl Metrics {
 
 words! {
     /// One part of a node's score.
+    ///
+    /// Stored scores number the terms by their place here, so new ones go last.
+    #[derive(VariantArray)]
     pub enum Term {
         Fit = "binpack",
         AntiAffinity = "job-anti-affinity",
@@ -68,23 +72,10 @@ words! {
     }
 }
 
-impl Term {
-    /// Stored scores number the terms by their place here, so new ones go last.
-    pub const ALL: [Self; 7] = [
-        Self::Fit,
-        Self::AntiAffinity,
-        Self::ReschedulePenalty,
-        Self::Affinity,
-        Self::Devices,
-        Self::Spread,
-        Self::Preemption,
-    ];
-}
-
 /// The terms that apply to one node. Its score is their mean.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Terms {
-    values: [f32; Term::ALL.len()],
+    values: [f32; Term::VARIANTS.len()],
     present: u8,
 }
 
@@ -97,8 +88,9 @@ impl Terms {
 
     pub fn iter(&self) -> impl Iterator<Item = (Term, f32)> {
         let present = |term: &Term| self.present & (1 << *term as u8) != 0;
-        Term::ALL
-            .into_iter()
+        Term::VARIANTS
+            .iter()
+            .copied()
             .filter(present)
             .map(|term| (term, self.values[term as usize]))
     }
@@ -134,7 +126,7 @@ impl<'de> Deserialize<'de> for Terms {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut terms = Self::default();
         for (number, value) in BTreeMap::<u8, f32>::deserialize(deserializer)? {
-            if let Some(term) = Term::ALL.get(usize::from(number)) {
+            if let Some(term) = Term::VARIANTS.get(usize::from(number)) {
                 terms.set(*term, value);
             }
         }

@@ -5,11 +5,24 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Index;
-use crate::scheduler_config::Algorithm;
+use crate::word::words;
 
 pub const DEFAULT_POOL: &str = "default";
 /// Jobs may name this pool to run anywhere; no node belongs to it.
 pub const ALL_POOLS: &str = "all";
+
+words! {
+    /// How nodes are ranked. The cluster has one, which a pool may override.
+    #[derive(Default)]
+    pub enum Algorithm {
+        /// Fill nodes, leaving others empty.
+        #[default]
+        #[serde(alias = "")]
+        Binpack = "binpack",
+        /// Prefer the emptiest node.
+        Spread = "spread",
+    }
+}
 
 /// In Nomad's JSON shape.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
 //! What a node tells servers that have lost part of their history, as by a restore from a backup.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::allocation::{Allocation, Report, StopReason, Template};
 use crate::id::{AllocId, ClusterId, TermId};
 use crate::job::packed::Packed;
+pub use crate::job::work_digest;
 use crate::job::{Job, Task, TaskGroup};
 use crate::time::Timestamp;
 use crate::{Index, is_default};
@@ -61,21 +61,6 @@ impl JobStamp {
     pub fn names(&self, job: &Job) -> bool {
         (self.modify_index, self.submit_time) == (job.job_modify_index(), job.submit_time())
     }
-}
-
-/// Equal for two versions of a group whose copies do the same work, whatever their count and priority.
-/// Another release may give another digest, which only means that a result is not recognised.
-pub fn work_digest(job: &Job, group: &TaskGroup) -> u64 {
-    let gang_sizes = job.groups.iter().filter(|_| job.is_gang());
-    let work = (
-        (job.job_type().as_str(), &job.meta, &job.payload.0),
-        gang_sizes.map(TaskGroup::count).collect::<Vec<_>>(),
-        (&group.tasks, &group.meta, &group.networks),
-        (&group.volumes, &group.ephemeral_disk),
-    );
-    let mut hasher = DefaultHasher::new();
-    hasher.write(&rmp_serde::to_vec(&work).unwrap_or_default());
-    hasher.finish()
 }
 
 /// A node's account of one allocation: where it was placed, and what became of it.

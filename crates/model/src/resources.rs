@@ -5,11 +5,12 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::WHOLE_DEVICE;
 use crate::{SmallMap, is_default};
 
 /// The [`DeviceModel::kind`] of GPUs.
 pub const GPU_KIND: &str = "gpu";
+/// A whole device, in the thousandths that shares of one are counted in.
+pub const WHOLE_DEVICE: u16 = 1000;
 
 /// The name of something that is counted. The set is open: pools may bring their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

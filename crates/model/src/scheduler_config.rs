@@ -4,19 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Index;
 use crate::job::JobType;
-use crate::word::words;
-
-words! {
-    #[derive(Default)]
-    pub enum Algorithm {
-        /// Fill nodes, leaving others empty.
-        #[default]
-        #[serde(alias = "")]
-        Binpack = "binpack",
-        /// Prefer the emptiest node.
-        Spread = "spread",
-    }
-}
+pub use crate::pool::Algorithm;
 
 /// `Default` is what an empty request body means; a new cluster starts from [`Self::initial`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -43,33 +43,41 @@ impl fmt::Debug for Key {
     }
 }
 
-pub fn check_path(path: &str) -> Result<(), String> {
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidVariable {
+    #[error("invalid path: use 1 to {MAX_PATH_BYTES} letters, digits and \"-_~/\"")]
+    Path,
+    #[error(
+        "invalid path {0:?}: below \"{RESERVED}\" there are only \"jobs\" and \"job-templates/NAME\""
+    )]
+    ReservedPath(String),
+    #[error("a variable needs at least one item")]
+    Empty,
+    #[error("a variable's items may take {MAX_ITEM_BYTES} bytes, and these take {bytes}")]
+    TooLarge { bytes: usize },
+}
+
+pub fn check_path(path: &str) -> Result<(), InvalidVariable> {
     let allowed = |each: char| each.is_ascii_alphanumeric() || "-_~/".contains(each);
     if !(1..=MAX_PATH_BYTES).contains(&path.len()) || !path.chars().all(allowed) {
-        return Err(format!(
-            "invalid path: use 1 to {MAX_PATH_BYTES} letters, digits and \"-_~/\""
-        ));
+        return Err(InvalidVariable::Path);
     }
     match path.split('/').collect::<Vec<_>>()[..] {
         [RESERVED, "jobs", ..] | [RESERVED, "job-templates", _] => Ok(()),
-        [RESERVED, ..] => Err(format!(
-            "invalid path {path:?}: below \"{RESERVED}\" there are only \"jobs\" and \"job-templates/NAME\""
-        )),
+        [RESERVED, ..] => Err(InvalidVariable::ReservedPath(path.into())),
         _ => Ok(()),
     }
 }
 
-pub fn check_items(items: &TextMap) -> Result<(), String> {
+pub fn check_items(items: &TextMap) -> Result<(), InvalidVariable> {
     let bytes: usize = items
         .iter()
         .map(|(key, value)| key.len() + value.len())
         .sum();
     if items.is_empty() {
-        Err("a variable needs at least one item".into())
+        Err(InvalidVariable::Empty)
     } else if bytes > MAX_ITEM_BYTES {
-        Err(format!(
-            "a variable's items may take {MAX_ITEM_BYTES} bytes, and these take {bytes}"
-        ))
+        Err(InvalidVariable::TooLarge { bytes })
     } else {
         Ok(())
     }

@@ -4,16 +4,14 @@ use clap::{Args, Subcommand};
 use miette::Result;
 use muster_api::client::Client;
 use muster_model::guest::report::{AppReport, AppStatus};
-use muster_model::queue::Quota;
-use muster_model::queue::quantity::show_all;
 use muster_model::queue::report::Blocker;
-use muster_model::resources::Resource;
 
-use crate::job::print_why;
+use crate::details::print_why;
 use crate::listing::Format;
 use crate::lookup;
-use crate::output::units::{date, relative};
+use crate::output::units::date;
 use crate::output::{Pairs, Table, heading, row, say};
+use crate::tables::{self, amounts, app_queue, or_dash};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -76,7 +74,7 @@ impl Command {
                     .apps()
                     .optional("pool", pool)
                     .optional("queue", queue);
-                let print = |apps: Vec<_>| table(&apps).print_or("No applications found");
+                let print = |apps: Vec<_>| tables::apps(&apps).print_or("No applications found");
                 format.show(call, print).await
             }
             Self::Status { app, format } => {
@@ -103,50 +101,13 @@ pub(crate) async fn why(client: &Client, app: &AppReport, format: &Format) -> Re
     format.show(call, |why| print_why(&subject, &why)).await
 }
 
-fn or_dash(text: impl Into<String>) -> String {
-    Some(text.into())
-        .filter(|it| !it.is_empty())
-        .unwrap_or_else(|| "-".to_owned())
-}
-
-fn amounts(quota: &Quota) -> String {
-    or_dash(show_all(
-        quota.iter().filter(|(it, _)| **it != Resource::PODS),
-    ))
-}
-
-fn queue(app: &AppReport) -> String {
-    or_dash(app.queue.as_ref().map_or("", |it| it.as_str()))
-}
-
-pub(crate) fn table(apps: &[AppReport]) -> Table {
-    let rows = apps.iter().map(|it| {
-        let (used, created) = (amounts(&it.used), relative(it.create_time));
-        row![
-            it.id,
-            it.pool,
-            it.namespace,
-            queue(it),
-            it.state,
-            it.running,
-            it.waiting,
-            used,
-            created
-        ]
-    });
-    Table::new(
-        "ID|Pool|Namespace|Queue|State|Running|Waiting|Used|Created",
-        rows,
-    )
-}
-
 fn print(AppStatus { app, tasks, why }: &AppStatus) {
     let is_waiting = why.blocker != Blocker::Nothing;
     Pairs::default()
         .with("ID", &app.id)
         .with("Pool", &app.pool)
         .with("Namespace", &app.namespace)
-        .with("Queue", queue(app))
+        .with("Queue", app_queue(app))
         .with("User", &app.user)
         .with("State", &app.state)
         .with("Created", date(app.create_time))

@@ -5,13 +5,13 @@ use std::process::ExitCode;
 use clap::{Args, Subcommand};
 use miette::Result;
 use muster_api::client::Client;
-use muster_api::view::{Deployment, DeploymentRequest, GroupRollout};
+use muster_api::view::DeploymentRequest;
 
 use crate::listing::Listing;
-use crate::lookup;
 use crate::monitor::{self, Monitor, Subject};
-use crate::output::units::{Detail, date};
-use crate::output::{Pairs, Table, heading, row, say};
+use crate::output::say;
+use crate::output::units::Detail;
+use crate::{details, lookup, tables};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -47,7 +47,9 @@ impl Command {
         };
         match self {
             Self::List { listing, detail } => {
-                let print = |found: Vec<_>| table(&found, detail).print_or("No deployments found");
+                let print = |found: Vec<_>| {
+                    tables::deployments(&found, detail).print_or("No deployments found")
+                };
                 listing
                     .show(client.deployments().with("reverse", true), print)
                     .await?;
@@ -82,7 +84,7 @@ pub(crate) async fn status(subject: Subject, client: &Client) -> Result<ExitCode
     if subject.monitor {
         return monitor::follow_deployment(&client, &found.id, subject.detail).await;
     }
-    let as_text = |deployment| print(&deployment, subject.detail);
+    let as_text = |deployment| details::print_deployment(&deployment, subject.detail);
     subject
         .format
         .show(client.deployment(&found.id), as_text)
@@ -133,51 +135,4 @@ impl Target {
         }
         self.monitor.follow(&client, &response.eval_id).await
     }
-}
-
-pub(crate) fn table(deployments: &[Deployment], detail: Detail) -> Table {
-    let rows = deployments.iter().map(|found| {
-        row![
-            detail.id(&found.id),
-            found.job_id,
-            found.job_version,
-            found.status,
-            found.status_description
-        ]
-    });
-    Table::new("ID|Job ID|Job Version|Status|Description", rows)
-}
-
-pub(crate) fn print(deployment: &Deployment, detail: Detail) {
-    Pairs::default()
-        .with("ID", detail.id(&deployment.id))
-        .with("Job ID", &deployment.job_id)
-        .with("Job Version", deployment.job_version)
-        .with("Status", &deployment.status)
-        .with("Description", &deployment.status_description)
-        .print();
-    let rows = deployment.task_groups.iter().map(|(name, group)| {
-        row![
-            name,
-            group.auto_revert,
-            if group.desired_canaries > 0 {
-                group.promoted.to_string()
-            } else {
-                "N/A".into()
-            },
-            group.desired_total,
-            group.desired_canaries,
-            group.placed_allocs,
-            group.healthy_allocs,
-            group.unhealthy_allocs,
-            date(group.require_progress_by),
-        ]
-    });
-    let any = |test: fn(&GroupRollout) -> bool| deployment.task_groups.values().any(test);
-    heading("Deployed");
-    Table::new("Task Group|Auto Revert|Promoted|Desired|Canaries|Placed|Healthy|Unhealthy|Progress Deadline", rows)
-        .only_if(any(|group| group.auto_revert), "Auto Revert")
-        .only_if(any(|group| group.desired_canaries > 0), "Promoted|Canaries")
-        .only_if(any(|group| group.progress_deadline.0 != 0), "Progress Deadline")
-        .print();
 }

@@ -6,13 +6,12 @@ use clap::{Args, Subcommand};
 use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::Evaluation;
-use muster_model::evaluation::EvalStatus;
 
 use crate::listing::Listing;
 use crate::monitor::{self, Subject};
 use crate::output::units::{Detail, date};
-use crate::output::{Pairs, Table, heading, row};
-use crate::{alloc, failures, lookup};
+use crate::output::{Pairs, heading};
+use crate::{failures, lookup, tables};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -52,7 +51,8 @@ impl List {
         let call = call
             .optional("job", self.job)
             .optional("status", self.status);
-        let print = |evals: Vec<_>| table(&evals, self.detail).print_or("No evals found");
+        let print =
+            |evals: Vec<_>| tables::evaluations(&evals, self.detail).print_or("No evals found");
         self.listing.show(call, print).await
     }
 }
@@ -69,36 +69,10 @@ pub(crate) async fn status(subject: Subject, client: &Client) -> Result<ExitCode
         let placed = client.evaluation_allocations(&found.id).await?;
         if !placed.is_empty() {
             heading("Placed Allocations");
-            alloc::table(&placed, subject.detail).print();
+            tables::allocations(&placed, subject.detail).print();
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub(crate) fn table(evals: &[Evaluation], detail: Detail) -> Table {
-    let rows = evals.iter().map(|eval| {
-        row![
-            detail.id(&eval.id),
-            eval.priority,
-            eval.triggered_by,
-            eval.job_id,
-            eval.namespace,
-            detail.id(&eval.node_id),
-            eval.status,
-            had_failures(eval),
-        ]
-    });
-    Table::new(
-        "ID|Priority|Triggered By|Job ID|Namespace|Node ID|Status|Placement Failures",
-        rows,
-    )
-}
-
-fn had_failures(eval: &Evaluation) -> String {
-    if eval.status == EvalStatus::Blocked.as_str() {
-        return "N/A - In Progress".into();
-    }
-    (!eval.failed_groups.is_empty()).to_string()
 }
 
 fn print(eval: &Evaluation, detail: Detail) {
@@ -115,7 +89,7 @@ fn print(eval: &Evaluation, detail: Detail) {
         .with("Namespace", &eval.namespace)
         .optional("Node ID", Some(detail.id(&eval.node_id)))
         .with("Priority", eval.priority)
-        .with("Placement Failures", had_failures(eval))
+        .with("Placement Failures", tables::had_failures(eval))
         .optional("Wait Until", eval.wait_until.0.map(date))
         .with("Previous Eval", detail.id(&eval.previous_eval))
         .with("Next Eval", detail.id(&eval.next_eval))
@@ -123,7 +97,7 @@ fn print(eval: &Evaluation, detail: Detail) {
         .print();
     if !eval.related_evals.is_empty() {
         heading("Related Evaluations");
-        let related = table(&eval.related_evals, detail);
+        let related = tables::evaluations(&eval.related_evals, detail);
         related
             .only_if(false, "Job ID|Namespace|Placement Failures")
             .print();

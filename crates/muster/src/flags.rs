@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command};
+use muster_model::text;
 
 /// Top-level words that stand for a subcommand.
 const SHORTCUTS: [(&str, &str); 9] = [
@@ -58,7 +59,7 @@ pub(crate) fn normalize(
         };
         let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
         let wants_next = flag.get_action().takes_values() && !flag.is_require_equals_set();
-        match (value, value.and_then(|value| parse_bool(value).ok())) {
+        match (value, value.and_then(text::parse_bool)) {
             (_, Some(true)) if is_switch => rewritten.push(spelling),
             (_, Some(false)) if is_switch => rewritten.retain(|earlier| *earlier != spelling),
             (Some(value), _) => rewritten.push(join(spelling, Some(value.into()))),
@@ -86,13 +87,12 @@ pub(crate) fn assignment(text: &str) -> Result<(String, String), &'static str> {
     }
 }
 
-/// The spellings of true and false that Go's flags take.
-pub(crate) fn parse_bool(text: &str) -> Result<bool, String> {
-    match text {
-        "1" | "t" | "T" | "true" | "TRUE" | "True" => Ok(true),
-        "0" | "f" | "F" | "false" | "FALSE" | "False" => Ok(false),
-        _ => Err("write true or false".into()),
-    }
+#[derive(Debug, thiserror::Error)]
+#[error("write true or false")]
+pub(crate) struct NotBool;
+
+pub(crate) fn parse_bool(written: &str) -> Result<bool, NotBool> {
+    text::parse_bool(written).ok_or(NotBool)
 }
 
 fn expand_shortcut(mut words: Vec<OsString>) -> Vec<OsString> {

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::output::Table;
 use crate::output::units::Detail;
-use crate::{alloc, deployment, eval, job, namespace, node};
+use crate::tables;
 
 /// Enough to show that a prefix is ambiguous, without listing a whole cluster.
 const MAX_CANDIDATES: usize = 100;
@@ -38,7 +38,7 @@ async fn job_among(
             exact => return Ok((client.clone(), exact?)),
         }
     }
-    let table = |jobs: &[JobStub]| job::table(jobs, true);
+    let table = |jobs: &[JobStub]| tables::jobs(jobs, true);
     let mut jobs = client.jobs().with("prefix", prefix).await?;
     jobs.retain(qualifies);
     let found = by_name(jobs, "job", prefix, |job| &job.id, table)?;
@@ -54,7 +54,7 @@ pub(crate) async fn app(client: &Client, prefix: &str, pool: Option<String>) -> 
         "application",
         prefix,
         |it| &it.id,
-        crate::app::table,
+        tables::apps,
     )
 }
 
@@ -65,7 +65,7 @@ pub(crate) async fn namespace(client: &Client, prefix: &str) -> Result<Namespace
         "namespace",
         prefix,
         |found| &found.name,
-        namespace::table,
+        tables::namespaces,
     )
 }
 
@@ -76,35 +76,35 @@ pub(crate) async fn pool(client: &Client, prefix: &str) -> Result<Pool> {
         "node pool",
         prefix,
         |found| &found.name,
-        node::pool::table,
+        tables::pools,
     )
 }
 
 /// An allocation, and a client in its namespace. Ids are unique, so every namespace is searched.
 pub(crate) async fn allocation(client: &Client, prefix: &str) -> Result<(Client, AllocationStub)> {
     let call = client.in_namespace("*").allocations();
-    let table = |found: &[_]| alloc::table(found, WHOLE_IDS);
+    let table = |found: &[_]| tables::allocations(found, WHOLE_IDS);
     let found = by_id(call, "allocation", prefix, |found| &found.id, table).await?;
     Ok((client.in_namespace(&found.namespace), found))
 }
 
 pub(crate) async fn evaluation(client: &Client, prefix: &str) -> Result<(Client, Evaluation)> {
     let call = client.in_namespace("*").evaluations();
-    let table = |found: &[_]| eval::table(found, WHOLE_IDS);
+    let table = |found: &[_]| tables::evaluations(found, WHOLE_IDS);
     let found = by_id(call, "evaluation", prefix, |found| &found.id, table).await?;
     Ok((client.in_namespace(&found.namespace), found))
 }
 
 pub(crate) async fn deployment(client: &Client, prefix: &str) -> Result<(Client, Deployment)> {
     let call = client.in_namespace("*").deployments();
-    let table = |found: &[_]| deployment::table(found, WHOLE_IDS);
+    let table = |found: &[_]| tables::deployments(found, WHOLE_IDS);
     let found = by_id(call, "deployment", prefix, |found| &found.id, table).await?;
     Ok((client.in_namespace(&found.namespace), found))
 }
 
 /// A whole name will do too. One such as `db1` is ambiguous if another node's id starts with it.
 pub(crate) async fn node(client: &Client, prefix: &str) -> Result<NodeStub> {
-    let table = |found: &[_]| node::table(found, WHOLE_IDS);
+    let table = |found: &[_]| tables::nodes(found, WHOLE_IDS);
     let mut found = with_id(client.nodes(), prefix, |found| &found.id).await?;
     if !found.iter().any(|node| node.id == prefix) {
         // What starts an id needs no escapes in a filter.

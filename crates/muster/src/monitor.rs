@@ -13,7 +13,7 @@ use muster_model::evaluation::EvalStatus;
 use crate::listing::Format;
 use crate::output::units::{Detail, date, now};
 use crate::output::{say, spinner};
-use crate::{deployment, failures};
+use crate::{details, failures};
 
 /// The exit code when some allocations found no node.
 pub(crate) const NOT_ALL_PLACED: u8 = 2;
@@ -183,7 +183,7 @@ pub(crate) async fn follow_deployment(
     };
     drop(spinner);
     milestone(format!("Deployment {:?} {}\n", detail.id(id), ended.status));
-    deployment::print(&ended, detail);
+    details::print_deployment(&ended, detail);
     let succeeded = ended.status == DeploymentStatus::Successful.as_str();
     Ok(if succeeded {
         ExitCode::SUCCESS

@@ -8,8 +8,8 @@ use muster_api::client::Client;
 use muster_model::namespace::Namespace;
 
 use crate::listing::{Format, Listing};
-use crate::output::{Pairs, Table, heading, row, say};
-use crate::{input, lookup, spec};
+use crate::output::{Pairs, heading, say};
+use crate::{input, lookup, spec, tables};
 
 const APPLY_HELP: &str = r#"Example file:
   name        = "web"
@@ -45,7 +45,9 @@ impl Command {
             Self::Apply(apply) => apply.run(client).await,
             Self::List(listing) => {
                 listing
-                    .show(client.namespaces(), |found| table(&found).print())
+                    .show(client.namespaces(), |found| {
+                        tables::namespaces(&found).print()
+                    })
                     .await
             }
             Self::Status { name, format } => {
@@ -97,15 +99,6 @@ impl Apply {
         say!("Successfully applied namespace {:?}!", namespace.name);
         Ok(())
     }
-}
-
-pub(crate) fn table(namespaces: &[Namespace]) -> Table {
-    Table::new(
-        "Name|Description",
-        namespaces
-            .iter()
-            .map(|found| row![found.name, found.description]),
-    )
 }
 
 fn print(namespace: Namespace) {

@@ -8,10 +8,11 @@ use muster_model::acl::{Policy, Role, Terms, Token};
 use muster_model::id::{AccessorId, RoleId};
 use muster_model::node::SecretHash;
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
-use crate::{Refusal, State};
+use crate::Refusal;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, VariantNames)]
 pub enum AccessCommand {
     /// Adds the first token, or another if `reset` is the index of the last bootstrap.
     Bootstrap {
@@ -189,6 +190,18 @@ impl Access {
         Ok(())
     }
 
+    /// What a backup's tables become when they take the place of `replaced`.
+    pub(crate) fn restored_over(&self, replaced: &Self) -> Self {
+        if !replaced.is_recorded_as_enabled() {
+            return self.clone();
+        }
+        let tables = if self.bootstrap == 0 { replaced } else { self };
+        Self {
+            enabled: Some(true),
+            ..tables.clone()
+        }
+    }
+
     pub(crate) fn records(&self) -> impl Iterator<Item = AccessRecord> {
         let (index, bootstrap, enabled) = (self.index, self.bootstrap, self.enabled);
         std::iter::once(AccessRecord::Header {
@@ -216,19 +229,6 @@ impl Access {
                 self.by_secret.insert(token.secret_hash.0, token.accessor);
                 self.tokens.insert(token.accessor, token);
             }
-        }
-    }
-}
-
-impl State {
-    /// For a backup that takes the place of `replaced`: a restore never turns ACLs off. A backup from
-    /// before the bootstrap leaves the tokens too, or the next to ask for one would get the cluster.
-    pub fn keep_acls_of(&mut self, replaced: &Self) {
-        if replaced.access.is_recorded_as_enabled() {
-            if self.access.bootstrap == 0 {
-                self.access = replaced.access.clone();
-            }
-            Arc::make_mut(&mut self.access).enabled = Some(true);
         }
     }
 }

@@ -8,17 +8,20 @@ use muster_model::allocation::Report;
 use muster_model::deployment::Cause;
 use muster_model::guest::Checkpoint;
 use muster_model::id::{AllocId, ClusterId, DeploymentId, EvalId, JobKey, NodeId, TermId};
-use muster_model::job::{Job, packed};
+use muster_model::job::Job;
+use muster_model::job::packed::{self, Packed};
 use muster_model::namespace::Namespace;
 use muster_model::node::{DrainSpec, Fingerprint, SecretHash};
 use muster_model::pool::Pool;
 use muster_model::queue::{Membership, QueueConfig};
+use muster_model::recovery::Receipt;
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::time::Timestamp;
 use muster_model::variable::{Key, Sealed};
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
-use crate::{AccessCommand, ClockSetting, DispatchCommand, Inventory, Plan, Revision, Source};
+use crate::{AccessCommand, ClockSetting, DispatchCommand, Plan, Revision, Source};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
@@ -29,7 +32,7 @@ pub struct Entry {
     pub command: Command,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, VariantNames)]
 pub enum Command {
     RegisterJob(Registration),
     StopJob {
@@ -203,6 +206,28 @@ pub struct NewTerm {
     pub is_cold_start: bool,
 }
 
+/// All or part of what one node holds.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inventory {
+    pub node: NodeId,
+    /// The jobs that the findings name.
+    pub jobs: Vec<Packed>,
+    pub findings: Vec<Finding>,
+    /// The node's charged allocations that it does not hold, and that are therefore lost.
+    pub missing: Vec<AllocId>,
+    /// With this part the node has been heard in full.
+    pub is_last: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub receipt: Receipt,
+    /// The `JobModifyIndex` of the version, in the state, whose work it does.
+    pub version: Option<Index>,
+    /// Its own job's place in [`Inventory::jobs`], if it can be kept as an orphan.
+    pub job: Option<usize>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
     /// Canonical and valid.
@@ -301,28 +326,4 @@ pub struct Outcome {
     pub job: Option<JobKey>,
     pub job_modify_index: Index,
     pub reverted_to: Option<u64>,
-}
-
-/// Why a command changed nothing.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-pub enum Refusal {
-    /// The thing that is missing, such as `job`.
-    #[error("{0} not found")]
-    NotFound(String),
-    /// A check-and-set lost.
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0}")]
-    Invalid(String),
-    #[error("the plan is stale: {0:?}")]
-    Stale(Stale),
-}
-
-/// What had changed under a plan.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stale {
-    /// An earlier plan of its epoch was refused, or it came from another term.
-    Epoch,
-    Job(JobKey),
-    Node(NodeId),
 }

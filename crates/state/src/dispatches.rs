@@ -1,17 +1,17 @@
-//! Batch systems, and the records of the work that is handed to them.
+//! The commands about batch systems, and how their pools appear in the state.
 
 use std::sync::Arc;
 
-use imbl::OrdMap;
 use muster_model::allocation::{Allocation, Report};
 use muster_model::dispatch::{BatchSystem, Dispatch, StandIn};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::node::{Fingerprint, Node};
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
-use crate::{State, Stop};
+use crate::{Dispatches, State, Stop};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, VariantNames)]
 pub enum DispatchCommand {
     /// Replaces a system's pools and stand-ins. One that is known keeps its installation and its
     /// exclude list.
@@ -44,51 +44,6 @@ pub struct DispatchUpdate {
     pub reports: Vec<Report>,
     /// The ids of records to remove.
     pub closed: Vec<AllocId>,
-}
-
-#[derive(Clone, Default)]
-pub struct Dispatches {
-    pub(crate) systems: OrdMap<String, Arc<BatchSystem>>,
-    by_id: OrdMap<AllocId, Arc<Dispatch>>,
-    by_allocation: OrdMap<AllocId, AllocId>,
-}
-
-impl Dispatches {
-    pub fn systems(&self) -> impl Iterator<Item = &Arc<BatchSystem>> {
-        self.systems.values()
-    }
-
-    pub fn system(&self, name: &str) -> Option<&Arc<BatchSystem>> {
-        self.systems.get(name)
-    }
-
-    /// `None` for a pool that is no batch system's.
-    pub fn system_of_pool(&self, pool: &str) -> Option<&Arc<BatchSystem>> {
-        self.systems().find(|it| it.pools.contains_key(pool))
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Dispatch>> {
-        self.by_id.values()
-    }
-
-    /// The record that an allocation is in, whatever its rank.
-    pub fn of(&self, allocation: AllocId) -> Option<&Arc<Dispatch>> {
-        self.by_id.get(self.by_allocation.get(&allocation)?)
-    }
-
-    pub(crate) fn put(&mut self, record: Arc<Dispatch>) {
-        if !self.by_id.contains_key(&record.id) {
-            let members = record.allocations.iter().map(|it| (*it, record.id));
-            self.by_allocation.extend(members);
-        }
-        self.by_id.insert(record.id, record);
-    }
-
-    pub(crate) fn remove(&mut self, id: AllocId) {
-        for member in self.by_id.remove(&id).iter().flat_map(|it| &it.allocations) {
-            self.by_allocation.remove(member);
-        }
-    }
 }
 
 impl State {

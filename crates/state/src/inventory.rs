@@ -5,41 +5,17 @@
 
 use std::sync::Arc;
 
-use muster_model::Index;
 use muster_model::allocation::{Allocation, ClientStatus};
 use muster_model::id::{AllocId, JobKey, NodeId};
 use muster_model::job::Job;
 use muster_model::job::packed::Packed;
 use muster_model::recovery::{Affiliation, Holding, Receipt, work_digest};
-use serde::{Deserialize, Serialize};
 
-use crate::{Command, State};
+use crate::{Command, Finding, Inventory, State};
 
 /// With the jobs, these keep one entry of the log to a few megabytes at usual sizes.
 const RECEIPTS_PER_ENTRY: usize = 2048;
 const JOBS_PER_ENTRY: usize = 16;
-
-/// All or part of what one node holds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Inventory {
-    pub node: NodeId,
-    /// The jobs that the findings name.
-    pub jobs: Vec<Packed>,
-    pub findings: Vec<Finding>,
-    /// The node's charged allocations that it does not hold, and that are therefore lost.
-    pub missing: Vec<AllocId>,
-    /// With this part the node has been heard in full.
-    pub is_last: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub receipt: Receipt,
-    /// The `JobModifyIndex` of the version, in the state, whose work it does.
-    pub version: Option<Index>,
-    /// Its own job's place in [`Inventory::jobs`], if it can be kept as an orphan.
-    pub job: Option<usize>,
-}
 
 impl Inventory {
     fn new(node: NodeId) -> Self {

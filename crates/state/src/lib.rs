@@ -11,6 +11,7 @@ mod clock;
 mod command;
 mod dependencies;
 mod deployments;
+mod dispatch_table;
 mod dispatches;
 mod evaluations;
 mod hand_over;
@@ -19,11 +20,15 @@ mod job_record;
 mod kinds;
 mod lineage;
 mod plan;
+mod position;
 mod queues;
+mod recovery;
+mod refusal;
 mod retries;
 mod revision;
 mod snapshot;
 mod state;
+mod usage;
 mod variables;
 
 pub use access::{Access, AccessCommand};
@@ -32,19 +37,23 @@ pub use apply::RECONNECT_GRACE;
 pub use change::{Change, Delta};
 pub use clock::{Anchor, Clock, ClockSetting};
 pub use command::{
-    Collection, Command, DrainRequest, Entry, NewTerm, Outcome, Overdue, Refusal, Registration,
-    Scaling, Stale,
+    Collection, Command, DrainRequest, Entry, Finding, Inventory, NewTerm, Outcome, Overdue,
+    Registration, Scaling,
 };
 pub use deployments::Deployments;
-pub use dispatches::{DispatchCommand, DispatchUpdate, Dispatches};
+pub use dispatch_table::Dispatches;
+pub use dispatches::{DispatchCommand, DispatchUpdate};
 pub use evaluations::Evaluations;
-pub use inventory::{Finding, Inventory};
 pub use job_record::{
     ChildCounts, Counts, JobRecord, JobStatus, JobVersion, ScalingEvent, Source, Tag,
 };
-pub use lineage::{Lineage, Reception};
+pub use lineage::Lineage;
 pub use plan::{Epoch, FollowUp, Plan, Rollout, Starts, Step, Stop, Updates, Verdict};
-pub use queues::{Position, Usage};
+pub use position::Position;
+pub use queues::EnrolError;
+pub use recovery::Reception;
+pub use refusal::{Refusal, Stale};
 pub use revision::Revision;
 pub use snapshot::{BrokenSnapshot, Record, Restore};
 pub use state::{State, TableIndexes};
+pub use usage::Usage;

@@ -1,15 +1,11 @@
 //! Which cluster this state belongs to, and which history it has come through.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
 
 use muster_model::Index;
-use muster_model::id::{ClusterId, JobKey, NodeId, TermId};
-use muster_model::node::{Node, NodeStatus, SecretHash};
-use muster_model::recovery::{Affiliation, LogPosition};
+use muster_model::id::{ClusterId, NodeId, TermId};
+use muster_model::recovery::LogPosition;
 use serde::{Deserialize, Serialize};
-
-use crate::State;
 
 /// A node that was away for more leadership terms than this hands in an inventory, as after a restore.
 const KEPT_TERMS: usize = 1024;
@@ -18,15 +14,15 @@ const KEPT_TERMS: usize = 1024;
 pub struct Lineage {
     pub cluster: ClusterId,
     /// The index at which the state got this identity. Nodes that were registered before then are its own.
-    since: Index,
+    pub(crate) since: Index,
     /// The clusters whose state a backup of this one has replaced. Their nodes are taken over.
-    replaced: BTreeSet<ClusterId>,
+    pub(crate) replaced: BTreeSet<ClusterId>,
     /// Nodes of other clusters that an operator has let in, until they arrive.
     pub(crate) admitted: BTreeSet<NodeId>,
     /// `None` from a restore until the next term begins.
     term: Option<TermId>,
     /// Where each earlier term ended, oldest first.
-    earlier_terms: VecDeque<LogPosition>,
+    pub(crate) earlier_terms: VecDeque<LogPosition>,
     /// While the servers wait to hear what nodes hold: the index at which they began to.
     pub(crate) recovering_since: Option<Index>,
     /// Where the last recovery began. Job versions from before then may be the origin of what nodes hold.
@@ -67,120 +63,5 @@ impl Lineage {
             self.earlier_terms.pop_front();
         }
         self.term = next;
-    }
-}
-
-/// How the servers receive a node that calls.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reception {
-    /// Whatever it holds and the state lacks has been collected.
-    Welcome,
-    /// It may hold what the state has never heard of, and must list that before it takes orders.
-    AfterInventory,
-    /// It belongs to this other cluster.
-    Foreign(ClusterId),
-}
-
-impl State {
-    /// `None` until every server runs a release that knows of identities.
-    pub fn lineage(&self) -> Option<&Lineage> {
-        self.lineage.as_deref()
-    }
-
-    pub fn position(&self) -> Option<LogPosition> {
-        self.lineage()?.position(self.index)
-    }
-
-    /// Whether this state includes all that was committed up to `position`.
-    pub fn has_passed(&self, position: LogPosition) -> bool {
-        let earlier = self.lineage().into_iter().flat_map(|it| &it.earlier_terms);
-        (self.position().iter().chain(earlier))
-            .any(|end| end.term == position.term && end.index >= position.index)
-    }
-
-    /// Gives a backup's state the lineage that it has once it replaces `old`, at `index`.
-    pub(crate) fn descend_from(&mut self, old: &State, index: Index) {
-        // A backup from before there were identities takes that of the servers.
-        let borrowed = old.lineage().map(|old| Lineage::new(old.cluster, index));
-        let Some(mut lineage) = self.lineage().cloned().or(borrowed) else {
-            return;
-        };
-        lineage.change_term(self.index, None);
-        if let Some(old) = old.lineage() {
-            lineage.replaced.extend(&old.replaced);
-            lineage.replaced.insert(old.cluster);
-            lineage.replaced.remove(&lineage.cluster);
-        }
-        self.lineage = Some(Arc::new(lineage));
-    }
-
-    pub fn reception(&self, node: NodeId, secret: SecretHash, its: &Affiliation) -> Reception {
-        let known = self
-            .node(node)
-            .filter(|node| node.secret_hash.matches(secret));
-        let predates_identity = (known.zip(self.lineage()))
-            .is_some_and(|(node, lineage)| node.create_index < lineage.since);
-        let belongs = |cluster| {
-            let is_taken = |it: &Lineage| it.is_of(cluster) || it.admitted.contains(&node);
-            predates_identity || self.lineage().is_some_and(is_taken)
-        };
-        if let Some(cluster) = its.cluster.filter(|cluster| !belongs(*cluster)) {
-            return Reception::Foreign(cluster);
-        }
-        let may_know_more = match its.position {
-            Some(position) => !self.has_passed(position),
-            // One that has just been upgraded has followed these servers all along.
-            None => !(its.is_empty || (its.cluster.is_none() && predates_identity)),
-        };
-        if self.lineage.is_some() && (may_know_more || known.is_some_and(|node| node.awaited)) {
-            Reception::AfterInventory
-        } else {
-            Reception::Welcome
-        }
-    }
-
-    /// For a copy that is to be backed up. Each node's hash is whole again once it has registered.
-    pub fn redact_node_secrets(&mut self) {
-        for (id, mut node) in self.nodes.clone() {
-            let redacted = node.secret_hash.redacted();
-            Arc::make_mut(&mut node).secret_hash = redacted;
-            self.nodes.insert(id, node);
-        }
-    }
-
-    /// Whether the state may be older than what its nodes have done, so that nothing may act on it yet.
-    pub fn is_recovering(&self) -> bool {
-        self.recovering_since().is_some()
-    }
-
-    fn recovering_since(&self) -> Option<Index> {
-        self.lineage()?.recovering_since
-    }
-
-    /// The nodes that a recovery waits for.
-    pub fn awaited_nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
-        self.nodes(..)
-            .filter(|node| node.awaited && node.status == NodeStatus::Ready)
-    }
-
-    /// Whether a job is left alone until the recovery ends, because nodes may hold copies of it that the
-    /// state lacks. A user's new version of a service does not wait; a batch job's could repeat finished work.
-    /// Any job with sticky disks waits for awaited nodes, since it may be one that is submitted again.
-    pub fn awaits_recovery(&self, key: &JobKey) -> bool {
-        let Some((since, record)) = self
-            .recovering_since()
-            .and_then(|at| Some((at, self.job(key)?)))
-        else {
-            return false;
-        };
-        let job = record.job();
-        let known_since = match job.job_type().is_batch() {
-            true => record.create_index,
-            false => job.job_modify_index(),
-        };
-        let mut groups = job.groups.iter();
-        let may_have_data = groups.any(|group| group.ephemeral_disk().is_sticky())
-            && self.awaited_nodes().next().is_some();
-        (known_since < since || may_have_data) && !job.is_stopped()
     }
 }

@@ -1,54 +1,33 @@
-//! Which queue a job is in, its place there, and what is stored about queues besides their file.
+//! Which queue a job is in, and what is stored about queues besides their file.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_model::guest::Checkpoint;
 use muster_model::job::Job;
-use muster_model::queue::{Membership, Queue, QueueConfig, QueuePath, Submitter};
-use muster_model::time::Timestamp;
-use serde::{Deserialize, Serialize};
+use muster_model::queue::{Membership, PlacementError, Queue, QueueConfig, QueuePath, Submitter};
 
-use crate::{JobRecord, JobStatus, State};
+use crate::{JobRecord, JobStatus, State, Usage};
 
-/// Each queue's decayed usage at one time, by partition.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Usage {
-    pub time: Timestamp,
-    pub queues: BTreeMap<String, BTreeMap<QueuePath, f64>>,
+/// Why a job that is being submitted gets no queue.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EnrolError {
+    #[error("job {job:?} has no queue: {cause}")]
+    Unplaced { job: String, cause: PlacementError },
+    #[error("job {job:?} is running in queue \"{from}\"; stop it before moving it to \"{to}\"")]
+    Running {
+        job: String,
+        from: QueuePath,
+        to: QueuePath,
+    },
+    /// The queue that the job keeps does not take this submission.
+    #[error(transparent)]
+    Refused(#[from] PlacementError),
 }
 
-/// A job's place among those of its priority. Lower goes first.
-///
-/// It ends in `u64::MAX`, so that there is always a free place just before any other: the same
-/// numbers with one more before that end.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Position(Arc<[u64]>);
-
-impl Position {
-    /// How long a chain of jobs, each moved before the last, may grow.
-    pub(crate) const MAX_DEPTH: usize = 1000;
-
-    pub fn of_submission(index: u64) -> Self {
-        Self([index, u64::MAX].into())
-    }
-
-    /// For work that is in no log: after what was submitted up to `index`, and then by `rank`.
-    pub fn of_guest(index: u64, rank: &[u64]) -> Self {
-        Self([&[index + 1, 0], rank, &[u64::MAX]].concat().into())
-    }
-
-    /// Ahead of every submission, and of whatever was put first earlier.
-    pub(crate) fn first(index: u64) -> Self {
-        Self([0, u64::MAX - index, u64::MAX].into())
-    }
-
-    pub(crate) fn just_before(&self, index: u64) -> Option<Self> {
-        let (end, stem) = self.0.split_last()?;
-        let numbers = stem.iter().copied().chain([index, *end]);
-        (stem.len() < Self::MAX_DEPTH).then(|| Self(numbers.collect()))
+impl From<EnrolError> for String {
+    fn from(error: EnrolError) -> Self {
+        error.to_string()
     }
 }
 
@@ -72,7 +51,7 @@ impl State {
 
     /// The queue and the owner of a job that is being submitted. One that is under way keeps its
     /// own, unless it now names another queue.
-    pub fn enrol(&self, job: &Job, submitter: &Submitter) -> Result<Arc<Membership>, String> {
+    pub fn enrol(&self, job: &Job, submitter: &Submitter) -> Result<Arc<Membership>, EnrolError> {
         let partition = self.queues.partition_of(job.pool());
         let old = self.job(&job.key());
         let old = old.filter(|old| old.status != JobStatus::Dead);
@@ -83,14 +62,16 @@ impl State {
             return Ok(old.membership.clone());
         }
         let placed = self.queues.partitions[partition].place(job, submitter);
-        let placed = placed.map_err(|why| format!("job {:?} has no queue: {why}", job.id()))?;
+        let placed = placed.map_err(|cause| EnrolError::Unplaced {
+            job: job.id().into(),
+            cause,
+        })?;
         match old.filter(|old| old.live > 0 && old.membership.queue != placed.queue) {
-            Some(old) => Err(format!(
-                "job {:?} is running in queue \"{}\"; stop it before moving it to \"{}\"",
-                job.id(),
-                old.membership.queue,
-                placed.queue
-            )),
+            Some(old) => Err(EnrolError::Running {
+                job: job.id().into(),
+                from: old.membership.queue.clone(),
+                to: placed.queue,
+            }),
             None => Ok(Arc::new(placed)),
         }
     }
@@ -125,7 +106,9 @@ impl State {
     /// The configuration without the draining queues that have no work left, if there are any.
     pub fn without_drained_queues(&self) -> Option<QueueConfig> {
         let mut queues = (self.queues.partitions.iter()).flat_map(|it| it.queues.values());
-        queues.any(|queue| queue.draining).then_some(())?;
+        if !queues.any(|queue| queue.draining) {
+            return None;
+        }
         let mut config = QueueConfig::clone(&self.queues);
         for partition in &mut config.partitions {
             partition.queues.retain(|_, queue| !queue.draining);

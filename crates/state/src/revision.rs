@@ -2,8 +2,21 @@
 //! it did when it was written. So new rules begin at an entry, once every server knows them.
 
 use serde::{Deserialize, Serialize};
+use strum::VariantNames;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    VariantNames,
+)]
 pub enum Revision {
     #[default]
     First,

@@ -141,14 +141,6 @@ impl State {
         self.index
     }
 
-    /// A restored state, to be carried on by another log, whose terms have nothing to do with
-    /// those of the first.
-    pub fn resumed_at(mut self, index: Index, replaced: &State) -> Self {
-        self.descend_from(replaced, index);
-        (self.index, self.epoch) = (index, Epoch::default());
-        self
-    }
-
     pub fn indexes(&self) -> &TableIndexes {
         &self.indexes
     }

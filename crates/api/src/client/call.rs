@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -45,7 +46,7 @@ pub struct Call<T> {
     method: Method,
     /// The path and the query.
     target: String,
-    body: Result<Bytes, String>,
+    body: Result<Bytes, Arc<serde_json::Error>>,
     answer: PhantomData<fn() -> T>,
 }
 
@@ -82,7 +83,7 @@ impl<T> Call<T> {
 
     pub(super) fn body<B: Serialize>(mut self, body: &B) -> Self {
         let json = serde_json::to_vec(body);
-        self.body = json.map(Bytes::from).map_err(|error| error.to_string());
+        self.body = json.map(Bytes::from).map_err(Arc::new);
         self
     }
 
@@ -163,8 +164,8 @@ impl<T> Call<T> {
             request = request.header(name, value);
         }
         let request = request
-            .body(upload.unwrap_or(self.body.map_err(Error::Request)?.into()))
-            .map_err(|error| Error::Request(error.to_string()))?;
+            .body(upload.unwrap_or(self.body.map_err(Error::Body)?.into()))
+            .map_err(Error::Request)?;
         let response = http.request(request).await.map_err(|error| {
             let cause = root_cause(&error);
             if super::is_about_tls(&error) {

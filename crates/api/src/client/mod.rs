@@ -9,6 +9,7 @@ mod tls;
 mod watch;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -36,7 +37,9 @@ pub enum Error {
     #[error("the token holds characters that an HTTP header cannot")]
     Token,
     #[error("cannot make the request: {0}")]
-    Request(String),
+    Request(http::Error),
+    #[error("cannot make the request: {0}")]
+    Body(Arc<serde_json::Error>),
     #[error("no agent answers at {address}: {cause}")]
     #[diagnostic(help("start one with `muster agent -dev`, or give its address in MUSTER_ADDR"))]
     Unreachable { address: String, cause: String },

@@ -10,7 +10,7 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 
 use super::Error;
-use crate::transport::{Credulous, pem, provider};
+use crate::transport::{SkipVerification, pem, provider};
 
 #[derive(Clone, Debug, Default)]
 pub struct TlsOptions {
@@ -68,7 +68,7 @@ impl TlsOptions {
             _ => return Err(invalid("give both a client certificate and its key")),
         };
         if self.skip_verify {
-            (config.dangerous()).set_certificate_verifier(Arc::new(Credulous));
+            (config.dangerous()).set_certificate_verifier(Arc::new(SkipVerification));
         }
         Ok(config)
     }

@@ -8,14 +8,50 @@ use regex::Regex;
 use serde::Serialize;
 use serde_json::Value;
 
+use muster_model::job::operator::InvalidOperand;
 use muster_model::suggest::did_you_mean;
+use muster_model::text::parse_bool;
 
 /// The most tests made on one object. Only nested `any` and `all` come near it.
 const MAX_STEPS: usize = 100_000;
 
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
-#[error("{0}")]
-pub struct FilterError(String);
+#[derive(Debug, thiserror::Error)]
+pub enum FilterError {
+    /// The text is no filter. The message says where and why.
+    #[error("{0}")]
+    Syntax(String),
+    #[error(transparent)]
+    Pattern(#[from] InvalidOperand),
+    #[error(transparent)]
+    Encode(#[from] serde_json::Error),
+    #[error("the filter takes more than {MAX_STEPS} steps on one object")]
+    TooManySteps,
+    #[error("there is no field {field:?}{}", hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default())]
+    UnknownField { field: String, hint: Option<String> },
+    #[error("cannot test {}: {cause}", selector.join("."))]
+    Mismatch {
+        selector: Vec<String>,
+        cause: Mismatch,
+    },
+}
+
+/// How a field's type rules out what the filter does with it.
+#[derive(Debug, thiserror::Error)]
+pub enum Mismatch {
+    #[error("it is not {0}")]
+    Type(&'static str),
+    #[error("{operand:?} is not {wanted}")]
+    Operand {
+        operand: String,
+        wanted: &'static str,
+    },
+    #[error("a list or a map cannot be compared; use `contains`")]
+    ComparedCollection,
+    #[error("use `any` or `all` to look into a list")]
+    FieldOfList,
+    #[error("what comes before {0:?} has no fields")]
+    FieldOfScalar(String),
+}
 
 #[derive(Debug)]
 pub struct Filter(Condition);
@@ -60,7 +96,7 @@ impl Filter {
     /// that its type rules out. Anything missing further down counts as null, which is empty and
     /// equals nothing.
     pub fn matches(&self, object: &impl Serialize) -> Result<bool, FilterError> {
-        let root = serde_json::to_value(object).map_err(|error| FilterError(error.to_string()))?;
+        let root = serde_json::to_value(object)?;
         Scope {
             root: &root,
             steps: &Cell::new(0),
@@ -87,9 +123,7 @@ impl<'a> Scope<'a> {
     fn holds(&self, condition: &Condition) -> Result<bool, FilterError> {
         self.steps.update(|steps| steps + 1);
         if self.steps.get() > MAX_STEPS {
-            return Err(FilterError(format!(
-                "the filter takes more than {MAX_STEPS} steps on one object"
-            )));
+            return Err(FilterError::TooManySteps);
         }
         match condition {
             Condition::Or(parts) => quantify(false, parts.iter().map(|part| self.holds(part))),
@@ -97,7 +131,7 @@ impl<'a> Scope<'a> {
             Condition::Not(inner) => self.holds(inner).map(|holds| !holds),
             Condition::Test(selector, test) => test
                 .passes(self.select(selector)?)
-                .map_err(|reason| failure(selector, &reason)),
+                .map_err(|reason| failure(selector, reason)),
             Condition::Each(each) => self.each(each),
         }
     }
@@ -127,7 +161,7 @@ impl<'a> Scope<'a> {
                     .iter()
                     .map(|(key, value)| visit(key.as_str().into(), value, true)),
             ),
-            _ => Err(failure(&each.collection, "it is not a list or a map")),
+            _ => Err(failure(&each.collection, Mismatch::Type("a list or a map"))),
         }
     }
 
@@ -140,14 +174,11 @@ impl<'a> Scope<'a> {
                 Value::Array(items) => {
                     let index: usize = part
                         .parse()
-                        .map_err(|_| failure(selector, "use `any` or `all` to look into a list"))?;
+                        .map_err(|_| failure(selector, Mismatch::FieldOfList))?;
                     items.get(index)
                 }
                 _ => {
-                    return Err(failure(
-                        selector,
-                        &format!("what comes before {part:?} has no fields"),
-                    ));
+                    return Err(failure(selector, Mismatch::FieldOfScalar(part.clone())));
                 }
             };
             value = inner.unwrap_or(&Value::Null);
@@ -165,12 +196,10 @@ impl<'a> Scope<'a> {
                     .as_object()
                     .into_iter()
                     .flat_map(|fields| fields.keys());
-                let hint = did_you_mean(wanted, fields.map(String::as_str))
-                    .map(|hint| format!("; {hint}"));
-                FilterError(format!(
-                    "there is no field {wanted:?}{}",
-                    hint.unwrap_or_default()
-                ))
+                FilterError::UnknownField {
+                    field: wanted.into(),
+                    hint: did_you_mean(wanted, fields.map(String::as_str)),
+                }
             }),
         }
     }
@@ -182,45 +211,48 @@ fn quantify(
     mut verdicts: impl Iterator<Item = Result<bool, FilterError>>,
 ) -> Result<bool, FilterError> {
     verdicts
-        .find(|verdict| *verdict != Ok(all))
+        .find(|verdict| verdict.as_ref().ok() != Some(&all))
         .unwrap_or(Ok(all))
 }
 
-fn failure(selector: &Selector, reason: &str) -> FilterError {
-    FilterError(format!("cannot test {}: {reason}", selector.join(".")))
+fn failure(selector: &Selector, cause: Mismatch) -> FilterError {
+    let selector = selector.clone();
+    FilterError::Mismatch { selector, cause }
 }
 
 impl Test {
-    fn passes(&self, value: &Value) -> Result<bool, String> {
+    fn passes(&self, value: &Value) -> Result<bool, Mismatch> {
         Ok(match (self, value) {
             (Self::IsNil, _) => value.is_null(),
             (_, Value::Null) => matches!(self, Self::IsEmpty),
             (Self::Equals(operand), _) => equals(value, operand)?,
             (Self::Contains(operand), Value::String(text)) => text.contains(operand),
             (Self::Contains(operand), Value::Object(entries)) => entries.contains_key(operand),
-            (Self::Contains(operand), Value::Array(items)) => {
-                items.iter().any(|item| equals(item, operand) == Ok(true))
-            }
+            (Self::Contains(operand), Value::Array(items)) => items
+                .iter()
+                .any(|item| equals(item, operand).unwrap_or(false)),
             (Self::Matches(pattern), Value::String(text)) => pattern.is_match(text),
-            (Self::Matches(_), _) => return Err("it is not a string".into()),
+            (Self::Matches(_), _) => return Err(Mismatch::Type("a string")),
             (Self::IsEmpty, Value::String(text)) => text.is_empty(),
             (Self::IsEmpty, Value::Object(entries)) => entries.is_empty(),
             (Self::IsEmpty, Value::Array(items)) => items.is_empty(),
             (Self::Contains(_) | Self::IsEmpty, _) => {
-                return Err("it is not a string, a list or a map".into());
+                return Err(Mismatch::Type("a string, a list or a map"));
             }
         })
     }
 }
 
-fn equals(value: &Value, operand: &str) -> Result<bool, String> {
+fn equals(value: &Value, operand: &str) -> Result<bool, Mismatch> {
+    let is_not = |wanted| Mismatch::Operand {
+        operand: operand.into(),
+        wanted,
+    };
     match value {
         Value::String(text) => Ok(text == operand),
-        Value::Bool(value) => match operand.to_ascii_lowercase().as_str() {
-            "true" | "t" | "1" => Ok(*value),
-            "false" | "f" | "0" => Ok(!value),
-            _ => Err(format!("{operand:?} is not true or false")),
-        },
+        Value::Bool(value) => parse_bool(&operand.to_ascii_lowercase())
+            .map(|operand| operand == *value)
+            .ok_or_else(|| is_not("true or false")),
         // Times in nanoseconds are too large to compare as floats.
         Value::Number(number) => match (
             number.as_i128(),
@@ -229,9 +261,9 @@ fn equals(value: &Value, operand: &str) -> Result<bool, String> {
         ) {
             (Some(integer), Ok(operand), _) => Ok(integer == operand),
             (.., Ok(operand)) => Ok(number.as_f64() == Some(operand)),
-            _ => Err(format!("{operand:?} is not a number")),
+            _ => Err(is_not("a number")),
         },
-        _ => Err("a list or a map cannot be compared; use `contains`".into()),
+        _ => Err(Mismatch::ComparedCollection),
     }
 }
 
@@ -283,7 +315,7 @@ mod tests {
             ("all Meta as key { key == team }", false),
             ("any Meta as _, value { value == x }", true),
         ] {
-            assert_eq!(apply(text), Ok(verdict), "{text}");
+            assert_eq!(apply(text).unwrap(), verdict, "{text}");
         }
     }
 

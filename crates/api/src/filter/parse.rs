@@ -12,7 +12,7 @@ type Parsed<T> = Result<T, FilterError>;
 
 pub(super) fn condition(text: &str) -> Parsed<Condition> {
     if text.len() > MAX_BYTES {
-        return Err(FilterError(format!(
+        return Err(FilterError::Syntax(format!(
             "the filter is longer than {MAX_BYTES} bytes"
         )));
     }
@@ -71,7 +71,7 @@ fn is_word_character(c: char) -> bool {
 impl<'a> Parser<'a> {
     fn error(&self, message: &str) -> FilterError {
         let before = &self.text[..self.text.len() - self.rest.trim_start().len()];
-        FilterError(format!(
+        FilterError::Syntax(format!(
             "at character {}: {message}",
             before.chars().count() + 1
         ))
@@ -217,9 +217,7 @@ impl<'a> Parser<'a> {
             )));
         }
         let pattern = compile_pattern(&self.operand()?.into_value());
-        pattern
-            .map(Test::Matches)
-            .map_err(|reason| FilterError(reason.to_string()))
+        pattern.map(Test::Matches).map_err(FilterError::Pattern)
     }
 
     fn selector(&self, operand: Operand) -> Parsed<Selector> {

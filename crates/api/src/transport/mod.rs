@@ -3,8 +3,8 @@
 //! As in Nomad, a certificate's name is its role: `server.REGION.nomad` or `client.REGION.nomad`.
 
 mod credentials;
-mod credulous;
 pub mod pem;
+mod skip_verification;
 mod socket;
 
 use std::io;
@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use self::credentials::{Credentials, Role, TlsSettings, node_certificate_name, provider};
-pub use self::credulous::Credulous;
+pub use self::skip_verification::{SkipVerification, SkipVerification as Credulous};
 pub use self::socket::{Peer, Socket};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

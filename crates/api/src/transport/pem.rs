@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use muster_model::text;
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -35,8 +36,8 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(Error::new(path, format!("over {MAX_FILE_BYTES} bytes")));
     }
-    let mark = "\u{feff}".as_bytes();
-    Ok(bytes.strip_prefix(mark).unwrap_or(&bytes).to_vec())
+    let text = text::decode(&bytes).map_err(|error| Error::new(path, error))?;
+    Ok(text.into_owned().into_bytes())
 }
 
 /// At least one.

@@ -217,7 +217,7 @@ impl fmt::Display for DeviceAttribute {
 
 /// The network that holds just this address.
 pub(super) fn cidr(address: IpAddr) -> String {
-    format!("{address}/{}", if address.is_ipv4() { 32 } else { 128 })
+    ipnet::IpNet::from(address).to_string()
 }
 
 pub(super) fn port_ranges_text(ranges: &[RangeInclusive<u16>]) -> String {

@@ -1,5 +1,6 @@
 //! Evaluating expressions.
 
+mod call;
 mod name;
 mod operator;
 
@@ -10,13 +11,11 @@ use std::rc::Rc;
 
 pub(crate) use name::{Locals, Scope};
 
+use crate::budget::{Budget, check_weight};
 use crate::error::{Outcome, Span};
-use crate::functions;
 use crate::syntax::{Expression, For, Iteration, Kind, Part};
-use crate::value::{BASE_WEIGHT, Entries, MAX_DEPTH, MAX_WEIGHT, Type, Value};
+use crate::value::{BASE_WEIGHT, Entries, MAX_DEPTH, Type, Value, ValueError};
 
-/// How much one file may compute, in the unit of [`Value::weight`]. It bounds time and memory alike.
-const BUDGET: usize = 128 << 20;
 /// Locals that refer to locals nest further than any one expression.
 const MAX_RECURSION: usize = 150;
 
@@ -27,8 +26,9 @@ pub(crate) struct Evaluator<'a> {
     variables: Value,
     locals: Locals<'a>,
     known_locals: RefCell<BTreeMap<String, Option<Value>>>,
+    /// Where relative paths start; `None` if files may not be read.
     files: Option<&'a Path>,
-    spent: Cell<usize>,
+    budget: Budget,
     recursion: Cell<usize>,
 }
 
@@ -46,7 +46,7 @@ impl<'a> Evaluator<'a> {
             locals,
             known_locals: RefCell::default(),
             files,
-            spent: Cell::new(0),
+            budget: Budget::default(),
             recursion: Cell::new(0),
         }
     }
@@ -58,23 +58,8 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Where relative paths start; `None` if files may not be read.
-    pub(crate) fn files(&self) -> Option<&Path> {
-        self.files
-    }
-
     pub(crate) fn charge(&self, span: Span, cost: usize) -> Outcome<()> {
-        self.spent.set(self.spent.get().saturating_add(cost));
-        if self.spent.get() > BUDGET {
-            let fault = span.fault(format!(
-                "the file expands beyond the limit of {} MiB",
-                BUDGET >> 20
-            ));
-            return Err(
-                fault.help("look for nested loops or dynamic blocks over large collections")
-            );
-        }
-        Ok(())
+        self.budget.charge(span, cost)
     }
 
     /// Evaluates an expression whose whole value is about to be walked.
@@ -101,7 +86,7 @@ impl<'a> Evaluator<'a> {
         &self,
         expression: &Expression,
         scope: &Scope<'_>,
-        convert: impl FnOnce(&Value) -> Result<T, String>,
+        convert: impl FnOnce(&Value) -> Result<T, ValueError>,
     ) -> Outcome<T> {
         convert(&self.consume(expression, scope)?).map_err(|reason| expression.span.fault(reason))
     }
@@ -132,7 +117,7 @@ impl<'a> Evaluator<'a> {
             Kind::Call(_) if self.constant => Err(span
                 .fault("functions cannot be called here")
                 .help(USE_A_LOCAL)),
-            Kind::Call(call) => functions::call(self, call, scope, span),
+            Kind::Call(call) => self.call(call, scope, span),
             Kind::Negate(operand) => self.negate(operand, scope),
             Kind::Not(operand) => {
                 self.evaluate_as(operand, scope, |value| Ok(Value::Bool(!value.to_bool()?)))
@@ -295,14 +280,3 @@ impl<'a> Evaluator<'a> {
 
 const USE_A_LOCAL: &str =
     "a variable's value must be a constant; compute with it in a locals block";
-
-/// Also for use ahead of building a value that could be huge.
-pub(crate) fn check_weight(span: Span, weight: usize) -> Outcome<()> {
-    if weight > MAX_WEIGHT {
-        return Err(span.fault(format!(
-            "this value is larger than the limit of {} MiB",
-            MAX_WEIGHT >> 20
-        )));
-    }
-    Ok(())
-}

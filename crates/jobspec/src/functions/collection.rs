@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Arguments, Function, MANY, texts};
 use crate::error::Outcome;
-use crate::value::{BASE_WEIGHT, Entries, Type, Value};
+use crate::value::{BASE_WEIGHT, Entries, Type, Value, ValueError};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("chunklist", 2..=2, chunklist),
@@ -43,17 +43,17 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("zipmap", 2..=2, zipmap),
 ];
 
-fn not_object(value: &Value) -> Result<&Value, String> {
+fn not_object(value: &Value) -> Result<&Value, ValueError> {
     match value {
-        Value::Object(_) => Err(
-            "expected a list or a map, found an object; use keys() or convert() on it first".into(),
-        ),
+        Value::Object(_) => Err(ValueError::Expected(
+            "a list or a map, found an object; use keys() or convert() on it first",
+        )),
         _ => Ok(value),
     }
 }
 
 /// The elements of a tuple or a list; those of a set have no order.
-fn ordered(value: &Value) -> Result<&[Value], String> {
+fn ordered(value: &Value) -> Result<&[Value], ValueError> {
     match value {
         Value::Set(_) => Err(value.is_not("a list")),
         _ => value.items(),
@@ -61,7 +61,7 @@ fn ordered(value: &Value) -> Result<&[Value], String> {
 }
 
 /// The elements, converted to one type.
-fn uniform(value: &Value) -> Result<Vec<Value>, String> {
+fn uniform(value: &Value) -> Result<Vec<Value>, ValueError> {
     Type::Any.convert_all(value.items()?)
 }
 
@@ -85,7 +85,9 @@ fn of_map(args: &Arguments<'_>, items: impl Iterator<Item = Value>) -> Outcome<V
 fn length(args: &Arguments<'_>) -> Outcome<Value> {
     args.get(0, |value| match not_object(value)? {
         Value::Map(entries) => Ok(Value::count(entries.len())),
-        Value::Text(_) => Err("expected a list or a map; use strlen() for a string".into()),
+        Value::Text(_) => Err(ValueError::Expected(
+            "a list or a map; use strlen() for a string",
+        )),
         _ => Ok(Value::count(value.items()?.len())),
     })
 }

@@ -1,10 +1,13 @@
 //! Base64, URLs, CSV, JSON and YAML.
 
+use std::fmt::Display;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
+use muster_model::text::without_bom;
 
 use super::{Arguments, Function, yaml_decode, yaml_encode};
 use crate::error::Outcome;
-use crate::value::{BASE_WEIGHT, Value};
+use crate::value::{BASE_WEIGHT, Value, ValueError};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("base64decode", 1..=1, base64decode),
@@ -25,11 +28,26 @@ pub(super) const FUNCTIONS: &[Function] = &[
     }),
 ];
 
-fn decode(args: &Arguments<'_>, decode: fn(&str) -> Result<Value, String>) -> Outcome<Value> {
+#[derive(Debug, thiserror::Error)]
+enum DecodeError {
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Csv(#[from] csv::Error),
+    #[error("the first line must name each column, all differently")]
+    CsvHeader,
+    #[error(transparent)]
+    Value(#[from] ValueError),
+}
+
+fn decode<E: Display>(
+    args: &Arguments<'_>,
+    decode: fn(&str) -> Result<Value, E>,
+) -> Outcome<Value> {
     let text = args.text(0)?;
     // Two bytes of text can make a whole value, before the result can be weighed.
     args.charge(text.len() * BASE_WEIGHT)?;
-    decode(text.trim_start_matches('\u{feff}')).map_err(|reason| args.reject(0, reason))
+    decode(&without_bom(&text)).map_err(|reason| args.reject(0, reason))
 }
 
 fn base64decode(args: &Arguments<'_>) -> Outcome<Value> {
@@ -53,19 +71,19 @@ fn urlencode(text: &str) -> String {
     text.bytes().map(encode).collect()
 }
 
-fn jsondecode(text: &str) -> Result<Value, String> {
-    Value::from_json(&serde_json::from_str(text).map_err(|error| error.to_string())?)
+fn jsondecode(text: &str) -> Result<Value, DecodeError> {
+    Ok(Value::from_json(&serde_json::from_str(text)?)?)
 }
 
-fn csvdecode(text: &str) -> Result<Value, String> {
+fn csvdecode(text: &str) -> Result<Value, DecodeError> {
     let mut reader = csv::Reader::from_reader(text.as_bytes());
-    let header = reader.headers().map_err(|error| error.to_string())?;
+    let header = reader.headers()?;
     let names: Vec<std::rc::Rc<str>> = header.iter().map(Into::into).collect();
     if names.is_empty() || std::collections::BTreeSet::from_iter(&names).len() < names.len() {
-        return Err("the first line must name each column, all differently".to_owned());
+        return Err(DecodeError::CsvHeader);
     }
     let rows = reader.records().map(|record| {
-        let record = record.map_err(|error| error.to_string())?;
+        let record = record?;
         Ok(Value::object(
             names
                 .iter()

@@ -58,7 +58,7 @@ fn clean(path: &str) -> String {
 }
 
 fn base<'a>(args: &'a Arguments<'_>) -> Outcome<&'a Path> {
-    args.evaluator.files().ok_or_else(|| {
+    args.files.ok_or_else(|| {
         args.fail("file system functions are switched off here")
             .help("pass the contents in as a variable")
     })

@@ -5,7 +5,7 @@ use unicode_segmentation::UnicodeSegmentation;
 
 use super::{Arguments, Function, MANY};
 use crate::error::Outcome;
-use crate::value::{BASE_WEIGHT, Number, Value, quote};
+use crate::value::{BASE_WEIGHT, Number, Value, ValueError, quote};
 
 /// The largest width, precision or argument number.
 const MAX_WIDTH: usize = 10_000;
@@ -85,6 +85,14 @@ struct Verb<'a> {
     letter: char,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum VerbError {
+    #[error("there is no such verb")]
+    Unknown,
+    #[error(transparent)]
+    Value(#[from] ValueError),
+}
+
 impl<'a> Verb<'a> {
     /// Reads what follows a `%`.
     fn take(rest: &mut &'a str) -> Option<Self> {
@@ -117,7 +125,7 @@ impl<'a> Verb<'a> {
         })
     }
 
-    fn apply(&self, value: &Value) -> Result<String, String> {
+    fn apply(&self, value: &Value) -> Result<String, VerbError> {
         let cut = |text: &str| {
             text.graphemes(true)
                 .take(self.precision.unwrap_or(usize::MAX))
@@ -133,13 +141,15 @@ impl<'a> Verb<'a> {
             ('q', _) => quote(&cut(&value.to_text()?)),
             ('b' | 'd' | 'o' | 'x' | 'X', _) => return self.integer(&value.to_number()?),
             ('e' | 'E' | 'f' | 'g' | 'G', _) => return Ok(self.float(value.to_number()?.to_f64())),
-            _ => return Err("there is no such verb".to_owned()),
+            _ => return Err(VerbError::Unknown),
         };
         Ok(self.pad("", &text))
     }
 
-    fn integer(&self, number: &Number) -> Result<String, String> {
-        let integer = number.to_integer().ok_or("expected a whole number")?;
+    fn integer(&self, number: &Number) -> Result<String, VerbError> {
+        let integer = number
+            .to_integer()
+            .ok_or(ValueError::Expected("a whole number"))?;
         let (radix, marker) = match self.letter {
             'b' => (2, "0b"),
             'o' => (8, "0"),

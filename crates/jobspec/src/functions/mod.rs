@@ -13,15 +13,15 @@ mod yaml_decode;
 mod yaml_encode;
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 use std::rc::Rc;
 
+use crate::budget::{Budget, check_weight};
 use crate::error::{Fault, Outcome, Span};
-use crate::eval::{Evaluator, Scope, check_weight};
-use crate::syntax::Call;
-use crate::value::{Entries, Number, Type, Value};
+use crate::value::{Entries, Number, Value, ValueError};
 
 /// A name, how many arguments it takes, and what it does.
-type Function = (
+pub(crate) type Function = (
     &'static str,
     RangeInclusive<usize>,
     fn(&Arguments<'_>) -> Outcome<Value>,
@@ -45,87 +45,42 @@ fn functions() -> impl Iterator<Item = &'static Function> {
     .flatten()
 }
 
+pub(crate) fn find(name: &str) -> Option<&'static Function> {
+    functions().find(|(known, ..)| *known == name)
+}
+
+pub(crate) fn names<'a>() -> impl Iterator<Item = &'a str> {
+    functions().map(|(name, ..)| *name)
+}
+
 pub(crate) fn call(
-    evaluator: &Evaluator<'_>,
-    call: &Call,
-    scope: &Scope<'_>,
-    span: Span,
+    (name, arity, function): &Function,
+    arguments: &Arguments<'_>,
 ) -> Outcome<Value> {
-    // These look at their arguments as written, rather than at their values.
-    match (call.name.text.as_str(), &call.arguments[..]) {
-        ("can", [attempt]) => return Ok(Value::Bool(evaluator.attempt(attempt, scope)?.is_some())),
-        ("try", [attempts @ .., last]) => {
-            let success = attempts
-                .iter()
-                .find_map(|attempt| evaluator.attempt(attempt, scope).transpose());
-            return success.unwrap_or_else(|| evaluator.evaluate(last, scope));
-        }
-        ("convert", [value, kind]) => {
-            evaluator.charge(span, kind.span.range().len())?;
-            let kind = Type::from_expression(kind, true)?;
-            return evaluator.evaluate_as(value, scope, |value| kind.convert(value));
-        }
-        (name @ ("can" | "try" | "convert"), _) => {
-            return Err(span.fault(format!("wrong number of arguments for {name}")));
-        }
-        _ => {}
-    }
-    let name = call.name.text.as_str();
-    let Some((_, arity, function)) = functions().find(|(known, ..)| *known == name) else {
-        let names = functions()
-            .map(|(name, ..)| *name)
-            .chain(["can", "try", "convert"]);
-        return Err(call
-            .name
-            .span
-            .fault(format!("there is no function named {name:?}"))
-            .suggest(name, names));
-    };
-    let arguments = Arguments {
-        evaluator,
-        name,
-        span,
-        values: evaluate_arguments(evaluator, call, scope)?,
-    };
     if !arity.contains(&arguments.len()) {
         let wanted = match (*arity.start(), *arity.end()) {
             (least, MANY) => format!("at least {least}"),
             (least, most) if least == most => least.to_string(),
             (least, most) => format!("{least} to {most}"),
         };
-        return Err(span.fault(format!(
+        return Err(arguments.span.fault(format!(
             "{name} takes {wanted} argument(s), not {}",
             arguments.len()
         )));
     }
-    let result = function(&arguments)?;
-    evaluator.charge(span, result.weight())?;
+    let result = function(arguments)?;
+    arguments.charge(result.weight())?;
     Ok(result)
 }
 
-fn evaluate_arguments(
-    evaluator: &Evaluator<'_>,
-    call: &Call,
-    scope: &Scope<'_>,
-) -> Outcome<Vec<(Value, Span)>> {
-    let values = call
-        .arguments
-        .iter()
-        .map(|argument| Ok((evaluator.consume(argument, scope)?, argument.span)));
-    let mut values = values.collect::<Outcome<Vec<_>>>()?;
-    if let Some((last, span)) = values.pop_if(|_| call.expands) {
-        let items = last.items().map_err(|reason| span.fault(reason))?;
-        values.extend(items.iter().map(|item| (item.clone(), span)));
-    }
-    Ok(values)
-}
-
-/// The arguments of one call. Their number has been checked.
-struct Arguments<'a> {
-    evaluator: &'a Evaluator<'a>,
-    name: &'a str,
-    span: Span,
-    values: Vec<(Value, Span)>,
+/// The arguments of one call. [`call`] checks their number before a function sees them.
+pub(crate) struct Arguments<'a> {
+    pub name: &'a str,
+    pub span: Span,
+    pub values: Vec<(Value, Span)>,
+    pub budget: &'a Budget,
+    /// Where relative paths start; `None` if files may not be read.
+    pub files: Option<&'a Path>,
 }
 
 impl Arguments<'_> {
@@ -154,7 +109,7 @@ impl Arguments<'_> {
     fn get<'a, T>(
         &'a self,
         position: usize,
-        read: impl FnOnce(&'a Value) -> Result<T, String>,
+        read: impl FnOnce(&'a Value) -> Result<T, ValueError>,
     ) -> Outcome<T> {
         read(self.value(position)).map_err(|reason| self.reject(position, reason))
     }
@@ -163,7 +118,7 @@ impl Arguments<'_> {
     fn rest<'a, T>(
         &'a self,
         first: usize,
-        read: impl Fn(&'a Value) -> Result<T, String>,
+        read: impl Fn(&'a Value) -> Result<T, ValueError>,
     ) -> Outcome<Vec<T>> {
         (first..self.len())
             .map(|position| self.get(position, &read))
@@ -202,7 +157,7 @@ impl Arguments<'_> {
 
     /// Accounts for work that the size of the result does not show.
     fn charge(&self, cost: usize) -> Outcome<()> {
-        self.evaluator.charge(self.span, cost)
+        self.budget.charge(self.span, cost)
     }
 
     /// For the many functions from one string to another.
@@ -211,6 +166,6 @@ impl Arguments<'_> {
     }
 }
 
-fn texts(value: &Value) -> Result<Vec<Rc<str>>, String> {
+fn texts(value: &Value) -> Result<Vec<Rc<str>>, ValueError> {
     value.items()?.iter().map(Value::to_text).collect()
 }

@@ -1,164 +1,97 @@
 //! Arithmetic on IP address ranges.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use ipnet::IpNet;
 use num_bigint::BigInt;
 use num_traits::{Signed, ToPrimitive};
 
 use super::{Arguments, Function, MANY};
 use crate::error::Outcome;
-use crate::value::Value;
+use crate::value::{Value, ValueError};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("cidrhost", 2..=2, cidrhost),
-    ("cidrnetmask", 1..=1, cidrnetmask),
+    ("cidrnetmask", 1..=1, |args| {
+        Ok(Value::text(&args.get(0, network)?.netmask().to_string()))
+    }),
     ("cidrsubnet", 3..=3, cidrsubnet),
     ("cidrsubnets", 1..=MANY, cidrsubnets),
 ];
 
-#[derive(Clone, Copy)]
-struct Prefix {
-    first: u128,
-    length: u32,
-    /// 32 or 128.
-    width: u32,
+fn network(value: &Value) -> Result<IpNet, ValueError> {
+    let network = value.to_text()?.parse().ok().as_ref().map(IpNet::trunc);
+    network.ok_or(ValueError::Expected("a prefix such as \"10.0.0.0/16\""))
 }
 
-impl Prefix {
-    fn parse(value: &Value) -> Result<Self, String> {
-        let parse = |text: &str| {
-            let (address, length) = text.split_once('/')?;
-            let (first, width) = match address.parse().ok()? {
-                IpAddr::V4(address) => (address.to_bits().into(), 32),
-                IpAddr::V6(address) => (address.to_bits(), 128),
-            };
-            let length = length.parse().ok().filter(|length| *length <= width)?;
-            let prefix = Self {
-                first,
-                length,
-                width,
-            };
-            Some(Self {
-                first: first & !prefix.host_mask(),
-                ..prefix
-            })
-        };
-        parse(&value.to_text()?)
-            .ok_or_else(|| "expected a prefix such as \"10.0.0.0/16\"".to_owned())
-    }
+fn whole(value: &Value) -> Result<BigInt, ValueError> {
+    let number = value.to_number()?.to_integer().cloned();
+    number.ok_or(ValueError::Expected("a whole number"))
+}
 
-    fn host_mask(self) -> u128 {
-        u128::MAX
-            .checked_shr(128 - (self.width - self.length))
-            .unwrap_or(0)
-    }
-
-    fn last(self) -> u128 {
-        self.first | self.host_mask()
-    }
-
-    fn address(self, bits: u128) -> IpAddr {
-        match u32::try_from(bits) {
-            Ok(bits) if self.width == 32 => Ipv4Addr::from_bits(bits).into(),
-            _ => Ipv6Addr::from_bits(bits).into(),
-        }
-    }
-
-    /// The first subnet with this many more bits.
-    fn extended(self, bits: &Value) -> Result<Self, String> {
-        let room = self.width - self.length;
-        match u32::try_from(bits.to_i64()?) {
-            Ok(bits) if bits <= room => Ok(Self {
-                length: self.length + bits,
-                ..self
-            }),
-            _ => Err(format!("{self} can be extended by at most {room} bits")),
-        }
+/// The length of `network`'s prefix with as many more bits as an argument says.
+fn extended(args: &Arguments<'_>, position: usize, network: IpNet) -> Outcome<u8> {
+    let room = network.max_prefix_len() - network.prefix_len();
+    match u8::try_from(args.integer(position)?) {
+        Ok(bits) if bits <= room => Ok(network.prefix_len() + bits),
+        _ => Err(args.reject(
+            position,
+            format!("{network} can be extended by at most {room} bits"),
+        )),
     }
 }
 
-impl fmt::Display for Prefix {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address(self.first), self.length)
-    }
+/// How many addresses a prefix of this length covers, in `network`'s family.
+fn size(network: IpNet, length: u8) -> BigInt {
+    BigInt::from(1) << (network.max_prefix_len() - length)
 }
 
-fn whole(value: &Value) -> Result<BigInt, String> {
-    value
-        .to_number()?
-        .to_integer()
-        .cloned()
-        .ok_or_else(|| "expected a whole number".to_owned())
+/// The subnet that starts `offset` addresses into `network`, if that is inside it.
+fn subnet_at(network: IpNet, offset: &BigInt, length: u8) -> Option<IpNet> {
+    let first: IpAddr = match network.network() {
+        IpAddr::V4(base) => Ipv4Addr::from(base.to_bits().checked_add(offset.to_u32()?)?).into(),
+        IpAddr::V6(base) => Ipv6Addr::from(base.to_bits().checked_add(offset.to_u128()?)?).into(),
+    };
+    IpNet::new(first, length)
+        .ok()
+        .filter(|subnet| network.contains(subnet))
 }
 
 /// A negative number counts back from the end.
 fn cidrhost(args: &Arguments<'_>) -> Outcome<Value> {
-    let (prefix, number) = (args.get(0, Prefix::parse)?, args.get(1, whole)?);
-    let offset = if number.is_negative() {
-        &number + prefix.host_mask() + 1u8
-    } else {
-        number.clone()
+    let (network, number) = (args.get(0, network)?, args.get(1, whole)?);
+    let offset = match number.is_negative() {
+        true => &number + size(network, network.prefix_len()),
+        false => number.clone(),
     };
-    let offset = offset
-        .to_u128()
-        .filter(|offset| *offset <= prefix.host_mask());
-    let offset =
-        offset.ok_or_else(|| args.reject(1, format!("{prefix} has no host numbered {number}")))?;
-    Ok(Value::text(
-        &prefix.address(prefix.first | offset).to_string(),
-    ))
-}
-
-fn cidrnetmask(args: &Arguments<'_>) -> Outcome<Value> {
-    let prefix = args.get(0, Prefix::parse)?;
-    let everything = Prefix {
-        length: 0,
-        ..prefix
-    }
-    .host_mask();
-    Ok(Value::text(
-        &prefix.address(everything ^ prefix.host_mask()).to_string(),
-    ))
+    let host = subnet_at(network, &offset, network.max_prefix_len())
+        .ok_or_else(|| args.reject(1, format!("{network} has no host numbered {number}")))?;
+    Ok(Value::text(&host.addr().to_string()))
 }
 
 fn cidrsubnet(args: &Arguments<'_>) -> Outcome<Value> {
-    let (prefix, number) = (args.get(0, Prefix::parse)?, args.get(2, whole)?);
-    let subnet = args.get(1, |bits| prefix.extended(bits))?;
-    let offset = (&number << (subnet.width - subnet.length))
-        .to_u128()
-        .filter(|offset| *offset <= prefix.host_mask());
-    let offset = offset.ok_or_else(|| {
-        args.reject(
-            2,
-            format!("{prefix} has no /{} numbered {number}", subnet.length),
-        )
-    })?;
-    Ok(Value::text(
-        &Prefix {
-            first: prefix.first | offset,
-            ..subnet
-        }
-        .to_string(),
-    ))
+    let (network, number) = (args.get(0, network)?, args.get(2, whole)?);
+    let length = extended(args, 1, network)?;
+    let subnet = subnet_at(network, &(&number * size(network, length)), length)
+        .ok_or_else(|| args.reject(2, format!("{network} has no /{length} numbered {number}")))?;
+    Ok(Value::text(&subnet.to_string()))
 }
 
 /// Each subnet is the first of its size after the one before.
 fn cidrsubnets(args: &Arguments<'_>) -> Outcome<Value> {
-    let prefix = args.get(0, Prefix::parse)?;
-    let (mut subnets, mut last_used) = (Vec::new(), None::<u128>);
+    let network = args.get(0, network)?;
+    let (mut subnets, mut used) = (Vec::new(), BigInt::ZERO);
     for position in 1..args.len() {
-        let mut subnet = args.get(position, |bits| prefix.extended(bits))?;
-        if let Some(end) = last_used.map(|last| last | subnet.host_mask()) {
-            if end == prefix.last() {
-                return Err(args.reject(
-                    position,
-                    format!("{prefix} has no room left for a /{}", subnet.length),
-                ));
-            }
-            subnet.first = end + 1;
-        }
-        last_used = Some(subnet.last());
+        let length = extended(args, position, network)?;
+        let size = size(network, length);
+        let aligned = (used + &size - 1u8) / &size * &size;
+        let subnet = subnet_at(network, &aligned, length).ok_or_else(|| {
+            args.reject(
+                position,
+                format!("{network} has no room left for a /{length}"),
+            )
+        })?;
+        used = aligned + size;
         subnets.push(Value::text(&subnet.to_string()));
     }
     Ok(Value::list(subnets))

@@ -7,7 +7,7 @@ use muster_model::time::Span;
 
 use super::{Arguments, Function};
 use crate::error::Outcome;
-use crate::value::Value;
+use crate::value::{Value, ValueError};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     ("formatdate", 2..=2, formatdate),
@@ -15,7 +15,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 /// Keeps the offset that the time was written with.
-fn timestamp(value: &Value) -> Result<ZonedDateTime, String> {
+fn timestamp(value: &Value) -> Result<ZonedDateTime, ValueError> {
     let parse = |text: &str| {
         let offset = Pieces::parse(text).ok()?.to_numeric_offset()?;
         Some(
@@ -24,8 +24,9 @@ fn timestamp(value: &Value) -> Result<ZonedDateTime, String> {
                 .to_zoned_datetime(TimeZone::fixed(offset)),
         )
     };
-    parse(&value.to_text()?)
-        .ok_or_else(|| "expected a time such as \"2025-01-31T12:00:00Z\"".to_owned())
+    parse(&value.to_text()?).ok_or(ValueError::Expected(
+        "a time such as \"2025-01-31T12:00:00Z\"",
+    ))
 }
 
 fn timeadd(args: &Arguments<'_>) -> Outcome<Value> {

@@ -1,111 +1,82 @@
 //! Reading YAML as Nomad does, with YAML 1.1's many words for true and false.
 
-use std::collections::BTreeMap;
+use yaml_rust2::ScanError;
 
-use yaml_rust2::parser::{Event, Parser};
-use yaml_rust2::scanner::TScalarStyle;
+use crate::value::{BASE_WEIGHT, Entries, MAX_DEPTH, MAX_WEIGHT, Number, Value, ValueError};
+use crate::yaml::{Builder, Marker, Problem, Reader, Scalar};
 
-use crate::value::{Entries, MAX_DEPTH, MAX_WEIGHT, Number, Value};
+#[derive(Debug, thiserror::Error)]
+pub(super) enum YamlError {
+    #[error(transparent)]
+    Syntax(ScanError),
+    #[error("the text holds no YAML document")]
+    NoDocument,
+    #[error("the text holds more than one YAML document")]
+    SeveralDocuments,
+    #[error("the document is nested more than {MAX_DEPTH} levels deep")]
+    TooDeep,
+    #[error("the document's aliases expand too far")]
+    TooLarge,
+    #[error("an alias refers to the value that holds it")]
+    AliasInsideItself,
+    #[error("invalid key: {0}")]
+    Key(ValueError),
+    #[error("cannot merge: {0}")]
+    Merge(ValueError),
+}
 
-pub(super) fn decode(text: &str) -> Result<Value, String> {
-    let mut reader = Reader {
-        parser: Parser::new_from_str(text),
-        anchors: BTreeMap::new(),
-        copied: 0,
-    };
-    reader.next()?;
-    if reader.next()? != Event::DocumentStart {
-        return Err("the text holds no YAML document".to_owned());
-    }
-    let value = reader.value(0)?.unwrap_or(Value::Null);
-    reader.next()?;
-    match reader.next()? {
-        Event::StreamEnd => Ok(value),
-        _ => Err("the text holds more than one YAML document".to_owned()),
+pub(super) fn decode(text: &str) -> Result<Value, YamlError> {
+    let mut reader = Reader::new(text, Values);
+    let value = reader.document()?.ok_or(YamlError::NoDocument)?;
+    match reader.document()? {
+        None => Ok(value),
+        Some(_) => Err(YamlError::SeveralDocuments),
     }
 }
 
-struct Reader<'a> {
-    parser: Parser<std::str::Chars<'a>>,
-    anchors: BTreeMap<usize, Value>,
-    /// The weight of all that aliases have stood for.
-    copied: usize,
-}
+struct Values;
 
-impl Reader<'_> {
-    fn next(&mut self) -> Result<Event, String> {
-        self.parser
-            .next_token()
-            .map(|(event, _)| event)
-            .map_err(|error| error.to_string())
+impl Builder for Values {
+    type Node = Value;
+    type Error = YamlError;
+
+    const MAX_DEPTH: usize = MAX_DEPTH;
+    const MAX_VALUES: usize = MAX_WEIGHT / BASE_WEIGHT;
+
+    fn scalar(&self, _: Marker, scalar: Scalar) -> Value {
+        let is_text =
+            (scalar.tag).map_or(!scalar.is_plain, |tag| matches!(&*tag, "str" | "binary"));
+        match is_text {
+            true => Value::text(&scalar.text),
+            false => plain(&scalar.text),
+        }
     }
 
-    /// `None` at the end of a sequence or a mapping.
-    fn value(&mut self, depth: usize) -> Result<Option<Value>, String> {
-        if depth > MAX_DEPTH {
-            return Err(format!(
-                "the document is nested more than {MAX_DEPTH} levels deep"
-            ));
-        }
-        let (value, anchor) = match self.next()? {
-            Event::Alias(anchor) => return self.alias(anchor).map(Some),
-            Event::Scalar(text, style, anchor, tag) => {
-                let is_text = tag.map_or(style != TScalarStyle::Plain, |tag| {
-                    matches!(&*tag.suffix, "str" | "binary")
-                });
-                (
-                    if is_text {
-                        Value::text(&text)
-                    } else {
-                        plain(&text)
-                    },
-                    anchor,
-                )
-            }
-            Event::SequenceStart(anchor, _) => {
-                let items = std::iter::from_fn(|| self.value(depth + 1).transpose());
-                (Value::tuple(items.collect::<Result<_, _>>()?), anchor)
-            }
-            Event::MappingStart(anchor, _) => (Value::object(self.mapping(depth + 1)?), anchor),
-            _ => return Ok(None),
-        };
-        if anchor != 0 {
-            self.anchors.insert(anchor, value.clone());
-        }
-        Ok(Some(value))
+    fn list(&self, _: Marker, items: Vec<Value>) -> Value {
+        Value::tuple(items)
     }
 
-    fn alias(&mut self, anchor: usize) -> Result<Value, String> {
-        let value = self
-            .anchors
-            .get(&anchor)
-            .ok_or("an alias refers to the value that holds it")?;
-        self.copied += value.weight();
-        if self.copied > MAX_WEIGHT || value.depth() > MAX_DEPTH {
-            return Err("the document's aliases expand too far".to_owned());
-        }
-        Ok(value.clone())
-    }
-
-    fn mapping(&mut self, depth: usize) -> Result<Entries, String> {
+    /// Of a key that is repeated or merged in, the last value counts.
+    fn mapping(&self, _: Marker, written: &[[Value; 2]]) -> Result<Value, YamlError> {
         let mut entries = Entries::new();
-        while let Some(key) = self.value(depth)? {
-            let key = key
-                .to_text()
-                .map_err(|reason| format!("invalid key: {reason}"))?;
-            let value = self.value(depth)?.unwrap_or(Value::Null);
+        for [key, value] in written {
+            let key = key.to_text().map_err(YamlError::Key)?;
             if &*key == "<<" {
-                entries.extend(
-                    value
-                        .entries()
-                        .map_err(|reason| format!("cannot merge: {reason}"))?
-                        .clone(),
-                );
+                entries.extend(value.entries().map_err(YamlError::Merge)?.clone());
             } else {
-                entries.insert(key, value);
+                entries.insert(key, value.clone());
             }
         }
-        Ok(entries)
+        Ok(Value::object(entries))
+    }
+
+    fn error(&self, problem: Problem) -> YamlError {
+        match problem {
+            Problem::Syntax(error) => YamlError::Syntax(error),
+            Problem::TooDeep(_) => YamlError::TooDeep,
+            Problem::TooLarge(_) => YamlError::TooLarge,
+            Problem::AliasInsideItself(_) => YamlError::AliasInsideItself,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::{labels, refuse_blocks, shorthand};
 use crate::error::{Fault, Outcome};
 use crate::eval::{Evaluator, Scope};
 use crate::syntax::{Attribute, Block, Body, Kind, Name};
-use crate::value::Value;
+use crate::value::{Value, ValueError};
 
 pub(super) type Object = serde_json::Map<String, Json>;
 
@@ -82,7 +82,7 @@ fn decode_block(
         let json = evaluator.evaluate_as(value, block.scope, |value| match value {
             Value::Null => Ok(Json::Null),
             _ => convert(&field.shape, value)
-                .map_err(|reason| format!("invalid {}: {reason}", name.text)),
+                .map_err(|reason| ValueError::InSetting(name.text.clone(), reason.into())),
         })?;
         if !json.is_null() {
             object.insert(field.json.into(), json);
@@ -224,21 +224,23 @@ fn free_form(evaluator: &Evaluator<'_>, body: &Body, scope: &Scope<'_>) -> Outco
     Ok(object)
 }
 
-fn convert(shape: &Shape, value: &Value) -> Result<Json, String> {
+fn convert(shape: &Shape, value: &Value) -> Result<Json, ValueError> {
     Ok(match (shape, value) {
         (Shape::Text, _) => (*value.to_text()?).into(),
         (Shape::Bool, _) => value.to_bool()?.into(),
         (Shape::Float, _) => value.to_number()?.to_f64().into(),
         (Shape::Integer { min, max }, _) => match value.to_i64()? {
             number if (*min..=*max).contains(&number.into()) => number.into(),
-            number => return Err(format!("{number} is not between {min} and {max}")),
+            number => {
+                return Err(ValueError::OutOfRange {
+                    number,
+                    min: *min,
+                    max: *max,
+                });
+            }
         },
         (Shape::Span, Value::Number(_)) => value.to_i64()?.into(),
-        (Shape::Span, Value::Text(text)) => text
-            .parse::<time::Span>()
-            .map_err(|error| error.to_string())?
-            .0
-            .into(),
+        (Shape::Span, Value::Text(text)) => text.parse::<time::Span>()?.0.into(),
         (Shape::Span, _) => return Err(value.is_not("a duration such as \"30s\"")),
         (Shape::List(element), _) => value
             .items()?
@@ -249,7 +251,7 @@ fn convert(shape: &Shape, value: &Value) -> Result<Json, String> {
             let entries = value.entries()?.iter();
             entries
                 .map(|(key, value)| Ok((&**key, convert(element, value)?)))
-                .collect::<Result<_, String>>()?
+                .collect::<Result<_, ValueError>>()?
         }
         (Shape::Any | Shape::Bytes | Shape::Block(_), _) => value.to_json(),
     })

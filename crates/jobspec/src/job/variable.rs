@@ -6,7 +6,7 @@ use super::{Options, allow_only, blocks_of, labels, only_attributes, refuse_bloc
 use crate::error::{Outcome, Span};
 use crate::eval::{Evaluator, Scope};
 use crate::syntax::{self, Block, Body, Expression, Name, is_identifier};
-use crate::value::{Entries, Type, Value};
+use crate::value::{Entries, Type, Value, ValueError};
 use crate::{Error, Source, config};
 
 pub(super) type Declarations<'a> = BTreeMap<&'a str, Declaration<'a>>;
@@ -82,10 +82,10 @@ impl Declaration<'_> {
             .map_err(|message| Error::new(format!("{origin}: {message}")))
     }
 
-    fn convert(&self, name: &str, value: &Value) -> Result<Value, String> {
+    fn convert(&self, name: &str, value: &Value) -> Result<Value, ValueError> {
         self.kind
             .convert(value)
-            .map_err(|reason| format!("invalid value for variable {name:?}: {reason}"))
+            .map_err(|reason| ValueError::InVariable(name.into(), reason.into()))
     }
 }
 
@@ -107,7 +107,7 @@ fn declaration<'a>(
         .transpose()?;
     let mut declaration = Declaration::untyped(name.span, default);
     if let Some(kind) = body.attribute("type") {
-        declaration.kind = Type::from_expression(kind, false)?;
+        declaration.kind = kind.to_type(false)?;
     }
     if let Some((written, default)) = written.zip(declaration.default.take()) {
         let default = declaration
@@ -216,11 +216,11 @@ fn read_file(
     values: &mut Entries,
 ) -> Result<(), Error> {
     for (Name { text: name, span }, value) in assignments(file)? {
-        let place = |message| file.error(span.range(), message);
+        let place = |message: String| file.error(span.range(), message);
         if let Some(declaration) = declarations.get(name.as_str()) {
             values.insert(
                 name.as_str().into(),
-                declaration.convert(&name, &value).map_err(place)?,
+                (declaration.convert(&name, &value)).map_err(|error| place(error.to_string()))?,
             );
         } else if strict {
             return Err(undeclared(&name, declarations, place));
@@ -239,7 +239,7 @@ fn assignments(file: &Source) -> Result<Vec<(Name, Value)>, Error> {
                               node,
                           }| {
             let value = Value::from_json(&node.to_json())
-                .map_err(|reason| file.error(node.span, reason))?;
+                .map_err(|reason| file.error(node.span, reason.to_string()))?;
             Ok((
                 Name {
                     text: key,

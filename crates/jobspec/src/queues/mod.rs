@@ -1,11 +1,11 @@
 //! YuniKorn's `queues.yaml`, with muster's additions.
 
+mod document;
 mod properties;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod values;
-mod yaml;
 
 use std::collections::BTreeSet;
 
@@ -15,9 +15,9 @@ use muster_model::queue::{
 use muster_model::resources::Resource;
 use muster_model::scheduler_config::Algorithm;
 
+use self::document::{Node, Result};
 use self::tree::Tree;
 use self::values::{flag, word};
-use self::yaml::{Node, Result};
 use crate::{Error, MAX_SOURCE_BYTES, Source};
 
 const MAX_PARTITIONS: usize = 64;
@@ -30,7 +30,7 @@ pub fn parse_queues(source: &Source) -> std::result::Result<(QueueConfig, Vec<St
         let (name, limit) = (source.name(), MAX_SOURCE_BYTES >> 20);
         return Err(Error::new(format!("{name} is larger than {limit} MiB")));
     }
-    let document = yaml::parse(source)?;
+    let document = document::parse(source)?;
     let [partitions, settings, _] =
         document.fields("the file", ["partitions", "scheduler", "checksum"])?;
     let nodes = partitions.map_or(&[][..], Node::items);
@@ -163,15 +163,21 @@ impl Reader {
     }
 
     fn pools(&self, node: Option<&Node<'_>>) -> Result<BTreeSet<String>> {
-        let read = |name: &str| match self.partitions.iter().find(|it| it.pools.contains(name)) {
-            Some(other) => Err(format!(
-                "pool {name:?} is in partition {:?} too",
-                other.name
-            )),
-            None => Ok(name.to_owned()),
+        let read = |item: &Node<'_>| {
+            let name = item.text()?;
+            match self
+                .partitions
+                .iter()
+                .find(|other| other.pools.contains(name))
+            {
+                Some(other) => Err(item.error(format!(
+                    "pool {name:?} is in partition {:?} too",
+                    other.name
+                ))),
+                None => Ok(name.to_owned()),
+            }
         };
-        let items = node.map_or(&[][..], Node::items).iter();
-        items.map(|item| item.read(read)).collect()
+        node.map_or(&[][..], Node::items).iter().map(read).collect()
     }
 
     fn warn(&mut self, node: &Node<'_>, message: &str) {

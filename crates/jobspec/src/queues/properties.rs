@@ -4,8 +4,8 @@ use muster_model::queue::{Backfill, Fence, Ordering, Properties, Reclaim, Settin
 use muster_model::suggest::did_you_mean;
 use muster_model::time::Span;
 
+use super::document::{Node, Result};
 use super::values::{number, span, word};
-use super::yaml::{Node, Result};
 
 const KNOWN: [&str; 12] = [
     "application.sort.policy",
@@ -81,11 +81,10 @@ pub(super) fn properties(
 }
 
 fn percent(node: &Node<'_>) -> Result<u8> {
-    node.read(|text| {
-        let number = text.trim().trim_end_matches('%').parse().ok();
-        (number.filter(|it| *it <= 100))
-            .ok_or_else(|| format!("{text:?} is not a percentage from 0 to 100"))
-    })
+    let text = node.text()?;
+    let number = text.trim().trim_end_matches('%').parse().ok();
+    (number.filter(|percent| *percent <= 100))
+        .ok_or_else(|| node.error(format!("{text:?} is not a percentage from 0 to 100")))
 }
 
 pub(super) fn settings(node: &Node<'_>) -> Result<Settings> {

@@ -94,7 +94,7 @@ fn rules_give_the_first_leaf_that_the_submitter_may_use() {
         match config.partitions[0].place(&job, &submitter) {
             Ok(placed) => assert_eq!(placed.queue.as_str(), expected),
             Err(why) => assert!(
-                why.contains(expected) && !expected.starts_with("root"),
+                why.to_string().contains(expected) && !expected.starts_with("root"),
                 "{why}"
             ),
         }

@@ -7,9 +7,9 @@ use muster_model::queue::{
 };
 use muster_model::resources::Resource;
 
+use super::document::{Node, Result};
 use super::properties::properties;
 use super::values::{application_limit, by_resource, flag, number, quota};
-use super::yaml::{Node, Result};
 
 const MAX_QUEUES: usize = 20_000;
 const MAX_RESOURCES: usize = 64;

@@ -6,23 +6,27 @@ use muster_model::queue::{Quota, quantity};
 use muster_model::resources::Resource;
 use muster_model::time::Span;
 
-use super::yaml::{Node, Result};
+use super::document::{Node, Result};
 
 pub(super) fn flag(node: &Node<'_>) -> Result<bool> {
-    node.read(|text| match &*text.to_ascii_lowercase() {
+    let text = node.text()?;
+    match &*text.to_ascii_lowercase() {
         "true" | "yes" | "on" => Ok(true),
         "false" | "no" | "off" => Ok(false),
-        _ => Err(format!("{text:?} is neither true nor false")),
-    })
+        _ => Err(node.error(format!("{text:?} is neither true nor false"))),
+    }
 }
 
 pub(super) fn number<T: TryFrom<i64>>(node: &Node<'_>, range: RangeInclusive<i64>) -> Result<T> {
-    node.read(|text| {
-        let number = text.trim().parse().ok().filter(|it| range.contains(it));
-        number.and_then(|it: i64| it.try_into().ok()).ok_or(format!(
-            "{text:?} is not a whole number from {} to {}",
-            range.start(),
-            range.end()
+    let (text, least, most) = (node.text()?, range.start(), range.end());
+    let number = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|number| range.contains(number));
+    (number.and_then(|number: i64| number.try_into().ok())).ok_or_else(|| {
+        node.error(format!(
+            "{text:?} is not a whole number from {least} to {most}"
         ))
     })
 }
@@ -34,21 +38,19 @@ pub(super) fn application_limit(node: Option<&Node<'_>>) -> Result<Option<u32>> 
 }
 
 pub(super) fn span(node: &Node<'_>, least: Span) -> Result<Span> {
-    node.read(|text| match text.trim().parse::<Span>() {
-        Ok(span) if span >= least => Ok(span),
-        Ok(_) => Err(format!("{text:?} is less than {least}")),
-        Err(error) => Err(error.to_string()),
-    })
+    let span = node.read(|text| text.trim().parse::<Span>())?;
+    if span < least {
+        return Err(node.error(format!("{:?} is less than {least}", node.text()?)));
+    }
+    Ok(span)
 }
 
 pub(super) fn word<T: Copy>(node: &Node<'_>, choices: &[(&str, T)]) -> Result<T> {
-    node.read(|text| {
-        let mut choices = choices.iter();
-        let names: Vec<_> = choices.clone().map(|(name, _)| *name).collect();
-        let chosen = choices.find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-        (chosen.map(|(_, value)| *value))
-            .ok_or_else(|| format!("{text:?} is not one of {}", names.join(", ")))
-    })
+    let text = node.text()?;
+    let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
+    let chosen = (choices.iter()).find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+    (chosen.map(|(_, value)| *value))
+        .ok_or_else(|| node.error(format!("{text:?} is not one of {}", names.join(", "))))
 }
 
 /// A value for each of some resources.

@@ -7,6 +7,7 @@ mod cursor;
 mod expression;
 mod structure;
 mod template;
+mod types;
 
 pub(crate) use cursor::{Cursor, is_identifier};
 pub(crate) use structure::{parse_body, parse_expression};

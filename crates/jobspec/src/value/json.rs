@@ -2,15 +2,15 @@
 
 use serde_json::Value as Json;
 
-use super::{Number, Value};
+use super::{Number, Value, ValueError};
 
 impl Value {
-    pub(crate) fn from_json(json: &Json) -> Result<Self, String> {
+    pub(crate) fn from_json(json: &Json) -> Result<Self, ValueError> {
         Ok(match json {
             Json::Null => Self::Null,
             Json::Bool(value) => Self::Bool(*value),
             Json::Number(number) => {
-                Self::Number(Number::parse(&number.to_string()).ok_or("a number is out of range")?)
+                Self::Number(Number::parse(&number.to_string()).ok_or(ValueError::Unrepresentable)?)
             }
             Json::String(text) => Self::text(text),
             Json::Array(items) => Self::tuple(
@@ -23,7 +23,7 @@ impl Value {
                 entries
                     .iter()
                     .map(|(key, value)| Ok((key.as_str().into(), Self::from_json(value)?)))
-                    .collect::<Result<_, String>>()?,
+                    .collect::<Result<_, ValueError>>()?,
             ),
         })
     }

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use super::{Entries, Value};
-use crate::error::Outcome;
-use crate::syntax::{Expression, Kind};
+use super::{Entries, Value, ValueError};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Type {
@@ -21,50 +19,6 @@ pub(crate) enum Type {
 }
 
 impl Type {
-    /// Reads a type such as `list(string)`.
-    pub(crate) fn from_expression(expression: &Expression, allows_any: bool) -> Outcome<Self> {
-        let inner = |expression| Self::from_expression(expression, allows_any);
-        let invalid = || {
-            expression.span.fault("this is not a type").help(
-                "types are written without quotes: string, number, bool, list(T), set(T), map(T), \
-                 tuple([T, ...]) or object({ name = T, ... })",
-            )
-        };
-        let call = match &expression.kind {
-            Kind::Name(name) => {
-                return match name.as_str() {
-                    "string" => Ok(Self::Text),
-                    "number" => Ok(Self::Number),
-                    "bool" => Ok(Self::Bool),
-                    "any" if allows_any => Ok(Self::Any),
-                    _ => Err(invalid()),
-                };
-            }
-            Kind::Call(call) if call.arguments.len() == 1 => call,
-            _ => return Err(invalid()),
-        };
-        let argument = &call.arguments[0];
-        match (call.name.text.as_str(), &argument.kind) {
-            ("list", _) => Ok(Self::List(Box::new(inner(argument)?))),
-            ("set", _) => Ok(Self::Set(Box::new(inner(argument)?))),
-            ("map", _) => Ok(Self::Map(Box::new(inner(argument)?))),
-            ("tuple", Kind::Tuple(items)) => items
-                .iter()
-                .map(inner)
-                .collect::<Outcome<_>>()
-                .map(Self::Tuple),
-            ("object", Kind::Object(entries)) => entries
-                .iter()
-                .map(|(key, value)| match &key.kind {
-                    Kind::Literal(Value::Text(name)) => Ok((name.clone(), inner(value)?)),
-                    _ => Err(invalid()),
-                })
-                .collect::<Outcome<_>>()
-                .map(Self::Object),
-            _ => Err(invalid()),
-        }
-    }
-
     pub(crate) fn of(value: &Value) -> Self {
         let element = |first: Option<&Value>| Box::new(first.map_or(Self::Any, Self::of));
         let is_known = |value: &&Value| **value != Value::Null;
@@ -87,10 +41,11 @@ impl Type {
     }
 
     /// The one type that all these values can be converted to.
-    pub(crate) fn common<'a>(values: impl IntoIterator<Item = &'a Value>) -> Result<Self, String> {
+    pub(crate) fn common<'a>(
+        values: impl IntoIterator<Item = &'a Value>,
+    ) -> Result<Self, ValueError> {
         let types: Vec<_> = values.into_iter().map(Self::of).collect();
-        Self::unify(types.iter().collect())
-            .ok_or_else(|| "the values must all be of one type".to_owned())
+        Self::unify(types.iter().collect()).ok_or(ValueError::MixedTypes)
     }
 
     pub(crate) fn is_primitive(&self) -> bool {
@@ -153,7 +108,7 @@ impl Type {
         Some(collection(Box::new(Self::unify(parts.concat())?)))
     }
 
-    pub(crate) fn convert(&self, value: &Value) -> Result<Value, String> {
+    pub(crate) fn convert(&self, value: &Value) -> Result<Value, ValueError> {
         Ok(match self {
             _ if *value == Value::Null => Value::Null,
             Self::Any => value.clone(),
@@ -177,11 +132,10 @@ impl Type {
             Self::Tuple(types) => {
                 let items = value.items()?;
                 if items.len() != types.len() {
-                    return Err(format!(
-                        "expected {} elements, found {}",
-                        types.len(),
-                        items.len()
-                    ));
+                    return Err(ValueError::WrongLength {
+                        wanted: types.len(),
+                        found: items.len(),
+                    });
                 }
                 Value::tuple(
                     types
@@ -196,19 +150,24 @@ impl Type {
                 let convert = |(key, kind): (&Rc<str>, &Self)| {
                     let value = entries
                         .get(key)
-                        .ok_or_else(|| format!("attribute {key:?} is required"))?;
+                        .ok_or_else(|| ValueError::MissingAttribute(key.clone()))?;
                     let value = kind
                         .convert(value)
-                        .map_err(|reason| format!("attribute {key:?}: {reason}"))?;
+                        .map_err(|reason| ValueError::InAttribute(key.clone(), reason.into()))?;
                     Ok((key.clone(), value))
                 };
-                Value::object(types.iter().map(convert).collect::<Result<_, String>>()?)
+                Value::object(
+                    types
+                        .iter()
+                        .map(convert)
+                        .collect::<Result<_, ValueError>>()?,
+                )
             }
         })
     }
 
     /// Converts the elements of a collection, which end up of one type even if this is `any`.
-    pub(crate) fn convert_all(&self, items: &[Value]) -> Result<Vec<Value>, String> {
+    pub(crate) fn convert_all(&self, items: &[Value]) -> Result<Vec<Value>, ValueError> {
         let common = (*self == Self::Any)
             .then(|| Self::common(items))
             .transpose()?;

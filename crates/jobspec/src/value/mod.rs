@@ -1,5 +1,6 @@
 //! What expressions evaluate to.
 
+mod error;
 mod json;
 mod kind;
 mod number;
@@ -10,6 +11,7 @@ use std::rc::Rc;
 
 use unicode_normalization::UnicodeNormalization;
 
+pub(crate) use error::ValueError;
 pub(crate) use json::quote;
 pub(crate) use kind::Type;
 pub(crate) use number::Number;
@@ -156,11 +158,12 @@ impl Value {
         }
     }
 
-    pub(crate) fn is_not(&self, wanted: &str) -> String {
-        format!("expected {wanted}, found {}", self.description())
+    pub(crate) fn is_not(&self, wanted: &'static str) -> ValueError {
+        let found = self.description();
+        ValueError::WrongType { wanted, found }
     }
 
-    pub(crate) fn to_text(&self) -> Result<Rc<str>, String> {
+    pub(crate) fn to_text(&self) -> Result<Rc<str>, ValueError> {
         match self {
             Self::Text(text) => Ok(text.clone()),
             Self::Number(number) => Ok(number.to_string().into()),
@@ -169,45 +172,42 @@ impl Value {
         }
     }
 
-    pub(crate) fn to_number(&self) -> Result<Number, String> {
+    pub(crate) fn to_number(&self) -> Result<Number, ValueError> {
         match self {
             Self::Number(number) => Ok(number.clone()),
-            Self::Text(text) => Number::parse(text).ok_or_else(|| not_yet_known(text, "a number")),
+            Self::Text(text) => Number::parse(text).ok_or_else(|| wrong_text(text, "a number")),
             _ => Err(self.is_not("a number")),
         }
     }
 
-    pub(crate) fn to_i64(&self) -> Result<i64, String> {
+    pub(crate) fn to_i64(&self) -> Result<i64, ValueError> {
         let number = self.to_number()?;
-        number.to_i64().ok_or_else(|| {
-            format!(
-                "expected a whole number of 64 bits, found {}",
-                number.to_f64()
-            )
-        })
+        number
+            .to_i64()
+            .ok_or_else(|| ValueError::NotAnInteger(number.to_f64()))
     }
 
-    pub(crate) fn to_bool(&self) -> Result<bool, String> {
+    pub(crate) fn to_bool(&self) -> Result<bool, ValueError> {
         match self {
             Self::Bool(value) => Ok(*value),
             Self::Text(text) => match &**text {
                 "true" | "1" => Ok(true),
                 "false" | "0" => Ok(false),
-                _ => Err(not_yet_known(text, "true or false")),
+                _ => Err(wrong_text(text, "true or false")),
             },
             _ => Err(self.is_not("true or false")),
         }
     }
 
     /// The elements of a tuple, a list or a set.
-    pub(crate) fn items(&self) -> Result<&[Self], String> {
+    pub(crate) fn items(&self) -> Result<&[Self], ValueError> {
         match self {
             Self::Tuple(items) | Self::List(items) | Self::Set(items) => Ok(items),
             _ => Err(self.is_not("a list")),
         }
     }
 
-    pub(crate) fn entries(&self) -> Result<&Entries, String> {
+    pub(crate) fn entries(&self) -> Result<&Entries, ValueError> {
         match self {
             Self::Object(entries) | Self::Map(entries) => Ok(entries),
             _ => Err(self.is_not("a map")),
@@ -215,7 +215,7 @@ impl Value {
     }
 
     /// The keys and values that a loop visits. A set's keys are its elements.
-    pub(crate) fn pairs(&self) -> Result<Vec<(Self, Self)>, String> {
+    pub(crate) fn pairs(&self) -> Result<Vec<(Self, Self)>, ValueError> {
         Ok(match self {
             Self::Tuple(items) | Self::List(items) => {
                 (0..).map(Self::count).zip(items.iter().cloned()).collect()
@@ -232,33 +232,32 @@ impl Value {
         })
     }
 
-    pub(crate) fn index(&self, key: &Self) -> Result<Self, String> {
+    pub(crate) fn index(&self, key: &Self) -> Result<Self, ValueError> {
         match self {
             Self::Tuple(items) | Self::List(items) => {
                 let index = key.to_i64()?;
                 let item = usize::try_from(index)
                     .ok()
                     .and_then(|index| items.get(index));
-                item.cloned()
-                    .ok_or_else(|| format!("index {index} is outside a list of {}", items.len()))
+                item.cloned().ok_or(ValueError::NoSuchIndex {
+                    index,
+                    length: items.len(),
+                })
             }
             Self::Object(entries) | Self::Map(entries) => {
                 let key = key.to_text()?;
-                entries
-                    .get(&key)
-                    .cloned()
-                    .ok_or_else(|| format!("there is no key {key:?}"))
+                entries.get(&key).cloned().ok_or(ValueError::NoSuchKey(key))
             }
-            _ => Err(format!("{} cannot be indexed", self.description())),
+            _ => Err(ValueError::NotIndexable(self.description())),
         }
     }
 }
 
-/// The text itself is not quoted, unless it is a run-time variable: it may be a secret.
-fn not_yet_known(text: &str, wanted: &str) -> String {
+fn wrong_text(text: &Rc<str>, wanted: &'static str) -> ValueError {
     if text.starts_with("${") && text.ends_with('}') {
-        format!("expected {wanted}, found {text}, which is not defined here and so stays text")
+        let reference = text.clone();
+        ValueError::NotYetKnown { wanted, reference }
     } else {
-        format!("expected {wanted}, found a string that is not one")
+        ValueError::WrongText { wanted }
     }
 }

@@ -6,7 +6,6 @@ mod rules;
 use serde::{Deserialize, Serialize};
 
 pub use self::action::{Action, Capability, Level, PoolAction, VariableAction, VolumeAction};
-pub(crate) use self::rules::starred_bytes;
 pub use self::rules::{Grant, Rules, held, variable_name};
 use crate::Index;
 use crate::id::{AccessorId, RoleId};

@@ -8,10 +8,9 @@ use crate::gang::Roster;
 use crate::guest::Guest;
 use crate::id::{DeploymentId, EvalId, JobKey};
 use crate::is_default;
-use crate::job::{Job, TaskGroup};
+use crate::job::{Job, TaskGroup, work_digest};
 use crate::metrics::Metrics;
 use crate::queue::{Membership, Quota};
-use crate::recovery::work_digest;
 use crate::resources::Resources;
 use crate::rules::{Profile, Shared};
 

@@ -14,16 +14,32 @@ const DOCKER: &str = "
     runtime security_opt shm_size storage_opt sysctl tty ulimit userns_mode uts_mode volume_driver
     volumes work_dir";
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum DriverKeyError {
+    #[error("there is no driver {0:?}, only docker, exec and raw_exec")]
+    UnknownDriver(String),
+    #[error("config.{key}: {driver} has no such setting{}", hint.as_ref().map(|hint| format!("; {hint}")).unwrap_or_default())]
+    UnknownKey {
+        driver: String,
+        key: String,
+        hint: Option<String>,
+    },
+}
+
+impl From<DriverKeyError> for String {
+    fn from(error: DriverKeyError) -> Self {
+        error.to_string()
+    }
+}
+
 /// Why no node of muster's could run this `config`, as far as its keys show.
-pub fn check_driver_keys(driver: &str, config: &Config) -> Result<(), String> {
+pub fn check_driver_keys(driver: &str, config: &Config) -> Result<(), DriverKeyError> {
     let keys = match driver {
         "docker" => DOCKER,
         "exec" => EXEC,
         "raw_exec" => RAW_EXEC,
         _ => {
-            return Err(format!(
-                "there is no driver {driver:?}, only docker, exec and raw_exec"
-            ));
+            return Err(DriverKeyError::UnknownDriver(driver.into()));
         }
     };
     let keys = || keys.split_whitespace();
@@ -31,9 +47,9 @@ pub fn check_driver_keys(driver: &str, config: &Config) -> Result<(), String> {
     let Some((key, _)) = given.find(|(key, _)| !keys().any(|known| known == *key)) else {
         return Ok(());
     };
-    let hint = did_you_mean(key, keys()).map(|hint| format!("; {hint}"));
-    Err(format!(
-        "config.{key}: {driver} has no such setting{}",
-        hint.unwrap_or_default()
-    ))
+    Err(DriverKeyError::UnknownKey {
+        driver: driver.into(),
+        key: key.clone(),
+        hint: did_you_mean(key, keys()),
+    })
 }

@@ -9,6 +9,7 @@ mod canonical;
 mod change;
 mod child;
 mod connect;
+mod digest;
 mod driver;
 mod group;
 mod network;
@@ -17,6 +18,7 @@ pub mod packed;
 mod periodic;
 mod policy;
 mod queueing;
+pub(crate) mod reference;
 mod resources;
 mod root;
 mod rule;
@@ -32,21 +34,23 @@ mod wire;
 pub use batch_system::{Hpc, Overflow};
 pub use child::{Dispatch, DispatchError, MAX_PAYLOAD_BYTES};
 pub use connect::*;
-pub use driver::check_driver_keys;
+pub use digest::work_digest;
+pub use driver::{DriverKeyError, check_driver_keys};
 pub use group::*;
 pub use network::*;
 pub use policy::*;
-pub use queueing::WHOLE_DEVICE;
 pub use resources::*;
 pub use root::*;
 pub use rule::*;
 pub use service::*;
 pub use task::*;
-pub use template_syntax::{TemplateTrees, foreign_system};
+pub use template_syntax::{TemplateError, TemplateTrees, foreign_system};
 pub use validate::{Limits, Problem, Report};
 pub use wire::{Payload, skipping_unknown_keys};
 
 use std::collections::BTreeMap;
+
+pub use crate::resources::WHOLE_DEVICE;
 
 /// `meta`, `env` and the like.
 pub type TextMap = BTreeMap<String, String>;

@@ -76,24 +76,32 @@ fn next_launch(cron: &Cron, zone: &TimeZone, after: jiff::Timestamp) -> Option<j
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum InvalidCron {
+    #[error("it needs 5 to 7 fields, or a name such as @daily")]
+    FieldCount,
+    #[error("{item:?} is not valid in the {field} field")]
+    Item { item: String, field: &'static str },
+    #[error(transparent)]
+    Rejected(#[from] croner::errors::CronError),
+}
+
 /// Five fields run from minute to weekday. A sixth is the year, and a seventh puts seconds first.
-pub(super) fn parse_cron(text: &str) -> Result<Cron, String> {
+pub(super) fn parse_cron(text: &str) -> Result<Cron, InvalidCron> {
     let alias = ALIASES.iter().find(|(alias, _)| *alias == text.trim());
     let text = alias.map_or(text, |(_, fields)| fields).to_uppercase();
     let mut fields: Vec<_> = text.split_whitespace().map(str::to_owned).collect();
     match fields.len() {
         5 | 6 => fields.insert(0, "0".into()),
         7 => {}
-        _ => return Err("it needs 5 to 7 fields, or a name such as @daily".into()),
+        _ => return Err(InvalidCron::FieldCount),
     }
     fields.resize(7, "*".into());
     for (field, range) in fields.iter_mut().zip(&FIELDS) {
         let items: Result<Vec<_>, _> = field.split(',').map(|item| range.spell_out(item)).collect();
         *field = items?.join(",");
     }
-    CronParser::new()
-        .parse(&fields.join(" "))
-        .map_err(|error| error.to_string())
+    Ok(CronParser::new().parse(&fields.join(" "))?)
 }
 
 struct FieldRange {
@@ -134,7 +142,7 @@ impl FieldRange {
     }
 
     /// Turns names, ranges and steps into lists of numbers, on which all dialects agree.
-    fn spell_out(&self, item: &str) -> Result<String, String> {
+    fn spell_out(&self, item: &str) -> Result<String, InvalidCron> {
         let plain = match (self.name, item) {
             (_, "*" | "?") => Some("*".to_owned()),
             ("day", _) if item.ends_with(['L', 'W']) => Some(item.to_owned()),
@@ -146,7 +154,10 @@ impl FieldRange {
             }
             _ => self.numbers(item).map(|numbers| numbers.join(",")),
         };
-        plain.ok_or_else(|| format!("{item:?} is not valid in the {} field", self.name))
+        plain.ok_or_else(|| InvalidCron::Item {
+            item: item.into(),
+            field: self.name,
+        })
     }
 
     fn numbers(&self, item: &str) -> Option<Vec<String>> {

@@ -4,13 +4,11 @@
 use std::collections::BTreeSet;
 
 use super::{DeviceRequest, Job};
+use crate::resources::{GPU_KIND, WHOLE_DEVICE};
 
 pub(super) const QUEUE_KEY: &str = "muster_queue";
 pub(super) const AFTER_KEY: &str = "muster_after";
 pub(super) const GANG_KEY: &str = "muster_gang";
-
-/// A whole device, in the thousandths that shares of one are counted in.
-pub const WHOLE_DEVICE: u16 = 1000;
 
 impl Job {
     /// As written. The placement rules decide where the job goes.
@@ -56,6 +54,6 @@ impl DeviceRequest {
 
     pub fn is_for_gpus(&self) -> bool {
         let mut parts = self.name.split('/');
-        parts.clone().nth(1).or(parts.next()) == Some(crate::resources::GPU_KIND)
+        parts.clone().nth(1).or(parts.next()) == Some(GPU_KIND)
     }
 }

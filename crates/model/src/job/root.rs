@@ -177,7 +177,7 @@ impl Job {
 
 /// Whether a datacenter's name fits a pattern in which `*` stands for any text.
 pub fn matches_glob(pattern: &str, text: &str) -> bool {
-    crate::acl::starred_bytes(pattern, text).is_some()
+    crate::glob::starred_bytes(pattern, text).is_some()
 }
 
 impl Parameterized {

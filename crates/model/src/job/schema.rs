@@ -127,11 +127,8 @@ macro_rules! choices {
         $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)+
     })+) => {$(
         $crate::word::words! {
+            #[derive(strum::VariantNames)]
             $(#[$meta])* pub enum $name { $($(#[$variant_meta])* $variant = $word,)+ }
-        }
-
-        impl $name {
-            pub const WORDS: &[&str] = &[$($word),+];
         }
 
         impl $crate::job::schema::Plain<'_, $name> for Option<String> {

@@ -51,12 +51,36 @@ pub fn foreign_system(function: &str) -> Option<&'static str> {
     systems.find_map(|(system, names)| names.contains(&function).then_some(*system))
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum TemplateError {
+    #[error("a template that has actions may take {MAX_BYTES_WITH_ACTIONS} bytes")]
+    TooLarge,
+    #[error("a template may have {MAX_ELSE_IFS} `else if` and `else with` actions")]
+    TooManyElseIfs,
+    #[error("a template may have {MAX_BLOCKS} `block` actions; use `define` and `template`")]
+    TooManyBlocks,
+    #[error("an {left}end{right} is missing, or an end or else has no beginning")]
+    Unbalanced { left: String, right: String },
+    #[error(transparent)]
+    Syntax(#[from] gotmpl::TemplateError),
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
+    #[error("the parser panicked")]
+    ParserPanicked,
+}
+
+impl From<TemplateError> for String {
+    fn from(error: TemplateError) -> Self {
+        error.to_string()
+    }
+}
+
 /// The text itself under the empty name, then each `define`.
 pub struct TemplateTrees(pub Vec<(String, ListNode)>);
 
 impl Template {
     /// `text` is the block's `data`, or what its `source` holds.
-    pub fn parse(&self, text: &str) -> Result<TemplateTrees, String> {
+    pub fn parse(&self, text: &str) -> Result<TemplateTrees, TemplateError> {
         let left = Some(self.left_delimiter())
             .filter(|it| !it.is_empty())
             .unwrap_or("{{");
@@ -70,21 +94,20 @@ impl Template {
             let parsing = thread::Builder::new()
                 .stack_size(STACK_BYTES)
                 .spawn_scoped(scope, parse);
-            let parsed = parsing
-                .map_err(|error| format!("cannot start a thread: {error}"))?
-                .join();
-            parsed
-                .map_err(|_| "the parser panicked")?
-                .map_err(|error| error.to_string())
+            match parsing.map_err(TemplateError::Thread)?.join() {
+                Ok(parsed) => Ok(parsed?),
+                Err(_) => Err(TemplateError::ParserPanicked),
+            }
         })?;
         match main.nodes.last_mut() {
             Some(Node::Text(last)) if last.text.ends_with(END_MARK) => {
                 last.text = last.text[..last.text.len() - END_MARK.len()].into();
             }
             _ => {
-                return Err(format!(
-                    "an {left}end{right} is missing, or an end or else has no beginning"
-                ));
+                return Err(TemplateError::Unbalanced {
+                    left: left.into(),
+                    right: right.into(),
+                });
             }
         }
         let defines = defines.into_iter().map(|it| (it.name.to_string(), it.body));
@@ -96,11 +119,9 @@ impl Template {
 
 /// The parser bounds its depth, but recurses without counting for each `else if`, and copies each
 /// `block`. Anything that could be one of those is counted here.
-fn check_size(text: &str, left: &str) -> Result<(), String> {
+fn check_size(text: &str, left: &str) -> Result<(), TemplateError> {
     if text.len() > MAX_BYTES_WITH_ACTIONS && text.contains(left) {
-        return Err(format!(
-            "a template that has actions may take {MAX_BYTES_WITH_ACTIONS} bytes"
-        ));
+        return Err(TemplateError::TooLarge);
     }
     let chained = |rest: &&str| {
         ["if", "with"]
@@ -121,13 +142,9 @@ fn check_size(text: &str, left: &str) -> Result<(), String> {
         actions.map(|(at, word)| &text[at + word.len()..])
     };
     if after("else").filter(chained).count() > MAX_ELSE_IFS {
-        Err(format!(
-            "a template may have {MAX_ELSE_IFS} `else if` and `else with` actions"
-        ))
+        Err(TemplateError::TooManyElseIfs)
     } else if after("block").count() > MAX_BLOCKS {
-        Err(format!(
-            "a template may have {MAX_BLOCKS} `block` actions; use `define` and `template`"
-        ))
+        Err(TemplateError::TooManyBlocks)
     } else {
         Ok(())
     }
@@ -189,8 +206,13 @@ mod tests {
                 Template::default().parse(&format!("{opening}{chain}{}", "{{end}}".repeat(ifs)));
             parsed.map(|trees| trees.functions().len())
         };
-        assert_eq!(parse(99, MAX_ELSE_IFS), Ok(0));
-        assert!(parse(1, 30_000).unwrap_err().contains("may have 128"));
-        assert!(parse(30_000, 0).unwrap_err().contains("depth"));
+        assert_eq!(parse(99, MAX_ELSE_IFS).unwrap(), 0);
+        assert!(
+            parse(1, 30_000)
+                .unwrap_err()
+                .to_string()
+                .contains("may have 128")
+        );
+        assert!(parse(30_000, 0).unwrap_err().to_string().contains("depth"));
     }
 }

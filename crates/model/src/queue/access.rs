@@ -31,9 +31,13 @@ pub struct Acl {
     groups: Vec<String>,
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("an ACL is users, one space, and groups, such as \"ann,bo ml,ops\"")]
+pub struct InvalidAcl;
+
 impl Acl {
     /// Reads `*`, or a list of users, a space and a list of groups.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, InvalidAcl> {
         let text = if text.trim() == EVERYONE {
             EVERYONE
         } else {
@@ -41,7 +45,7 @@ impl Acl {
         };
         let (users, groups) = text.split_once(' ').unwrap_or((text, ""));
         if groups.contains(' ') {
-            return Err("an ACL is users, one space, and groups, such as \"ann,bo ml,ops\"".into());
+            return Err(InvalidAcl);
         }
         let names = |list: &str| {
             let names = list.split(',').filter(|name| !name.is_empty());

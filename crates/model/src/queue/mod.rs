@@ -3,7 +3,6 @@
 //! Quantities here are in the queues' units: CPU and GPUs in thousandths, memory and disk in bytes.
 
 mod access;
-mod path;
 mod placement;
 mod properties;
 pub mod quantity;
@@ -14,14 +13,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::access::{Acl, Limit, Submitter};
-pub use self::path::QueuePath;
-pub use self::placement::{Filter, Membership, Rule, RuleKind};
+pub use self::access::{Acl, InvalidAcl, Limit, Submitter};
+pub use self::placement::{Filter, Membership, PlacementError, Rule, RuleKind};
 pub use self::properties::{Fence, Ordering, Properties, Reclaim};
 pub use self::settings::{Backfill, Settings};
 use crate::Index;
+use crate::pool::Algorithm;
+pub use crate::queue_path::{InvalidQueuePath, QueuePath};
 use crate::resources::Resource;
-use crate::scheduler_config::Algorithm;
 
 /// Serves every pool that no other partition lists.
 pub const DEFAULT_PARTITION: &str = "default";

@@ -3,7 +3,7 @@
 use regex::RegexBuilder;
 use serde::{Deserialize, Serialize};
 
-use super::{Partition, Queue, QueuePath, Submitter};
+use super::{InvalidQueuePath, Partition, Queue, QueuePath, Submitter};
 use crate::is_default;
 use crate::job::Job;
 use crate::word::words;
@@ -88,7 +88,9 @@ impl Rule {
 
     /// The queue that the rule names, if that exists or the rule may create it.
     fn name(&self, partition: &Partition, job: &Job, submitter: &Submitter) -> Option<QueuePath> {
-        self.filter.passes(submitter).then_some(())?;
+        if !self.filter.passes(submitter) {
+            return None;
+        }
         let text = match self.kind {
             RuleKind::Provided => job.requested_queue()?,
             RuleKind::User => submitter.name(),
@@ -114,9 +116,33 @@ impl Rule {
     }
 }
 
+/// Why work cannot go to a queue.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PlacementError {
+    #[error("it names no queue, no placement rule gives it one, and there is no root.default")]
+    NoQueue,
+    #[error(transparent)]
+    InvalidPath(#[from] InvalidQueuePath),
+    #[error("queue \"{queue}\" does not exist{}", hint.as_ref().map(|hint| format!(" ({hint})")).unwrap_or_default())]
+    Unknown {
+        queue: QueuePath,
+        hint: Option<String>,
+    },
+    #[error("the placement rules do not lead to \"{0}\"")]
+    NoRule(QueuePath),
+    #[error("queue \"{0}\" is a parent, and work runs only in leaves")]
+    Parent(QueuePath),
+    #[error("queue \"{0}\" cannot be created below a leaf")]
+    BelowLeaf(QueuePath),
+    #[error("queue \"{0}\" is draining")]
+    Draining(QueuePath),
+    #[error("queue \"{queue}\" has no ACL that admits user {user:?}")]
+    NotAdmitted { queue: QueuePath, user: String },
+}
+
 impl Partition {
     /// The first leaf that a rule names and the submitter may use; failing that, `root.default`.
-    pub fn place(&self, job: &Job, submitter: &Submitter) -> Result<Membership, String> {
+    pub fn place(&self, job: &Job, submitter: &Submitter) -> Result<Membership, PlacementError> {
         let implied = self.rules.is_empty().then(Rule::provided);
         let named =
             (self.rules.iter().chain(&implied)).filter_map(|rule| rule.name(self, job, submitter));
@@ -132,50 +158,54 @@ impl Partition {
             };
             first_objection.get_or_insert(objection);
         }
-        Err(first_objection.unwrap_or_else(|| match job.requested_queue() {
-            Some(_) => self.why_not_requested(job, submitter),
-            None => "it names no queue, no placement rule gives it one, and there is no root.default"
-                .to_owned(),
-        }))
+        Err(
+            first_objection.unwrap_or_else(|| match job.requested_queue() {
+                Some(_) => self.why_not_requested(job, submitter),
+                None => PlacementError::NoQueue,
+            }),
+        )
     }
 
     /// Why a job is not in the queue that it names.
-    pub fn why_not_requested(&self, job: &Job, submitter: &Submitter) -> String {
+    pub fn why_not_requested(&self, job: &Job, submitter: &Submitter) -> PlacementError {
         match QueuePath::parse(job.requested_queue().unwrap_or_default()) {
-            Err(problem) => problem,
-            Ok(path) if !self.queues.contains_key(&path) => {
+            Err(problem) => problem.into(),
+            Ok(queue) if !self.queues.contains_key(&queue) => {
                 let names = self.queues.keys().map(QueuePath::as_str);
-                let hint = crate::suggest::did_you_mean(path.as_str(), names);
-                let hint = hint.map_or(String::new(), |hint| format!(" ({hint})"));
-                format!("queue \"{path}\" does not exist{hint}")
+                let hint = crate::suggest::did_you_mean(queue.as_str(), names);
+                PlacementError::Unknown { queue, hint }
             }
-            Ok(path) => (self.objection(&path, submitter))
-                .unwrap_or_else(|| format!("the placement rules do not lead to \"{path}\"")),
+            Ok(queue) => {
+                (self.objection(&queue, submitter)).unwrap_or(PlacementError::NoRule(queue))
+            }
         }
     }
 
-    fn objection(&self, path: &QueuePath, submitter: &Submitter) -> Option<String> {
+    fn objection(&self, path: &QueuePath, submitter: &Submitter) -> Option<PlacementError> {
         let nearest = self.lineage(path).next()?;
-        let problem = match self.queues.contains_key(path) {
-            true if nearest.is_parent => "is a parent, and work runs only in leaves".to_owned(),
-            false if !nearest.is_parent => "cannot be created below a leaf".to_owned(),
-            _ if nearest.draining => "is draining".to_owned(),
-            _ => return self.check_submitter(path, submitter).err(),
-        };
-        Some(format!("queue \"{path}\" {problem}"))
+        match self.queues.contains_key(path) {
+            true if nearest.is_parent => Some(PlacementError::Parent(path.clone())),
+            false if !nearest.is_parent => Some(PlacementError::BelowLeaf(path.clone())),
+            _ if nearest.draining => Some(PlacementError::Draining(path.clone())),
+            _ => self.check_submitter(path, submitter).err(),
+        }
     }
 
     /// A tree without any ACL is open to all. In YuniKorn it would admit nobody, so no file that
     /// works there changes its meaning.
-    pub fn check_submitter(&self, path: &QueuePath, submitter: &Submitter) -> Result<(), String> {
+    pub fn check_submitter(
+        &self,
+        path: &QueuePath,
+        submitter: &Submitter,
+    ) -> Result<(), PlacementError> {
         let admits =
             |queue: &Queue| queue.submit_acl.allows(submitter) || queue.admin_acl.allows(submitter);
         if !self.has_acls || self.lineage(path).any(admits) {
             return Ok(());
         }
-        let user = submitter.name();
-        Err(format!(
-            "queue \"{path}\" has no ACL that admits user {user:?}"
-        ))
+        Err(PlacementError::NotAdmitted {
+            queue: path.clone(),
+            user: submitter.name().into(),
+        })
     }
 }

@@ -31,13 +31,23 @@ fn counts_thousandths(resource: &Resource) -> bool {
     [Resource::VCORE, Resource::GPU, Resource::SLACK].contains(resource)
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidQuantity {
+    #[error("{0:?} is not a quantity, such as 10, 500m or 64Gi")]
+    Syntax(String),
+    #[error("{0:?} is more than 63 bits can count")]
+    TooLarge(String),
+    #[error("{:?} is less than one unit of {}", .0, .1.name())]
+    TooSmall(String, Resource),
+}
+
 /// Reads `10`, `0.5`, `500m`, `64Gi` and the like, into the resource's units.
-pub fn parse(resource: &Resource, text: &str) -> Result<i64, String> {
+pub fn parse(resource: &Resource, text: &str) -> Result<i64, InvalidQuantity> {
     let text = text.trim();
     let digits = text.find(|each: char| !each.is_ascii_digit() && each != '.');
     let (number, suffix) = text.split_at(digits.unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let invalid = || format!("{text:?} is not a quantity, such as 10, 500m or 64Gi");
+    let invalid = || InvalidQuantity::Syntax(text.into());
     let (factor, divisor) = match suffix.trim_start() {
         "" => (1, 1),
         "m" => (1, 1000),
@@ -58,14 +68,11 @@ pub fn parse(resource: &Resource, text: &str) -> Result<i64, String> {
         let divisor = 10i128.checked_pow(fraction.len().try_into().ok()?)?;
         Some((number.checked_mul(factor * units)?, divisor))
     };
-    let too_large = || format!("{text:?} is more than 63 bits can count");
+    let too_large = || InvalidQuantity::TooLarge(text.into());
     let (scaled, tens) = amount().ok_or_else(too_large)?;
     let amount = scaled / tens / divisor;
     if amount == 0 && number > 0 {
-        return Err(format!(
-            "{text:?} is less than one unit of {}",
-            resource.name()
-        ));
+        return Err(InvalidQuantity::TooSmall(text.into(), resource.clone()));
     }
     amount.try_into().map_err(|_| too_large())
 }

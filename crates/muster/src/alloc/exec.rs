@@ -76,7 +76,7 @@ async fn listen(mut receiver: Receiver) -> Result<ExitCode> {
         let data = chunk.unwrap_or_default().data;
         stream.write_all(&data).and_then(|()| stream.flush())
     };
-    while let Some(frame) = receiver.receive().await.map_err(|why| miette!("{why}"))? {
+    while let Some(frame) = receiver.receive().await.into_diagnostic()? {
         let written =
             write(&mut io::stdout(), frame.stdout).and(write(&mut io::stderr(), frame.stderr));
         match written {
@@ -92,8 +92,8 @@ async fn listen(mut receiver: Receiver) -> Result<ExitCode> {
     Err(miette!("the session ended before the command did"))
 }
 
-async fn talk(sender: &mut Sender, input: bool, terminal: bool) -> Result<(), String> {
-    let mut resized = signal(SignalKind::window_change()).map_err(|error| error.to_string())?;
+async fn talk(sender: &mut Sender, input: bool, terminal: bool) -> Result<()> {
+    let mut resized = signal(SignalKind::window_change()).into_diagnostic()?;
     let size = || {
         let (height, width) = Term::stdout().size();
         terminal.then_some(Size { height, width })
@@ -104,7 +104,10 @@ async fn talk(sender: &mut Sender, input: bool, terminal: bool) -> Result<(), St
         ..Frame::default()
     };
     loop {
-        sender.send(&std::mem::take(&mut frame)).await?;
+        sender
+            .send(&std::mem::take(&mut frame))
+            .await
+            .into_diagnostic()?;
         tokio::select! {
             Some(chunk) = chunks.recv() => frame.stdin = Some(chunk),
             _ = resized.recv() => frame.tty_size = size(),

@@ -18,8 +18,7 @@ use serde::de::DeserializeOwned;
 use crate::listing::Format;
 use crate::lookup;
 use crate::monitor::Monitor;
-use crate::output::units::Detail;
-use crate::output::{Table, row, say};
+use crate::output::say;
 use crate::service::print_checks;
 
 pub(crate) use status::Status;
@@ -159,26 +158,4 @@ pub(crate) async fn usage<T: DeserializeOwned + 'static>(call: Call<T>) -> Optio
 
 pub(crate) fn newest_first(allocations: &mut [AllocationStub]) {
     allocations.sort_by_key(|allocation| Reverse(allocation.create_index));
-}
-
-pub(crate) fn table(allocations: &[AllocationStub], detail: Detail) -> Table {
-    let rows = allocations.iter().map(|allocation| {
-        row![
-            detail.id(&allocation.id),
-            allocation.eval_id,
-            detail.id(&allocation.node_id),
-            allocation.node_name,
-            allocation.task_group,
-            allocation.job_version,
-            allocation.desired_status,
-            allocation.client_status,
-            detail.time(allocation.create_time),
-            detail.time(allocation.modify_time),
-        ]
-    });
-    Table::new(
-        "ID|Eval ID|Node ID|Node Name|Task Group|Version|Desired|Status|Created|Modified",
-        rows,
-    )
-    .only_if(detail.verbose, "Eval ID|Node Name")
 }

@@ -12,9 +12,9 @@ use muster_api::view::{
 use muster_model::job::TaskGroup;
 
 use crate::listing::{Format, Listing};
-use crate::lookup;
 use crate::output::units::{Detail, bytes, date, host_and_port, mebibytes, relative};
 use crate::output::{Pairs, Table, heading, row, say};
+use crate::{lookup, tables};
 
 #[derive(Args, Default)]
 pub(crate) struct Status {
@@ -41,8 +41,9 @@ impl Status {
 
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         let Some(prefix) = &self.id else {
-            let print =
-                |found: Vec<_>| super::table(&found, self.detail).print_or("No allocations placed");
+            let print = |found: Vec<_>| {
+                tables::allocations(&found, self.detail).print_or("No allocations placed")
+            };
             return self.listing.show(client.allocations(), print).await;
         };
         let (client, found) = lookup::allocation(client, prefix).await?;

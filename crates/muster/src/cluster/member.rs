@@ -26,10 +26,20 @@ impl Member {
     }
 }
 
-impl FromStr for Member {
-    type Err = String;
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum InvalidMember {
+    #[error(
+        "{0:?} must be a host name: up to {MAX_NAME_LENGTH} lower-case letters, digits, `-` and `.`"
+    )]
+    Name(String),
+    #[error("{0:?} is not one machine's IP or IP:PORT")]
+    Address(String),
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Member {
+    type Err = InvalidMember;
+
+    fn from_str(text: &str) -> Result<Self, InvalidMember> {
         let (name, address) = match text.split_once('=') {
             Some((name, address)) => (name, Some(address)),
             None => (text, None),
@@ -40,7 +50,7 @@ impl FromStr for Member {
                 !it.ip().is_unspecified() && (1..=u16::MAX - 2).contains(&it.port())
             };
             let address = text.parse().ok().or_else(bare).filter(usable);
-            address.ok_or_else(|| format!("{text:?} is not one machine's IP or IP:PORT"))
+            address.ok_or_else(|| InvalidMember::Address(text.into()))
         };
         Ok(Self {
             name: host_name(name)?,
@@ -50,16 +60,14 @@ impl FromStr for Member {
 }
 
 /// A name that can stand in a certificate, and cannot be taken there for a role.
-pub(super) fn host_name(text: &str) -> Result<String, String> {
+pub(super) fn host_name(text: &str) -> Result<String, InvalidMember> {
     let is_label = |label: &str| {
         !label.is_empty()
             && label.trim_matches('-') == label
             && (label.chars()).all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
     };
     if text.len() > MAX_NAME_LENGTH || !text.split('.').all(is_label) || text.ends_with(".nomad") {
-        return Err(format!(
-            "{text:?} must be a host name: up to {MAX_NAME_LENGTH} lower-case letters, digits, `-` and `.`"
-        ));
+        return Err(InvalidMember::Name(text.into()));
     }
     Ok(text.into())
 }

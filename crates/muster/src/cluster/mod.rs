@@ -3,6 +3,7 @@
 mod authority;
 mod member;
 
+use std::error::Error;
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -14,6 +15,7 @@ use miette::{IntoDiagnostic, Result, WrapErr, bail, ensure, miette};
 use muster_api::identity::hash_secret;
 use muster_api::transport::Role;
 use muster_model::id::AccessorId;
+use muster_model::text;
 
 use self::authority::Authority;
 use self::member::{Member, Placement, Roster, host_name};
@@ -203,11 +205,12 @@ impl Members {
         let own = directory.join(AUTHORITY);
         let read = |name| {
             let path = own.join(name);
-            fs::read_to_string(&path)
-                .map_err(|error| miette!("cannot read {}: {error}", path.display()))
+            let unreadable = |error: &dyn Error| miette!("cannot read {}: {error}", path.display());
+            let bytes = fs::read(&path).map_err(|error| unreadable(&error))?;
+            (text::decode(&bytes).map(String::from)).map_err(|error| unreadable(&error))
         };
         let corrupt = |name| format!("cannot use {}", own.join(name).display());
-        let roster = serde_json::from_str(read(ROSTER)?.trim_start_matches('\u{feff}'));
+        let roster = serde_json::from_str(&read(ROSTER)?);
         let mut roster: Roster = roster.into_diagnostic().wrap_err(corrupt(ROSTER))?;
         let authority = Authority::with_key(&read(CA_KEY)?).wrap_err(corrupt(CA_KEY))?;
         let (ca, variables_key) = (read(CA)?, read(VARIABLES_KEY)?);

@@ -2,7 +2,7 @@
 
 mod narrator;
 mod relay;
-mod verdict;
+mod summary;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -14,9 +14,10 @@ use muster_model::job::matches_glob;
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 
 use self::narrator::{Narrator, announce};
-use self::verdict::Verdict;
+use self::summary::Summary;
 use crate::agent::{self, DevCluster};
-use crate::job::{JobFile, next_launch};
+use crate::details::next_launch;
+use crate::job_file::JobFile;
 use crate::output::units::Detail;
 use crate::signals::Signals;
 use crate::{failures, monitor, output};
@@ -77,7 +78,7 @@ async fn run_on(
         }
         if files
             .iter()
-            .any(|file| verdict::runs_until_stopped(&file.job))
+            .any(|file| summary::runs_until_stopped(&file.job))
         {
             announce("Press Ctrl-C to stop");
         }
@@ -88,16 +89,16 @@ async fn run_on(
         code = signals.next() => Some(code),
         () = output::closed() => return Ok(ExitCode::FAILURE),
     };
-    let verdict = Verdict::read(&client).await?;
+    let summary = Summary::read(&client).await?;
     let Some(code) = interruption else {
-        return Ok(verdict.conclude(None));
+        return Ok(summary.conclude(None));
     };
     announce("Stopping; press Ctrl-C again not to wait");
     tokio::select! {
         stopped = stop_all(&client, &mut narrator) => stopped?,
         _ = signals.next() => {}
     }
-    Ok(verdict.conclude(Some(code)))
+    Ok(summary.conclude(Some(code)))
 }
 
 async fn submit(client: &Client, file: &JobFile) -> Result<()> {
@@ -178,7 +179,7 @@ async fn follow(client: &Client, narrator: &mut Narrator) -> Result<()> {
             }
             found = evals.next() => drop(found?),
         }
-        if is_quiet && let Some(last) = verdict::settled(client).await? {
+        if is_quiet && let Some(last) = summary::settled(client).await? {
             narrator.tell(last).await;
             return Ok(());
         }

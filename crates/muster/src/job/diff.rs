@@ -5,7 +5,7 @@ use muster_api::view::{DiffKind, FieldDiff, JobDiff};
 
 use crate::output::say_in;
 
-type Line = (DiffKind, String);
+type DiffLine = (DiffKind, String);
 
 /// What is new or gone as a whole is only named, unless `verbose`.
 pub(super) fn print(job: &JobDiff, verbose: bool) {
@@ -20,7 +20,7 @@ pub(super) fn print(job: &JobDiff, verbose: bool) {
     }
 }
 
-fn lines(job: &JobDiff, verbose: bool) -> Vec<Line> {
+fn lines(job: &JobDiff, verbose: bool) -> Vec<DiffLine> {
     let mut lines = Vec::new();
     let mut section = |diff: &JobDiff, title: String, indent: usize, inner: usize| {
         lines.push((
@@ -57,7 +57,7 @@ fn lines(job: &JobDiff, verbose: bool) -> Vec<Line> {
 }
 
 /// The fields and blocks of one level, with their names and values lined up.
-fn contents(diff: &JobDiff, indent: usize, lines: &mut Vec<Line>) {
+fn contents(diff: &JobDiff, indent: usize, lines: &mut Vec<DiffLine>) {
     let kinds = diff.fields.iter().map(|field| field.kind);
     let kinds = kinds.chain(diff.objects.iter().map(|object| object.kind));
     let margin = indent + kinds.map(|kind| marker(kind).len()).max().unwrap_or(0);

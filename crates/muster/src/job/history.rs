@@ -10,9 +10,9 @@ use muster_model::job::Job;
 
 use super::diff;
 use crate::listing::Format;
-use crate::lookup;
 use crate::output::units::{Detail, date};
 use crate::output::{self, Pairs, Table, row, say};
+use crate::{job_file, lookup};
 
 #[derive(Args)]
 #[command(
@@ -47,7 +47,7 @@ impl Inspect {
         if self.format.is_data() {
             return self.format.print(&job);
         } else if !self.hcl {
-            return super::file::print_wrapped(&job);
+            return job_file::print_wrapped(&job);
         }
         let submission = client
             .job_submission(job.id())

@@ -10,14 +10,11 @@ use clap::{Args, Subcommand};
 use miette::{IntoDiagnostic, Result, WrapErr, bail};
 use muster_api::client::Client;
 use muster_api::view::DispatchRequest;
-use muster_model::job::Job;
-use muster_model::time::Timestamp;
 
 use crate::flags::assignment;
 use crate::lookup;
 use crate::monitor::Monitor;
 use crate::output::Pairs;
-use crate::output::units::{date, now, relative};
 
 /// Only keeps an endless input out of memory. The server's limit is far lower.
 const MAX_PAYLOAD_BYTES: u64 = 16 << 20;
@@ -108,18 +105,4 @@ impl Periodic {
         let response = client.force_periodic(job.id()).await?;
         monitor.follow(&client, &response.eval_id).await
     }
-}
-
-/// `None` unless the job launches on a schedule.
-pub(crate) fn next_launch(job: &Job) -> Option<String> {
-    let launches = !job.is_stopped() && !job.is_parameterized();
-    let periodic = job
-        .periodic
-        .as_ref()
-        .filter(|periodic| launches && periodic.enabled())?;
-    periodic.next_after(now()).map(when)
-}
-
-pub(super) fn when(time: Timestamp) -> String {
-    format!("{} ({})", date(time), relative(time))
 }

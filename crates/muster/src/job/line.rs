@@ -4,14 +4,10 @@ use clap::{ArgGroup, Args};
 use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::{MoveRequest, PriorityRequest};
-use muster_model::queue::quantity::show_all;
-use muster_model::queue::report::{self, Blocker, Holding};
 
-use super::launch::when;
 use crate::listing::Format;
-use crate::lookup;
-use crate::output::units::{counted, relative};
-use crate::output::{Pairs, say};
+use crate::output::say;
+use crate::{details, lookup};
 
 #[derive(Args)]
 pub(crate) struct Why {
@@ -33,47 +29,11 @@ impl Why {
         };
         let subject = format!("Job {:?}", job.id());
         self.format
-            .show(client.why(job.id()), |why| print(&subject, &why))
+            .show(client.why(job.id()), |why| {
+                details::print_why(&subject, &why)
+            })
             .await
     }
-}
-
-pub(crate) fn print(subject: &str, why: &report::Why) {
-    if why.blocker == Blocker::Nothing {
-        return say!("{subject} is not waiting: {}.", why.reason);
-    }
-    let place = match why.ahead {
-        Some(0) => ", first in line".to_owned(),
-        Some(ahead) => format!(", behind {}", counted(ahead as usize, "other job")),
-        None => String::new(),
-    };
-    say!("{subject} is in {}{place}.", why.queue);
-    let holders: Vec<_> = why.holders.iter().map(describe).collect();
-    Pairs::default()
-        .with("Blocked by", &why.reason)
-        .optional("Held by", (!holders.is_empty()).then(|| holders.join("; ")))
-        .optional("To start it", Some(&why.remedy).filter(|it| !it.is_empty()))
-        .optional("Expected start", why.expected_start.map(when))
-        .print();
-}
-
-fn describe(holding: &Holding) -> String {
-    let job = if holding.job.is_empty() {
-        "a job"
-    } else {
-        &holding.job
-    };
-    let held = holding
-        .holds
-        .iter()
-        .filter(|(resource, _)| resource.name() != "disk");
-    let until = holding.until.map(|it| format!(", until {}", relative(it)));
-    format!(
-        "{job} in {} ({}{})",
-        holding.queue,
-        show_all(held),
-        until.unwrap_or_default()
-    )
 }
 
 #[derive(Args)]

@@ -2,7 +2,6 @@
 
 mod change;
 mod diff;
-mod file;
 mod history;
 mod init;
 mod launch;
@@ -15,15 +14,9 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 use miette::Result;
-use muster_api::view::JobStub;
 
 use crate::connection::Connection;
-use crate::output::units::date;
-use crate::output::{Table, row};
 
-pub(crate) use file::JobFile;
-pub(crate) use launch::next_launch;
-pub(crate) use line::print as print_why;
 pub(crate) use plan::PLAN_FAILED;
 pub(crate) use status::Status;
 
@@ -112,29 +105,4 @@ impl Command {
             }
         }
     }
-}
-
-pub(crate) fn table(jobs: &[JobStub], with_namespaces: bool) -> Table {
-    let rows = jobs.iter().map(|job| {
-        let launch = match (job.periodic, job.parameterized_job) {
-            (true, _) => "/periodic",
-            (_, true) => "/parameterized",
-            _ => "",
-        };
-        let status = status_text(&job.status, job.stop);
-        row![
-            job.id,
-            job.namespace,
-            format!("{}{launch}", job.kind),
-            job.priority,
-            status,
-            date(job.submit_time)
-        ]
-    });
-    Table::new("ID|Namespace|Type|Priority|Status|Submit Date", rows)
-        .only_if(with_namespaces, "Namespace")
-}
-
-fn status_text(status: &str, stopped: bool) -> String {
-    format!("{status}{}", if stopped { " (stopped)" } else { "" })
 }

@@ -11,9 +11,9 @@ use muster_api::client::Client;
 use muster_api::view::{AllocationStub, DesiredUpdates, PlanRequest, PlanResponse};
 
 use super::diff;
-use super::file::Reading;
 use crate::failures;
 use crate::flags::optional_bool;
+use crate::job_file::Reading;
 use crate::output::units::Detail;
 use crate::output::{Table, heading, row, say, say_in, warn};
 
@@ -90,7 +90,7 @@ fn print_dry_run(plan: &PlanResponse, detail: Detail) {
     if let Some(time) = plan.next_periodic_launch.0 {
         say!(
             "- If submitted now, next periodic launch would be at {}.",
-            super::launch::when(time)
+            crate::output::units::when(time)
         );
     }
     let victims = &plan.annotations.preempted_allocs;

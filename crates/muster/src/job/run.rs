@@ -9,11 +9,11 @@ use muster_api::client::{self, Client};
 use muster_api::view::{RegisterRequest, ValidateRequest};
 use muster_model::Index;
 
-use super::file::{JobFile, Reading};
 use crate::connection::Connection;
-use crate::dev;
+use crate::job_file::{JobFile, Reading};
 use crate::monitor::Monitor;
 use crate::output::{say, warn};
+use crate::{details, dev, job_file};
 
 const RUN_HELP: &str = "\
 Exits 0 when all is placed and any deployment has succeeded, 2 when some allocations found no
@@ -82,7 +82,7 @@ impl Run {
         };
         let file = self.reading.read(path)?;
         if self.output {
-            return super::file::print_wrapped(&file.job).map(|()| ExitCode::SUCCESS);
+            return job_file::print_wrapped(&file.job).map(|()| ExitCode::SUCCESS);
         }
         connection.session(async |client| self.submit(&file.client(client), &file).await)
     }
@@ -102,7 +102,7 @@ impl Run {
         if self.monitor.detach || response.eval_id.is_empty() {
             say!("Job registration successful");
         }
-        if let Some(launch) = super::launch::next_launch(&file.job) {
+        if let Some(launch) = details::next_launch(&file.job) {
             say!("Approximate next launch time: {launch}");
         }
         self.monitor.follow(client, &response.eval_id).await

@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::listing::{Format, Listing};
 use crate::output::units::{Detail, date};
 use crate::output::{self, Pairs, Table, heading, row};
-use crate::{alloc, deployment, eval, failures, lookup};
+use crate::{alloc, details, failures, lookup, tables};
 
 #[derive(Args, Default)]
 pub(crate) struct Status {
@@ -68,7 +68,7 @@ impl Status {
 
     async fn print_list(&self, client: &Client, jobs: &[JobStub]) -> Result<()> {
         if !self.listing.format.is_data() {
-            super::table(jobs, client.namespace() == Some("*")).print_or("No running jobs");
+            tables::jobs(jobs, client.namespace() == Some("*")).print_or("No running jobs");
             return Ok(());
         }
         let mut list = Vec::new();
@@ -97,7 +97,7 @@ impl Status {
         let evals = client.job_evaluations(id).await?;
         if self.evals || self.detail.verbose {
             heading("Evaluations");
-            eval::table(&evals, self.detail)
+            tables::evaluations(&evals, self.detail)
                 .only_if(false, "Job ID|Namespace|Node ID")
                 .print();
         }
@@ -107,7 +107,7 @@ impl Status {
         }
         if let Some(latest) = client.latest_deployment(id).await? {
             heading("Latest Deployment");
-            deployment::print(&latest, self.detail);
+            details::print_deployment(&latest, self.detail);
         }
         let mut allocations = client
             .job_allocations(id)
@@ -115,7 +115,7 @@ impl Status {
             .await?;
         alloc::newest_first(&mut allocations);
         heading("Allocations");
-        alloc::table(&allocations, self.detail).print_or("No allocations placed");
+        tables::allocations(&allocations, self.detail).print_or("No allocations placed");
         Ok(())
     }
 }
@@ -139,12 +139,12 @@ fn print_basics(job: &Job) {
         .with("Datacenters", job.datacenters.join(","))
         .with("Namespace", job.namespace())
         .with("Node Pool", job.pool())
-        .with("Status", super::status_text(job.status(), job.is_stopped()))
+        .with("Status", tables::job_status(job.status(), job.is_stopped()))
         .optional("Status Description", job.status_description.as_deref())
         .with("Periodic", job.is_periodic())
         .with("Parameterized", job.is_parameterized())
         .optional("Idempotency Token", Some(job.idempotency_token()))
-        .optional("Next Periodic Launch", super::launch::next_launch(job))
+        .optional("Next Periodic Launch", details::next_launch(job))
         .print();
 }
 
@@ -233,7 +233,7 @@ impl Allocs {
         let (client, job) = lookup::job(client, &of.job).await?;
         let print = |mut found: Vec<_>| {
             alloc::newest_first(&mut found);
-            alloc::table(&found, detail).print_or("No allocations placed");
+            tables::allocations(&found, detail).print_or("No allocations placed");
         };
         of.format
             .show(client.job_allocations(job.id()).with("all", of.all), print)
@@ -256,7 +256,7 @@ impl Deployments {
         let (client, job) = lookup::job(client, &of.job).await?;
         if self.latest {
             let print = |latest: Option<_>| match latest {
-                Some(latest) => deployment::print(&latest, detail),
+                Some(latest) => details::print_deployment(&latest, detail),
                 None => output::say!("No deployment found"),
             };
             return of
@@ -266,7 +266,7 @@ impl Deployments {
         }
         let print = |mut found: Vec<Deployment>| {
             found.sort_by_key(|deployment| Reverse(deployment.create_index));
-            deployment::table(&found, detail).print_or("No deployments found");
+            tables::deployments(&found, detail).print_or("No deployments found");
         };
         of.format
             .show(client.job_deployments(job.id()).with("all", of.all), print)

@@ -8,6 +8,7 @@ use muster_model::inventory::OtherJob;
 
 use crate::output::units::{Detail, date, mebibytes, relative};
 use crate::output::{Pairs, Table, heading, row};
+use crate::tables;
 
 /// None if the server does not tell, as Nomad does not, or not to this token.
 async fn systems(client: &Client) -> Vec<BatchSystem> {
@@ -128,7 +129,7 @@ pub(super) async fn print_other_jobs(client: &Client, name: &str) {
 
 /// The table of nodes, with the state and use of those that are a batch system's.
 pub(super) async fn node_table(client: &Client, nodes: &[NodeStub], detail: Detail) -> Table {
-    let (table, machines) = (super::table(nodes, detail), machines(client).await);
+    let (table, machines) = (tables::nodes(nodes, detail), machines(client).await);
     let by_id: HashMap<_, _> = machines.iter().map(|it| (&it.id, it)).collect();
     let column = |show: fn(&BatchNode) -> String| {
         let machines = nodes.iter().map(|node| by_id.get(&node.id));

@@ -7,17 +7,16 @@ mod device;
 mod drain;
 mod meta;
 mod orphans;
-pub(crate) mod pool;
+mod pool;
 mod status;
 
 use clap::{ArgGroup, Args, Subcommand};
 use miette::{Result, bail};
 use muster_api::client::Client;
-use muster_api::view::{EligibilityRequest, NodeStub};
+use muster_api::view::EligibilityRequest;
 
 use crate::lookup;
-use crate::output::units::Detail;
-use crate::output::{Table, row, say};
+use crate::output::say;
 
 pub(crate) use status::Status;
 
@@ -121,33 +120,4 @@ impl Eligibility {
         say!("Node {id:?} scheduling eligibility set: {word} for scheduling");
         Ok(())
     }
-}
-
-pub(crate) fn table(nodes: &[NodeStub], detail: Detail) -> Table {
-    let rows = nodes.iter().map(|node| {
-        row![
-            detail.id(&node.id),
-            node.node_pool,
-            node.datacenter,
-            node.name,
-            node.node_class,
-            node.attributes.get("os.name").map_or("", String::as_str),
-            node.address,
-            node.version,
-            node.drain,
-            node.scheduling_eligibility,
-            node.status,
-            node.status_description,
-        ]
-    });
-    Table::new(
-        "ID|Node Pool|DC|Name|Class|OS|Address|Version|Drain|Eligibility|Status|Description",
-        rows,
-    )
-    .only_if(nodes.iter().any(|node| !node.attributes.is_empty()), "OS")
-    .only_if(
-        nodes.iter().any(|node| !node.status_description.is_empty()),
-        "Description",
-    )
-    .only_if(detail.verbose, "Address|Version")
 }

@@ -10,8 +10,8 @@ use muster_model::pool::Pool;
 use super::batch;
 use crate::listing::{Format, Listing};
 use crate::output::units::Detail;
-use crate::output::{Pairs, Table, heading, row, say};
-use crate::{input, job, lookup, spec};
+use crate::output::{Pairs, heading, say};
+use crate::{input, lookup, spec, tables};
 
 const APPLY_HELP: &str = r#"Example file:
   node_pool "gpu" {
@@ -77,7 +77,7 @@ impl Command {
             }
             Self::List(listing) => {
                 let print = async |pools: Vec<_>| {
-                    table(&pools).print();
+                    tables::pools(&pools).print();
                     batch::print_pools(client).await;
                 };
                 listing.show_with_more(client.pools(), print).await
@@ -106,7 +106,7 @@ impl Command {
                 let name = lookup::pool(client, &pool).await?.name;
                 let everywhere = client.namespace() == Some("*");
                 let print = async |jobs: Vec<_>| {
-                    job::table(&jobs, everywhere).print_or("No jobs");
+                    tables::jobs(&jobs, everywhere).print_or("No jobs");
                     batch::print_other_jobs(client, &name).await;
                 };
                 listing.show_with_more(client.pool_jobs(&name), print).await
@@ -118,13 +118,6 @@ impl Command {
             }
         }
     }
-}
-
-pub(crate) fn table(pools: &[Pool]) -> Table {
-    Table::new(
-        "Name|Description",
-        pools.iter().map(|pool| row![pool.name, pool.description]),
-    )
 }
 
 fn print(pool: Pool) {

@@ -14,6 +14,7 @@ use crate::alloc::{self, usage};
 use crate::listing::{Format, Listing};
 use crate::output::units::{Detail, bytes, date, mebibytes};
 use crate::output::{Pairs, Table, heading, row, say};
+use crate::tables;
 
 #[derive(Args, Default)]
 pub(crate) struct Status {
@@ -83,7 +84,7 @@ impl Status {
         let mut stubs: Vec<_> = allocations.into_iter().map(stub).collect();
         alloc::newest_first(&mut stubs);
         heading("Allocations");
-        alloc::table(&stubs, self.detail).print_or("No allocations placed");
+        tables::allocations(&stubs, self.detail).print_or("No allocations placed");
         if self.detail.verbose {
             print_device_instances(&node);
             for (title, entries) in [("Attributes", &node.stub.attributes), ("Meta", &node.meta)] {
@@ -102,7 +103,7 @@ impl Status {
                 u32::from(found.client_status == ClientStatus::Running.as_str());
         }
         let counts = nodes.iter().map(|node| running.get(&node.id).unwrap_or(&0));
-        super::table(nodes, self.detail)
+        tables::nodes(nodes, self.detail)
             .with_column("Running Allocs", counts)
             .print();
         Ok(())

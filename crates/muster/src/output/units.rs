@@ -20,6 +20,11 @@ pub(crate) fn date(time: impl Into<Date>) -> String {
     text.replace("+00:00", "Z")
 }
 
+/// The date, and how far from now it is.
+pub(crate) fn when(time: Timestamp) -> String {
+    format!("{} ({})", date(time), relative(time))
+}
+
 /// An IPv6 address goes in brackets.
 pub(crate) fn host_and_port(host: &str, port: impl std::fmt::Display) -> String {
     match host.contains(':') {

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{InvalidOperand, Matcher, Operator};
+use crate::text::parse_bool;
 
 /// Like [`Matcher`], for the constraints and affinities inside a `device` block.
 #[derive(Clone, Debug)]
@@ -60,9 +61,9 @@ enum Dimension {
 
 impl<'a> Typed<'a> {
     fn of(text: &'a str) -> Self {
-        match text {
-            "true" | "True" | "TRUE" => Self::Bool(true),
-            "false" | "False" | "FALSE" => Self::Bool(false),
+        match parse_bool(text) {
+            // On its own, `1` is a number and `T` is a name.
+            Some(value) if text.len() > 1 => Self::Bool(value),
             _ => Self::amount(text).unwrap_or(Self::Text(text)),
         }
     }

@@ -12,6 +12,7 @@ use std::cmp::Ordering;
 use regex::Regex;
 
 pub use device::DeviceMatcher;
+pub use pattern::InvalidPattern;
 use version::{Dialect, Requirement};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,10 +86,10 @@ impl Operator {
 }
 
 /// A right operand that its operator cannot use. No node satisfies such a rule.
-#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidOperand {
     #[error("regular expression {0:?} does not compile: {1}")]
-    Pattern(String, String),
+    Pattern(String, InvalidPattern),
     #[error("{0:?} is not a version constraint, such as \">= 1.2.0, < 2.0.0\"")]
     Version(String),
 }

@@ -5,19 +5,29 @@ use regex::{Regex, RegexBuilder};
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_COMPILED_BYTES: usize = 2 << 20;
 
-pub(super) fn compile(text: &str) -> Result<Regex, String> {
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum InvalidPattern {
+    #[error("it is longer than {MAX_PATTERN_BYTES} bytes")]
+    TooLong,
+    #[error("{}", last_line(.0))]
+    Syntax(regex::Error),
+}
+
+/// The lines before the last draw the translated pattern, which the user never wrote.
+fn last_line(error: &regex::Error) -> String {
+    let message = error.to_string();
+    let reason = message.lines().last().unwrap_or("");
+    reason.trim_start_matches("error: ").to_owned()
+}
+
+pub(super) fn compile(text: &str) -> Result<Regex, InvalidPattern> {
     if text.len() > MAX_PATTERN_BYTES {
-        return Err(format!("it is longer than {MAX_PATTERN_BYTES} bytes"));
+        return Err(InvalidPattern::TooLong);
     }
     RegexBuilder::new(&translate(text))
         .size_limit(MAX_COMPILED_BYTES)
         .build()
-        .map_err(|error| {
-            // The lines before the last draw the translated pattern, which the user never wrote.
-            let message = error.to_string();
-            let reason = message.lines().last().unwrap_or("");
-            reason.trim_start_matches("error: ").to_owned()
-        })
+        .map_err(InvalidPattern::Syntax)
 }
 
 fn translate(text: &str) -> String {

@@ -1,10 +1,12 @@
 //! A group, its volumes and its scaling bounds.
 
+use strum::VariantNames;
+
 use super::{
     Limits, MAX_AMOUNT, MAX_COUNT, Place, check_depth, check_name, network, policy, rule, service,
     task,
 };
-use crate::environment::check_meta_in_env;
+use crate::job::reference::check_meta_in_env;
 use crate::job::{EphemeralDisk, Job, JobType, MigrateFailure, Scaling, TaskGroup, VolumeRequest};
 use crate::time::Span;
 
@@ -14,7 +16,7 @@ fn check_disk(at: &Place<'_>, disk: &EphemeralDisk) {
     at.range("size", disk.size_mb(), 10, MAX_AMOUNT);
     at.at_least("migrate_timeout", disk.migrate_timeout(), Span::seconds(1));
     if let Some(choice) = &disk.on_migrate_failure {
-        at.choice("on_migrate_failure", choice, MigrateFailure::WORDS);
+        at.choice("on_migrate_failure", choice, MigrateFailure::VARIANTS);
     }
     if !disk.migrate() && (disk.migrate_timeout.is_some() || disk.on_migrate_failure.is_some()) {
         at.warn("migrate_timeout and on_migrate_failure have no effect without migrate = true");

@@ -27,6 +27,8 @@ use std::collections::BTreeSet;
 use report::Place;
 pub use report::{Problem, Report};
 
+use strum::VariantNames;
+
 use super::periodic::parse_cron;
 use super::{Config, Job, JobType, Parameterized, PayloadRule, Periodic};
 
@@ -103,7 +105,7 @@ fn check_job(at: &Place<'_>, job: &Job, limits: &Limits) {
     at.choice(
         "type",
         job.job_type.as_deref().unwrap_or(""),
-        JobType::WORDS,
+        JobType::VARIANTS,
     );
     at.range(
         "priority",
@@ -190,7 +192,7 @@ fn check_periodic(at: &Place<'_>, periodic: &Periodic) {
 }
 
 fn check_parameterized(at: &Place<'_>, parameterized: &Parameterized) {
-    at.choice("payload", &parameterized.payload, PayloadRule::WORDS);
+    at.choice("payload", &parameterized.payload, PayloadRule::VARIANTS);
     let required: BTreeSet<_> = parameterized.meta_required.iter().collect();
     for key in &parameterized.meta_optional {
         require!(

@@ -1,5 +1,7 @@
 //! Update, migrate, restart, reschedule and disconnect policies.
 
+use strum::VariantNames;
+
 use super::{Limits, MAX_AMOUNT, Place};
 use crate::job::{
     DelayFunction, Disconnect, HealthCheck, JobType, MigrateStrategy, Reconcile, ReschedulePolicy,
@@ -48,7 +50,7 @@ fn check_update(at: &Place<'_>, update: &UpdateStrategy, limits: &Limits) {
     at.choice(
         "health_check",
         word(&update.health_check),
-        HealthCheck::WORDS,
+        HealthCheck::VARIANTS,
     );
     at.range(
         "max_parallel",
@@ -107,7 +109,7 @@ fn check_migrate(at: &Place<'_>, migrate: &MigrateStrategy) {
 
 /// All that is asked of a task's own policy.
 pub(super) fn check_restart_values(at: &Place<'_>, restart: &RestartPolicy) {
-    at.choice("mode", word(&restart.mode), RestartMode::WORDS);
+    at.choice("mode", word(&restart.mode), RestartMode::VARIANTS);
     at.range("attempts", restart.attempts.unwrap_or(0), 0, MAX_AMOUNT);
     at.at_least("delay", restart.delay(), Span::ZERO);
 }
@@ -141,7 +143,7 @@ fn check_reschedule(at: &Place<'_>, policy: &ReschedulePolicy) {
     at.choice(
         "delay_function",
         word(&policy.delay_function),
-        DelayFunction::WORDS,
+        DelayFunction::VARIANTS,
     );
     at.at_least("delay", delay, MIN_RESCHEDULE_DELAY);
     if policy.delay_function() != DelayFunction::Constant {
@@ -186,7 +188,11 @@ fn shortest_interval(policy: &ReschedulePolicy) -> Span {
 fn check_disconnect(at: &Place<'_>, job_type: JobType, disconnect: &Disconnect) {
     at.at_least("lost_after", disconnect.lost_after(), Span::ZERO);
     if !word(&disconnect.reconcile).is_empty() {
-        at.choice("reconcile", word(&disconnect.reconcile), Reconcile::WORDS);
+        at.choice(
+            "reconcile",
+            word(&disconnect.reconcile),
+            Reconcile::VARIANTS,
+        );
     }
     if let Some(stop_after) = disconnect.stop_on_client_after {
         at.at_least("stop_on_client_after", stop_after, Span::ZERO);

@@ -4,7 +4,7 @@ use super::{MAX_NAME_BYTES, Place};
 use crate::gang::MAX_MEMBERS;
 use crate::job::queueing::{GANG_KEY, QUEUE_KEY};
 use crate::job::{Job, TaskGroup};
-use crate::queue::QueuePath;
+use crate::queue_path::QueuePath;
 use crate::time::Span;
 
 const MAX_DEPENDENCIES: usize = 1000;

@@ -1,5 +1,7 @@
 //! A task and its resources.
 
+use strum::VariantNames;
+
 use super::{
     MAX_AMOUNT, Place, check_depth, check_name, is_plain_name, network, policy, rule, task_files,
 };
@@ -70,7 +72,7 @@ pub(super) fn check_task(at: &Place<'_>, job_type: JobType, group: &TaskGroup, t
     }
     if let Some(lifecycle) = &task.lifecycle {
         at.block("lifecycle")
-            .choice("hook", &lifecycle.hook, Hook::WORDS);
+            .choice("hook", &lifecycle.hook, Hook::VARIANTS);
     }
     if task.restart != group.restart {
         policy::check_restart_values(&at.block("restart"), task.restart());

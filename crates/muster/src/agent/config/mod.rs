@@ -48,14 +48,14 @@ impl Settings {
 }
 
 /// Sets one key from a flag, by the same rule as from a file.
-pub(super) fn set(key: &str, text: String, settings: &mut Settings) -> Result<(), String> {
+pub(super) fn set(key: &str, text: String, settings: &mut Settings) -> Result<(), Problem> {
     let node = Node {
         span: 0..0,
         value: Value::Text(text),
     };
     settings.refusals.remove(key);
-    let rule = rules::find(key).ok_or("no such setting")?;
-    rule(settings, Field::new(&node, "")).map_err(Problem::into_message)
+    let rule = rules::find(key).ok_or_else(|| Problem::Invalid("no such setting".into()))?;
+    rule(settings, Field::new(&node, ""))
 }
 
 fn files_of(path: &Path) -> Result<Vec<PathBuf>> {
@@ -109,11 +109,7 @@ impl Walk<'_> {
     /// `prefix` is the block's path with a dot after it. A label stands in it as `*`.
     fn block(&mut self, node: &Node, prefix: &str, label: &str) -> Result<()> {
         let entries = Field::new(node, label).entries().map_err(|problem| {
-            let message = format!(
-                "{}: {}",
-                prefix.trim_end_matches('.'),
-                problem.into_message()
-            );
+            let message = format!("{}: {}", prefix.trim_end_matches('.'), problem);
             discreet(self.source, self.source.error(node.span.clone(), message))
         })?;
         for entry in entries {

@@ -28,7 +28,7 @@ impl Field<'_> {
 
     pub(super) fn subnet(self, ipv6: bool) -> Outcome<String> {
         match self.cidr()? {
-            (address, length) if address.is_ipv6() == ipv6 => Ok(format!("{address}/{length}")),
+            network if network.addr().is_ipv6() == ipv6 => Ok(network.to_string()),
             _ => invalid(format!(
                 "must be an IPv{} network",
                 if ipv6 { 6 } else { 4 }

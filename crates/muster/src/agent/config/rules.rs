@@ -392,7 +392,8 @@ fn network<'a>(settings: &'a mut Settings, name: &str) -> &'a mut HostNetwork {
 }
 
 fn network_cidr(settings: &mut Settings, field: Field<'_>) -> Outcome {
-    network(settings, field.label).cidr = Some(field.cidr()?);
+    let cidr = field.cidr()?;
+    network(settings, field.label).cidr = Some((cidr.addr(), cidr.prefix_len()));
     Ok(())
 }
 

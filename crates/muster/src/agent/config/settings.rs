@@ -216,7 +216,7 @@ impl Settings {
             return Ok(own.map(|ip| SocketAddr::new(ip, bound.port()).to_string()));
         };
         let address = with_port(given, bound.port());
-        let address = address.map_err(|why| miette!("advertise.{key}: {}", why.into_message()))?;
+        let address = address.map_err(|why| miette!("advertise.{key}: {why}"))?;
         ensure!(
             !address
                 .parse()

@@ -8,23 +8,22 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use muster_api::view::port_ranges;
 use muster_jobspec::config::{Entry, Node, Value};
+use muster_model::text::parse_bool;
 use muster_model::time::Span;
 
-pub(super) enum Problem {
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error("{0}")]
     Invalid(String),
     /// Valid, but safety depends on it and muster cannot honour it.
+    #[error("{0}")]
     Refused(String),
     /// Valid, and without effect.
+    #[error("{0}")]
     Ignored(String),
-}
-
-impl Problem {
-    pub(super) fn into_message(self) -> String {
-        let (Self::Invalid(message) | Self::Refused(message) | Self::Ignored(message)) = self;
-        message
-    }
 }
 
 pub(super) type Outcome<T = ()> = Result<T, Problem>;
@@ -119,11 +118,8 @@ impl<'a> Field<'a> {
     }
 
     pub(super) fn flag(self) -> Outcome<bool> {
-        match self.text()?.to_lowercase().as_str() {
-            "true" | "1" => Ok(true),
-            "false" | "0" => Ok(false),
-            _ => invalid("must be true or false"),
-        }
+        parse_bool(&self.text()?.to_lowercase())
+            .map_or_else(|| invalid("must be true or false"), Ok)
     }
 
     pub(super) fn number<T>(self, range: RangeInclusive<T>) -> Outcome<T>
@@ -226,14 +222,8 @@ impl<'a> Field<'a> {
         }
     }
 
-    pub(super) fn cidr(self) -> Outcome<(IpAddr, u8)> {
-        let text = self.text()?;
-        let read = || {
-            let (address, length) = text.split_once('/')?;
-            let (address, length): (IpAddr, u8) = (address.parse().ok()?, length.parse().ok()?);
-            (length <= if address.is_ipv4() { 32 } else { 128 }).then_some((address, length))
-        };
-        read().map_or_else(|| invalid("must be a network such as \"10.0.0.0/8\""), Ok)
+    pub(super) fn cidr(self) -> Outcome<IpNet> {
+        (self.text()?.parse()).or_else(|_| invalid("must be a network such as \"10.0.0.0/8\""))
     }
 }
 

@@ -62,8 +62,11 @@ fn rules_and_acls_give_a_queue_or_a_rejection() {
     let refused = host.add(stranger, 1, "cpu=1");
     host.add_with(running, 1, "cpu=2", |it| it.status = bound("n"));
     host.settle();
-    assert_eq!(host.queues[&ann], QueuePath::parse("a"));
-    assert_eq!(host.queues[&team], QueuePath::parse("teams.default"));
+    assert_eq!(host.queues[&ann], Ok(QueuePath::parse("a").unwrap()));
+    assert_eq!(
+        host.queues[&team],
+        Ok(QueuePath::parse("teams.default").unwrap())
+    );
     assert_eq!(host.queues[&running], Ok(QueuePath::recovery()));
     let why = "it has no queue: queue \"root.a\" has no ACL that admits user \"anonymous\"";
     assert_eq!(host.queues[&stranger], Err(why.to_owned()));
@@ -245,7 +248,7 @@ fn a_removed_queue_drains_and_then_its_applications_move() {
     host.cluster.say("queues {name: default}").unwrap();
     host.settle();
     assert_eq!((host.started(&tasks), host.used("root.a")), (1, 1000));
-    assert_eq!(host.queues[&idle], QueuePath::parse("default"));
+    assert_eq!(host.queues[&idle], Ok(QueuePath::parse("default").unwrap()));
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn enrol(call: &Call, state: &State, job: &Job, report: &mut Report) -> Arc<Memb
         Ok(membership)
     });
     let membership = enrolled.unwrap_or_else(|why| {
-        report.errors.push(problem(why));
+        report.errors.push(problem(why.to_string()));
         Arc::default()
     });
     let asked = job

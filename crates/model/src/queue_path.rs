@@ -11,6 +11,18 @@ const MAX_DEPTH: usize = 16;
 const PUNCTUATION: &str = "_:#/@-";
 const RECOVERY: &str = "@recovery@";
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidQueuePath {
+    #[error(
+        "{0:?} cannot name a queue: use 1 to {MAX_NAME_LENGTH} letters, digits and {PUNCTUATION}"
+    )]
+    Name(String),
+    #[error("the name {RECOVERY} is kept for work whose queue has gone")]
+    Reserved,
+    #[error("queues nest at most {MAX_DEPTH} levels deep")]
+    TooDeep,
+}
+
 /// A queue's place in its tree, such as `root.ml.vision`. Always in lower case.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -27,7 +39,7 @@ impl QueuePath {
     }
 
     /// Reads `root.a.b`, or `a.b` for the same.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, InvalidQueuePath> {
         match Self::below_root(text) {
             _ if text.eq_ignore_ascii_case("root") => Ok(Self::root()),
             Some(rest) => Self::root().descend(rest),
@@ -36,31 +48,27 @@ impl QueuePath {
     }
 
     /// What follows `root.`, if the text starts so.
-    pub(super) fn below_root(text: &str) -> Option<&str> {
+    pub(crate) fn below_root(text: &str) -> Option<&str> {
         let (first, rest) = text.split_once('.')?;
         first.eq_ignore_ascii_case("root").then_some(rest)
     }
 
-    pub(super) fn descend(self, names: &str) -> Result<Self, String> {
+    pub(crate) fn descend(self, names: &str) -> Result<Self, InvalidQueuePath> {
         names
             .split('.')
             .try_fold(self, |path, name| path.child(name))
     }
 
-    pub fn child(&self, name: &str) -> Result<Self, String> {
+    pub fn child(&self, name: &str) -> Result<Self, InvalidQueuePath> {
         let allowed = |each: char| each.is_ascii_alphanumeric() || PUNCTUATION.contains(each);
         if !(1..=MAX_NAME_LENGTH).contains(&name.len()) || !name.chars().all(allowed) {
-            return Err(format!(
-                "{name:?} cannot name a queue: use 1 to {MAX_NAME_LENGTH} letters, digits and {PUNCTUATION}"
-            ));
+            return Err(InvalidQueuePath::Name(name.into()));
         }
         if name.eq_ignore_ascii_case(RECOVERY) {
-            return Err(format!(
-                "the name {RECOVERY} is kept for work whose queue has gone"
-            ));
+            return Err(InvalidQueuePath::Reserved);
         }
         if self.lineage().count() >= MAX_DEPTH {
-            return Err(format!("queues nest at most {MAX_DEPTH} levels deep"));
+            return Err(InvalidQueuePath::TooDeep);
         }
         Ok(Self(format!("{self}.{}", name.to_ascii_lowercase()).into()))
     }

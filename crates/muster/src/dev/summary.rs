@@ -67,9 +67,9 @@ enum Outcome {
     Failed(usize),
 }
 
-pub(super) struct Verdict(Vec<(String, Outcome)>);
+pub(super) struct Summary(Vec<(String, Outcome)>);
 
-impl Verdict {
+impl Summary {
     pub(super) async fn read(client: &Client) -> Result<Self> {
         let mut outcomes = Vec::new();
         for job in client.jobs().await?.iter().filter(|job| !is_parent(job)) {

@@ -1,19 +1,13 @@
 //! A YAML document as a tree that remembers where each value was written.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::rc::Rc;
 
 use muster_model::suggest::did_you_mean;
-use yaml_rust2::parser::{Event, Parser};
-use yaml_rust2::scanner::{Marker, TScalarStyle};
 
+use crate::yaml::{Builder, Marker, Problem, Reader, Scalar};
 use crate::{Error, Source};
-
-const MAX_DEPTH: usize = 64;
-/// Counts each alias as all that it stands for.
-const MAX_VALUES: usize = 2_000_000;
-/// A text counts as one more value for each so many bytes.
-const BYTES_PER_VALUE: usize = 32;
 
 pub(super) type Result<T> = std::result::Result<T, Error>;
 
@@ -22,8 +16,6 @@ pub(super) struct Node<'a> {
     source: &'a Source,
     at: Marker,
     value: Rc<Value<'a>>,
-    /// How many levels of lists and mappings it holds.
-    height: usize,
 }
 
 enum Value<'a> {
@@ -38,24 +30,13 @@ pub(super) fn parse(source: &Source) -> Result<Node<'_>> {
     if let Some(at) = source.text().find('\0') {
         return Err(source.error(at..at + 1, "this is not text: it holds a zero byte"));
     }
-    let mut reader = Reader {
-        source,
-        parser: Parser::new_from_str(source.text()),
-        anchors: BTreeMap::new(),
-        values: 0,
-    };
-    reader.next()?;
+    let mut reader = Reader::new(source.text(), Nodes(source));
     let empty = || Error::new(format!("{} is empty", source.name()));
-    (reader.next()?.0 == Event::DocumentStart)
-        .then_some(())
-        .ok_or_else(empty)?;
-    let document = reader.node(0)?.ok_or_else(empty)?;
-    reader.next()?;
-    while reader.next()?.0 == Event::DocumentStart {
-        if let Some(second) = reader.node(0)?.filter(|node| !node.is_null()) {
+    let document = reader.document()?.ok_or_else(empty)?;
+    while let Some(second) = reader.document()? {
+        if !second.is_null() {
             return Err(second.error("the file holds more than one YAML document"));
         }
-        reader.next()?;
     }
     Ok(document)
 }
@@ -70,88 +51,66 @@ fn error_at(source: &Source, at: Marker, message: String) -> Error {
     source.error(start..start + length.unwrap_or(text.len() - start), message)
 }
 
-struct Reader<'a> {
-    source: &'a Source,
-    parser: Parser<std::str::Chars<'a>>,
-    /// With the number of values in each.
-    anchors: BTreeMap<usize, (Node<'a>, usize)>,
-    values: usize,
-}
+struct Nodes<'a>(&'a Source);
 
-impl<'a> Reader<'a> {
-    fn next(&mut self) -> Result<(Event, Marker)> {
-        self.parser.next_token().map_err(|error| {
-            let message = format!("invalid YAML: {}", error.info());
-            error_at(self.source, *error.marker(), message)
-        })
-    }
-
-    /// `None` at the end of a list or a mapping.
-    fn node(&mut self, depth: usize) -> Result<Option<Node<'a>>> {
-        let ((event, at), source, before) = (self.next()?, self.source, self.values);
-        let beyond = |limit: String| Err(error_at(source, at, format!("the file {limit}")));
-        let too_deep = || beyond(format!("nests more than {MAX_DEPTH} levels deep"));
-        if depth > MAX_DEPTH {
-            return too_deep();
-        }
-        if self.values > MAX_VALUES {
-            return beyond(format!("holds more than {MAX_VALUES} values"));
-        }
-        self.values += 1;
-        let mut height = 0;
-        let mut items = |reader: &mut Self| -> Result<Vec<Node<'a>>> {
-            let items = std::iter::from_fn(|| reader.node(depth + 1).transpose());
-            let items: Vec<_> = items.collect::<Result<_>>()?;
-            height = 1 + items.iter().map(|item| item.height).max().unwrap_or(0);
-            Ok(items)
-        };
-        let (value, anchor) = match event {
-            Event::Alias(anchor) => {
-                let Some((node, values)) = self.anchors.get(&anchor) else {
-                    return beyond("has an alias inside what it stands for".into());
-                };
-                if depth + node.height > MAX_DEPTH {
-                    return too_deep();
-                }
-                self.values += values;
-                return Ok(Some(node.clone()));
-            }
-            Event::Scalar(text, TScalarStyle::Plain, anchor, _)
-                if matches!(&*text, "" | "~" | "null") =>
-            {
-                (Value::Null, anchor)
-            }
-            Event::Scalar(text, _, anchor, _) => {
-                // Each alias of a long text becomes a copy of it.
-                self.values += text.len() / BYTES_PER_VALUE;
-                (Value::Text(text), anchor)
-            }
-            Event::SequenceStart(anchor, _) => (Value::List(items(self)?), anchor),
-            Event::MappingStart(anchor, _) => (Value::Map(pairs(&items(self)?)?), anchor),
-            _ => return Ok(None),
-        };
-        // A block mapping is marked at its first colon, which is less telling than its first key.
-        let at = match &value {
-            Value::Map(entries) => entries.first().map_or(at, |(key, _)| key.at),
-            _ => at,
-        };
-        let node = Node {
-            source,
+impl<'a> Nodes<'a> {
+    fn node(&self, at: Marker, value: Value<'a>) -> Node<'a> {
+        Node {
+            source: self.0,
             at,
             value: Rc::new(value),
-            height,
-        };
-        if anchor != 0 {
-            (self.anchors).insert(anchor, (node.clone(), self.values - before));
         }
-        Ok(Some(node))
+    }
+}
+
+impl<'a> Builder for Nodes<'a> {
+    type Node = Node<'a>;
+    type Error = Error;
+
+    const MAX_DEPTH: usize = 64;
+    const MAX_VALUES: usize = 2_000_000;
+
+    fn scalar(&self, at: Marker, scalar: Scalar) -> Node<'a> {
+        match &*scalar.text {
+            "" | "~" | "null" if scalar.is_plain => self.node(at, Value::Null),
+            _ => self.node(at, Value::Text(scalar.text)),
+        }
+    }
+
+    fn list(&self, at: Marker, items: Vec<Node<'a>>) -> Node<'a> {
+        self.node(at, Value::List(items))
+    }
+
+    fn mapping(&self, at: Marker, written: &[[Node<'a>; 2]]) -> Result<Node<'a>> {
+        let entries = pairs(written)?;
+        // A block mapping is marked at its first colon, which is less telling than its first key.
+        let at = entries.first().map_or(at, |(key, _)| key.at);
+        Ok(self.node(at, Value::Map(entries)))
+    }
+
+    fn error(&self, problem: Problem) -> Error {
+        let (at, message) = match problem {
+            Problem::Syntax(error) => (*error.marker(), format!("invalid YAML: {}", error.info())),
+            Problem::TooDeep(at) => (
+                at,
+                format!("the file nests more than {} levels deep", Self::MAX_DEPTH),
+            ),
+            Problem::TooLarge(at) => (
+                at,
+                format!("the file holds more than {} values", Self::MAX_VALUES),
+            ),
+            Problem::AliasInsideItself(at) => {
+                (at, "the file has an alias inside what it stands for".into())
+            }
+        };
+        error_at(self.0, at, message)
     }
 }
 
 /// Keys and values, with those that `<<` merges in.
-fn pairs<'a>(items: &[Node<'a>]) -> Result<Vec<(Node<'a>, Node<'a>)>> {
+fn pairs<'a>(written: &[[Node<'a>; 2]]) -> Result<Vec<(Node<'a>, Node<'a>)>> {
     let (mut entries, mut merged, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
-    for [key, value] in items.as_chunks().0 {
+    for [key, value] in written {
         if key.text()? == "<<" {
             merged.extend(value.items());
         } else if seen.insert(key.text()?) {
@@ -202,11 +161,11 @@ impl<'a> Node<'a> {
     }
 
     /// Reads the text with a function whose error is about this value.
-    pub(super) fn read<T>(
+    pub(super) fn read<T, E: Display>(
         &self,
-        read: impl FnOnce(&str) -> std::result::Result<T, String>,
+        read: impl FnOnce(&str) -> std::result::Result<T, E>,
     ) -> Result<T> {
-        read(self.text()?).map_err(|problem| self.error(problem))
+        read(self.text()?).map_err(|problem| self.error(problem.to_string()))
     }
 
     /// A lone value counts as a list of one.

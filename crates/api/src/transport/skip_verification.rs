@@ -10,9 +10,9 @@ fn algorithms() -> WebPkiSupportedAlgorithms {
 }
 
 #[derive(Debug)]
-pub struct Credulous;
+pub struct SkipVerification;
 
-impl ServerCertVerifier for Credulous {
+impl ServerCertVerifier for SkipVerification {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -14,7 +14,7 @@ use crate::{input, output};
 
 #[derive(Args)]
 #[command(mut_arg("hcl2_strict", optional_bool))]
-pub(super) struct Reading {
+pub(crate) struct Reading {
     /// Set a variable; may be repeated [env: MUSTER_VAR_name, NOMAD_VAR_name]
     #[arg(long = "var", value_name = "NAME=VALUE", value_parser = assignment)]
     variables: Vec<(String, String)>,
@@ -37,7 +37,7 @@ pub(crate) struct JobFile {
 }
 
 impl Reading {
-    pub(super) fn read(&self, path: &Path) -> Result<JobFile> {
+    pub(crate) fn read(&self, path: &Path) -> Result<JobFile> {
         let source = input::source(path)?;
         let is_json = source.text().trim_start().starts_with('{');
         if self.json && !is_json {
@@ -108,7 +108,7 @@ impl JobFile {
         Ok(warnings.join("\n"))
     }
 
-    pub(super) fn invalid(&self, problems: &[impl std::fmt::Display]) -> miette::Report {
+    pub(crate) fn invalid(&self, problems: &[impl std::fmt::Display]) -> miette::Report {
         let list: String = problems
             .iter()
             .map(|problem| format!("\n  * {problem}"))
@@ -118,6 +118,6 @@ impl JobFile {
 }
 
 /// Prints `{"Job": ...}`, which `job run` and the API take back.
-pub(super) fn print_wrapped(job: &Job) -> Result<()> {
+pub(crate) fn print_wrapped(job: &Job) -> Result<()> {
     output::json(&std::collections::BTreeMap::from([("Job", job)]))
 }
