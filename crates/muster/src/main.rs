@@ -34,6 +34,8 @@ mod snapshot;
 mod spec;
 mod status;
 mod tables;
+#[cfg(test)]
+mod tidy;
 mod traces;
 mod var;
 

@@ -12,18 +12,8 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
 use crate::cluster::{Cluster, until};
+pub(crate) use crate::harness::has;
 use crate::shell::{Run, muster};
-
-/// Says whether a test can go on. Where everything is meant to be installed, it fails instead.
-pub(crate) fn has(what: &str, present: bool) -> bool {
-    if !present {
-        let required = std::env::var_os("MUSTER_TEST_REQUIRE_ALL").is_some();
-        assert!(!required, "this test needs {what}");
-        // The test harness would capture `eprintln!`.
-        let _ = writeln!(std::io::stderr(), "skipped a test that needs {what}");
-    }
-    present
-}
 
 pub(crate) fn succeeds(program: &str, arguments: &[&str]) -> bool {
     let output = Command::new(program).args(arguments).output();

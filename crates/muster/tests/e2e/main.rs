@@ -1,5 +1,9 @@
 //! Tests of the built binary, as a user drives it.
 
+// Makes `#[test]` register a function with `harness`, in every module.
+#[macro_use]
+extern crate muster_test_macro;
+
 mod agent;
 mod clocks;
 mod cluster;
@@ -12,6 +16,7 @@ mod docker;
 mod exec;
 mod finished_work;
 mod hand_over;
+mod harness;
 mod import;
 mod kept_disks;
 mod kubernetes;
@@ -37,3 +42,7 @@ mod slurm_queues;
 mod slurm_restore;
 mod slurm_signals;
 mod tasks;
+
+fn main() -> std::process::ExitCode {
+    harness::run()
+}

@@ -284,7 +284,8 @@ fn a_nodes_certificate_serves_no_other_node_and_no_server() {
     pretender.logs("would not take it as server.global.nomad");
 }
 
-#[tokio::test]
+#[test]
+#[tokio::main(flavor = "current_thread")]
 async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() {
     let (site, foreign) = (Site::new(), Site::new());
     let transport = |settings: TlsSettings| {
@@ -321,7 +322,8 @@ async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() 
     }
 }
 
-#[tokio::test]
+#[test]
+#[tokio::main(flavor = "current_thread")]
 async fn a_node_can_neither_replicate_nor_forward() {
     let site = Site::new();
     let server = site.start("s1", "");

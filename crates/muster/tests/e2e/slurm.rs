@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::cluster::{Agent, job, send, task, until};
+use crate::harness::in_this_test;
 use crate::machine::{has, succeeds};
 use crate::shell::{Run, muster};
 
@@ -31,7 +32,7 @@ pub(crate) fn open_directory() -> TempDir {
 pub(crate) fn side_by_side(scenarios: &[&(dyn Fn() + Sync)]) {
     std::thread::scope(|scope| {
         for scenario in scenarios {
-            scope.spawn(scenario);
+            scope.spawn(in_this_test(scenario));
         }
     });
 }

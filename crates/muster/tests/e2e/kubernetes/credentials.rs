@@ -9,6 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 
 use super::scene::{Process, Scene, pod, text};
+use crate::harness::in_this_test;
 use crate::machine::has;
 use crate::shell::{Run, muster};
 
@@ -58,7 +59,7 @@ fn an_empty_block_uses_the_credentials_of_musters_own_pod() {
             Process(command.spawn().unwrap())
         })
     };
-    let Some(_agent) = thread::spawn(start).join().unwrap() else {
+    let Some(_agent) = thread::spawn(in_this_test(start)).join().unwrap() else {
         return;
     };
     scene.add_node("n1", 1);

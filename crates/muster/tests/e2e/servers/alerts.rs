@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 
 use super::quorum::{Quorum, gauge, put_variable, start_server, write_keys};
 use crate::cluster::{Agent, Cluster, FOREVER, is_alive, job, task, until};
+use crate::harness::in_this_test;
 use crate::machine::{has, succeeds};
 use crate::shell::Run;
 
@@ -199,7 +200,7 @@ fn a_planner_that_is_stuck() {
     let planner = planner_thread(&server);
     // Only a debugger can stop one thread of a process. It is let go when the tracing thread ends.
     std::thread::scope(|threads| {
-        threads.spawn(|| {
+        threads.spawn(in_this_test(|| {
             // SAFETY: neither request reads or writes memory, and the thread is that of this test's own child.
             let is_stopped = unsafe {
                 libc::ptrace(libc::PTRACE_SEIZE, planner, 0usize, 0usize) == 0
@@ -214,7 +215,7 @@ fn a_planner_that_is_stuck() {
                 assert_firing(&stuck, &later, 3, &["MusterPlannerStalled"]);
                 assert_eq!(server.request("GET", "/v1/queues", "").0, 429);
             }
-        });
+        }));
     });
 }
 

@@ -10,7 +10,7 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use self::oracle::Verdict;
+use self::oracle::OracleAnswer;
 use self::world::{ALL_NODES, NODE_COUNT, World};
 use super::scene::{Scene, condition, merged, text};
 use super::storage::{self, SELECTED_NODE, VOLUMES};
@@ -58,7 +58,7 @@ fn seeds() -> Option<Range<u64>> {
 /// A pod, and what kube-scheduler makes of it.
 struct Case {
     pod: Value,
-    verdict: Verdict,
+    answer: OracleAnswer,
 }
 
 #[test]
@@ -67,9 +67,9 @@ fn muster_and_kube_scheduler_agree_on_where_each_pod_may_go() {
     let (mut messages, mut allowed) = (String::new(), 0);
     for seeds in all.chunks(WORLDS_AT_ONCE) {
         let Some(scene) = Scene::new() else { return };
-        for Case { verdict, .. } in compare(&scene, seeds) {
-            messages += &verdict.message;
-            allowed += verdict.nodes.len();
+        for Case { answer, .. } in compare(&scene, seeds) {
+            messages += &answer.message;
+            allowed += answer.nodes.len();
         }
     }
     let pairs = all.len() * APPLICANTS * NODE_COUNT as usize;
@@ -102,10 +102,10 @@ fn compare(scene: &Scene, seeds: &[u64]) -> Vec<Case> {
         let applicants: Vec<_> = applicants.collect();
         (world, applicants)
     });
-    let mut verdicts = oracle::ask(scene);
+    let mut answers = oracle::ask(scene);
     let mut case = |(pod, uid): (Value, String)| Case {
         pod,
-        verdict: verdicts.remove(&uid).unwrap(),
+        answer: answers.remove(&uid).unwrap(),
     };
     let worlds: Vec<(World, Vec<_>)> = (built.into_iter())
         .map(|(world, all)| (world, all.into_iter().map(&mut case).collect()))
@@ -116,8 +116,8 @@ fn compare(scene: &Scene, seeds: &[u64]) -> Vec<Case> {
         for case in cases {
             let nodes = (0..NODE_COUNT).map(|it| (1 << it, world.node_name(it)));
             let (allowed, refused): (Vec<_>, Vec<_>) =
-                nodes.partition(|it| case.verdict.nodes.contains(&it.1));
-            assert_eq!(allowed.len(), case.verdict.nodes.len());
+                nodes.partition(|it| case.answer.nodes.contains(&it.1));
+            assert_eq!(allowed.len(), case.answer.nodes.len());
             let refused = refused.iter().map(|it| it.0).sum();
             if refused != 0 {
                 expect(scene, world, case, refused, false);
@@ -160,7 +160,7 @@ fn expect(scene: &Scene, world: &World, case: &Case, nodes: u32, is_allowed: boo
             .to_owned();
         Some(format!("it waits: {waits}"))
     };
-    let (wanted, Verdict { nodes, message }) = (["it waits", "it is placed"], &case.verdict);
+    let (wanted, OracleAnswer { nodes, message }) = (["it waits", "it is placed"], &case.answer);
     // An allowed pod may wait a moment, until muster has heard of the last one's volumes being freed.
     let is_over = |it: &String| !is_allowed || it.starts_with(wanted[1]);
     let disagreement = |seen: Option<String>| {

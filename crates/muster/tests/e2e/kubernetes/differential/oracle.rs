@@ -17,14 +17,14 @@ use crate::kubernetes::scene::{Process, Scene, condition, text};
 /// By the pod's UID.
 type Passed = Mutex<BTreeMap<String, BTreeSet<String>>>;
 
-pub(super) struct Verdict {
+pub(super) struct OracleAnswer {
     pub(super) nodes: BTreeSet<String>,
     /// What it says of the others.
     pub(super) message: String,
 }
 
 /// For each pending pod of `default-scheduler`, by its UID.
-pub(super) fn ask(scene: &Scene) -> BTreeMap<String, Verdict> {
+pub(super) fn ask(scene: &Scene) -> BTreeMap<String, OracleAnswer> {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = json!({
         "apiVersion": "kubescheduler.config.k8s.io/v1", "kind": "KubeSchedulerConfiguration",
@@ -48,14 +48,14 @@ pub(super) fn ask(scene: &Scene) -> BTreeMap<String, Verdict> {
     let _scheduler = Process(command.stderr(log).spawn().unwrap());
 
     let pending = "/api/v1/pods?fieldSelector=spec.schedulerName=default-scheduler";
-    let verdicts = scene.list(pending).into_iter().map(|pod| {
+    let answers = scene.list(pending).into_iter().map(|pod| {
         let outcome = || condition(&scene.get(&super::path(&pod)), "PodScheduled");
         until(|| text(&outcome()["reason"]), "Unschedulable");
         let (uid, message) = (text(&pod["metadata"]["uid"]), text(&outcome()["message"]));
         let nodes = passed.lock().unwrap().remove(&uid).unwrap_or_default();
-        (uid, Verdict { nodes, message })
+        (uid, OracleAnswer { nodes, message })
     });
-    verdicts.collect()
+    answers.collect()
 }
 
 fn answer(mut stream: TcpStream, passed: &Passed) -> std::io::Result<()> {
