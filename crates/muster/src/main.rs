@@ -7,6 +7,7 @@ mod app;
 mod cluster;
 mod connection;
 mod deployment;
+mod details;
 mod dev;
 mod eval;
 mod failures;
@@ -15,6 +16,7 @@ mod flags;
 mod import;
 mod input;
 mod job;
+mod job_file;
 mod listing;
 mod lookup;
 mod manual;
@@ -31,6 +33,9 @@ mod sim;
 mod snapshot;
 mod spec;
 mod status;
+mod tables;
+#[cfg(test)]
+mod tidy;
 mod traces;
 mod var;
 

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use muster_model::queue::{Acl, Limit, Partition, Queue, QueuePath, Quota, quantity};
 use muster_model::resources::Resource;
 
+use super::document::{Node, Result};
 use super::properties::properties;
 use super::values::{application_limit, by_resource, flag, number, quota};
-use super::yaml::{Node, Result};
 
 const MAX_QUEUES: usize = 20_000;
 const MAX_RESOURCES: usize = 1000;
