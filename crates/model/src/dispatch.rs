@@ -1,6 +1,6 @@
 //! Work that a batch system, such as Slurm, runs for muster.
 //!
-//! Each of the system's partitions stands in the state as one node, its *stand-in*. The scheduler
+//! Each of the system's partitions is stored in the state as one node. The scheduler
 //! admits allocations to it as to any node, and the system's dispatcher acts as that node's agent.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +12,7 @@ use crate::inventory::Size;
 use crate::time::Timestamp;
 use crate::word::words;
 
-/// What is stored of one batch system, apart from its stand-ins.
+/// What is stored of one batch system, apart from its partitions.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct BatchSystem {
@@ -32,10 +32,10 @@ pub struct BatchSystem {
     pub excluded: BTreeSet<String>,
 }
 
-/// What makes a node a stand-in.
+/// Marks a node that represents a whole partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct StandIn {
+pub struct BatchPartition {
     pub system: String,
     /// The partition's own pool and its virtual ones. None, once the partition is gone.
     pub pools: BTreeSet<String>,

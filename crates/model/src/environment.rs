@@ -311,7 +311,7 @@ mod tests {
             reserved_ports: Vec::new(),
             devices: Vec::new(),
             host_volumes: BTreeMap::new(),
-            stand_in: None,
+            partition: None,
             traits: None,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dispatch::StandIn;
+use crate::dispatch::BatchPartition;
 use crate::id::NodeId;
 use crate::pool::ALL_POOLS;
 use crate::resources::{DeviceModel, Resource, Resources};
@@ -53,8 +53,8 @@ pub struct Fingerprint {
     pub devices: Vec<DeviceGroup>,
     pub host_volumes: BTreeMap<String, HostVolume>,
     /// Set if it is no machine, but a batch system's whole partition.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stand_in: Option<Box<StandIn>>,
+    #[serde(rename = "stand_in", default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Box<BatchPartition>>,
     /// Only the nodes of outside systems have them, and those are never stored.
     #[serde(skip)]
     pub traits: Option<Arc<NodeTraits>>,
@@ -63,8 +63,8 @@ pub struct Fingerprint {
 impl Fingerprint {
     /// Whether a job that names this pool may run here. A batch system has to be asked for by name.
     pub fn is_in(&self, pool: &str) -> bool {
-        match &self.stand_in {
-            Some(stand_in) => stand_in.pools.contains(pool),
+        match &self.partition {
+            Some(partition) => partition.pools.contains(pool),
             None => pool == ALL_POOLS || pool == self.pool,
         }
     }

@@ -46,7 +46,7 @@ pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartErro
         devices: Vec::new(),
         host_volumes: config.host_volumes.clone(),
         traits: None,
-        stand_in: None,
+        partition: None,
     };
     let derived = derived_attributes(&fingerprint, config);
     fingerprint.attributes.extend(derived);

@@ -32,7 +32,7 @@ pub(crate) fn is_for_batch_system(unit: &Unit, fleet: &mut Fleet) -> bool {
         return false;
     };
     let slot = fleet.feasible(&part.need.shape.filters).slots.minimum();
-    slot.is_some_and(|slot| fleet.node(slot).fingerprint.stand_in.is_some())
+    slot.is_some_and(|slot| fleet.node(slot).fingerprint.partition.is_some())
 }
 
 /// The shape of the copy numbered `index`, in any pool.
@@ -134,7 +134,7 @@ pub(crate) fn is_same_request(allocation: &Allocation, job: &Job, group: &TaskGr
 /// its way to an ordinary pool.
 pub(crate) fn carries_on(state: &State, allocation: &Allocation, shape: &Shape) -> Option<bool> {
     let (old, new, pool) = (allocation.job(), &shape.job, state.pool_of(allocation));
-    let is_in_batch_system = state.stand_in(allocation.node()).is_some();
+    let is_in_batch_system = state.partition(allocation.node()).is_some();
     (is_in_batch_system || pool != old.pool()).then_some(())?;
     let (group, old_group) = (shape.task_group(), allocation.group());
     Some(

@@ -90,7 +90,7 @@ pub(crate) fn generated(number: u32) -> Fingerprint {
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
         traits: None,
-        stand_in: None,
+        partition: None,
     }
 }
 

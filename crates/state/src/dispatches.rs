@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use muster_model::allocation::{Allocation, Report};
-use muster_model::dispatch::{BatchSystem, Dispatch, StandIn};
+use muster_model::dispatch::{BatchPartition, BatchSystem, Dispatch};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::node::{Fingerprint, Node};
 use serde::{Deserialize, Serialize};
@@ -13,11 +13,12 @@ use crate::{State, Stop};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum DispatchCommand {
-    /// Replaces a system's pools and stand-ins. One that is known keeps its installation and its
+    /// Replaces a system's pools and partitions. One that is known keeps its installation and its
     /// exclude list.
     Announce {
         system: BatchSystem,
-        stand_ins: Vec<Arc<Fingerprint>>,
+        #[serde(rename = "stand_ins")]
+        partitions: Vec<Arc<Fingerprint>>,
     },
     Exclude {
         system: String,
@@ -97,13 +98,13 @@ impl State {
     }
 
     /// `None` for a node that is a machine.
-    pub fn stand_in(&self, node: NodeId) -> Option<&StandIn> {
-        self.node(node)?.fingerprint.stand_in.as_deref()
+    pub fn partition(&self, node: NodeId) -> Option<&BatchPartition> {
+        self.node(node)?.fingerprint.partition.as_deref()
     }
 
-    pub fn stand_ins(&self) -> impl Iterator<Item = (&Arc<Node>, &StandIn)> {
-        let ids = self.stand_ins.iter();
-        ids.filter_map(|id| Some((self.node(*id)?, self.stand_in(*id)?)))
+    pub fn partitions(&self) -> impl Iterator<Item = (&Arc<Node>, &BatchPartition)> {
+        let ids = self.partitions.iter();
+        ids.filter_map(|id| Some((self.node(*id)?, self.partition(*id)?)))
     }
 
     /// The pool that an allocation was admitted to: its job's, unless it has overflowed.
@@ -116,10 +117,10 @@ impl State {
         (job.overflow_pool().filter(has_left_for)).unwrap_or(job.pool())
     }
 
-    /// For listings only: a copy that has a batch system's machines in place of the stand-ins.
+    /// For listings only: a copy that has a batch system's machines in place of the partitions.
     pub fn showing(&self, machines: impl IntoIterator<Item = Arc<Node>>) -> Self {
         let mut shown = self.clone();
-        for id in std::mem::take(&mut shown.stand_ins) {
+        for id in std::mem::take(&mut shown.partitions) {
             shown.nodes.remove(&id);
         }
         (shown.nodes).extend(machines.into_iter().map(|node| (node.id(), node)));

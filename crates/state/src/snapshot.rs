@@ -190,8 +190,8 @@ impl Restore {
             }
             Piece::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
             Piece::Node(node) => {
-                if node.fingerprint.stand_in.is_some() {
-                    state.stand_ins.insert(node.id());
+                if node.fingerprint.partition.is_some() {
+                    state.partitions.insert(node.id());
                 }
                 state.nodes.insert(node.id(), node);
             }

@@ -52,8 +52,8 @@ pub struct State {
     pub(crate) namespaces: OrdMap<String, Arc<Namespace>>,
     pub(crate) pools: OrdMap<String, Arc<Pool>>,
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
-    /// Those of the nodes that stand in for a batch system's partition.
-    pub(crate) stand_ins: OrdSet<NodeId>,
+    /// The nodes that each represent a batch system's partition.
+    pub(crate) partitions: OrdSet<NodeId>,
     pub(crate) dispatches: Dispatches,
     pub(crate) jobs: OrdMap<JobKey, Arc<JobRecord>>,
     /// The jobs that are evaluated when a node joins or changes.
@@ -94,7 +94,7 @@ impl State {
             namespaces: OrdMap::new(),
             pools: OrdMap::new(),
             nodes: OrdMap::new(),
-            stand_ins: OrdSet::new(),
+            partitions: OrdSet::new(),
             dispatches: Dispatches::default(),
             jobs: OrdMap::new(),
             node_followers: OrdSet::new(),

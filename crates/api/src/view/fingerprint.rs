@@ -69,7 +69,7 @@ impl TryFrom<Node> for Fingerprint {
             devices: has.devices.into_iter().map(device_group).collect(),
             host_volumes: volumes.collect(),
             traits: None,
-            stand_in: None,
+            partition: None,
         })
     }
 }

@@ -158,7 +158,7 @@ impl Search {
                 {
                     found.push(identified);
                 } else if known.is_some_and(|known| {
-                    !known.is_orphan() || state.stand_in(known.node()).is_none()
+                    !known.is_orphan() || state.partition(known.node()).is_none()
                 }) {
                     // Anyone can name a directory after an allocation. If it is the allocation's
                     // own, that finds it when it is dispatched.

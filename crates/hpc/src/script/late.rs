@@ -26,13 +26,13 @@ pub(super) struct Late {
 }
 
 impl Late {
-    pub(super) fn new(stand_in: &Fingerprint, member: &Allocation) -> Self {
+    pub(super) fn new(partition: &Fingerprint, member: &Allocation) -> Self {
         // In a reserved range, and all of one length so that none is part of another.
         let [own, first, other] = [241, 242, 243].map(|network| {
             let [a, b, c] = [(); 3].map(|()| rand::random_range(100..=255));
             IpAddr::from(Ipv4Addr::new(network, a, b, c))
         });
-        let mut node = stand_in.clone();
+        let mut node = partition.clone();
         node.name = format!("node{:016x}", rand::random::<u64>());
         node.attributes.extend([
             ("unique.hostname".into(), node.name.clone()),

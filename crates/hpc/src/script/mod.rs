@@ -35,7 +35,7 @@ pub(crate) struct Blueprint {
     pub(crate) directory: String,
     pub(crate) user: String,
     pub(crate) region: String,
-    /// The pool's stand-in.
+    /// The pool's partition.
     pub(crate) node: Arc<Fingerprint>,
     pub(crate) defaults: Defaults,
     pub(crate) slot_kind: SlotKind,

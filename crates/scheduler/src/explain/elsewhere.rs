@@ -10,7 +10,7 @@ use crate::start::overflow_time;
 /// What the dispatcher says of the first of a job's runs that it holds but has not started.
 pub(super) fn in_batch_system(state: &State, record: &JobRecord) -> Option<(String, String)> {
     let live = state.allocations().of_job(&record.key);
-    let live = live.filter(|it| it.is_live() && state.stand_in(it.node()).is_some());
+    let live = live.filter(|it| it.is_live() && state.partition(it.node()).is_some());
     let waiting = live.filter(|it| {
         let phase = state.dispatches().of(it.id()).map(|it| it.phase);
         phase.is_none_or(|it| it < Phase::Running || it == Phase::Suspended)

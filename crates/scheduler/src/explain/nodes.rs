@@ -28,7 +28,7 @@ pub fn cheapest_to_vacate(state: &State, now: Timestamp) -> Vec<VacancyCost> {
     }
     let ready = state
         .nodes(..)
-        .filter(|node| node.status == NodeStatus::Ready && node.fingerprint.stand_in.is_none());
+        .filter(|node| node.status == NodeStatus::Ready && node.fingerprint.partition.is_none());
     let costs = ready.filter_map(|node| {
         let runs: Vec<_> = counted(node.id()).collect();
         runs.iter()

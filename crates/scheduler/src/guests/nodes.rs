@@ -42,7 +42,7 @@ fn describe(id: NodeId, pool: String, node: &guest::Node) -> Arc<Node> {
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
         traits: Some(node.traits.clone()),
-        stand_in: None,
+        partition: None,
     };
     Arc::new(Node {
         fingerprint: Arc::new(fingerprint),

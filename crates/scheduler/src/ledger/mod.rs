@@ -132,11 +132,11 @@ impl Ledger {
     /// The ports that work on a node could clash with. The partitions of a batch system may share
     /// machines, so each counts the ports of all.
     pub(crate) fn ports_in_use(&self, slot: Slot) -> impl Iterator<Item = &PortGrant> {
-        let slots: Vec<_> = match &self.fleet.node(slot).fingerprint.stand_in {
+        let slots: Vec<_> = match &self.fleet.node(slot).fingerprint.partition {
             None => vec![slot],
             Some(own) => (self.fleet.occupied())
                 .filter(|(_, node)| {
-                    let partition = node.fingerprint.stand_in.as_ref();
+                    let partition = node.fingerprint.partition.as_ref();
                     partition.is_some_and(|partition| partition.system == own.system)
                 })
                 .map(|(slot, _)| slot)

@@ -89,7 +89,7 @@ impl Amounts {
         let gpus = node.devices.iter().filter(|it| it.model.kind == GPU_KIND);
         let healthy = gpus.flat_map(|it| &it.instances).filter(|it| it.healthy);
         amounts[Measure::Gpu] = healthy.map(|_| i128::from(WHOLE_DEVICE)).sum();
-        if let Some(capacity) = node.stand_in.as_ref().map(|it| it.capacity) {
+        if let Some(capacity) = node.partition.as_ref().map(|it| it.capacity) {
             amounts[Measure::Vcore] = i128::from(capacity.cpus) * MILLI;
             amounts[Measure::Memory] = i128::from(capacity.memory_mb) * MEBIBYTE;
             amounts[Measure::Gpu] = i128::from(capacity.gpus) * i128::from(WHOLE_DEVICE);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use muster_model::allocation::StopReason;
-use muster_model::dispatch::{BatchSystem, StandIn};
+use muster_model::dispatch::{BatchPartition, BatchSystem};
 use muster_model::inventory::Size;
 use muster_model::node::Fingerprint;
 use muster_model::resources::Resource;
@@ -33,7 +33,7 @@ pub(super) fn partition(name: &str, words: &Words) -> DispatchCommand {
         ]
         .into_iter()
         .collect(),
-        stand_in: Some(Box::new(StandIn {
+        partition: Some(Box::new(BatchPartition {
             system: name.to_owned(),
             pools: pools.clone().into(),
             capacity: Size {
@@ -50,7 +50,7 @@ pub(super) fn partition(name: &str, words: &Words) -> DispatchCommand {
             pools: pools.map(|pool| (pool, String::new())).into(),
             ..BatchSystem::default()
         },
-        stand_ins: vec![Arc::new(stand_in)],
+        partitions: vec![Arc::new(stand_in)],
     }
 }
 

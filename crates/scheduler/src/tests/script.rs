@@ -155,7 +155,7 @@ pub(super) fn fingerprint(name: &str, words: &Words) -> Fingerprint {
             .collect(),
         devices: gpus.collect(),
         traits: None,
-        stand_in: None,
+        partition: None,
         host_volumes: words
             .under("volume:")
             .map(|(name, mode)| {

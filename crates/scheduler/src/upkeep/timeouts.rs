@@ -61,7 +61,7 @@ fn launch_deadline(state: &State, allocation: &Allocation) -> Option<Timestamp> 
     // It waits only for the rest of its gang, who have deadlines of their own.
     (!(allocation.awaits_gang() && allocation.progress().prepared)).then_some(())?;
     // A batch system's own queue may be of any length.
-    state.stand_in(allocation.node()).is_none().then_some(())?;
+    state.partition(allocation.node()).is_none().then_some(())?;
     let awaited = origin.previous.iter().chain(&origin.waits_for);
     let mut awaited = awaited.filter_map(|id| state.allocations().get(*id));
     let free = awaited.try_fold(allocation.create_time, |latest, other| {

@@ -43,7 +43,7 @@ impl Deadlines {
         let deadline = now + settings.failover_ttl.min(MAX_WAIT);
         let machines = state
             .nodes(..)
-            .filter(|it| it.fingerprint.stand_in.is_none());
+            .filter(|it| it.fingerprint.partition.is_none());
         for node in machines.filter(|it| it.status == NodeStatus::Ready) {
             deadlines.expect(node.id(), deadline);
         }

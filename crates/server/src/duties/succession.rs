@@ -72,7 +72,7 @@ fn estate(state: &State, heir: &Allocation, topics: &mut Vec<Topic>) -> Estate {
     topics.push(Topic::Node(oldest.node()));
     // No node can fetch what is in a batch system's directory.
     let node = state.node(oldest.node());
-    let Some(node) = node.filter(|it| it.fingerprint.stand_in.is_none()) else {
+    let Some(node) = node.filter(|it| it.fingerprint.partition.is_none()) else {
         return Estate::Forgotten(oldest.id());
     };
     let grant = DiskGrant {

@@ -59,7 +59,7 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
     let call = gate.allow(rule)?;
     let state = call.state();
     let allocation = state.allocations().get(id).cloned();
-    let dispatched = allocation.filter(|it| state.stand_in(it.node()).is_some());
+    let dispatched = allocation.filter(|it| state.partition(it.node()).is_some());
     drop(state);
     match dispatched {
         Some(allocation) => hpc::files::answer(call, &allocation, route, rule).await,

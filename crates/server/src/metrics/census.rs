@@ -143,7 +143,7 @@ impl Census {
     }
 
     fn count_work(&self, state: &Arc<State>) {
-        let nodes = (state.nodes(..)).filter(|it| it.fingerprint.stand_in.is_none());
+        let nodes = (state.nodes(..)).filter(|it| it.fingerprint.partition.is_none());
         self.list(
             "muster_nodes",
             "Registered nodes.",

@@ -50,7 +50,7 @@ pub(super) fn fingerprint() -> Fingerprint {
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
         traits: None,
-        stand_in: None,
+        partition: None,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, StopReason};
-use muster_model::dispatch::{BatchSystem, Dispatch, StandIn};
+use muster_model::dispatch::{BatchPartition, BatchSystem, Dispatch};
 use muster_model::evaluation::Trigger;
 use muster_model::id::NodeId;
 use muster_model::node::{Fingerprint, Node, SecretHash, Subsystem};
@@ -15,7 +15,7 @@ use crate::{DispatchCommand, DispatchUpdate, Refusal, Stop};
 impl Transaction<'_> {
     pub(super) fn dispatch(&mut self, command: DispatchCommand) -> Result<(), Refusal> {
         match command {
-            DispatchCommand::Announce { system, stand_ins } => self.announce(system, stand_ins),
+            DispatchCommand::Announce { system, partitions } => self.announce(system, partitions),
             DispatchCommand::Exclude {
                 system,
                 machine,
@@ -32,7 +32,7 @@ impl Transaction<'_> {
     fn announce(
         &mut self,
         mut system: BatchSystem,
-        stand_ins: Vec<Arc<Fingerprint>>,
+        partitions: Vec<Arc<Fingerprint>>,
     ) -> Result<(), Refusal> {
         for pool in system.pools.keys() {
             if let Some(holder) = self.holder_of_pool(pool, &system.name) {
@@ -58,13 +58,13 @@ impl Transaction<'_> {
                 })?;
             }
         }
-        for id in self.stand_ins_of(&system.name) {
-            if stand_ins.iter().all(|it| it.id != id) {
-                self.retire_stand_in(id);
+        for id in self.partitions_of(&system.name) {
+            if partitions.iter().all(|it| it.id != id) {
+                self.retire_partition(id);
             }
         }
-        for fingerprint in stand_ins {
-            self.put_stand_in(fingerprint);
+        for fingerprint in partitions {
+            self.put_partition(fingerprint);
         }
         for name in old.iter().flat_map(|old| old.pools.keys()) {
             if !system.pools.contains_key(name) {
@@ -83,16 +83,19 @@ impl Transaction<'_> {
         }
         let mut nodes = self.state.nodes(..).map(|it| &it.fingerprint);
         let is_own = [ALL_POOLS, DEFAULT_POOL].contains(&pool)
-            || nodes.any(|it| it.stand_in.is_none() && it.pool == pool);
+            || nodes.any(|it| it.partition.is_none() && it.pool == pool);
         is_own.then(|| "muster's own nodes".to_owned())
     }
 
-    fn stand_ins_of(&self, system: &str) -> Vec<NodeId> {
-        let own = self.state.stand_ins().filter(|(_, it)| it.system == system);
+    fn partitions_of(&self, system: &str) -> Vec<NodeId> {
+        let own = self
+            .state
+            .partitions()
+            .filter(|(_, it)| it.system == system);
         own.map(|(node, _)| node.id()).collect()
     }
 
-    fn put_stand_in(&mut self, fingerprint: Arc<Fingerprint>) {
+    fn put_partition(&mut self, fingerprint: Arc<Fingerprint>) {
         let node = match self.state.node(fingerprint.id) {
             Some(old) if old.fingerprint == fingerprint => return,
             Some(old) => Node {
@@ -102,22 +105,22 @@ impl Transaction<'_> {
             None => self.new_node(fingerprint, SecretHash::default()),
         };
         let id = self.put_node(node);
-        self.state.stand_ins.insert(id);
+        self.state.partitions.insert(id);
     }
 
     /// It stays, in no pool, for as long as any allocation names it.
-    fn retire_stand_in(&mut self, id: NodeId) {
+    fn retire_partition(&mut self, id: NodeId) {
         let is_named = self.state.allocations.on_node(id).next().is_some();
         let (Some(node), Some(old), true) =
-            (self.state.node(id), self.state.stand_in(id), is_named)
+            (self.state.node(id), self.state.partition(id), is_named)
         else {
-            self.state.stand_ins.remove(&id);
+            self.state.partitions.remove(&id);
             return self.remove_node(id);
         };
-        self.put_stand_in(Arc::new(Fingerprint {
-            stand_in: Some(Box::new(StandIn {
+        self.put_partition(Arc::new(Fingerprint {
+            partition: Some(Box::new(BatchPartition {
                 system: old.system.clone(),
-                ..StandIn::default()
+                ..BatchPartition::default()
             })),
             ..Fingerprint::clone(&node.fingerprint)
         }));
@@ -134,7 +137,7 @@ impl Transaction<'_> {
             ),
         };
         // This also wakes those who watch the list of nodes.
-        for id in self.stand_ins_of(name).into_iter().filter(|_| has_changed) {
+        for id in self.partitions_of(name).into_iter().filter(|_| has_changed) {
             let mut node = self.node(id)?;
             node.events.push(self.event(Subsystem::Cluster, &message));
             self.put_node(node);
@@ -199,7 +202,7 @@ impl Transaction<'_> {
         }
         let reports = update.reports.into_iter().filter_map(|report| {
             let node = self.state.allocations.get(report.id)?.node();
-            self.state.stand_in(node).map(|_| (node, vec![report]))
+            self.state.partition(node).map(|_| (node, vec![report]))
         });
         self.report_allocations(reports.collect());
         for id in update.closed {

@@ -33,7 +33,7 @@ impl Transaction<'_> {
         let Some(old) = allocations.get(report.id).cloned() else {
             return;
         };
-        let is_late = !old.is_wanted() && self.state.stand_in(old.node()).is_none();
+        let is_late = !old.is_wanted() && self.state.partition(old.node()).is_none();
         if !(is_late && report.has_succeeded(old.group()) && self.settles_copy(&old)) {
             return;
         }

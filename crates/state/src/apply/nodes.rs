@@ -42,7 +42,7 @@ impl Transaction<'_> {
                 "a node cannot be in the node pool {ALL_POOLS:?}"
             )));
         }
-        if fingerprint.stand_in.is_some() || self.state.stand_in(fingerprint.id).is_some() {
+        if fingerprint.partition.is_some() || self.state.partition(fingerprint.id).is_some() {
             return Err(Refusal::Invalid(
                 "a node cannot stand in for a partition".into(),
             ));
@@ -341,12 +341,12 @@ impl Transaction<'_> {
         }
     }
 
-    /// A node that is no stand-in.
+    /// A node that is no partition.
     fn machine(&self, id: NodeId) -> Result<Node, Refusal> {
-        match self.state.stand_in(id) {
-            Some(stand_in) => Err(Refusal::Invalid(format!(
+        match self.state.partition(id) {
+            Some(partition) => Err(Refusal::Invalid(format!(
                 "node {id} stands for a whole partition of the batch system {:?}",
-                stand_in.system
+                partition.system
             ))),
             None => self.node(id),
         }

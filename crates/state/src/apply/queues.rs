@@ -137,12 +137,12 @@ impl Transaction<'_> {
         let waits_in_batch_system = |it: &Arc<Allocation>| {
             let dispatch = self.state.dispatches.of(it.id());
             it.is_live()
-                && self.state.stand_in(it.node()).is_some()
+                && self.state.partition(it.node()).is_some()
                 && dispatch.is_none_or(|it| it.phase <= Phase::Queued)
         };
         record.status != JobStatus::Dead
             && (open.next().is_some()
-                || (!self.state.stand_ins.is_empty() && allocations.any(waits_in_batch_system)))
+                || (!self.state.partitions.is_empty() && allocations.any(waits_in_batch_system)))
     }
 
     fn waiting_job(&self, key: &JobKey) -> Result<Arc<JobRecord>, Refusal> {

@@ -18,7 +18,9 @@ impl Transaction<'_> {
         let index = self.index;
         let is_restored = self.state.lineage().is_some_and(Lineage::is_restored);
         let nodes: Vec<_> = self.state.nodes(..).cloned().collect();
-        let has_machines = nodes.iter().any(|node| node.fingerprint.stand_in.is_none());
+        let has_machines = nodes
+            .iter()
+            .any(|node| node.fingerprint.partition.is_none());
         let may_be_behind = is_restored || (term.is_cold_start && has_machines);
         let new = || Arc::new(Lineage::new(term.cluster, index));
         let lineage = Arc::make_mut(self.state.lineage.get_or_insert_with(new));

@@ -14,7 +14,7 @@ use crate::http::call::Call;
 use crate::http::{Error, Result};
 use crate::outside::dispatch::{Sample, as_shown};
 
-/// The state whose nodes are to be listed: those of one pool, or with `None` all. A stand-in is found
+/// The state whose nodes are to be listed: those of one pool, or with `None` all. A partition is found
 /// only by its id, or by a prefix of that.
 pub(in crate::http) async fn listed(
     call: &Call,
@@ -27,8 +27,8 @@ pub(in crate::http) async fn listed(
     }
     let (config, pool) = (call.api.config.clone(), pool.map(str::to_owned));
     call.compute(move || {
-        let stand_ins = state.stand_ins().filter(|_| by_prefix && pool.is_none());
-        let mut shown: Vec<_> = stand_ins.map(|(node, _)| as_shown(node, &state)).collect();
+        let partitions = state.partitions().filter(|_| by_prefix && pool.is_none());
+        let mut shown: Vec<_> = partitions.map(|(node, _)| as_shown(node, &state)).collect();
         for sample in config
             .samples()
             .filter(|_| pool.as_deref() != Some(ALL_POOLS))

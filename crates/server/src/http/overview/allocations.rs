@@ -41,7 +41,7 @@ pub(super) async fn list(call: Call) -> Result<Response> {
         };
         let found = all.filter(|it| {
             job.as_ref().is_none_or(|job| job == it.key())
-                && (!is_dispatched || state.stand_in(it.node()).is_some())
+                && (!is_dispatched || state.partition(it.node()).is_some())
                 && deployment.is_none_or(|id| Some(id) == it.template.deployment)
                 && scope.covers(it.key())
                 && search.covers(&it.template.membership.queue)

@@ -184,7 +184,7 @@ async fn survey_loads<T: Serialize + Send + 'static>(
     };
     survey(call, move |state, _| {
         let nodes = ids.clone().into_iter().flat_map(|ids| state.nodes(ids));
-        let own = nodes.filter(|it| it.fingerprint.stand_in.is_none());
+        let own = nodes.filter(|it| it.fingerprint.partition.is_none());
         loads.extend(own.map(|it| own_load(state, it)));
         for sample in config.samples() {
             let is_wanted = |it: &&Machine| {

@@ -9,7 +9,7 @@ use muster_model::resources::{DeviceModel, GPU_KIND, Resource, Resources};
 use muster_state::State;
 
 use super::BatchSystem;
-use super::stand_ins::{bare_node, node_id};
+use super::partitions::{bare_node, node_id};
 use crate::Config;
 
 /// A machine that claims more has them counted, but not listed.
@@ -106,11 +106,11 @@ impl Sample<'_> {
     }
 }
 
-/// A node of the state as users are to see it: a stand-in has its partition's size, and a disabled
+/// A node of the state as users are to see it: a partition has its partition's size, and a disabled
 /// device is not healthy.
 pub(crate) fn as_shown(node: &Arc<Node>, state: &State) -> Arc<Node> {
     let mut node = node.as_scheduled();
-    if let Some(size) = node.fingerprint.stand_in.as_ref().map(|it| it.capacity) {
+    if let Some(size) = node.fingerprint.partition.as_ref().map(|it| it.capacity) {
         Arc::make_mut(&mut Arc::make_mut(&mut node).fingerprint).total = resources(&size, state);
     }
     node

@@ -1,12 +1,12 @@
 //! What a batch system's dispatcher may do, and what the server asks of it in turn.
 //!
-//! The scheduler admits allocations to the system's stand-ins. The dispatcher takes them from
+//! The scheduler admits allocations to the system's partitions. The dispatcher takes them from
 //! [`Dispatcher::admitted`], [opens](Dispatcher::open) a record for each unit, submits it, and
 //! [commits](Dispatcher::commit) what it sees, until [`Dispatcher::due`] says to clean up.
 
 mod machines;
+mod partitions;
 mod recovery;
-mod stand_ins;
 mod tending;
 mod units;
 
@@ -155,10 +155,10 @@ impl Lead {
                 installation: format!("{:08x}", rand::random::<u32>()),
                 ..model::BatchSystem::default()
             };
-            let stand_ins = Vec::new();
+            let partitions = Vec::new();
             write(
                 &dispatcher.store,
-                DispatchCommand::Announce { system, stand_ins },
+                DispatchCommand::Announce { system, partitions },
             )
             .await?;
         }
@@ -173,7 +173,7 @@ fn bell(store: &Store) -> Arc<Notify> {
     store.follow(move |batch| {
         let (state, bell) = (&batch.state, listener.upgrade());
         if let Some(bell) = &bell
-            && state.stand_ins().next().is_some()
+            && state.partitions().next().is_some()
             && batch.changes().any(|it| concerns(state, it))
         {
             bell.notify_one();
@@ -191,7 +191,7 @@ fn concerns(state: &State, change: &Change) -> bool {
             let news = |it: &Arc<Allocation>| (it.order_index, it.has_ended());
             let latest = delta.latest();
             delta.before().map(news) != delta.after().map(news)
-                && (!latest.is_wanted() || state.stand_in(latest.node()).is_some())
+                && (!latest.is_wanted() || state.partition(latest.node()).is_some())
         }
         Change::Job(delta) => {
             let (job, dispatches) = (delta.latest().job(), state.dispatches());
@@ -250,7 +250,7 @@ impl Dispatcher {
 
     /// Makes the system's pools and their capacity those of a sample. It writes only what is new.
     pub async fn announce(&self, inventory: &Inventory) -> Result<(), CommitError> {
-        match stand_ins::announcement(&self.state(), &self.system(), inventory) {
+        match partitions::announcement(&self.state(), &self.system(), inventory) {
             Some(command) => write(&self.store, command).await,
             None => Ok(()),
         }

@@ -146,7 +146,7 @@ impl Dispatcher {
     pub fn is_awaited(&self) -> bool {
         let state = self.state();
         let mut own = state
-            .stand_ins()
+            .partitions()
             .filter(|(_, partition)| partition.system == self.system);
         own.any(|(node, _)| node.awaited)
     }
@@ -180,7 +180,7 @@ impl Dispatcher {
 
     fn partitions<'a>(&'a self, state: &'a State) -> impl Iterator<Item = NodeId> {
         let own = state
-            .stand_ins()
+            .partitions()
             .filter(|(_, partition)| partition.system == self.system);
         own.map(|(node, _)| node.id())
     }
@@ -200,7 +200,7 @@ impl Dispatcher {
             // Like work that its batch system has preempted, it waits again and keeps its data.
             let stop = each.was_stopped.then_some(StopReason::Displaced);
             for mut allocation in each.allocations {
-                if state.stand_in(allocation.node()).is_none() {
+                if state.partition(allocation.node()).is_none() {
                     let unknown = || CommitError::Refused("no partition is known yet".into());
                     allocation.placement.node =
                         self.partitions(state).next().ok_or_else(unknown)?;

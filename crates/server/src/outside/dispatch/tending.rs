@@ -13,7 +13,7 @@ use muster_model::time::Timestamp;
 use muster_state::{DispatchCommand, DispatchUpdate, State};
 use tokio::time::{sleep, timeout};
 
-use super::{bell, stand_ins, write};
+use super::{bell, partitions, write};
 use crate::duties::Tools;
 use crate::store::now;
 
@@ -54,7 +54,7 @@ async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
     let state = store.state();
     for system in state.dispatches().systems() {
         if config.outside.iter().all(|it| it.name() != system.name)
-            && let Some(command) = stand_ins::announcement(&state, system, &Inventory::default())
+            && let Some(command) = partitions::announcement(&state, system, &Inventory::default())
         {
             tracing::warn!(system.name, "a batch system is no longer configured");
             write(store, command).await.ok();
@@ -64,7 +64,7 @@ async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
 
 /// A stopped allocation gets no record any more, so none of this can race with a submission.
 fn last_reports(state: &State) -> Vec<Report> {
-    let all = (state.stand_ins()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
+    let all = (state.partitions()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
     let recordless = all.filter(|it| !it.has_ended() && state.dispatches().of(it.id()).is_none());
     let reports = recordless.filter_map(|allocation| {
         let (status, kind, message) = match allocation.progress().began {

@@ -19,7 +19,7 @@ pub struct Unit {
     pub pool: String,
     /// By rank, and never empty. Their peers' addresses are unspecified ones, to be filled in.
     pub allocations: Vec<Arc<Allocation>>,
-    /// Its stand-in, for the tasks' environment.
+    /// Its partition, for the tasks' environment.
     pub node: Arc<Fingerprint>,
     pub precedence: Precedence,
 }
@@ -74,10 +74,10 @@ pub(super) fn new_record(
     user: String,
     directory: String,
 ) -> Dispatch {
-    let stand_in = node.stand_in.as_ref();
+    let partition = node.partition.as_ref();
     Dispatch {
         id: members[0].id(),
-        system: stand_in.map(|it| it.system.clone()).unwrap_or_default(),
+        system: partition.map(|it| it.system.clone()).unwrap_or_default(),
         pool: pool.into(),
         job: members[0].key().clone(),
         allocations: members.iter().map(|member| member.id()).collect(),
@@ -102,7 +102,10 @@ impl Dispatcher {
     pub fn admitted(&self) -> Vec<Unit> {
         let state = self.state();
         let mut units = Vec::new();
-        for (node, _) in state.stand_ins().filter(|(_, it)| it.system == self.system) {
+        for (node, _) in state
+            .partitions()
+            .filter(|(_, it)| it.system == self.system)
+        {
             let mut gangs = BTreeMap::<_, Vec<_>>::new();
             for allocation in state.allocations().on_node(node.id()) {
                 if is_ready(&state, allocation) {

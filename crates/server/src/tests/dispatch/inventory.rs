@@ -61,7 +61,7 @@ async fn pools_and_machines_come_from_the_last_sample() {
 
     // The machine that is in both partitions counts once.
     let state = site.dispatcher.state();
-    let capacity: Size = state.stand_ins().map(|(_, it)| it.capacity).sum();
+    let capacity: Size = state.partitions().map(|(_, it)| it.capacity).sum();
     assert_eq!((capacity.cpus, capacity.gpus), (8, 2));
 }
 

@@ -1,10 +1,10 @@
-//! From a sample of a batch system to the nodes that stand in for its partitions.
+//! From a sample of a batch system to the nodes that represent its partitions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use muster_model::dispatch::{BatchSystem, StandIn};
+use muster_model::dispatch::{BatchPartition, BatchSystem};
 use muster_model::id::NodeId;
 use muster_model::inventory::{BatchPool, Inventory, Size};
 use muster_model::node::{DEFAULT_DYNAMIC_PORTS, DEFAULT_HOST_NETWORK, Fingerprint, HostAddress};
@@ -44,7 +44,7 @@ pub(super) fn bare_node(id: NodeId, name: &str, system: &str, pool: &str) -> Fin
         devices: Vec::new(),
         host_volumes: BTreeMap::new(),
         traits: None,
-        stand_in: None,
+        partition: None,
     }
 }
 
@@ -56,18 +56,18 @@ pub(super) fn announcement(
 ) -> Option<DispatchCommand> {
     let mut counted: BTreeSet<_> = known.excluded.iter().map(String::as_str).collect();
     let partitions = inventory.pools.iter().filter(|pool| !pool.is_virtual);
-    let stand_ins = partitions.map(|pool| {
+    let partitions = partitions.map(|pool| {
         // A machine that partitions share counts for the first of them.
         let machines = inventory.machines_in(&pool.partition);
         let own = machines.filter(|it| it.in_service && counted.insert(&it.name));
-        Arc::new(stand_in(
+        Arc::new(partition(
             &known.name,
             pool,
             own.map(|it| it.total).sum(),
             inventory,
         ))
     });
-    let stand_ins: Vec<_> = stand_ins.collect();
+    let partitions: Vec<_> = partitions.collect();
     let pools = inventory.pools.iter();
     let system = BatchSystem {
         pools: (pools.map(|it| (it.name.clone(), it.description.clone()))).collect(),
@@ -79,15 +79,15 @@ pub(super) fn announcement(
     };
     let is_known =
         |it: &Arc<Fingerprint>| state.node(it.id).is_some_and(|old| old.fingerprint == *it);
-    let has_leftover = state.stand_ins().any(|(node, it)| {
+    let has_leftover = state.partitions().any(|(node, it)| {
         let is_unused = || state.allocations().on_node(node.id()).next().is_none();
         it.system == known.name && it.pools.is_empty() && is_unused()
     });
-    (system != *known || has_leftover || !stand_ins.iter().all(is_known))
-        .then_some(DispatchCommand::Announce { system, stand_ins })
+    (system != *known || has_leftover || !partitions.iter().all(is_known))
+        .then_some(DispatchCommand::Announce { system, partitions })
 }
 
-fn stand_in(system: &str, pool: &BatchPool, sampled: Size, inventory: &Inventory) -> Fingerprint {
+fn partition(system: &str, pool: &BatchPool, sampled: Size, inventory: &Inventory) -> Fingerprint {
     let set = pool.capacity;
     let limits = [
         (Resource::VCORE, set.cpus.map(|it| i64::from(it) * 1000)),
@@ -99,7 +99,7 @@ fn stand_in(system: &str, pool: &BatchPool, sampled: Size, inventory: &Inventory
         .pools
         .iter()
         .filter(|it| it.partition == pool.partition);
-    let stand_in = StandIn {
+    let partition = BatchPartition {
         system: system.to_owned(),
         pools: names.map(|it| it.name.clone()).collect(),
         capacity: Size {
@@ -121,7 +121,7 @@ fn stand_in(system: &str, pool: &BatchPool, sampled: Size, inventory: &Inventory
             address: Ipv4Addr::UNSPECIFIED.into(),
             reserved_ports: Vec::new(),
         }],
-        stand_in: Some(Box::new(stand_in)),
+        partition: Some(Box::new(partition)),
         ..bare_node(id, &pool.name, system, &pool.name)
     }
 }
