@@ -5,10 +5,6 @@ use std::time::Duration;
 
 use muster_model::inventory::{Capacity, SlotKind};
 
-use crate::system::System;
-use crate::system::pbs::Pbs;
-use crate::system::slurm::Slurm;
-
 /// In `job_dir` and `image_cache`, it stands for the Unix user.
 const USER_PLACEHOLDER: &str = "{user}";
 const MAX_NAME_BYTES: usize = 64;
@@ -104,18 +100,6 @@ impl Kind {
         match self {
             Self::Slurm => "slurm",
             Self::Pbs => "pbs",
-        }
-    }
-
-    /// Names the first of `options` that muster cannot pass on.
-    pub fn check_options(self, options: &[String]) -> Result<(), String> {
-        self.system().read_options(options).map(drop)
-    }
-
-    pub(crate) fn system(self) -> &'static dyn System {
-        match self {
-            Self::Slurm => &Slurm,
-            Self::Pbs => &Pbs,
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 
 use muster_api::view::{Date, FileInfo};
+use muster_backend::{Chunk, Start, TaskPath};
 use muster_model::time::{Span, Timestamp};
-use muster_server::outside::dispatch::{Chunk, Start, TaskPath};
 
 use crate::directory::work_dir;
 use crate::shell::{Output, quote};

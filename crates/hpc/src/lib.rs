@@ -3,8 +3,11 @@
 //! `system` words each batch system's commands and reads their output, and `shell` runs them.
 //! `script` turns admitted work into files for its `directory`. What is decided about it is in
 //! `verdict`, `reports`, `turns` and `cancelling`, which touch no clock and run no command. The
-//! `dispatcher` is the leader's loop around all of those.
+//! `dispatcher` is the leader's loop around all of those. It reads and commits through the `store`, and
+//! `backend` is what the server calls.
 
+mod admission;
+mod backend;
 mod cancelling;
 mod cluster;
 mod config;
@@ -16,6 +19,7 @@ mod pools;
 mod reports;
 mod script;
 mod shell;
+mod store;
 mod support;
 mod system;
 mod turns;
@@ -27,6 +31,7 @@ use muster_model::time::Timestamp;
 
 pub use crate::cluster::Cluster;
 pub use crate::config::{Config, Defaults, Kind, Runtime, Ssh, is_word};
+pub use crate::system::check_options;
 
 fn now() -> Timestamp {
     SystemTime::now().into()

@@ -28,7 +28,7 @@ pub(crate) fn inventory(
     sample: Sample,
     now: Timestamp,
 ) -> (Inventory, Vec<String>) {
-    let (title, mut faults) = (config.kind.system().title(), Vec::new());
+    let (title, mut faults) = (crate::system::of(config.kind).title(), Vec::new());
     let mut inventory = Inventory {
         sampled: now,
         machines: sample.machines,

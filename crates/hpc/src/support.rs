@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use muster_backend::Findings;
 use muster_model::inventory::{BatchPool, Inventory, Machine, Size};
 use muster_model::job::{Hook, Job, Task, TaskGroup};
-use muster_server::outside::dispatch::Findings;
 
 use crate::config::{Config, Defaults, Runtime, is_word};
 use crate::pools;
@@ -56,7 +56,7 @@ impl<'a> Placed<'a> {
         job: &'a Job,
         mhz_per_core: i64,
     ) -> Result<Self, String> {
-        let title = config.kind.system().title();
+        let title = crate::system::of(config.kind).title();
         let pool = (inventory.pool(pool))
             .ok_or_else(|| format!("{title} has no partition for the pool {pool:?}"))?;
         let own = Defaults {
@@ -139,7 +139,7 @@ impl<'a> Placed<'a> {
 
     /// Each list by itself, so that a job's first word is never the value of a pool's last option.
     pub(crate) fn options(&self) -> Result<Vec<Setting>, String> {
-        let (all, system) = (&self.defaults.options, self.config.kind.system());
+        let (all, system) = (&self.defaults.options, crate::system::of(self.config.kind));
         let (of_pool, own) = all.split_at(all.len() - self.job.hpc_options().len());
         Ok([system.read_options(of_pool)?, system.read_options(own)?].concat())
     }
@@ -198,7 +198,8 @@ impl<'a> Placed<'a> {
                 format!("hpc: --exclude names {name:?}, which is no node and is left out");
             findings.warnings.push(warning);
         }
-        if self.job.hpc_gpu_type().is_some() && !self.config.kind.system().has_gpu_types() {
+        if self.job.hpc_gpu_type().is_some() && !crate::system::of(self.config.kind).has_gpu_types()
+        {
             let error = "hpc: gpu_type means nothing to PBS; name the site's resource in an option, as in \"-l select=1:model=a100\"";
             findings.errors.push(error.into());
         }
@@ -238,7 +239,7 @@ impl<'a> Placed<'a> {
             findings.errors.push(error);
         }
         let (models, kind) = (self.gpu_models(group), self.gpu_type(group));
-        if models.len() > 1 && self.config.kind.system().has_gpu_types() {
+        if models.len() > 1 && crate::system::of(self.config.kind).has_gpu_types() {
             let error =
                 format!("one batch job has one type of GPU, and its devices name {models:?}");
             findings.errors.push(error);
@@ -254,7 +255,7 @@ impl<'a> Placed<'a> {
 
     /// Nodes count whatever their state: work waits for one that is down.
     fn misfit(&self, size: Size, gpu_type: Option<&str>, nodes: usize) -> Option<String> {
-        let typed = size.gpus > 0 && self.config.kind.system().has_gpu_types();
+        let typed = size.gpus > 0 && crate::system::of(self.config.kind).has_gpu_types();
         let kind = gpu_type.filter(|_| typed);
         let fitting = self.machines().filter(
             |Machine {

@@ -1,5 +1,6 @@
 //! Requests to the API server, over connections that are kept alive.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,6 @@ use http_body_util::{BodyExt, Limited};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::{Body, ConfigExt};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,8 +18,9 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder};
 
-use crate::Settings;
 use crate::clock::ApiClock;
+use crate::credentials::{self, CredentialsError};
+use crate::settings::Settings;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A little over the API server's own, so that it has given a request up before we do.
@@ -28,15 +29,15 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 1 << 30;
 const JSON: &str = "application/json";
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
     /// The request may or may not have taken effect.
-    #[error("no answer from the API server: {0}")]
-    Unanswered(String),
+    #[error("no answer from the API server: {}", root_cause(&**.0))]
+    Unanswered(#[source] BoxError),
     #[error("the API server answered {code}: {message}")]
     Refused { code: u16, message: String },
     #[error("cannot use the credentials: {0}")]
-    Credentials(String),
+    Credentials(#[from] CredentialsError),
 }
 
 impl ApiError {
@@ -67,11 +68,13 @@ impl ApiError {
     }
 
     pub(crate) fn unanswered(error: impl Into<BoxError>) -> Self {
-        let error = error.into();
-        let causes = std::iter::successors(error.source(), |it| (*it).source());
-        let cause = causes.last().map(ToString::to_string);
-        Self::Unanswered(cause.unwrap_or_else(|| error.to_string()))
+        Self::Unanswered(error.into())
     }
+}
+
+/// The errors around it name only the layers of the HTTP client.
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
 }
 
 /// Paths start at the server's root, as in `/api/v1/nodes`.
@@ -181,9 +184,8 @@ impl Api {
         if let Some(client) = &*slot {
             return Ok(client.clone());
         }
-        let config = configuration(&self.settings).await;
-        let client = config.and_then(|config| Ok(connect(&config)?));
-        let client = client.map_err(|error| ApiError::Credentials(error.to_string()))?;
+        let config = credentials::load(&self.settings).await?;
+        let client = connect(&config).map_err(|error| CredentialsError::Client(error.into()))?;
         Ok(slot.insert(client).clone())
     }
 }
@@ -191,23 +193,6 @@ impl Api {
 async fn collect(body: Body) -> Result<Bytes, ApiError> {
     let whole = Limited::new(body, MAX_REPLY_BYTES).collect().await;
     Ok(whole.map_err(ApiError::unanswered)?.to_bytes())
-}
-
-pub(crate) async fn configuration(settings: &Settings) -> Result<Config, BoxError> {
-    let Some(path) = &settings.kubeconfig else {
-        let outside = |why| format!("there is no kubeconfig, and muster is in no pod: {why}");
-        return Ok(Config::incluster().map_err(outside)?);
-    };
-    // The parser's own words quote the file, which holds secrets.
-    let file = Kubeconfig::read_from(path).map_err(|error| match error {
-        kube::config::KubeconfigError::ReadConfig(why, _) => format!("{}: {why}", path.display()),
-        _ => format!("{} is not a kubeconfig", path.display()),
-    })?;
-    let options = KubeConfigOptions {
-        context: settings.context.clone(),
-        ..KubeConfigOptions::default()
-    };
-    Ok(Config::from_custom_kubeconfig(file, &options).await?)
 }
 
 /// Unlike `kube`'s own stack, this one neither retries nor logs, and it notices a dead peer.

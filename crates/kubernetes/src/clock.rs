@@ -8,8 +8,6 @@ use http::header::DATE;
 use k8s_openapi::jiff::fmt::rfc2822::DateTimeParser;
 use muster_model::time::Timestamp;
 
-use crate::facts::instant;
-
 /// The `Date` header has whole seconds, so clocks that differ by less count as agreeing.
 const TOLERANCE: Duration = Duration::from_secs(2);
 
@@ -38,4 +36,8 @@ impl ApiClock {
             false => time,
         }
     }
+}
+
+pub(crate) fn instant(time: k8s_openapi::jiff::Timestamp) -> Timestamp {
+    Timestamp(time.as_second().saturating_mul(1_000_000_000))
 }

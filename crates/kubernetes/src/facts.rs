@@ -7,9 +7,10 @@ use foldhash::fast::FixedState;
 use muster_model::rules::{Interner, Shared};
 use muster_model::time::Timestamp;
 
-use crate::Settings;
+use crate::clock::instant;
 use crate::metadata::{GANG_ABANDONED, Intent};
 use crate::objects::{Pod, PodClaim, Template};
+use crate::settings::Settings;
 
 /// Names one object, and no later one of the same name.
 #[derive(Debug, PartialEq, Eq)]
@@ -132,8 +133,4 @@ impl PodReader {
             },
         }
     }
-}
-
-pub(crate) fn instant(time: k8s_openapi::jiff::Timestamp) -> Timestamp {
-    Timestamp(time.as_second().saturating_mul(1_000_000_000))
 }

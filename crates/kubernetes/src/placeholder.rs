@@ -3,12 +3,12 @@
 use rand::seq::IndexedRandom;
 use serde_json::{Map, Value, json};
 
-use crate::Settings;
 use crate::facts::ObjectId;
 use crate::metadata::{
     APP_ID, GangPlan, Intent, PARAMETERS, PLACEHOLDER, QUEUE, TASK_GROUP_NAME, TASK_GROUPS,
     TaskGroup, USER_INFO,
 };
+use crate::settings::Settings;
 
 pub(crate) fn name(app: &str, group: &str) -> String {
     let part = |text: &str, length| -> String {

@@ -13,7 +13,7 @@ pub(crate) enum Awaited {
     Failing(&'static str, String),
 }
 
-/// One reign's, with when it began.
+/// One leadership term's recovery, and when it began.
 #[derive(Debug, Default)]
 pub(crate) struct Recovery(Mutex<Option<(Instant, Awaited)>>);
 
@@ -26,7 +26,7 @@ impl Recovery {
     }
 }
 
-/// Knows the present reign's, for as long as that keeps it.
+/// Knows the present leadership term's recovery, for as long as its loop holds that.
 #[derive(Debug, Default)]
 pub(crate) struct Recoveries(Mutex<Weak<Recovery>>);
 

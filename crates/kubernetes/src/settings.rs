@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use futures::FutureExt;
-
 /// How to reach one cluster, and which of its pods to serve.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -25,16 +23,6 @@ pub struct Settings {
     pub recovery_timeout: Duration,
     /// How many bindings and deletions may be in flight.
     pub bind_concurrency: usize,
-}
-
-impl Settings {
-    /// Reads the credentials, and contacts nobody.
-    pub fn check_credentials(&self) -> Result<(), String> {
-        match crate::api::configuration(self).now_or_never() {
-            Some(Err(why)) => Err(why.to_string()),
-            _ => Ok(()),
-        }
-    }
 }
 
 impl Default for Settings {

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use muster_server::outside::{Lead, Meter};
+use muster_backend::BinderHandle;
 use tokio::time::sleep;
 
 use crate::api::Api;
 use crate::cluster::{Cluster, Errand, Order};
 use crate::events::Event;
 use crate::facts::ObjectId;
+use crate::settings::Settings;
 use crate::writes::Outcome;
-use crate::{Kubernetes, Settings};
 
 /// How many may be in flight, beside bindings and without any. An autoscaler waits for conditions.
 const REPORTS: (usize, usize) = (1, 8);
@@ -50,8 +50,7 @@ struct Permit {
 
 pub(crate) struct Writer {
     api: Api,
-    lead: Lead,
-    meter: Meter,
+    leader: Arc<dyn BinderHandle>,
     settings: Arc<Settings>,
     flights: FuturesUnordered<LocalBoxFuture<'static, Landing>>,
     /// By lane.
@@ -60,12 +59,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(api: Api, lead: Lead, system: &Kubernetes) -> Self {
+    pub(crate) fn new(api: Api, leader: Arc<dyn BinderHandle>, settings: Arc<Settings>) -> Self {
         Self {
             api,
-            meter: lead.meter(&system.name),
-            lead,
-            settings: system.settings.clone(),
+            leader,
+            settings,
             flights: FuturesUnordered::new(),
             in_flight: [0; 5],
             permit: Permit {
@@ -138,11 +136,11 @@ impl Writer {
         if self.count(Lane::Confirmation) > 0 {
             return;
         }
-        let lead = self.lead.clone();
+        let leader = self.leader.clone();
         self.launch(Lane::Confirmation, async move {
             // From the asking, since this process may be frozen before it reads the answer.
             let until = Instant::now() + PERMIT_LIFETIME;
-            if lead.confirm().await {
+            if leader.confirm_leadership().await {
                 return Cargo::Permit(Permit { errands, until });
             }
             sleep(PERMIT_LIFETIME).await;
@@ -151,7 +149,7 @@ impl Writer {
     }
 
     fn start(&mut self, lane: Lane, order: Order) {
-        let (api, meter) = (self.api.clone(), self.meter.clone());
+        let (api, leader) = (self.api.clone(), self.leader.clone());
         self.launch(lane, async move {
             let (name, began) = (order.write.name(), Instant::now());
             let writing = order.write.carry_out(&api, &order.pod);
@@ -163,19 +161,20 @@ impl Writer {
                 return Cargo::Nothing;
             };
             let has_failed = matches!(outcome, Outcome::Failed(_) | Outcome::Unsure(_));
-            meter.called(name, !has_failed, began.elapsed());
+            leader.record_call(name, !has_failed, began.elapsed());
             Cargo::Outcome(order.errand, order.pod, outcome)
         });
     }
 
     /// An event that fails keeps its connection, so during an outage the others wait behind it.
     fn announce(&mut self, event: Event) {
-        let (api, meter, settings) = (self.api.clone(), self.meter.clone(), self.settings.clone());
+        let (api, leader, settings) =
+            (self.api.clone(), self.leader.clone(), self.settings.clone());
         self.launch(Lane::Event, async move {
             for _ in 0..MAX_EVENT_ATTEMPTS {
                 let began = Instant::now();
                 let written = event.write(&api, &settings.scheduler_name).await;
-                meter.called("event", written.is_ok(), began.elapsed());
+                leader.record_call("event", written.is_ok(), began.elapsed());
                 match written {
                     Ok(()) => break,
                     Err(error) if error.is_passing() => sleep(EVENT_RETRY).await,

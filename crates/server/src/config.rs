@@ -2,16 +2,15 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use muster_api::transport::Transport;
+use muster_backend::Backends;
 use muster_model::node::SecretHash;
 use muster_model::scheduler_config::SchedulerConfig;
 use tokio::sync::watch;
 
 use crate::Keyring;
-use crate::outside::Outside;
 
 const MIB: usize = 1024 * 1024;
 
@@ -46,7 +45,7 @@ pub struct Config {
     pub max_request_bytes: usize,
     /// No snapshot is taken until the log has grown by this much since the last one.
     pub min_snapshot_log_bytes: u64,
-    pub outside: Vec<Arc<dyn Outside>>,
+    pub backends: Backends,
 }
 
 impl Config {
@@ -72,7 +71,7 @@ impl Config {
             keyring: Keyring::default(),
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
-            outside: Vec::new(),
+            backends: Backends::default(),
         }
     }
 }

@@ -4,80 +4,24 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use muster_model::Index;
-use muster_state::{Change, Command, Delta, DispatchCommand};
+use muster_state::{Change, Delta};
 use tokio::sync::mpsc;
 
 use crate::locking::Lock;
-use crate::store::{Applied, Store};
+use crate::publisher::Applied;
+use crate::store::Store;
 
 /// A subscriber that falls this many entries behind is cut off.
 const MAX_BACKLOG: usize = 4096;
 
-/// Nomad names an event after the command that caused it, whatever object it is about.
-pub(crate) fn type_of(command: &Command) -> &'static str {
-    match command {
-        Command::RegisterJob(_)
-        | Command::ScaleJob(_)
-        | Command::RevertJob { .. }
-        | Command::MarkStable { .. }
-        | Command::TagVersion { .. }
-        | Command::UntagVersion { .. }
-        | Command::SkipLaunch { .. } => "JobRegistered",
-        Command::StopJob { .. } | Command::Collect(_) => "JobDeregistered",
-        Command::EvaluateJob { .. } | Command::EvaluateNode(_) => "EvaluationUpdated",
-        Command::RegisterNode { .. } | Command::NodesSilent(_) | Command::GiveUpOnNodes(_) => {
-            "NodeRegistration"
-        }
-        Command::SetEligibility { .. } | Command::DisableDevice { .. } => "NodeEligibility",
-        Command::Dispatch(command) => match **command {
-            DispatchCommand::Announce { .. } => "NodeRegistration",
-            DispatchCommand::Exclude { .. } => "NodeEligibility",
-            DispatchCommand::Open(_) | DispatchCommand::Update(_) => "AllocationUpdated",
-        },
-        Command::SetDrain(_) | Command::CompleteDrains(_) => "NodeDrain",
-        Command::PurgeNode(_) => "NodeDeregistration",
-        Command::ReportAllocations(_) | Command::Recover(_) | Command::ReleaseDisk(_) => {
-            "AllocationUpdated"
-        }
-        Command::StopAllocation { .. }
-        | Command::MigrateAllocations(_)
-        | Command::ReleaseOrphans(_) => "AllocationUpdateDesiredStatus",
-        Command::PromoteDeployment { .. } => "DeploymentPromotion",
-        Command::PauseDeployment { .. } | Command::FailDeployment { .. } => {
-            "DeploymentStatusUpdate"
-        }
-        Command::SetHealth { .. } => "DeploymentAllocHealth",
-        Command::PutPool(_) => "NodePoolUpserted",
-        Command::DeletePool(_) => "NodePoolDeleted",
-        Command::Plan(_) => "PlanResult",
-        Command::MoveJob { .. } | Command::SetPriority { .. } => "JobRegistered",
-        Command::TimeOut(_) => "AllocationUpdateDesiredStatus",
-        Command::Access(_)
-        | Command::WriteVariable { .. }
-        | Command::OfferVariablesKey(_)
-        | Command::SetQueues(_)
-        | Command::BeginTerm(_)
-        | Command::EndRecovery
-        | Command::AdmitNodes(_)
-        | Command::SetClock(_)
-        | Command::AdoptRevision(_)
-        | Command::DropDrainedQueues
-        | Command::RecordSlack(_)
-        | Command::RecordGuests { .. }
-        | Command::PutNamespace(_)
-        | Command::DeleteNamespace(_)
-        | Command::SetSchedulerConfig { .. } => "",
-    }
-}
-
 /// The changes of one entry of the log that make events.
-pub(crate) struct Happening {
+pub(crate) struct EventBatch {
     pub(crate) index: Index,
     pub(crate) event_type: &'static str,
     pub(crate) changes: Vec<Change>,
 }
 
-impl Happening {
+impl EventBatch {
     fn of(entry: &Applied) -> Option<Arc<Self>> {
         let changes: Vec<_> = entry
             .changes
@@ -114,8 +58,8 @@ fn makes_event(change: &Change) -> bool {
 
 #[derive(Default)]
 struct Buffer {
-    recent: VecDeque<Arc<Happening>>,
-    subscribers: Vec<mpsc::Sender<Arc<Happening>>>,
+    recent: VecDeque<Arc<EventBatch>>,
+    subscribers: Vec<mpsc::Sender<Arc<EventBatch>>>,
 }
 
 pub(crate) struct Events {
@@ -140,35 +84,35 @@ impl Events {
                 if batch.is_jump {
                     *events.buffer.locked() = Buffer::default();
                 }
-                events.add(batch.entries.iter().filter_map(Happening::of));
+                events.add(batch.entries.iter().filter_map(EventBatch::of));
                 true
             });
         }
         events
     }
 
-    fn add(&self, happenings: impl IntoIterator<Item = Arc<Happening>>) {
+    fn add(&self, batches: impl IntoIterator<Item = Arc<EventBatch>>) {
         let Buffer {
             recent,
             subscribers,
         } = &mut *self.buffer.locked();
-        for happening in happenings {
-            subscribers.retain(|subscriber| subscriber.try_send(happening.clone()).is_ok());
+        for batch in batches {
+            subscribers.retain(|subscriber| subscriber.try_send(batch.clone()).is_ok());
             if recent.len() == self.capacity {
                 recent.pop_front();
             }
-            recent.push_back(happening);
+            recent.push_back(batch);
         }
     }
 
     /// What is kept from `index` on (nothing for 0), then the rest as it happens. The channel
     /// closes if its reader falls behind. `None` if the stream is turned off.
-    pub(crate) fn subscribe(&self, index: Index) -> Option<mpsc::Receiver<Arc<Happening>>> {
+    pub(crate) fn subscribe(&self, index: Index) -> Option<mpsc::Receiver<Arc<EventBatch>>> {
         if self.capacity == 0 {
             return None;
         }
         let mut buffer = self.buffer.locked();
-        let (sender, happenings) = mpsc::channel(MAX_BACKLOG + buffer.recent.len());
+        let (sender, batches) = mpsc::channel(MAX_BACKLOG + buffer.recent.len());
         for past in buffer
             .recent
             .iter()
@@ -180,7 +124,7 @@ impl Events {
             .subscribers
             .retain(|subscriber| !subscriber.is_closed());
         buffer.subscribers.push(sender);
-        Some(happenings)
+        Some(batches)
     }
 }
 
@@ -197,7 +141,7 @@ mod tests {
         let (mut slow, mut quick) = (events.subscribe(0).unwrap(), events.subscribe(0).unwrap());
         let last = MAX_BACKLOG as Index + 1;
         for index in 1..=last {
-            events.add([Arc::new(Happening {
+            events.add([Arc::new(EventBatch {
                 index,
                 event_type: "",
                 changes: Vec::new(),

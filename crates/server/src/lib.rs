@@ -1,6 +1,7 @@
 //! Replication, the HTTP API and the leader's duties.
 
 mod access;
+mod clock;
 mod config;
 mod duties;
 mod events;
@@ -8,11 +9,13 @@ mod http;
 mod keyring;
 mod locking;
 mod metrics;
-pub mod outside;
+mod publisher;
 mod raft;
 mod registry;
 mod rpc;
+mod scrape;
 mod server;
+mod start_error;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -24,7 +27,8 @@ pub use http::{CALLER_HEADER, HostNames, refuse_browsers};
 pub use keyring::Keyring;
 pub use raft::backup::Backup;
 pub use raft::{MAX_SERVERS, Recovery};
-pub use server::{Server, StartError, listen};
+pub use server::{Server, listen};
+pub use start_error::StartError;
 
 /// What the leader's duties decide, apart from their timers and sockets, for the simulator to drive.
 pub mod decisions {

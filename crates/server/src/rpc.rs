@@ -16,18 +16,17 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::http::LEADER_TIMEOUT;
 use crate::locking::Lock;
-use crate::raft::{Cluster, Leader};
+use crate::raft::{Cluster, LEADER_TIMEOUT, Leader};
 
 /// Accepting fails while the process is out of file descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Hands nodes' connections to the duty that serves them, while there is one.
 #[derive(Default)]
-pub(crate) struct Door(Mutex<Option<mpsc::UnboundedSender<Socket>>>);
+pub(crate) struct SessionQueue(Mutex<Option<mpsc::UnboundedSender<Socket>>>);
 
-impl Door {
+impl SessionQueue {
     /// It closes when the receiver is dropped.
     pub(crate) fn open(&self) -> mpsc::UnboundedReceiver<Socket> {
         let (sender, arrivals) = mpsc::unbounded_channel();
@@ -42,26 +41,26 @@ impl Door {
     }
 }
 
-pub(crate) struct Reception {
+pub(crate) struct RpcServer {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) transport: Transport,
-    pub(crate) door: Arc<Door>,
+    pub(crate) session_queue: Arc<SessionQueue>,
     /// Answers the requests that other servers forward.
     pub(crate) router: Router,
     pub(crate) forwarding: TaskTracker,
     pub(crate) stopping: CancellationToken,
 }
 
-impl Reception {
+impl RpcServer {
     pub(crate) async fn listen(self: Arc<Self>, listener: TcpListener) {
         let mut calls = JoinSet::new();
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
                     Ok((tcp, peer)) => {
-                        let reception = self.clone();
+                        let rpc_server = self.clone();
                         calls.spawn(async move {
-                            if let Err(error) = reception.receive(tcp).await {
+                            if let Err(error) = rpc_server.receive(tcp).await {
                                 tracing::debug!(%peer, %error, "refused a connection");
                             }
                         });
@@ -106,7 +105,7 @@ impl Reception {
         };
         link::direct(&mut socket, &directions).await?;
         if directions.route == Route::Here {
-            self.door.pass(socket);
+            self.session_queue.pass(socket);
         }
         Ok(())
     }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,9 +20,11 @@ use crate::access::{AuditLog, follow_acls};
 use crate::duties::{self, ForeignNodes, Inquiries, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api, Forwarder};
-use crate::metrics::{Meters, census, requests};
+use crate::metrics::{Meters, requests};
 use crate::raft::{Leader, Member, Replica};
-use crate::rpc::{Door, Reception};
+use crate::rpc::{RpcServer, SessionQueue};
+use crate::scrape;
+use crate::start_error::StartError;
 use crate::store::Store;
 use crate::time_sharing;
 use crate::usage_history::UsageHistory;
@@ -32,50 +33,6 @@ use crate::usage_history::UsageHistory;
 const BACKLOG: u32 = 4096;
 /// How long a server that is shutting down waits for the requests that it has taken on.
 const LAST_REQUESTS: Duration = Duration::from_secs(2);
-
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error("{} is locked by another server", .0.display())]
-    Locked(PathBuf),
-    #[error(
-        "{} was written by a newer muster (format {found}; this one reads up to {known})",
-        path.display()
-    )]
-    NewerFormat {
-        path: PathBuf,
-        found: u32,
-        known: u32,
-    },
-    #[error("{} is corrupt: {cause}", path.display())]
-    Corrupt { path: PathBuf, cause: io::Error },
-    #[error("cannot use {}: {cause}", path.display())]
-    Storage { path: PathBuf, cause: io::Error },
-    #[error("cannot listen for other agents on {address}: {cause}")]
-    Listen {
-        address: SocketAddr,
-        cause: io::Error,
-    },
-    #[error("cannot start the replicated log: {0}")]
-    Raft(String),
-    #[error("{0:?} and {1:?} both keep the file of the queues, and only one may")]
-    QueueSources(String, String),
-}
-
-impl StartError {
-    pub(crate) fn storage(path: &Path, cause: io::Error) -> Self {
-        let path = path.to_owned();
-        match cause.kind() {
-            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
-                Self::Corrupt { path, cause }
-            }
-            _ => Self::Storage { path, cause },
-        }
-    }
-
-    pub(crate) fn raft(cause: impl ToString) -> Self {
-        Self::Raft(cause.to_string())
-    }
-}
 
 pub struct Server {
     replica: Replica,
@@ -109,13 +66,14 @@ impl Server {
         config: Config,
         listeners: Vec<TcpListener>,
     ) -> Result<Self, StartError> {
-        let mut sources = config.outside.iter().filter(|it| it.sources_queues());
-        if let Some((one, other)) = sources.next().zip(sources.next()) {
-            return Err(StartError::QueueSources(
-                one.name().into(),
-                other.name().into(),
-            ));
+        let mut keepers = config
+            .backends
+            .queue_file_keepers()
+            .map(|keeper| keeper.name().to_owned());
+        if let Some((one, other)) = keepers.next().zip(keepers.next()) {
+            return Err(StartError::QueueSources(one, other));
         }
+        drop(keepers);
         let open = |audit: &crate::Audit| {
             AuditLog::open(audit.clone()).map_err(|cause| StartError::storage(&audit.path, cause))
         };
@@ -124,7 +82,7 @@ impl Server {
         let replica = Replica::start(config.clone(), me).await?;
         let cluster = replica.cluster.clone();
         let store = Store::new(cluster.proposer.clone(), cluster.publisher.clone());
-        let (stop, door) = (CancellationToken::new(), Arc::new(Door::default()));
+        let (stop, session_queue) = (CancellationToken::new(), Arc::new(SessionQueue::default()));
         let (retiring, stopping) = (stop.child_token(), stop.child_token());
         let transport = config.transport.clone();
         let forwarder = Forwarder::new(cluster.clone(), transport.clone(), stopping.clone());
@@ -151,16 +109,16 @@ impl Server {
             .layer(from_fn_with_state(meters.clone(), requests::count));
 
         let (mut tasks, forwarding) = (JoinSet::new(), TaskTracker::new());
-        let reception = Arc::new(Reception {
+        let rpc_server = Arc::new(RpcServer {
             cluster: cluster.clone(),
             transport: transport.clone(),
-            door: door.clone(),
+            session_queue: session_queue.clone(),
             router: time_sharing::route(cluster.clone(), store.clock.clone()).merge(router.clone()),
             forwarding: forwarding.clone(),
             stopping: stopping.clone(),
         });
         for listener in listeners {
-            tasks.spawn(reception.clone().listen(listener));
+            tasks.spawn(rpc_server.clone().listen(listener));
         }
         tasks.spawn(usage_history.keep(inquiries.clone(), store.clone()));
         tasks.spawn(time_sharing::follow(
@@ -186,7 +144,7 @@ impl Server {
         let performing = duties::perform(
             cluster.clone(),
             tools.clone(),
-            door,
+            session_queue,
             backups,
             retiring.clone(),
         );
@@ -220,15 +178,15 @@ impl Server {
 
     pub async fn metrics(&self) -> Vec<MetricFamily> {
         let mut families = self.tools.meters.gather();
-        families.extend(census::take(&self.replica.cluster, &self.tools).await);
+        families.extend(scrape::gather(&self.replica.cluster, &self.tools).await);
         families
     }
 
-    /// While this server leads: each outside system's name, and what keeps it from working.
-    pub fn outside_health(&self) -> Vec<(String, Option<String>)> {
-        let systems = self.tools.config.outside.iter().filter(|_| self.leads());
-        systems
-            .map(|it| (it.name().to_owned(), it.trouble()))
+    /// While this server leads: each back end's name, and what keeps it from working.
+    pub fn backend_health(&self) -> Vec<(String, Option<String>)> {
+        let backends = self.tools.config.backends.all().filter(|_| self.leads());
+        backends
+            .map(|backend| (backend.name().to_owned(), backend.trouble()))
             .collect()
     }
 

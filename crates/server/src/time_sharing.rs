@@ -15,8 +15,8 @@ use muster_api::transport::Transport;
 use muster_model::time::Timestamp;
 use tokio::time::timeout;
 
+use crate::clock::SteadyClock;
 use crate::raft::{Cluster, Leader};
-use crate::store::SteadyClock;
 
 const PATH: &str = "/steady-time";
 const INTERVAL: Duration = Duration::from_secs(2);

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use muster_backend::Dispatcher;
+use muster_backend::PoolKind;
 use muster_model::dispatch::Dispatch;
 use muster_model::job::{Task, TaskGroup};
-use muster_server::outside::dispatch::{BatchSystem, Changes, Dispatcher, Unit};
 
 use super::link::Link;
-use super::{BARE_SECONDS, HEIR_OF, Reign};
+use super::{BARE_SECONDS, DispatchLoop, HEIR_OF};
 use crate::directory::{self, Claim};
 use crate::script::Blueprint;
+use crate::store::{Changes, Store, Unit};
 use crate::support::Placed;
 use crate::system::{self, Request};
 
@@ -27,7 +29,7 @@ pub(super) enum Launched {
     Tried(system::Submission),
 }
 
-impl Reign {
+impl DispatchLoop {
     pub(super) fn attempt(
         &self,
         unit: &Unit,
@@ -51,7 +53,7 @@ impl Reign {
         }
         let mut givers = BTreeSet::new();
         let ranks = unit.allocations.iter().map(|heir| {
-            let inheritance = self.dispatcher.inheritance(heir).and_then(|(giver, from)| {
+            let inheritance = self.store.inheritance(heir).and_then(|(giver, from)| {
                 givers.insert(from.id.to_string());
                 Some(directory::work_dir(&from.directory, from.rank_of(giver)?))
             });
@@ -95,19 +97,20 @@ impl Reign {
                 seconds: bare_seconds.map(|bare| bare + to_stop).or(seconds),
                 project: placed.defaults.project.clone(),
                 options,
-                excluded: placed.excluded(&self.dispatcher.system().excluded),
+                excluded: placed.excluded(&self.store.system().excluded),
                 nice: system.nice(level.copied().unwrap_or(0), cluster.config.nice_step),
             },
             blueprint: Blueprint {
                 system,
                 directory: record.directory.clone(),
                 user: record.user.clone(),
-                region: self.dispatcher.region().into(),
+                region: self.store.region().into(),
                 node: unit.node.clone(),
                 slot_kind: placed.pool.slot_kind,
-                has_overflowed_from_nodes: (self.dispatcher.state().dispatches())
-                    .system_of_pool(first.job().pool())
-                    .is_none(),
+                has_overflowed_from_nodes: !matches!(
+                    PoolKind::of(&self.store.state(), first.job().pool()),
+                    Some(PoolKind::Dispatcher(_))
+                ),
                 defaults: placed.defaults,
                 ranks,
             },
@@ -141,7 +144,7 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) async fn make(self, link: &Link, dispatcher: &Dispatcher) -> Launched {
+    pub(super) async fn make(self, link: &Link, store: &Store) -> Launched {
         use system::Submission::{Rejected, Unknown};
         let (user, directory) = (self.record.user.clone(), self.record.directory.clone());
         let (blueprint, mut submit) = (self.blueprint, link.system().submit(&self.request));
@@ -154,7 +157,7 @@ impl Attempt {
             submit = format!("{{ {submit} || {bare}; }}");
         }
         // A large gang's scripts take a while.
-        let (signer, record) = (dispatcher.clone(), self.record.clone());
+        let (signer, record) = (store.clone(), self.record.clone());
         let command = tokio::task::spawn_blocking(move || {
             let mut contents = blueprint.contents()?;
             let members: Vec<_> = blueprint
@@ -178,8 +181,8 @@ impl Attempt {
         };
         // Either commit shows that this server still leads.
         let committed = match self.is_open {
-            true => dispatcher.commit(Changes::default()).await,
-            false => dispatcher.open(self.record).await,
+            true => store.commit(Changes::default()).await,
+            false => store.open(self.record).await,
         };
         if committed.is_err() {
             return Launched::Withdrawn;

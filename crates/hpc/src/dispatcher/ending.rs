@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::AllocId;
-use muster_server::outside::dispatch::Due;
 
 use super::link::Link;
 use super::watching::Chores;
-use super::{Done, HEIR_OF, Reign, Submission, WORKERS};
+use super::{DispatchLoop, Done, HEIR_OF, Submission, WORKERS};
 use crate::cancelling::Order;
 use crate::shell::quote;
+use crate::store::Due;
 use crate::system::{Row, Stage};
 use crate::{directory, now};
 
@@ -31,7 +31,7 @@ pub(super) struct Cancels {
     resting: BTreeMap<AllocId, Instant>,
 }
 
-impl Reign {
+impl DispatchLoop {
     /// For a dispatch that is no longer wanted. It may be called any number of times.
     pub(super) fn cancel(&mut self, id: AllocId) {
         let (Some(mut record), Some(tracked)) = (self.record(id), self.tracked.get_mut(&id)) else {
@@ -77,11 +77,8 @@ impl Reign {
 
     /// `None` if it has ended, or has been told all that there is to tell for now.
     fn order_for(&self, id: AllocId) -> Option<(String, Vec<String>, Order)> {
-        let (record, tracked, state) = (
-            self.record(id)?,
-            self.tracked.get(&id)?,
-            self.dispatcher.state(),
-        );
+        let (record, tracked, state) =
+            (self.record(id)?, self.tracked.get(&id)?, self.store.state());
         let members = record
             .allocations
             .iter()
@@ -97,7 +94,7 @@ impl Reign {
                 .map(|it| it.kill_timeout().to_duration().max(grace));
             longest = longest.max(each.sum());
         }
-        let patience = match self.dispatcher.due(&record) {
+        let patience = match self.store.due(&record) {
             Due::Cancel { kill: true } => Duration::ZERO,
             _ => longest + WINDING_UP,
         };
@@ -180,7 +177,7 @@ impl Reign {
 
     /// Cancels the jobs that are still there although their record says that the dispatch has ended.
     pub(super) fn dismiss_strays(&self, rest: &[Row], chores: &mut Chores) {
-        let state = self.dispatcher.state();
+        let state = self.store.state();
         for row in rest
             .iter()
             .filter(|row| !row.has_ended() && row.stage != Stage::Stopping)

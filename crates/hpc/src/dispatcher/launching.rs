@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use muster_backend::Dispatcher;
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::{AllocId, JobKey};
-use muster_server::outside::dispatch::{BatchSystem, Due, Unit};
 
 use super::attempt::Launched;
-use super::{Done, Reign, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
+use super::{DispatchLoop, Done, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
+use crate::store::{Due, Unit};
 
 use crate::journal::Journal;
 use crate::reports::{self, Fate, News};
@@ -97,7 +98,7 @@ impl Launcher {
     }
 }
 
-impl Reign {
+impl DispatchLoop {
     /// Gathers what waits to be submitted. That takes a sample, which says what each pool is.
     pub(super) fn line_up(&mut self) {
         let cluster = self.link.cluster.clone();
@@ -109,12 +110,12 @@ impl Reign {
             .iter()
             .filter(|it| it.1.submission == Submission::Owed);
         let owed = owed.filter_map(|(id, _)| self.record(*id));
-        let owed = owed.filter(|record| self.dispatcher.due(record) == Due::Follow);
+        let owed = owed.filter(|record| self.store.due(record) == Due::Follow);
         let mut units: Vec<_> = owed
-            .filter_map(|it| Some((self.dispatcher.unit(&it)?, Ok(it.user))))
+            .filter_map(|it| Some((self.store.unit(&it)?, Ok(it.user))))
             .collect();
         units.sort_by_key(|(unit, _)| unit.allocations[0].index());
-        for unit in self.dispatcher.admitted() {
+        for unit in self.store.admitted() {
             if !self.tracked.contains_key(&unit.id()) {
                 let user = cluster.unix_user(&unit.allocations[0].template.membership.submitter);
                 units.push((unit, user));
@@ -163,7 +164,7 @@ impl Reign {
 
     /// Orders the jobs that have work in line here, or queued in the batch system.
     fn rank_waiting_jobs(&mut self) {
-        let state = self.dispatcher.state();
+        let state = self.store.state();
         let records = self
             .tracked
             .keys()
@@ -180,9 +181,7 @@ impl Reign {
         let inventory = self.link.cluster.inventory().unwrap_or_default();
         let mut partitions = BTreeMap::<_, Vec<_>>::new();
         for (pool, job) in waiting {
-            if let (Some(precedence), Some(record)) =
-                (self.dispatcher.precedence(job), state.job(job))
-            {
+            if let (Some(precedence), Some(record)) = (self.store.precedence(job), state.job(job)) {
                 let partition = inventory.pool(pool).map(|it| &it.partition);
                 let turn = record.job().job_modify_index();
                 partitions
@@ -240,7 +239,7 @@ impl Reign {
             *held.entry(line.job.clone()).or_default() += slots;
             self.start(&unit, slots, lane);
         }
-        let state = self.dispatcher.state();
+        let state = self.store.state();
         for line in self.launcher.lines.iter_mut().filter(|it| !it.is_explained) {
             let cap = contender(line, &held)
                 .filter(Contender::is_capped)
@@ -272,7 +271,7 @@ impl Reign {
         // It may have been stopped, and have ended, since it was lined up.
         if stored
             .as_ref()
-            .is_some_and(|it| self.dispatcher.due(it) != Due::Follow)
+            .is_some_and(|it| self.store.due(it) != Due::Follow)
         {
             return;
         }
@@ -288,12 +287,12 @@ impl Reign {
         let tracked = (self.tracked.entry(id))
             .or_insert_with(|| Tracked::new(job, slots, Submission::Underway));
         tracked.submission = Submission::Underway;
-        tracked.excluded = Some(self.dispatcher.system().excluded.clone());
+        tracked.excluded = Some(self.store.system().excluded.clone());
         self.launcher.underway.insert(id, lane);
-        let (link, dispatcher) = (self.link.clone(), self.dispatcher.clone());
+        let (link, store) = (self.link.clone(), self.store.clone());
         self.tasks.spawn(async move {
             let launched = match attempt {
-                Ok(attempt) => attempt.make(&link, &dispatcher).await,
+                Ok(attempt) => attempt.make(&link, &store).await,
                 Err(why) => Launched::Unfit(why),
             };
             Done::Launched(id, launched)
@@ -309,7 +308,7 @@ impl Reign {
         };
         let Some(mut record) = record else {
             self.tracked.remove(&id);
-            let units = matches!(launched, Launched::Unfit(_)).then(|| self.dispatcher.admitted());
+            let units = matches!(launched, Launched::Unfit(_)).then(|| self.store.admitted());
             let unit = units.into_iter().flatten().find(|unit| unit.id() == id);
             if let (Launched::Unfit(why), Some(unit)) = (&launched, unit) {
                 self.refuse(id, &unit, why);

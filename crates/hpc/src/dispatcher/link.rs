@@ -1,9 +1,9 @@
-//! The way to the cluster during a reign, which times what goes over it.
+//! The way to the cluster during a leadership term, which times what goes over it.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use muster_server::outside::{Lead, Meter};
+use muster_backend::DispatcherHandle;
 
 use crate::cluster::Cluster;
 use crate::config::Config;
@@ -13,13 +13,12 @@ use crate::system::System;
 #[derive(Clone)]
 pub(super) struct Link {
     pub(super) cluster: Arc<Cluster>,
-    meter: Meter,
+    leader: Arc<dyn DispatcherHandle>,
 }
 
 impl Link {
-    pub(super) fn new(cluster: Arc<Cluster>, lead: &Lead) -> Self {
-        let meter = lead.meter(&cluster.config.name);
-        Self { cluster, meter }
+    pub(super) fn new(cluster: Arc<Cluster>, leader: Arc<dyn DispatcherHandle>) -> Self {
+        Self { cluster, leader }
     }
 
     pub(super) fn config(&self) -> &Config {
@@ -42,7 +41,7 @@ impl Link {
         let succeeded = outputs
             .as_ref()
             .is_ok_and(|all| all.iter().all(|it| it.status == 0));
-        self.meter.called(call, succeeded, began.elapsed());
+        self.leader.record_call(call, succeeded, began.elapsed());
         outputs
     }
 
@@ -54,7 +53,8 @@ impl Link {
     ) -> Result<T, String> {
         let began = Instant::now();
         let answer = self.cluster.shell.ask(user, query).await;
-        self.meter.called(call, answer.is_ok(), began.elapsed());
+        self.leader
+            .record_call(call, answer.is_ok(), began.elapsed());
         answer
     }
 }

@@ -17,10 +17,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use muster_backend::CommitError;
+use muster_backend::DispatcherHandle;
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::{AllocId, JobKey};
-use muster_server::outside::Lead;
-use muster_server::outside::dispatch::{Changes, CommitError, Dispatcher, Due};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
@@ -33,6 +33,7 @@ use self::sweeping::{Sweeps, Swept};
 use crate::cancelling::{Cancelling, Order};
 use crate::cluster::Cluster;
 use crate::directory;
+use crate::store::{Changes, Due, Store};
 
 /// Of submissions, of cancels, and of users whose files are being read.
 const WORKERS: usize = 8;
@@ -88,9 +89,9 @@ enum Done {
     Swept(Swept),
 }
 
-struct Reign {
+struct DispatchLoop {
     link: Link,
-    dispatcher: Dispatcher,
+    store: Store,
     /// Of the names of this installation's jobs.
     prefix: String,
     tracked: HashMap<AllocId, Tracked>,
@@ -110,18 +111,18 @@ struct Reign {
     last_listing: Option<Instant>,
 }
 
-pub(crate) async fn lead(cluster: Arc<Cluster>, lead: Lead) {
-    let Ok(dispatcher) = lead.dispatcher(&cluster.config.name).await else {
+pub(crate) async fn lead(cluster: Arc<Cluster>, leader: Arc<dyn DispatcherHandle>) {
+    let Ok(store) = Store::connect(leader.clone(), &cluster.config.name).await else {
         return;
     };
     {
         let mut known = cluster.known();
         known.troubles.clear();
-        known.mhz_per_core = dispatcher.state().queues().settings.mhz_per_core;
+        known.mhz_per_core = store.state().queues().settings.mhz_per_core;
     }
     let (now, sampled) = (Instant::now(), Notify::new());
-    let mut reign = Reign {
-        prefix: directory::prefix(&dispatcher.system().installation),
+    let mut dispatch_loop = DispatchLoop {
+        prefix: directory::prefix(&store.system().installation),
         tracked: HashMap::new(),
         tasks: JoinSet::new(),
         changes: Changes::default(),
@@ -134,13 +135,13 @@ pub(crate) async fn lead(cluster: Arc<Cluster>, lead: Lead) {
         next_scan: Some(now),
         last_scan: now,
         last_listing: None,
-        link: Link::new(cluster, &lead),
-        dispatcher: dispatcher.clone(),
+        link: Link::new(cluster, leader),
+        store: store.clone(),
     };
-    let link = reign.link.clone();
+    let link = dispatch_loop.link.clone();
     tokio::select! {
-        () = sampling::keep_sampling(&link, &dispatcher, &sampled) => {}
-        _ = reign.run(&sampled) => {}
+        () = sampling::keep_sampling(&link, &store, &sampled) => {}
+        _ = dispatch_loop.run(&sampled) => {}
     }
 }
 
@@ -160,7 +161,7 @@ impl Tracked {
     }
 }
 
-impl Reign {
+impl DispatchLoop {
     /// Ends when this server no longer leads.
     async fn run(&mut self, sampled: &Notify) -> Result<(), CommitError> {
         self.track_records();
@@ -184,7 +185,7 @@ impl Reign {
             let wake = times.into_iter().flatten().min();
             let wake = wake.unwrap_or(now + self.link.config().poll_interval);
             tokio::select! {
-                () = self.dispatcher.changed() => self.scan_soon(),
+                () = self.store.changed() => self.scan_soon(),
                 () = sampled.notified() => self.scan_soon(),
                 () = tokio::time::sleep_until(wake.into()) => {}
                 Some(first) = self.tasks.join_next() => {
@@ -215,7 +216,7 @@ impl Reign {
 
     /// Begins to watch the dispatches that have not ended, and that this loop did not open itself.
     fn track_records(&mut self) {
-        for stored in self.dispatcher.records() {
+        for stored in self.store.records() {
             let record = self.edited.get(&stored.id).unwrap_or(&stored);
             if record.phase != Phase::Ended {
                 let slots = record.notes.get(SLOTS).and_then(|slots| slots.parse().ok());
@@ -232,11 +233,11 @@ impl Reign {
 
     /// Finds what the state now asks for.
     fn scan(&mut self) {
-        let mhz_per_core = self.dispatcher.state().queues().settings.mhz_per_core;
+        let mhz_per_core = self.store.state().queues().settings.mhz_per_core;
         self.link.cluster.known().mhz_per_core = mhz_per_core;
-        let (records, mut spent) = (self.dispatcher.records(), Vec::new());
+        let (records, mut spent) = (self.store.records(), Vec::new());
         for record in &records {
-            match self.dispatcher.due(record) {
+            match self.store.due(record) {
                 Due::Cancel { .. } => self.cancel(record.id),
                 Due::CleanUp => spent.push(record.clone()),
                 Due::Follow | Due::Withdraw | Due::Keep => {}
@@ -262,11 +263,7 @@ impl Reign {
 
     /// As it will be after the next commit.
     fn record(&self, id: AllocId) -> Option<Dispatch> {
-        let stored = || {
-            Some(Dispatch::clone(
-                self.dispatcher.state().dispatches().of(id)?,
-            ))
-        };
+        let stored = || Some(Dispatch::clone(self.store.state().dispatches().of(id)?));
         self.edited.get(&id).cloned().or_else(stored)
     }
 
@@ -285,10 +282,12 @@ impl Reign {
             return Ok(());
         }
         loop {
-            match self.dispatcher.commit(changes.clone()).await {
+            match self.store.commit(changes.clone()).await {
                 // Such as while some server is too old for this kind of entry.
                 Err(CommitError::Refused(why)) => {
-                    self.link.cluster.note::<()>("committing", Err(why));
+                    self.link
+                        .cluster
+                        .note::<()>("committing", Err(why.to_string()));
                     tokio::time::sleep(self.link.config().poll_interval).await;
                 }
                 outcome => {

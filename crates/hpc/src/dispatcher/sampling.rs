@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use muster_server::outside::dispatch::{CommitError, Dispatcher};
+use muster_backend::CommitError;
 use tokio::sync::Notify;
 
 use super::link::Link;
+use crate::store::Store;
 use crate::{now, pools};
 
 /// Ends when this server no longer leads. A sample that fails leaves the last good one in place.
-pub(super) async fn keep_sampling(link: &Link, dispatcher: &Dispatcher, sampled: &Notify) {
+pub(super) async fn keep_sampling(link: &Link, store: &Store, sampled: &Notify) {
     let (cluster, config) = (&link.cluster, link.config());
     loop {
         let sample = link.ask("sample", cluster.shell.own_user(), link.system().sample());
@@ -22,10 +23,10 @@ pub(super) async fn keep_sampling(link: &Link, dispatcher: &Dispatcher, sampled:
                 inventory.other_jobs = others.unwrap_or_default();
                 known.inventory.insert(Arc::new(inventory)).clone()
             };
-            match dispatcher.announce(&inventory).await {
+            match store.announce(&inventory).await {
                 Ok(()) => pause = config.inventory_interval,
-                Err(CommitError::Refused(why)) => faults.push(why),
-                Err(CommitError::Deposed) => return,
+                Err(CommitError::Refused(why)) => faults.push(why.to_string()),
+                Err(CommitError::NotLeader) => return,
             }
             let faults = Some(faults.join("; ")).filter(|it| !it.is_empty());
             cluster.note("making pools", faults.map_or(Ok(()), Err));

@@ -9,12 +9,12 @@ use std::time::Instant;
 use futures::StreamExt;
 use muster_model::dispatch::Phase;
 use muster_model::id::AllocId;
-use muster_server::outside::dispatch::{Dispatcher, Found};
 
 use super::link::Link;
-use super::{Done, Reign, WORKERS, ending};
+use super::{DispatchLoop, Done, WORKERS, ending};
 use crate::directory::{self, Claim, Identity, Traces};
 use crate::reports::{self, Fate, News};
+use crate::store::{Found, Store};
 use crate::system::{End, Row};
 
 /// Directories that one command reads. It has to end within the time-out.
@@ -36,12 +36,12 @@ impl Sweeps {
     }
 }
 
-impl Reign {
+impl DispatchLoop {
     /// Those that are not due are still searched for while their work waits for that.
     pub(super) fn users_to_sweep(&self, now: Instant) -> BTreeSet<String> {
         if self.sweeps.is_underway {
             BTreeSet::new()
-        } else if self.sweeps.due <= now || self.dispatcher.is_awaited() {
+        } else if self.sweeps.due <= now || self.store.is_awaited() {
             self.own_users()
         } else {
             self.launcher.users_held_up()
@@ -50,7 +50,7 @@ impl Reign {
 
     /// `rest` are the listed jobs that are none of the watched ones.
     pub(super) fn start_sweep(&mut self, rest: &[Row]) {
-        let (state, now) = (self.dispatcher.state(), Instant::now());
+        let (state, now) = (self.store.state(), Instant::now());
         let users = self.users_to_sweep(now).into_iter();
         let mut unknown_jobs: BTreeMap<_, _> = users.map(|user| (user, BTreeSet::new())).collect();
         if unknown_jobs.is_empty() {
@@ -70,7 +70,7 @@ impl Reign {
         self.sweeps.is_underway = true;
         let search = Search {
             link: self.link.clone(),
-            dispatcher: self.dispatcher.clone(),
+            store: self.store.clone(),
             prefix: self.prefix.clone(),
         };
         self.tasks
@@ -96,7 +96,7 @@ impl Reign {
 #[derive(Clone)]
 struct Search {
     link: Link,
-    dispatcher: Dispatcher,
+    store: Store,
     prefix: String,
 }
 
@@ -118,7 +118,7 @@ impl Search {
         }
         // A user who cannot be reached holds up only their own work.
         if swept.iter().any(|(_, outcome)| outcome.is_ok())
-            && let Err(error) = self.dispatcher.recover(found).await
+            && let Err(error) = self.store.recover(found).await
         {
             for (_, outcome) in &mut swept {
                 *outcome = Err(error.to_string());
@@ -138,7 +138,7 @@ impl Search {
         let listed = link
             .ask("inspect", user, directory::list(&parent, prefix, keeps))
             .await?;
-        let state = self.dispatcher.state();
+        let state = self.store.state();
         let mut ids: BTreeSet<_> = listed.into_iter().chain(live.iter().copied()).collect();
         ids.retain(|id| state.dispatches().of(*id).is_none());
         let (mut found, mut useless) = (Vec::new(), Vec::new());
@@ -154,7 +154,7 @@ impl Search {
                 let (known, has_job) = (state.allocations().get(*id), live.contains(id));
                 let is_used = matches!(identity, Identity::Used(_));
                 if let Identity::Used(receipt) = identity
-                    && let Some(identified) = self.dispatcher.read_receipt(&receipt, user, &place)
+                    && let Some(identified) = self.store.read_receipt(&receipt, user, &place)
                 {
                     found.push(identified);
                 } else if known.is_some_and(|known| {
@@ -163,7 +163,7 @@ impl Search {
                     // Anyone can name a directory after an allocation. If it is the allocation's
                     // own, that finds it when it is dispatched.
                 } else if has_job || (is_used && !keeps) {
-                    found.extend(self.dispatcher.unidentified(*id, user, &place));
+                    found.extend(self.store.unidentified(*id, user, &place));
                 } else if !keeps {
                     useless.push((*id, place));
                 }

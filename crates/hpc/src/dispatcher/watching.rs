@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use muster_backend::Dispatcher;
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::AllocId;
 use muster_model::time::Timestamp;
-use muster_server::outside::dispatch::{BatchSystem, Due, Interruption};
 
 use super::polling::{self, Polled, Seen, Watched};
-use super::{BARE_SECONDS, Done, PREEMPTED, Reign, Submission};
+use super::{BARE_SECONDS, DispatchLoop, Done, PREEMPTED, Submission};
 use crate::directory::{self, Claim};
 use crate::journal::Journal;
 use crate::reports::{self, Fate, News};
+use crate::store::{Due, Interruption};
 use crate::support::Placed;
 use crate::system::{Amendment, End, Row, Stage};
 use crate::verdict::Verdict;
@@ -29,10 +30,10 @@ pub(super) struct Chores {
     amendments: BTreeMap<(String, Amendment), Vec<(AllocId, String)>>,
 }
 
-impl Reign {
+impl DispatchLoop {
     /// With nothing to watch, a listing serves only the inventory, and is as rare as a sample.
     pub(super) fn start_poll(&mut self, now: Instant) {
-        let (config, state) = (self.link.config(), self.dispatcher.state());
+        let (config, state) = (self.link.config(), self.store.state());
         let made = self
             .tracked
             .iter()
@@ -47,7 +48,7 @@ impl Reign {
                 members.map(|it| it.group().tasks.iter().map(|it| it.name.clone()).collect());
             Some(Watched {
                 tasks: names.collect(),
-                is_withdrawn: self.dispatcher.due(&record) == Due::Withdraw,
+                is_withdrawn: self.store.due(&record) == Due::Withdraw,
                 is_overdue: tracked
                     .fading_since
                     .is_some_and(|it| now >= it + config.file_grace),
@@ -186,7 +187,7 @@ impl Reign {
         if let Some(seconds) = bare.filter(|_| row.asks_for_too_long()) {
             ask_for(Amendment::TimeLimit(seconds));
         }
-        let listed = &self.dispatcher.system().excluded;
+        let listed = &self.store.system().excluded;
         let tracked = self
             .tracked
             .get_mut(&record.id)
@@ -196,8 +197,7 @@ impl Reign {
         };
         let is_due = (tracked.exclusion_retry).is_some_and(|(due, _)| due <= Instant::now());
         if (is_due || tracked.excluded.as_ref() != Some(listed))
-            && let (Some(inventory), Some(unit)) =
-                (cluster.inventory(), self.dispatcher.unit(record))
+            && let (Some(inventory), Some(unit)) = (cluster.inventory(), self.store.unit(record))
             && let Ok(placed) = Placed::new(
                 &cluster.config,
                 &inventory,
@@ -299,7 +299,7 @@ impl Reign {
         time: Timestamp,
         fate: impl Fn(bool) -> Option<&'a Fate>,
     ) {
-        let (state, blank) = (self.dispatcher.state(), Journal::default());
+        let (state, blank) = (self.store.state(), Journal::default());
         for (rank, id) in record.allocations.iter().enumerate() {
             let Some(allocation) = state.allocations().get(*id) else {
                 continue;
@@ -325,7 +325,7 @@ impl Reign {
     }
 
     fn is_cancelled(&self, record: &Dispatch) -> bool {
-        matches!(self.dispatcher.due(record), Due::Cancel { .. })
+        matches!(self.store.due(record), Due::Cancel { .. })
     }
 
     fn end(&mut self, mut record: Dispatch, end: &End, seen: &Seen) {

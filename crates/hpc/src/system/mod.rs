@@ -9,7 +9,20 @@ use std::fmt::Debug;
 use muster_model::inventory::{Machine, Size};
 use muster_model::time::Timestamp;
 
+use crate::config::Kind;
 use crate::shell::{Output, Query};
+
+pub(crate) fn of(kind: Kind) -> &'static dyn System {
+    match kind {
+        Kind::Slurm => &slurm::Slurm,
+        Kind::Pbs => &pbs::Pbs,
+    }
+}
+
+/// Names the first of `options` that muster cannot pass on.
+pub fn check_options(kind: Kind, options: &[String]) -> Result<(), String> {
+    of(kind).read_options(options).map(drop)
+}
 
 pub(crate) trait System: Debug + Send + Sync {
     /// Its name, in a sentence.

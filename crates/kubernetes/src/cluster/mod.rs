@@ -27,9 +27,9 @@ use self::pods::Finished;
 use self::policies::Policies;
 pub(crate) use self::policies::{budget, namespace, pod_group, priority_class};
 use self::tasks::{Shapes, Task};
-use crate::Settings;
 use crate::clock::ApiClock;
 use crate::events::Backlog;
+use crate::settings::Settings;
 use crate::volumes::Volumes;
 
 #[derive(Default)]

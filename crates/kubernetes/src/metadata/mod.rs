@@ -10,8 +10,8 @@ use serde::Deserialize;
 
 pub(crate) use self::namespace::Terms;
 pub(crate) use self::task_groups::{GangPlan, Style, TaskGroup};
-use crate::Settings;
 use crate::objects::{Meta, Pod, Raw};
+use crate::settings::Settings;
 
 pub(crate) const APP_ID: &str = "yunikorn.apache.org/app-id";
 pub(crate) const QUEUE: &str = "yunikorn.apache.org/queue";

@@ -1,5 +1,6 @@
 //! The API server's objects, with only the fields that muster reads.
 
+mod accounting;
 mod node;
 mod pod;
 mod policy;

@@ -2,8 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Labels, Pod, Raw};
-use crate::accounting;
+use super::{Labels, Pod, Raw, accounting};
 use crate::quantity::Amounts;
 
 /// The replicas of a workload are equal in this, and share one.

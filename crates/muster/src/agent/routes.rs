@@ -126,7 +126,7 @@ async fn health(State(roles): State<Arc<Roles>>, uri: Uri) -> Response {
     }
     // Restarting this server would not mend another system, so that fails only a check that asks for it.
     let asks_for_pools = asked.contains(&"pools");
-    let systems = roles.server.iter().flat_map(|it| it.outside_health());
+    let systems = roles.server.iter().flat_map(|it| it.backend_health());
     for (name, trouble) in systems.filter(|_| asked.is_empty() || asks_for_pools) {
         if trouble.is_some() && asks_for_pools {
             status = StatusCode::INTERNAL_SERVER_ERROR;

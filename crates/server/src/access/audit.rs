@@ -12,9 +12,9 @@ use muster_state::Outcome;
 use serde_json::{Value, json};
 
 use super::Caller;
+use crate::clock::now;
 use crate::config::Audit;
 use crate::locking::Lock;
-use crate::store::now;
 
 /// Of any one text that a caller chose.
 const MAX_TEXT_BYTES: usize = 1024;

@@ -8,8 +8,9 @@ use muster_state::State;
 use tokio::time::sleep;
 
 use crate::Config;
+use crate::publisher::Topic;
 use crate::raft::Cluster;
-use crate::store::{Store, Topic};
+use crate::store::Store;
 
 const CATCH_UP_POLL: Duration = Duration::from_millis(50);
 

@@ -8,8 +8,9 @@ use muster_state::{Anchor, ClockSetting, Command, State};
 use tokio::time::sleep;
 
 use super::{Tools, periodic};
-use crate::raft::Reign;
-use crate::store::{WriteError, now};
+use crate::clock::now;
+use crate::raft::LeadershipTerm;
+use crate::raft::WriteError;
 
 /// Servers' clocks may differ by this much without it counting as a jump.
 const TOLERANCE: Duration = Duration::from_secs(2);
@@ -29,7 +30,7 @@ pub fn clock_setting(state: &State, steady: Timestamp, jump: Span) -> Box<ClockS
     })
 }
 
-/// Runs before a reign's duties start.
+/// Runs before a leadership term's duties start.
 pub(super) async fn set(Tools { store, cluster, .. }: &Tools) {
     let (state, boot) = (store.state(), this_boot(cluster.id()));
     let clock = state.clock();
@@ -56,18 +57,18 @@ pub(super) async fn set(Tools { store, cluster, .. }: &Tools) {
     } else if by_uptime.is_some() && setting.resumptions.is_empty() {
         return;
     }
-    // A server of an older release does not know the command. Any other failure ends the reign.
+    // A server of an older release does not know the command. Any other failure ends the leadership term.
     if let Err(WriteError::Refused(_)) = store.write(Command::SetClock(setting)).await {
         store.clock.set(clock.steady(now()));
     }
 }
 
-/// Ends the reign when the wall clock jumps, so that the next one begins with [`set`].
-pub(super) async fn watch(Tools { store, .. }: Tools, reign: Reign) {
+/// Ends the leadership term when the wall clock jumps, so that the next one begins with [`set`].
+pub(super) async fn watch(Tools { store, .. }: Tools, leadership: LeadershipTerm) {
     while !is_jump(now() - store.now()) {
         sleep(CHECK_INTERVAL).await;
     }
-    reign.end();
+    leadership.end();
 }
 
 /// A name for this server during this boot of its machine, and the time since the boot.

@@ -14,7 +14,8 @@ use tokio::time::sleep;
 
 use super::{Tools, aside};
 use crate::config;
-use crate::store::{Store, WriteError};
+use crate::raft::WriteError;
+use crate::store::Store;
 
 /// Keeps each entry quick to apply, so that other writes get their turn.
 pub(crate) const MAX_COLLECTED_PER_ENTRY: usize = 2048;

@@ -5,7 +5,7 @@ use muster_model::id::AccessorId;
 use muster_state::{AccessCommand, Command};
 
 use super::Tools;
-use crate::store::now;
+use crate::clock::now;
 
 /// If a write fails, so does the term, and the next leader makes it.
 pub(super) async fn run(Tools { store, config, .. }: Tools) {

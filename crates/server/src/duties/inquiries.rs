@@ -15,7 +15,7 @@ const MAX_WAITING: usize = 256;
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(crate) type Question = Box<dyn FnOnce(&mut Planner) + Send>;
-pub(crate) type Courier = Arc<dyn Fn(Question) + Send + Sync>;
+pub(crate) type PlannerSender = Arc<dyn Fn(Question) + Send + Sync>;
 
 pub(crate) enum Unanswered {
     NoPlanner,
@@ -25,7 +25,7 @@ pub(crate) enum Unanswered {
 
 pub(crate) struct Inquiries {
     /// That of the last planner that there was.
-    courier: Mutex<Option<Courier>>,
+    sender: Mutex<Option<PlannerSender>>,
     places: Semaphore,
     turn: Arc<tokio::sync::Mutex<()>>,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Inquiries {
 impl Default for Inquiries {
     fn default() -> Self {
         Self {
-            courier: Mutex::default(),
+            sender: Mutex::default(),
             places: Semaphore::new(MAX_WAITING),
             turn: Arc::default(),
         }
@@ -41,14 +41,14 @@ impl Default for Inquiries {
 }
 
 impl Inquiries {
-    /// A question that the courier cannot deliver is to be dropped.
-    pub(super) fn send_by(&self, courier: impl Fn(Question) + Send + Sync + 'static) {
-        *self.courier.locked() = Some(Arc::new(courier));
+    /// A question that the sender cannot deliver is to be dropped.
+    pub(super) fn send_by(&self, sender: impl Fn(Question) + Send + Sync + 'static) {
+        *self.sender.locked() = Some(Arc::new(sender));
     }
 
     /// A way to the present planner, and to no later one, that waits for no turn.
-    pub(crate) fn courier(&self) -> Courier {
-        (self.courier.locked().clone()).unwrap_or_else(|| Arc::new(drop))
+    pub(crate) fn planner_sender(&self) -> PlannerSender {
+        (self.sender.locked().clone()).unwrap_or_else(|| Arc::new(drop))
     }
 
     /// The planner has by then seen every write that was answered before this call.
@@ -71,8 +71,8 @@ impl Inquiries {
             drop(reply.send(question(planner)));
             drop(turn);
         });
-        match &*self.courier.locked() {
-            Some(courier) => courier(question),
+        match &*self.sender.locked() {
+            Some(sender) => sender(question),
             None => return Err(Unanswered::NoPlanner),
         }
         answer.await.map_err(|_| Unanswered::NoPlanner)

@@ -11,8 +11,9 @@ use muster_state::State;
 use tokio::time::{Instant, sleep_until};
 
 use crate::access::{Caller, Rule};
+use crate::publisher::{Topic, Watch};
 use crate::registry::Finder;
-use crate::store::{Store, Topic, Watch};
+use crate::store::Store;
 use crate::{Config, registry};
 
 /// After each look it rests this many times as long, for each node that the same change woke.

@@ -1,10 +1,14 @@
 //! What only the leader does.
 //!
-//! A duty is a future that runs for one reign and is dropped when that ends. It keeps nothing
-//! from one reign to the next: it rebuilds itself from the state.
+//! A duty is a future that runs for one leadership term and is dropped when that ends. It keeps nothing
+//! from one leadership term to the next: it rebuilds itself from the state.
 
+mod backends;
+mod checkpoints;
 mod clock;
 mod collection;
+mod dispatch_signal;
+mod dispatches;
 mod first_token;
 mod foreign_nodes;
 mod heartbeats;
@@ -35,7 +39,7 @@ pub use self::collection::garbage;
 pub(crate) use self::collection::{Cutoffs, MAX_COLLECTED_PER_ENTRY, collect};
 pub(crate) use self::foreign_nodes::ForeignNodes;
 pub use self::heartbeats::Deadlines;
-pub(crate) use self::inquiries::{Courier, Inquiries, Unanswered};
+pub(crate) use self::inquiries::{Inquiries, Unanswered};
 pub use self::orders::Orders;
 pub use self::periodic::Calendar;
 pub(crate) use self::periodic::launch;
@@ -43,10 +47,10 @@ pub use self::recovery::is_recovery_over;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
 use crate::metrics::{self, Meters};
-use crate::outside::{Lead, dispatch, keep_checkpoints};
+use crate::raft::WriteError;
 use crate::raft::{Cluster, StagedBackup};
-use crate::rpc::Door;
-use crate::store::{Store, WriteError};
+use crate::rpc::SessionQueue;
+use crate::store::Store;
 
 /// What duties work with.
 #[derive(Clone)]
@@ -74,10 +78,10 @@ pub(crate) struct Restore {
 
 /// Nodes are let in at once, as their heartbeats must not wait. The planner takes stock of what
 /// runs and then of what waits, and only then do the duties start that change what should run.
-fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
+fn start(tools: &Tools, term: u64, session_queue: &SessionQueue) -> JoinSet<()> {
     tracing::info!(term, "leading the cluster");
     let mut duties = JoinSet::new();
-    duties.spawn(sessions::run(tools.clone(), door.open()));
+    duties.spawn(sessions::run(tools.clone(), session_queue.open()));
     duties.spawn(metrics::count_plans(&tools.store, tools.meters.clone()));
     duties.spawn(planner::run(tools.clone(), term));
     let (began, recovery) = (Instant::now(), tools.meters.recovery.clone());
@@ -89,11 +93,15 @@ fn start(tools: &Tools, term: u64, door: &Door) -> JoinSet<()> {
     duties.spawn(once_planning(tools, slack::run(tools.clone())));
     duties.spawn(once_recovered(tools, periodic::run(tools.clone())));
     duties.spawn(once_recovered(tools, collection::run(tools.clone())));
-    duties.spawn(once_planning(tools, keep_checkpoints(tools.clone())));
-    duties.spawn(once_planning(tools, dispatch::tend(tools.clone())));
-    for system in tools.config.outside.iter().cloned() {
-        let lead = Lead::new(tools.clone(), term);
-        duties.spawn(once_planning(tools, async move { system.lead(lead).await }));
+    duties.spawn(once_planning(tools, checkpoints::run(tools.clone())));
+    duties.spawn(once_planning(tools, dispatches::run(tools.clone())));
+    for binder in &tools.config.backends.binders {
+        let binding = backends::run_binder(binder.clone(), tools.clone(), term);
+        duties.spawn(once_planning(tools, binding));
+    }
+    for dispatcher in &tools.config.backends.dispatchers {
+        let dispatching = backends::run_dispatcher(dispatcher.clone(), tools.clone());
+        duties.spawn(once_planning(tools, dispatching));
     }
     duties
 }
@@ -128,29 +136,29 @@ fn once_recovered<F: Future<Output = ()>>(
 pub(crate) async fn perform(
     cluster: Arc<Cluster>,
     tools: Tools,
-    door: Arc<Door>,
+    session_queue: Arc<SessionQueue>,
     mut restores: mpsc::Receiver<Restore>,
     retiring: CancellationToken,
 ) -> Result<(), String> {
     while let Some(won) = retiring.run_until_cancelled(cluster.win()).await {
-        let (reign, since) = won.ok_or_else(|| log_failure(&cluster))?;
+        let (leadership, since) = won.ok_or_else(|| log_failure(&cluster))?;
         let tools = Tools {
-            store: tools.store.during(&reign),
+            store: tools.store.during(&leadership),
             planning: CancellationToken::new(),
             recovered: CancellationToken::new(),
             ..tools.clone()
         };
         let (mut duties, mut restore) = (JoinSet::new(), None);
-        let reigning = async {
+        let leading = async {
             let term = recovery::new_term(&tools.store);
             clock::set(&tools).await;
             revision::adopt(&tools.store).await;
             recovery::begin_term(&tools.store, term).await;
             adopt_default_scheduler_config(&tools).await;
             first_token::run(tools.clone()).await;
-            duties = start(&tools, reign.term(), &door);
+            duties = start(&tools, leadership.term(), &session_queue);
             duties.spawn(cluster.clone().finish_change());
-            duties.spawn(clock::watch(tools.clone(), reign.clone()));
+            duties.spawn(clock::watch(tools.clone(), leadership.clone()));
             duties.spawn(revision::keep_trying(tools.store.clone()));
             cluster.proclaim(since);
             loop {
@@ -158,7 +166,7 @@ pub(crate) async fn perform(
                     Some(panic) = first_panic(&mut duties) => break Some(panic),
                     Some(wish) = restores.recv() => restore = Some(wish),
                 }
-                // Whoever asked an earlier reign has been told that it failed.
+                // Whoever asked an earlier leadership term has been told that it failed.
                 if restore.as_ref().is_some_and(|it| !it.reply.is_closed()) {
                     break None;
                 }
@@ -167,19 +175,19 @@ pub(crate) async fn perform(
         };
         let panic = tokio::select! {
             () = retiring.cancelled() => None,
-            () = cluster.lost(&reign) => None,
-            panic = reigning => panic,
+            () = cluster.lost(&leadership) => None,
+            panic = leading => panic,
         };
-        reign.end();
+        leadership.end();
         duties.shutdown().await;
         if let Some(Restore { backup, reply }) = restore {
             tracing::warn!("replacing the state with a snapshot");
-            let restoring = retiring.run_until_cancelled(cluster.restore(&reign, backup));
+            let restoring = retiring.run_until_cancelled(cluster.restore(&leadership, backup));
             restoring.await.map(|outcome| reply.send(outcome));
             tools.store.clock.forget();
         }
         cluster.abdicate();
-        tracing::info!(term = reign.term(), "the leader's duties have stopped");
+        tracing::info!(term = leadership.term(), "the leader's duties have stopped");
         if let Some(panic) = panic {
             return Err(format!("a leader's duty failed: {panic}"));
         }
@@ -187,7 +195,7 @@ pub(crate) async fn perform(
     Ok(())
 }
 
-/// If this fails, so does the reign.
+/// If this fails, so does the leadership term.
 async fn adopt_default_scheduler_config(Tools { store, config, .. }: &Tools) {
     if store.state().scheduler_config().modify_index == 0 {
         let command = Command::SetSchedulerConfig {
@@ -203,7 +211,7 @@ fn log_failure(cluster: &Cluster) -> String {
     format!("the replicated log failed: {reason}")
 }
 
-/// A duty may simply end, when it notices before `perform` does that the reign is over.
+/// A duty may simply end, when it notices before `perform` does that the leadership term is over.
 async fn first_panic(duties: &mut JoinSet<()>) -> Option<JoinError> {
     loop {
         if let Err(panic) = duties.join_next().await? {

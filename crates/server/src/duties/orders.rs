@@ -9,7 +9,7 @@ use muster_model::{Index, is_default};
 use muster_state::State;
 
 use super::succession::{is_over, succession};
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 /// What one connection has carried so far.
 pub struct Orders {

@@ -10,7 +10,9 @@ use muster_state::{Change, Command, JobRecord, JobStatus, Registration, State};
 use tokio::time::sleep;
 
 use super::Tools;
-use crate::store::{Batch, Store, WriteError};
+use crate::publisher::Batch;
+use crate::raft::WriteError;
+use crate::store::Store;
 
 const MAX_SLEEP: Duration = Duration::from_secs(5);
 

@@ -9,7 +9,8 @@ use muster_state::Command;
 
 use super::inquiries::Question;
 use super::{Tools, aside};
-use crate::store::{Batch, Store};
+use crate::publisher::Batch;
+use crate::store::Store;
 
 const MAX_SLEEP: Duration = Duration::from_secs(5);
 
@@ -39,8 +40,8 @@ pub(super) async fn run(
 ) {
     let (sender, messages) = mpsc::channel();
     let _stop = StopOnDrop(sender.clone());
-    let courier = sender.clone();
-    inquiries.send_by(move |question| drop(courier.send(Message::Question(question))));
+    let questions = sender.clone();
+    inquiries.send_by(move |question| drop(questions.send(Message::Question(question))));
     let state = store.follow(move |batch| sender.send(Message::Applied(batch.clone())).is_ok());
     aside(move || {
         let planner = Planner::new(state, term, rand::random());

@@ -28,7 +28,8 @@ use super::lookups::Lookups;
 use super::orders::Orders;
 use super::reports::Mailbox;
 use crate::locking::Lock;
-use crate::store::{Topic, Watch, WriteError};
+use crate::publisher::{Topic, Watch};
+use crate::raft::WriteError;
 
 const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a connection is kept beyond a missed heartbeat. A machine that is switched off closes nothing.

@@ -6,7 +6,7 @@ use muster_model::node::NodeStatus;
 use muster_model::time::Span;
 use muster_state::State;
 
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 /// The longest that a stop waits for a successor's first copy of the disk.
 const MAX_LINGER: Span = Span::minutes(5);

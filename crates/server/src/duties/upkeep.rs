@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::{Tools, aside};
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 /// A look takes in every node and deployment, so a busy cluster gets no more than one in this time.
 const MIN_PAUSE: Duration = Duration::from_millis(50);

@@ -16,7 +16,7 @@ use super::gate::Gate;
 use super::list::{self, Cursor, Row, Rows, age_token};
 use super::{Error, Result, proxy};
 use crate::access::Rule;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 impl Row for Allocation {
     fn token(&self) -> String {

@@ -23,8 +23,8 @@ use super::call::{Call, done, with_index};
 use super::{Error, Result};
 use crate::duties::Restore;
 use crate::raft::StageError;
+use crate::raft::WriteError;
 use crate::raft::backup::{self, Export};
-use crate::store::WriteError;
 
 /// A transfer may take any time, but is given up once no byte has moved for this long.
 const MAX_STALL: Duration = Duration::from_mins(2);

@@ -25,7 +25,8 @@ use super::gate::Pass;
 use super::{Api, Error, Result};
 use crate::access::{Caller, Rule};
 use crate::locking::Lock;
-use crate::store::{Topic, WriteError};
+use crate::publisher::Topic;
+use crate::raft::WriteError;
 
 const DEFAULT_WAIT: Duration = Duration::from_mins(5);
 const MAX_WAIT: Duration = Duration::from_mins(10);

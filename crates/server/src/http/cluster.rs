@@ -12,7 +12,7 @@ use super::gate::Gate;
 use super::{Api, Error, Result, backups};
 use crate::access::Rule;
 use crate::duties::{self, Cutoffs};
-use crate::raft::{MAX_SERVERS, Seat};
+use crate::raft::{ClusterServer, MAX_SERVERS};
 
 /// The version of Raft's protocol that Nomad's tools expect of a current server.
 const RAFT_PROTOCOL: &str = "3";
@@ -47,22 +47,26 @@ fn leader(call: &Call) -> Response {
 }
 
 fn peers(call: &Call) -> Response {
-    let seats = call.api.cluster.servers().into_iter();
-    let voters = seats.filter(|seat| seat.votes);
-    call.json(&voters.map(|seat| seat.member.address).collect::<Vec<_>>())
+    let servers = call.api.cluster.servers().into_iter();
+    let voters = servers.filter(|server| server.votes);
+    call.json(
+        &voters
+            .map(|server| server.member.address)
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn regions(call: &Call) -> Response {
     call.json(&[&call.api.config.region])
 }
 
-fn full_name(api: &Api, seat: &Seat) -> String {
-    format!("{}.{}", seat.member.name, api.config.region)
+fn full_name(api: &Api, server: &ClusterServer) -> String {
+    format!("{}.{}", server.member.name, api.config.region)
 }
 
 /// Nomad's tools expect a server's id to look like a UUID.
-fn id_of(seat: &Seat) -> String {
-    NodeId::from_bits(u128::from(seat.id) << 64).to_string()
+fn id_of(server: &ClusterServer) -> String {
+    NodeId::from_bits(u128::from(server.id) << 64).to_string()
 }
 
 fn host_and_port(address: &str) -> (String, String) {
@@ -72,21 +76,21 @@ fn host_and_port(address: &str) -> (String, String) {
 
 async fn members(call: Call) -> Response {
     let (api, config) = (&call.api, &call.api.config);
-    let describe = |(seat, answers): (Seat, bool)| {
-        let (host, rpc_port) = host_and_port(&seat.member.address);
-        let (addr, port) = host_and_port(&seat.member.serf_address);
+    let describe = |(server, answers): (ClusterServer, bool)| {
+        let (host, rpc_port) = host_and_port(&server.member.address);
+        let (addr, port) = host_and_port(&server.member.serf_address);
         let tags = [
             ("role", "nomad".to_owned()),
             ("region", config.region.clone()),
-            ("dc", seat.member.datacenter.clone()),
-            ("id", id_of(&seat)),
-            ("build", seat.member.build.clone()),
+            ("dc", server.member.datacenter.clone()),
+            ("id", id_of(&server)),
+            ("build", server.member.build.clone()),
             ("raft_vsn", RAFT_PROTOCOL.to_owned()),
             ("rpc_addr", host),
             ("port", rpc_port),
         ];
         view::Member {
-            name: full_name(api, &seat),
+            name: full_name(api, &server),
             addr,
             port: port.parse().unwrap_or_default(),
             tags: tags.map(|(key, value)| (key.to_owned(), value)).into(),
@@ -104,12 +108,12 @@ async fn members(call: Call) -> Response {
 
 fn raft_configuration(call: &Call) -> Response {
     let (api, leader) = (&call.api, call.api.cluster.leader_address());
-    let describe = |seat: Seat| RaftServer {
-        id: id_of(&seat),
-        node: full_name(api, &seat),
-        leader: leader.as_ref() == Some(&seat.member.address),
-        address: seat.member.address,
-        voter: seat.votes,
+    let describe = |server: ClusterServer| RaftServer {
+        id: id_of(&server),
+        node: full_name(api, &server),
+        leader: leader.as_ref() == Some(&server.member.address),
+        address: server.member.address,
+        voter: server.votes,
         raft_protocol: RAFT_PROTOCOL.into(),
     };
     call.json(&RaftConfiguration {
@@ -147,12 +151,12 @@ async fn join(call: Call) -> Result<Response> {
 }
 
 async fn remove_peer(call: Call) -> Result<Response> {
-    let seats = call.api.cluster.servers();
-    let (named, seat) = match (call.text("id"), call.text("address")) {
-        (Some(id), None) => (id, seats.iter().find(|it| id_of(it) == id)),
+    let servers = call.api.cluster.servers();
+    let (named, server) = match (call.text("id"), call.text("address")) {
+        (Some(id), None) => (id, servers.iter().find(|it| id_of(it) == id)),
         (None, Some(address)) => (
             address,
-            seats.iter().find(|it| it.member.address == address),
+            servers.iter().find(|it| it.member.address == address),
         ),
         _ => {
             return Err(Error::bad_request(
@@ -160,32 +164,36 @@ async fn remove_peer(call: Call) -> Result<Response> {
             ));
         }
     };
-    remove(&call, named, seat).await
+    remove(&call, named, server).await
 }
 
 async fn force_leave(call: Call) -> Result<Response> {
     let name = call.text("node");
     let name = name.ok_or_else(|| Error::bad_request("missing node to force leave"))?;
-    let mut seats = call.api.cluster.servers();
-    seats.retain(|seat| seat.member.name == name || full_name(&call.api, seat) == name);
-    if seats.len() > 1 {
+    let mut servers = call.api.cluster.servers();
+    servers.retain(|server| server.member.name == name || full_name(&call.api, server) == name);
+    if servers.len() > 1 {
         let message = format!(
             "{} servers are called {name:?}: remove one by its id",
-            seats.len()
+            servers.len()
         );
         return Err(Error::bad_request(message));
     }
-    remove(&call, name, seats.first()).await
+    remove(&call, name, servers.first()).await
 }
 
-async fn remove(call: &Call, named: &str, seat: Option<&Seat>) -> Result<Response> {
+async fn remove(call: &Call, named: &str, server: Option<&ClusterServer>) -> Result<Response> {
     let unknown = || {
         Error::new(
             StatusCode::NOT_FOUND,
             format!("no server is known as {named:?}"),
         )
     };
-    let removed = call.api.cluster.remove(seat.ok_or_else(unknown)?.id).await;
+    let removed = call
+        .api
+        .cluster
+        .remove(server.ok_or_else(unknown)?.id)
+        .await;
     removed.map_err(|reason| Error::refused(format!("cannot remove {named}: {reason}")))?;
     Ok(Response::default())
 }

@@ -13,7 +13,7 @@ use super::gate::Gate;
 use super::list::{self, Cursor, Row, age_token};
 use super::{Error, Result, allocations};
 use crate::access::Rule;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 impl Row for Deployment {
     fn token(&self) -> String {

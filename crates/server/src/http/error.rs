@@ -7,7 +7,7 @@ use muster_model::Index;
 
 use super::call::with_index;
 use crate::access::Denial;
-use crate::store::WriteError;
+use crate::raft::WriteError;
 
 pub(super) type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -20,7 +20,7 @@ use super::list::{self, Cursor, Row, Rows, age_token};
 use super::{Error, Result, allocations};
 use crate::access::Rule;
 use crate::duties::MAX_COLLECTED_PER_ENTRY;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 impl Row for Evaluation {
     fn token(&self) -> String {

@@ -21,7 +21,7 @@ use super::call::{Call, Style, json_response};
 use super::gate::Pass;
 use super::{Api, Error, Result, allocations, evaluations};
 use crate::access::{Caller, Rule};
-use crate::events::Happening;
+use crate::events::EventBatch;
 
 /// An empty object is sent after this much silence, so that both sides notice a dead connection.
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -45,14 +45,14 @@ struct Event<'a> {
 
 impl<'a> Event<'a> {
     /// All but the payload, which is costly and often not wanted.
-    fn about(happening: &Happening, change: &'a Change) -> Option<Self> {
+    fn about(batch: &EventBatch, change: &'a Change) -> Option<Self> {
         let event = |topic, key| Self {
             topic,
-            kind: happening.event_type,
+            kind: batch.event_type,
             key,
             namespace: "",
             filter_keys: None,
-            index: happening.index,
+            index: batch.index,
             payload: Value::Null,
         };
         let of_job = |topic, key, job: &'a JobKey, deployment: Option<DeploymentId>| {
@@ -87,7 +87,7 @@ impl<'a> Event<'a> {
                 let kind = if delta.before().is_some() {
                     "EvaluationUpdated"
                 } else {
-                    happening.event_type
+                    batch.event_type
                 };
                 Self {
                     kind,
@@ -102,7 +102,7 @@ impl<'a> Event<'a> {
                 let kind = if delta.after().is_none() {
                     "NodeDeregistration"
                 } else {
-                    happening.event_type
+                    batch.event_type
                 };
                 Self {
                     kind,
@@ -160,7 +160,7 @@ fn payload(state: &State, change: &Change) -> Value {
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Line<'a> {
+struct EventFrame<'a> {
     index: Index,
     events: Vec<Event<'a>>,
 }
@@ -172,7 +172,7 @@ struct Subscription {
     namespace: Option<String>,
     /// Pairs of a topic and a key; none stands for everything.
     topics: Vec<(String, String)>,
-    happenings: mpsc::Receiver<Arc<Happening>>,
+    batches: mpsc::Receiver<Arc<EventBatch>>,
 }
 
 impl Subscription {
@@ -189,19 +189,19 @@ impl Subscription {
         in_scope && (self.topics.is_empty() || self.topics.iter().any(asked))
     }
 
-    fn line(&mut self, happening: &Happening) -> Option<Vec<u8>> {
+    fn line(&mut self, batch: &EventBatch) -> Option<Vec<u8>> {
         let state = self.api.store.state();
         let caller = self.pass.renew(&self.api.config, &state).clone();
-        let events = happening.changes.iter().filter_map(|change| {
-            let event = Event::about(happening, change)
+        let events = batch.changes.iter().filter_map(|change| {
+            let event = Event::about(batch, change)
                 .filter(|event| self.wants(event) && caller.may(&state, ANY, event.reader()))?;
             Some(Event {
                 payload: payload(&state, change),
                 ..event
             })
         });
-        let line = Line {
-            index: happening.index,
+        let line = EventFrame {
+            index: batch.index,
             events: events.collect(),
         };
         (!line.events.is_empty()).then(|| {
@@ -214,10 +214,9 @@ impl Subscription {
 
     async fn next_line(&mut self) -> io::Result<Vec<u8>> {
         let heartbeat = Instant::now() + HEARTBEAT;
-        while let Ok(happening) = timeout_at(heartbeat, self.happenings.recv()).await {
-            let happening =
-                happening.ok_or_else(|| io::Error::other("the subscriber fell behind"))?;
-            if let Some(line) = self.line(&happening) {
+        while let Ok(batch) = timeout_at(heartbeat, self.batches.recv()).await {
+            let batch = batch.ok_or_else(|| io::Error::other("the subscriber fell behind"))?;
+            if let Some(line) = self.line(&batch) {
                 return Ok(line);
             }
         }
@@ -255,7 +254,7 @@ pub(super) fn subscribe(call: &Call) -> Result<Response> {
     let lapse = call.lapse(move |caller: &Caller, state: &State| {
         (rules.iter()).all(|rule| caller.may(state, &namespace, *rule))
     });
-    let happenings = call
+    let batches = call
         .api
         .events
         .subscribe(call.parsed("index")?.unwrap_or(0));
@@ -264,7 +263,7 @@ pub(super) fn subscribe(call: &Call) -> Result<Response> {
         pass: call.pass.clone(),
         namespace: call.scope().only,
         topics,
-        happenings: happenings.ok_or_else(|| Error::refused("the event stream is turned off"))?,
+        batches: batches.ok_or_else(|| Error::refused("the event stream is turned off"))?,
     };
     let lines = stream::try_unfold(subscription, |mut subscription| async {
         let stopping = subscription.api.stopping.clone();

@@ -23,10 +23,9 @@ use tokio_util::task::TaskTracker;
 use super::call::{KNOWN_LEADER, LAST_CONTACT};
 use super::error::Error;
 use crate::locking::Lock;
+use crate::raft::LEADER_TIMEOUT;
 use crate::raft::{Cluster, Leader};
 
-/// How long a request waits for there to be a leader.
-pub(crate) const LEADER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an answer may still come from a server that has ceased to lead.
 const LATE_ANSWER: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(100);

@@ -19,7 +19,8 @@ use super::call::{Call, Verb};
 use super::{Api, CALLER_HEADER, Error, Result};
 use crate::Config;
 use crate::access::{Caller, Record, Rule};
-use crate::store::{SteadyClock, Topic};
+use crate::clock::SteadyClock;
+use crate::publisher::Topic;
 
 /// How often a stream's token is looked at although no ACL has changed.
 const RECHECK: Duration = Duration::from_secs(10);

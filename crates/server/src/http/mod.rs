@@ -43,7 +43,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::browsers::{HostNames, refuse_browsers};
 use self::call::decode;
 use self::error::{Error, Result};
-pub(crate) use self::forward::{Forwarder, LEADER_TIMEOUT};
+pub(crate) use self::forward::Forwarder;
 use self::gate::Gate;
 use crate::Config;
 use crate::access::{AuditLog, Rule};

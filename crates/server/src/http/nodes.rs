@@ -15,7 +15,7 @@ use super::hpc::machines;
 use super::list::{self, Cursor, Row};
 use super::{Error, Result, allocations};
 use crate::access::Rule;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 impl Row for Node {
     fn token(&self) -> String {

@@ -20,7 +20,7 @@ use super::list::{self, Cursor};
 use super::{Error, Result, jobs};
 use crate::access::Rule;
 use crate::duties::Unanswered;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
     match (gate.verb(), rest) {
@@ -95,10 +95,10 @@ async fn apply(mut call: Call) -> Result<Response> {
         };
         (answer.before, answer.after) = ask(&call, both).await?;
     } else {
-        let mut systems = call.api.config.outside.iter();
-        if let Some(keeper) = systems.find(|it| it.sources_queues()).cloned() {
-            let name = keeper.name().to_owned();
-            let stored = keeper.store_queues(config.source.clone()).await;
+        let keeper = call.api.config.backends.queue_file_keepers().next();
+        if let Some(keeper) = keeper {
+            let name = keeper.name();
+            let stored = keeper.store_queue_file(config.source.clone()).await;
             stored.map_err(|why| {
                 Error::new(
                     StatusCode::BAD_GATEWAY,

@@ -11,7 +11,7 @@ use super::gate::Gate;
 use super::{Error, Result, allocations, list};
 use crate::access::Rule;
 use crate::duties::MAX_COLLECTED_PER_ENTRY;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 pub(super) async fn route_cluster(gate: Gate, rest: &[&str]) -> Result<Response> {
     match rest {

@@ -15,7 +15,7 @@ use super::call::{Call, Scope};
 use super::gate::Gate;
 use super::{Error, Result, jobs};
 use crate::access::Rule;
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 const HORIZONTAL: &str = "horizontal";
 

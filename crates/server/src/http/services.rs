@@ -11,8 +11,8 @@ use serde::Serialize;
 use super::call::{Call, Reading};
 use super::list::{self, Cursor, Row, names_from};
 use super::{Error, Result};
+use crate::publisher::Topic;
 use crate::registry;
-use crate::store::Topic;
 
 impl Row for ServiceRegistration {
     fn token(&self) -> String {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use muster_api::view::{SchedulerConfigResponse, SchedulerConfigUpdate};
+use muster_backend::PoolKind;
 use muster_model::Index;
 use muster_model::acl::{Capability, Level, PoolAction};
 use muster_model::namespace::{EnterpriseSettings, Namespace};
@@ -17,7 +18,8 @@ use super::gate::Gate;
 use super::list::{self, Cursor, Row, names_from};
 use super::{Error, Result, jobs, nodes};
 use crate::access::Rule;
-use crate::store::{Topic, WriteError};
+use crate::publisher::Topic;
+use crate::raft::WriteError;
 
 const MAX_NAME_LENGTH: usize = 128;
 const MAX_DESCRIPTION_LENGTH: usize = 256;
@@ -186,7 +188,7 @@ pub(super) async fn route_pools(gate: Gate, rest: &[&str]) -> Result<Response> {
         }
         (Verb::Delete, [name]) => {
             let call = gate.allow(Rule::Pool(name, PoolAction::Delete))?;
-            if let Some(system) = call.state().dispatches().system_of_pool(name) {
+            if let Some(PoolKind::Dispatcher(system)) = PoolKind::of(&call.state(), name) {
                 return Err(Error::refused(format!(
                     "node pool {name:?} comes from the batch system {:?}",
                     system.name

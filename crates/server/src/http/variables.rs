@@ -14,7 +14,8 @@ use super::gate::Gate;
 use super::list::{self, Cursor, Row};
 use super::{Error, Result};
 use crate::access::Rule;
-use crate::store::{Topic, WriteError};
+use crate::publisher::Topic;
+use crate::raft::WriteError;
 
 const LOCK_OPERATIONS: [&str; 3] = ["lock-acquire", "lock-release", "lock-renew"];
 

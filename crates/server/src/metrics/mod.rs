@@ -1,7 +1,6 @@
 //! What a server tells Prometheus. Events are counted here as they happen; how things stand is
-//! looked up at each scrape, by [`census`].
+//! looked up at each scrape, by [`crate::scrape`].
 
-pub(crate) mod census;
 pub(crate) mod requests;
 
 use std::sync::Arc;
@@ -13,7 +12,8 @@ use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{Gauge, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
 
-use crate::store::{Store, now};
+use crate::clock::now;
+use crate::store::Store;
 
 /// From a disk's sync to a time-out, in seconds.
 const LATENCIES: [f64; 12] = [
@@ -37,7 +37,7 @@ pub(crate) struct Meters {
     pub(crate) recovery: Gauge,
 }
 
-fn registered<T: Collector + Clone + 'static>(
+pub(crate) fn registered<T: Collector + Clone + 'static>(
     registry: &Registry,
     meter: prometheus::Result<T>,
 ) -> T {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::directory::FORMAT;
 use super::{frame, snapshot};
-use crate::store::now;
+use crate::clock::now;
 
 const MAGIC: &[u8] = b"muster backup\n";
 /// Nomad's are compressed with gzip.

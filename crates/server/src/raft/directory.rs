@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{LogId, ServerId, frame};
 use crate::locking::Lock;
-use crate::server::StartError;
+use crate::start_error::StartError;
 
 /// Raise this when an older release could no longer read what this one writes.
 pub(super) const FORMAT: u32 = 1;

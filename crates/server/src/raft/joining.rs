@@ -14,7 +14,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::network::unexpected;
-use super::wire::{Greeting, Hello, Request, Response, Verdict};
+use super::wire::{Greeting, Hello, JoinStatus, Request, Response};
 use super::{Cluster, Member, ServerId};
 use crate::locking::Lock;
 
@@ -23,14 +23,14 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const MAX_ACQUAINTANCES: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Acquaintances {
+pub(super) struct KnownServers {
     /// RPC addresses, as their servers advertise them.
     addresses: BTreeSet<String>,
     /// Set from the moment of the decision, which is before Raft knows.
     founded: BTreeSet<ServerId>,
 }
 
-impl Acquaintances {
+impl KnownServers {
     fn add(&mut self, address: String) -> bool {
         self.addresses.len() < MAX_ACQUAINTANCES && self.addresses.insert(address)
     }
@@ -40,7 +40,7 @@ impl Acquaintances {
 #[derive(Default)]
 struct Round {
     met: BTreeMap<ServerId, Hello>,
-    verdict: Option<Verdict>,
+    join_status: Option<JoinStatus>,
     heard_of_more: bool,
     problems: BTreeSet<String>,
 }
@@ -62,7 +62,7 @@ impl Cluster {
     }
 
     fn introduction(&self) -> Hello {
-        self.hello(&self.acquaintances.locked().founded)
+        self.hello(&self.known_servers.locked().founded)
     }
 
     /// Answers another server's hello.
@@ -77,7 +77,7 @@ impl Cluster {
         // A member may lack the setting: whether ACLs are on is the cluster's state.
         if hello.open_api
             && self.config.acl.enabled
-            && self.servers().iter().all(|seat| seat.id != hello.id)
+            && self.servers().iter().all(|server| server.id != hello.id)
         {
             return Err(io::Error::other(format!(
                 "this cluster has ACLs, so server {} must set acl.enabled too",
@@ -86,7 +86,7 @@ impl Cluster {
         }
         self.keys.review_due.notify_one();
         let (from, others) = {
-            let mut known = self.acquaintances.locked();
+            let mut known = self.known_servers.locked();
             let from = self.hello(&known.founded);
             if from.cluster.is_empty() && known.add(hello.member.address.clone()) {
                 self.met_someone.notify_one();
@@ -97,14 +97,14 @@ impl Cluster {
             };
             (from, others)
         };
-        let verdict = match self.leads() {
+        let join_status = match self.leads() {
             true => Some(self.consider(hello).await),
             false => None,
         };
         Ok(Greeting {
             from,
             others,
-            verdict,
+            join_status,
         })
     }
 
@@ -123,7 +123,7 @@ impl Cluster {
         if both_founded && ours.cluster.is_disjoint(&theirs.cluster) {
             return Err(io::Error::other("it belongs to another cluster"));
         }
-        self.acquaintances.locked().add(theirs.member.address);
+        self.known_servers.locked().add(theirs.member.address);
         self.met_someone.notify_one();
         Ok(())
     }
@@ -135,8 +135,13 @@ impl Cluster {
             sleep(self.config.servers.retry_interval).await;
             if self.leads() {
                 let (mut silent, in_touch) = (self.servers(), self.in_touch());
-                silent.retain(|seat| !in_touch.contains(&seat.id));
-                join_all(silent.iter().map(|seat| self.call_on(&seat.member.address))).await;
+                silent.retain(|server| !in_touch.contains(&server.id));
+                join_all(
+                    silent
+                        .iter()
+                        .map(|server| self.call_on(&server.member.address)),
+                )
+                .await;
             }
         }
     }
@@ -148,10 +153,10 @@ impl Cluster {
         let mut leader = self.leader();
         loop {
             let mut round = self.make_round().await;
-            match round.verdict.take() {
-                Some(Verdict::Admitted) => return,
-                Some(Verdict::Underway) => pause = FIRST_PAUSE,
-                Some(Verdict::Refused(reason)) => {
+            match round.join_status.take() {
+                Some(JoinStatus::Admitted) => return,
+                Some(JoinStatus::Underway) => pause = FIRST_PAUSE,
+                Some(JoinStatus::Refused(reason)) => {
                     round
                         .problems
                         .insert(format!("the leader refuses: {reason}"));
@@ -190,15 +195,15 @@ impl Cluster {
     async fn make_round(self: &Arc<Self>) -> Round {
         let mut round = Round::default();
         if self.leads() {
-            round.verdict = Some(self.consider(self.introduction()).await);
+            round.join_status = Some(self.consider(self.introduction()).await);
             return round;
         }
-        let mut targets = self.acquaintances.locked().addresses.clone();
+        let mut targets = self.known_servers.locked().addresses.clone();
         targets.extend(self.config.servers.join.iter().cloned());
         targets.extend(self.addresses());
         targets.remove(&self.me.address);
         let greetings = join_all(targets.iter().map(|address| self.call_on(address))).await;
-        let mut known = self.acquaintances.locked();
+        let mut known = self.known_servers.locked();
         for (address, greeting) in targets.iter().zip(greetings) {
             match greeting {
                 Ok(greeting) => {
@@ -210,7 +215,7 @@ impl Cluster {
                     {
                         round.heard_of_more |= other != self.me.address && known.add(other);
                     }
-                    round.verdict = round.verdict.or(greeting.verdict);
+                    round.join_status = round.join_status.or(greeting.join_status);
                     round.met.insert(from.id, from);
                 }
                 Err(error) => drop(round.problems.insert(format!("{address}: {error}"))),
@@ -224,7 +229,7 @@ impl Cluster {
         let expect = self.config.servers.expect;
         let mut founders = BTreeMap::<ServerId, Member>::from([(self.id(), self.me.clone())]);
         {
-            let mut known = self.acquaintances.locked();
+            let mut known = self.known_servers.locked();
             let exists = |hello: &Hello| !hello.cluster.is_empty();
             if expect == 0 || exists(&self.hello(&known.founded)) || met.values().any(exists) {
                 return Ok(());

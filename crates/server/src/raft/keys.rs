@@ -13,7 +13,7 @@ use futures::future::join_all;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use super::{Cluster, Seat, ServerId};
+use super::{Cluster, ClusterServer, ServerId};
 use crate::locking::Lock;
 
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -125,7 +125,7 @@ impl Cluster {
         }
     }
 
-    async fn ask_for_keys(&self, voter: &Seat) {
+    async fn ask_for_keys(&self, voter: &ClusterServer) {
         let answer = self.peers.ping(voter.id, &voter.member.address).await;
         let (answers, mut heard) = (answer.is_ok(), self.keys.heard.locked());
         let keys = match answer {
@@ -149,7 +149,7 @@ impl Cluster {
     /// This server and the other voters, but for those whose release does not tell its keys.
     fn key_holders(&self) -> BTreeMap<ServerId, KeyHolder> {
         let heard = self.keys.heard.locked().clone();
-        let holder = |Seat { id, member, .. }: Seat| {
+        let holder = |ClusterServer { id, member, .. }: ClusterServer| {
             let recorded = member.variables_keys.map(|keys| KeyHolder {
                 name: member.name,
                 keys,

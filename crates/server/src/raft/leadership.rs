@@ -1,4 +1,4 @@
-//! Who leads: this server's own reigns, and its view of everyone else's.
+//! Who leads: this server's own leadership terms, and its view of everyone else's.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,6 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::{Cluster, LeaderId, Proposal, ServerId, Vote};
 use crate::locking::Lock;
 
+/// How long a request or a node waits for there to be a leader.
+pub(crate) const LEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(10);
 /// Survivors stand one after another, so that their votes do not split.
@@ -36,14 +38,14 @@ pub(crate) enum Leader {
 }
 
 /// An unbroken stretch of leadership: all that its duties propose reaches the log, in order, up
-/// to some point, and nothing after it. A term may hold several.
+/// to some point, and nothing after it. One Raft term may hold several of these.
 #[derive(Clone)]
-pub(crate) struct Reign {
+pub(crate) struct LeadershipTerm {
     pub(super) leader: LeaderId,
     over: CancellationToken,
 }
 
-impl Reign {
+impl LeadershipTerm {
     pub(crate) fn term(&self) -> u64 {
         self.leader.term
     }
@@ -118,22 +120,25 @@ impl Cluster {
 
     /// Waits until this server leads and has applied all that was proposed before.
     /// `None` means that Raft has stopped.
-    pub(crate) async fn win(&self) -> Option<(Reign, u64)> {
+    pub(crate) async fn win(&self) -> Option<(LeadershipTerm, u64)> {
         let mut metrics = self.raft.server_metrics();
         loop {
             let Some(vote) = self.mandate() else {
                 metrics.changed().await.ok()?;
                 continue;
             };
-            let reign = Reign {
+            let leadership = LeadershipTerm {
                 leader: vote.leader_id,
                 over: CancellationToken::new(),
             };
-            let barrier = self.proposer.during(&reign).propose(Proposal::barrier());
+            let barrier = self
+                .proposer
+                .during(&leadership)
+                .propose(Proposal::barrier());
             let passed = tokio::select! {
                 biased;
                 passed = barrier => passed.ok(),
-                () = self.deposed(&reign) => None,
+                () = self.deposed(&leadership) => None,
             };
             if let Some(outcome) = passed {
                 self.publisher.open();
@@ -142,11 +147,11 @@ impl Cluster {
                 }
                 // Only now is the state known to hold every variable.
                 if self.review_keys() {
-                    return Some((reign, outcome.index));
+                    return Some((leadership, outcome.index));
                 }
-                self.pass_the_lead_on(&reign).await;
+                self.pass_the_lead_on(&leadership).await;
             }
-            reign.end();
+            leadership.end();
             if self.failure().is_some() {
                 return None;
             }
@@ -155,12 +160,12 @@ impl Cluster {
     }
 
     /// For a server that has won an election, but must not lead.
-    async fn pass_the_lead_on(&self, reign: &Reign) {
+    async fn pass_the_lead_on(&self, leadership: &LeadershipTerm) {
         self.keys.stand_aside();
         while self.keys.is_odd(self.id())
             && self
                 .mandate()
-                .is_some_and(|vote| vote.leader_id == reign.leader)
+                .is_some_and(|vote| vote.leader_id == leadership.leader)
         {
             match self.successor() {
                 Some((_, matched)) if matched >= self.extent().last => self.hand_over().await,
@@ -181,8 +186,8 @@ impl Cluster {
     }
 
     /// Ends when another server leads, when this one is out of touch with the majority, when its
-    /// keys have become the odd ones, or when one of the reign's proposals has failed.
-    pub(crate) async fn lost(&self, reign: &Reign) {
+    /// keys have become the odd ones, or when one of the leadership term's proposals has failed.
+    pub(crate) async fn lost(&self, leadership: &LeadershipTerm) {
         let out_of_touch = async {
             let mut heard = Instant::now();
             while heard.elapsed() < 2 * self.lease() && !self.keys.is_odd(self.id()) {
@@ -202,17 +207,17 @@ impl Cluster {
             }
         };
         tokio::select! {
-            () = reign.over.cancelled() => {}
-            () = self.deposed(reign) => {}
+            () = leadership.over.cancelled() => {}
+            () = self.deposed(leadership) => {}
             () = out_of_touch => {}
         }
     }
 
-    pub(super) async fn deposed(&self, reign: &Reign) {
+    pub(super) async fn deposed(&self, leadership: &LeadershipTerm) {
         let mut metrics = self.raft.server_metrics();
         while self
             .mandate()
-            .is_some_and(|it| it.leader_id == reign.leader)
+            .is_some_and(|it| it.leader_id == leadership.leader)
             && metrics.changed().await.is_ok()
         {}
     }
@@ -256,7 +261,7 @@ impl Cluster {
             .replication
             .clone()?;
         let in_touch = self.in_touch();
-        let others = self.other_voters().into_iter().map(|seat| seat.id);
+        let others = self.other_voters().into_iter().map(|entry| entry.id);
         let candidates = others.filter(|id| in_touch.contains(id) && !self.keys.is_odd(*id));
         let matched = |id| Some((id, progress.get(&id).copied()??.index));
         candidates

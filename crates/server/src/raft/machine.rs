@@ -19,9 +19,8 @@ use super::proposal::Content;
 use super::restore::{Progress, Staging};
 use super::snapshot::{self, Paced, Position};
 use super::{LogEntry, LogId, Membership, Reply, Snapshot, SnapshotMeta, Types, backup};
-use crate::events;
 use crate::locking::Lock;
-use crate::store::{Applied, Publisher};
+use crate::publisher::{Applied, Publisher, event_type};
 
 /// A long run of entries is published in pieces, so that its first writers need not wait for it all.
 const MAX_BATCH_CHANGES: usize = 8192;
@@ -147,7 +146,7 @@ impl Machine {
             Command::Plan(plan) => Some(plan.clone()),
             _ => None,
         };
-        let event_type = events::type_of(&entry.command);
+        let event_type = event_type(&entry.command);
         let mut changes = Vec::new();
         let result = self.state.apply(index, term, entry, &mut changes);
         Applied {

@@ -10,7 +10,7 @@ use openraft::ChangeMembers;
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::timeout;
 
-use super::wire::{Hello, Verdict};
+use super::wire::{Hello, JoinStatus};
 use super::{Cluster, Member, Proposal, ServerId};
 use crate::locking::Lock;
 
@@ -21,7 +21,7 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Change = ChangeMembers<ServerId, Member>;
 
-pub(crate) struct Seat {
+pub(crate) struct ClusterServer {
     pub(crate) id: ServerId,
     pub(crate) member: Member,
     pub(crate) votes: bool,
@@ -29,23 +29,23 @@ pub(crate) struct Seat {
 
 impl Cluster {
     /// As this server's log has them, by name.
-    pub(crate) fn servers(&self) -> Vec<Seat> {
+    pub(crate) fn servers(&self) -> Vec<ClusterServer> {
         let metrics = self.raft.server_metrics();
         let stored = metrics.borrow_watched().membership_config.clone();
-        let seat = |(id, member): (&ServerId, &Member)| Seat {
+        let server = |(id, member): (&ServerId, &Member)| ClusterServer {
             id: *id,
             member: if *id == self.id() { &self.me } else { member }.clone(),
             votes: stored.voter_ids().any(|voter| voter == *id),
         };
-        let mut seats: Vec<_> = stored.nodes().map(seat).collect();
-        seats.sort_by(|a, b| a.member.name.cmp(&b.member.name));
-        seats
+        let mut servers: Vec<_> = stored.nodes().map(server).collect();
+        servers.sort_by(|a, b| a.member.name.cmp(&b.member.name));
+        servers
     }
 
-    pub(super) fn other_voters(&self) -> Vec<Seat> {
-        let mut seats = self.servers();
-        seats.retain(|seat| seat.votes && seat.id != self.id());
-        seats
+    pub(super) fn other_voters(&self) -> Vec<ClusterServer> {
+        let mut servers = self.servers();
+        servers.retain(|server| server.votes && server.id != self.id());
+        servers
     }
 
     pub(crate) fn addresses(&self) -> Vec<String> {
@@ -53,21 +53,21 @@ impl Cluster {
     }
 
     /// Each server, and whether it answers just now. One that is in no cluster lists itself.
-    pub(crate) async fn roll_call(&self) -> Vec<(Seat, bool)> {
-        let mut seats = self.servers();
-        if seats.iter().all(|seat| seat.id != self.id()) {
-            seats.push(Seat {
+    pub(crate) async fn roll_call(&self) -> Vec<(ClusterServer, bool)> {
+        let mut servers = self.servers();
+        if servers.iter().all(|server| server.id != self.id()) {
+            servers.push(ClusterServer {
                 id: self.id(),
                 member: self.me.clone(),
                 votes: false,
             });
         }
-        let call = async |seat: Seat| {
-            let present = seat.id == self.id()
-                || (self.peers.ping(seat.id, &seat.member.address).await).is_ok();
-            (seat, present)
+        let call = async |server: ClusterServer| {
+            let present = server.id == self.id()
+                || (self.peers.ping(server.id, &server.member.address).await).is_ok();
+            (server, present)
         };
-        join_all(seats.into_iter().map(call)).await
+        join_all(servers.into_iter().map(call)).await
     }
 
     pub(super) fn note_membership(&self) {
@@ -77,17 +77,17 @@ impl Cluster {
         if noted.as_ref() == Some(&stored) {
             return;
         }
-        let seats = self.servers();
-        let is_alone = matches!(&seats[..], [only] if only.id == self.id());
+        let servers = self.servers();
+        let is_alone = matches!(&servers[..], [only] if only.id == self.id());
         self.alone.store(is_alone, Ordering::Relaxed);
-        let address = |seat: &Seat| (seat.id, seat.member.address.clone());
-        *self.peers.addresses.locked() = seats.iter().map(address).collect();
-        let lacks = |Seat { member, .. }: &Seat| {
+        let address = |server: &ClusterServer| (server.id, server.member.address.clone());
+        *self.peers.addresses.locked() = servers.iter().map(address).collect();
+        let lacks = |ClusterServer { member, .. }: &ClusterServer| {
             let kinds = self.me.commands.difference(&member.commands);
             let lack = |kind: &String| (kind.clone(), member.name.clone());
             kinds.map(lack).collect::<Vec<_>>()
         };
-        *self.unknown_commands.locked() = seats.iter().flat_map(lacks).collect();
+        *self.unknown_commands.locked() = servers.iter().flat_map(lacks).collect();
         *noted = Some(stored);
         self.keys.review_due.notify_one();
     }
@@ -112,12 +112,12 @@ impl Cluster {
     }
 
     /// On the leader: takes a server one step towards being a voter with an up-to-date record.
-    pub(super) async fn consider(&self, hello: Hello) -> Verdict {
+    pub(super) async fn consider(&self, hello: Hello) -> JoinStatus {
         let Ok(_one_at_a_time) = self.changing.try_lock() else {
-            return Verdict::Underway;
+            return JoinStatus::Underway;
         };
         match self.next_step(&hello).await {
-            Ok(None) => Verdict::Admitted,
+            Ok(None) => JoinStatus::Admitted,
             Ok(Some(changes)) => {
                 for change in changes {
                     if let Err(reason) = self.change(change).await {
@@ -125,9 +125,9 @@ impl Cluster {
                         break;
                     }
                 }
-                Verdict::Underway
+                JoinStatus::Underway
             }
-            Err(reason) => Verdict::Refused(reason),
+            Err(reason) => JoinStatus::Refused(reason),
         }
     }
 
@@ -151,12 +151,12 @@ impl Cluster {
             self.vet(hello, recorded).await?;
         }
         // It answers at that address, so whichever server was there before is gone for good.
-        let seats = self.servers();
+        let servers = self.servers();
         let evicted =
-            (seats.iter()).filter(|it| it.id != id && it.member.address == member.address);
+            (servers.iter()).filter(|it| it.id != id && it.member.address == member.address);
         let mut changes: Vec<_> = evicted.map(removal).collect();
         if recorded.is_none() {
-            if seats.len() - changes.len() >= MAX_SERVERS {
+            if servers.len() - changes.len() >= MAX_SERVERS {
                 return Err(format!("a cluster has at most {MAX_SERVERS} servers"));
             }
             tracing::info!("server {} joins from {}", member.name, member.address);
@@ -166,7 +166,7 @@ impl Cluster {
     }
 
     async fn vet(&self, hello: &Hello, recorded: Option<&Member>) -> Result<(), String> {
-        let (seats, address) = (self.servers(), &hello.member.address);
+        let (servers, address) = (self.servers(), &hello.member.address);
         if let Some(earlier) = recorded.filter(|it| it.address != *address)
             && let Ok(twin) = self.peers.ping(hello.id, &earlier.address).await
             && twin.address != *address
@@ -177,13 +177,13 @@ impl Cluster {
             ));
         }
         let is_ours =
-            hello.cluster.is_empty() || seats.iter().any(|it| hello.cluster.contains(&it.id));
+            hello.cluster.is_empty() || servers.iter().any(|it| hello.cluster.contains(&it.id));
         if recorded.is_none() && !is_ours {
             return Err(
                 "its data belongs to another cluster; start it with an empty data directory".into(),
             );
         }
-        let in_use = |kind: &&String| seats.iter().all(|it| it.member.commands.contains(*kind));
+        let in_use = |kind: &&String| servers.iter().all(|it| it.member.commands.contains(*kind));
         if let Some(kind) = self
             .me
             .commands
@@ -207,10 +207,10 @@ impl Cluster {
         // A change of voters is two entries, and the second must follow even if the caller leaves.
         let removing = tokio::spawn(async move {
             let _one_at_a_time = cluster.changing.lock().await;
-            let (seats, in_touch) = (cluster.servers(), cluster.in_touch());
-            let seat = seats.iter().find(|it| it.id == id);
-            let seat = seat.ok_or("it is not one of the servers")?;
-            let remaining = || seats.iter().filter(|it| it.votes && it.id != id);
+            let (servers, in_touch) = (cluster.servers(), cluster.in_touch());
+            let server = servers.iter().find(|it| it.id == id);
+            let server = server.ok_or("it is not one of the servers")?;
+            let remaining = || servers.iter().filter(|it| it.votes && it.id != id);
             let answering = remaining().filter(|it| in_touch.contains(&it.id)).count();
             if 2 * answering <= remaining().count() {
                 return Err(format!(
@@ -218,8 +218,8 @@ impl Cluster {
                     remaining().count()
                 ));
             }
-            cluster.change(removal(seat)).await?;
-            tracing::info!("removed server {}", seat.member.name);
+            cluster.change(removal(server)).await?;
+            tracing::info!("removed server {}", server.member.name);
             Ok(())
         });
         removing.await.map_err(|error| error.to_string())?
@@ -243,9 +243,9 @@ impl Cluster {
     }
 }
 
-fn removal(seat: &Seat) -> Change {
-    match seat.votes {
-        true => Change::RemoveVoters([seat.id].into()),
-        false => Change::RemoveNodes([seat.id].into()),
+fn removal(server: &ClusterServer) -> Change {
+    match server.votes {
+        true => Change::RemoveVoters([server.id].into()),
+        false => Change::RemoveNodes([server.id].into()),
     }
 }

@@ -36,23 +36,23 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
 
 use self::directory::Directory;
-use self::joining::Acquaintances;
+use self::joining::KnownServers;
 use self::keys::KeyCheck;
-pub(crate) use self::leadership::{Leader, Reign};
+pub(crate) use self::leadership::{LEADER_TIMEOUT, Leader, LeadershipTerm};
 use self::log::Log;
 use self::machine::{Compaction, Machine};
 pub(crate) use self::member::Member;
+pub(crate) use self::membership::ClusterServer;
 pub use self::membership::MAX_SERVERS;
-pub(crate) use self::membership::Seat;
 use self::network::{Network, Peers};
 pub(crate) use self::proposal::Proposal;
-pub(crate) use self::proposer::Proposer;
+pub(crate) use self::proposer::{Proposer, WriteError};
 pub use self::recovery::Recovery;
 pub(crate) use self::restore::{StageError, StagedBackup};
 use self::rollback::RollbackGuard;
 use crate::Config;
-use crate::server::StartError;
-use crate::store::Publisher;
+use crate::publisher::Publisher;
+use crate::start_error::StartError;
 
 /// With `raft_multiplier = 1`. A follower stands for election once the leader has been silent for
 /// the lease and then for between half of it and all of it again.
@@ -114,7 +114,7 @@ pub(crate) struct Cluster {
     leader_spoke: Notify,
     leader_hung_up: Notify,
 
-    acquaintances: Mutex<Acquaintances>,
+    known_servers: Mutex<KnownServers>,
     met_someone: Notify,
     /// Held through a change to the list of servers.
     changing: tokio::sync::Mutex<()>,
@@ -207,7 +207,7 @@ impl Replica {
             last_at_start,
             leader_spoke: Notify::new(),
             leader_hung_up: Notify::new(),
-            acquaintances: Mutex::default(),
+            known_servers: Mutex::default(),
             met_someone: Notify::new(),
             changing: tokio::sync::Mutex::default(),
             noted_membership: Mutex::default(),

@@ -181,7 +181,7 @@ mod tests {
             (Command::PurgeNode(NodeId::from_bits(1)), &["PurgeNode"][..]),
             (nested, &["Access", "Access.DeletePolicy"]),
         ] {
-            let (time, seed) = (crate::store::now(), [0; 2]);
+            let (time, seed) = (crate::clock::now(), [0; 2]);
             let mut kinds = Proposal::new(Entry {
                 time,
                 seed,

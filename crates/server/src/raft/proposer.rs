@@ -9,11 +9,19 @@ use openraft::raft::responder::Responder;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::{Cluster, Proposal, Reign, Types};
-use crate::store::WriteError;
+use super::{Cluster, LeadershipTerm, Proposal, Types};
 
 /// How long a request waits for its write, under a leader that is heard but cannot commit.
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum WriteError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The command may or may not take effect. Nomad's clients know these words.
+    #[error("No cluster leader")]
+    NoLeader,
+}
 
 /// Runs inside Raft, before it looks at the next proposal.
 pub(super) struct Callback<T>(Box<dyn FnOnce(T) + Send + Sync>);
@@ -26,7 +34,7 @@ impl<T: Send + 'static> Responder<Types, T> for Callback<T> {
 
 pub(super) struct Queued {
     proposal: Proposal,
-    reign: Option<Reign>,
+    leadership: Option<LeadershipTerm>,
     reply: oneshot::Sender<Result<Outcome, WriteError>>,
 }
 
@@ -35,20 +43,26 @@ pub(super) struct Queued {
 #[derive(Clone)]
 pub(crate) struct Proposer {
     queue: mpsc::UnboundedSender<Queued>,
-    reign: Option<Reign>,
+    leadership: Option<LeadershipTerm>,
 }
 
 impl Proposer {
     pub(super) fn new() -> (Self, mpsc::UnboundedReceiver<Queued>) {
         let (queue, queued) = mpsc::unbounded_channel();
-        (Self { queue, reign: None }, queued)
+        (
+            Self {
+                queue,
+                leadership: None,
+            },
+            queued,
+        )
     }
 
-    /// One whose proposals go nowhere once the reign is over, and end it if they fail.
-    pub(crate) fn during(&self, reign: &Reign) -> Self {
+    /// One whose proposals go nowhere once the leadership term is over, and end it if they fail.
+    pub(crate) fn during(&self, leadership: &LeadershipTerm) -> Self {
         Self {
             queue: self.queue.clone(),
-            reign: Some(reign.clone()),
+            leadership: Some(leadership.clone()),
         }
     }
 
@@ -60,12 +74,12 @@ impl Proposer {
         let (reply, result) = oneshot::channel();
         let queued = Queued {
             proposal,
-            reign: self.reign.clone(),
+            leadership: self.leadership.clone(),
             reply,
         };
         self.queue.send(queued).ok();
         // A duty must not go on while its write may yet commit. It waits until its term ends.
-        let is_duty = self.reign.is_some();
+        let is_duty = self.leadership.is_some();
         async move {
             let answer = match is_duty {
                 true => result.await.ok(),
@@ -86,7 +100,7 @@ pub(super) async fn append_in_order(
 ) {
     while let Some(Queued {
         proposal,
-        reign,
+        leadership,
         reply,
     }) = queue.recv().await
     {
@@ -95,7 +109,7 @@ pub(super) async fn append_in_order(
         if proposal.is_plan() && !cluster.is_alone() {
             cluster.raft.with_raft_state(|_| ()).await.ok();
         }
-        if reign.as_ref().is_some_and(Reign::is_over) {
+        if leadership.as_ref().is_some_and(LeadershipTerm::is_over) {
             continue;
         }
         if let Some(reason) = cluster.objection_to(&proposal) {
@@ -103,13 +117,13 @@ pub(super) async fn append_in_order(
             continue;
         }
         let mut write = cluster.raft.write(proposal);
-        if let Some(reign) = &reign {
-            write = write.with_leader(reign.leader);
+        if let Some(leadership) = &leadership {
+            write = write.with_leader(leadership.leader);
         }
         let answer =
             move |result: ClientWriteResult<Types>| match result.ok().and_then(|it| it.data) {
                 Some(result) => drop(reply.send(result.map_err(WriteError::from))),
-                None => reign.iter().for_each(Reign::end),
+                None => leadership.iter().for_each(LeadershipTerm::end),
             };
         write.responder(Callback(Box::new(answer))).await.ok();
     }

@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use super::directory::Directory;
 use super::log::Log;
 use super::{LeaderId, LogEntry, LogId, Member, Vote, open_storage};
-use crate::StartError;
+use crate::start_error::StartError;
 
 /// A stopped server's data, locked.
 pub struct Recovery {

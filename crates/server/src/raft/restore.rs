@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::{Cluster, Proposal, Reign, backup, frame, snapshot};
-use crate::store::WriteError;
+use super::{Cluster, LeadershipTerm, Proposal, backup, frame, snapshot};
+use crate::raft::WriteError;
 
 /// Stands among the kinds of command that a server knows.
 pub(super) const KIND: &str = "RestoreInParts";
@@ -197,7 +197,7 @@ impl Cluster {
     /// Replaces the state.
     pub(crate) async fn restore(
         &self,
-        after: &Reign,
+        after: &LeadershipTerm,
         mut backup: StagedBackup,
     ) -> Result<Outcome, WriteError> {
         let (id, parts) = (backup.id, backup.parts);

@@ -24,7 +24,7 @@ use tokio::time::sleep;
 
 use super::directory::{Directory, Identity};
 use super::wire::{Message, Request, Response};
-use super::{Cluster, LogId, Seat, Types, Vote};
+use super::{Cluster, ClusterServer, LogId, Types, Vote};
 
 const SURVEY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -228,7 +228,7 @@ impl Cluster {
     }
 
     /// A pre-vote changes nothing, and its answer holds the voter's vote and the end of its log.
-    async fn ask_position(&self, voter: &Seat) -> Option<VoteResponse<Types>> {
+    async fn ask_position(&self, voter: &ClusterServer) -> Option<VoteResponse<Types>> {
         let question = Message::PreVote(VoteRequest::new(Vote::new(0, self.id()), None));
         let request = Request::To(voter.id, question);
         match self.peers.ask(&voter.member.address, &request).await {

@@ -70,11 +70,12 @@ pub(super) struct Greeting {
     /// The RPC addresses of the other servers that it knows of.
     pub(super) others: BTreeSet<String>,
     /// Only a leader has one.
-    pub(super) verdict: Option<Verdict>,
+    #[serde(rename = "verdict")]
+    pub(super) join_status: Option<JoinStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Verdict {
+pub(super) enum JoinStatus {
     /// It is a voter, and its record is up to date.
     Admitted,
     Underway,

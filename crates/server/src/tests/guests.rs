@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use futures::future::BoxFuture;
+use muster_backend::{Backend, Binder, BinderHandle, BoxError, Decisions};
+use muster_jobspec::{Source, parse_queues};
 use muster_model::guest::{
     App, AppId, Change, Checkpoint, Decision, Shape, Shelter, Status, Task, TaskId,
 };
@@ -16,11 +18,10 @@ use super::access::Guarded;
 use super::{config, ids, job, start, until};
 use crate::Server;
 use crate::locking::Lock;
-use crate::outside::{Lead, Outside};
 
 const TREE: &str = "partitions: [{queues: [{name: default}, {name: ml, adminacl: boss}]}]";
 
-/// Says all that it has to say when a reign begins.
+/// Says all that it has to say when a leadership term begins.
 #[derive(Debug, Default)]
 struct Other {
     changes: Vec<Change>,
@@ -30,21 +31,29 @@ struct Other {
     file: Mutex<Option<String>>,
 }
 
-impl Outside for Other {
+impl Backend for Other {
     fn name(&self) -> &str {
         "other"
     }
 
-    fn lead(self: Arc<Self>, lead: Lead) -> BoxFuture<'static, ()> {
+    fn trouble(&self) -> Option<String> {
+        None
+    }
+}
+
+impl Binder for Other {
+    fn lead(
+        self: Arc<Self>,
+        leader: Arc<dyn BinderHandle>,
+        mut decisions: Decisions,
+    ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            assert!(lead.confirm().await);
-            let invalid = lead.adopt_queues("its file", "partitions: 3".into()).await;
-            assert!(invalid.is_err_and(|it| it.contains("its file")));
-            lead.adopt_queues("its file", TREE.into()).await.unwrap();
-            let (sender, mut decisions) = lead.guests(self.name());
-            sender.send(self.changes.clone());
+            assert!(leader.confirm_leadership().await);
+            let (queues, _) = parse_queues(&Source::new("its file", TREE)).unwrap();
+            leader.set_queues(queues).await.unwrap();
+            leader.tell_planner(self.changes.clone());
             let has_usage = |it: &Arc<Checkpoint>| !it.holdings.is_empty();
-            while !lead.state().checkpoint("other").is_some_and(has_usage) {
+            while !leader.state().checkpoint("other").is_some_and(has_usage) {
                 tokio::time::sleep(std::time::Duration::from_millis(5)).await;
             }
             *self.is_checkpointed.locked() = true;
@@ -54,21 +63,13 @@ impl Outside for Other {
         })
     }
 
-    fn trouble(&self) -> Option<String> {
-        None
-    }
-
-    fn hosts_guests(&self) -> bool {
+    fn keeps_queue_file(&self) -> bool {
         true
     }
 
-    fn sources_queues(&self) -> bool {
-        true
-    }
-
-    fn store_queues(self: Arc<Self>, text: String) -> BoxFuture<'static, Result<(), String>> {
+    fn store_queue_file(&self, text: String) -> BoxFuture<'_, Result<(), BoxError>> {
         let stored = self.file.locked().as_mut().map(|file| *file = text);
-        Box::pin(async move { stored.ok_or_else(|| "it is down".to_owned()) })
+        Box::pin(async move { stored.ok_or_else(|| "it is down".into()) })
     }
 }
 
@@ -113,7 +114,7 @@ fn listed() -> Arc<Other> {
 
 async fn start_with(other: Arc<Other>, directory: &Path) -> Server {
     let mut config = config(directory);
-    config.outside.push(other);
+    config.backends.binders.push(other);
     Server::start(config).await.unwrap()
 }
 
@@ -181,7 +182,7 @@ async fn queues_are_applied_only_if_their_keeper_takes_them() {
 async fn only_one_system_keeps_the_queues() {
     let directory = tempdir().unwrap();
     let mut config = config(directory.path());
-    config.outside = vec![listed(), listed()];
+    config.backends.binders = vec![listed(), listed()];
     let error = Server::start(config).await.err().unwrap();
     assert!(error.to_string().contains("only one may"));
 }
@@ -189,7 +190,7 @@ async fn only_one_system_keeps_the_queues() {
 #[tokio::test]
 async fn applications_are_read_by_namespace_and_killed_by_administrators() {
     let other = listed();
-    let cluster = Guarded::start_with(|config| config.outside.push(other.clone())).await;
+    let cluster = Guarded::start_with(|config| config.backends.binders.push(other.clone())).await;
     until(async || ids(&cluster.admin("GET apps", Value::Null).await).len() == 2).await;
     let rules = r#"namespace "shown" { policy = "write" }"#;
     let (writer, boss) = (

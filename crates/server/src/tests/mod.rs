@@ -2,7 +2,6 @@
 
 mod access;
 mod damage;
-mod dispatch;
 mod formats;
 mod guests;
 mod jobs;

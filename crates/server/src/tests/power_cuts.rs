@@ -9,7 +9,7 @@ use tempfile::tempdir;
 
 use super::storage::{crash_copy, edit, log_files, refusal, register_idle};
 use super::{ids, start};
-use crate::StartError;
+use crate::start_error::StartError;
 
 const SECTOR: usize = 512;
 const JOBS: usize = 14;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use miette::{Result, ensure, miette};
-use muster_hpc::{Cluster, Config, Defaults, Kind, Runtime, Ssh, is_word};
+use muster_hpc::{Cluster, Config, Defaults, Kind, Runtime, Ssh, check_options, is_word};
 use muster_model::inventory::SlotKind;
 
 use super::settings::Settings;
@@ -147,7 +147,7 @@ fn set_default(defaults: &mut Defaults, kind: Kind, key: &str, field: Field<'_>)
     match key {
         "options" => {
             defaults.options = field.texts()?;
-            kind.check_options(&defaults.options).or_else(invalid)?;
+            check_options(kind, &defaults.options).or_else(invalid)?;
         }
         "project" => defaults.project = Some(field.name()?),
         "gpu_type" => match field.text()? {
@@ -208,11 +208,11 @@ impl Settings {
                 self.runs_server,
                 "{block}: only a server dispatches jobs, and server.enabled is not set"
             );
-            let is_taken = self.server.outside.iter().any(|it| it.name() == name);
+            let is_taken = self.server.backends.all().any(|other| other.name() == name);
             ensure!(!is_taken, "{block}: another block has this name");
             let cluster = Cluster::new(config, self.server.cluster_has_acls.subscribe());
             let cluster = cluster.map_err(|why| miette!("{block}: {why}"))?;
-            self.server.outside.push(Arc::new(cluster));
+            self.server.backends.dispatchers.push(Arc::new(cluster));
         }
         Ok(())
     }

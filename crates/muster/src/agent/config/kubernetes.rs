@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use miette::{Result, ensure, miette};
-use muster_kubernetes::{Kubernetes, Settings as Cluster};
+use muster_kubernetes::{Kubernetes, Settings as Cluster, check_credentials};
 use muster_model::pool::DEFAULT_POOL;
 
 use super::rules::{Rule, check_pool_name};
@@ -66,7 +66,7 @@ impl Settings {
                 cluster.queues_from_configmap.get_or_insert(false);
             }
             let system = Kubernetes::new(name.clone(), cluster.clone());
-            self.server.outside.push(Arc::new(system));
+            self.server.backends.binders.push(Arc::new(system));
         }
         Ok(())
     }
@@ -74,7 +74,7 @@ impl Settings {
     /// Apart from `check`, because a file may be validated where its credentials are not.
     pub(crate) fn check_credentials(&self) -> Result<()> {
         self.kubernetes.iter().try_for_each(|(name, cluster)| {
-            (cluster.check_credentials()).map_err(|why| miette!("kubernetes {name:?}: {why}"))
+            check_credentials(cluster).map_err(|why| miette!("kubernetes {name:?}: {why}"))
         })
     }
 }

@@ -12,7 +12,7 @@ use super::call::{Call, Reading, Verb, done, parse_id};
 use super::gate::Gate;
 use super::{Error, Result};
 use crate::access::Rule::{self, Anyone, Filtered, Management};
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 const MAX_NAME_LENGTH: usize = 128;
 const MAX_DESCRIPTION_LENGTH: usize = 256;

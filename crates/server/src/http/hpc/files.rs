@@ -11,6 +11,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::{Either, pending};
 use futures::{StreamExt, stream};
 use muster_api::view::FileInfo;
+use muster_backend::{Chunk, Dispatcher, Start, TaskPath};
 use muster_model::allocation::Allocation;
 use muster_model::dispatch::Phase;
 use muster_model::id::AllocId;
@@ -21,7 +22,6 @@ use tokio::time::{Instant, sleep};
 use crate::access::{Caller, Rule};
 use crate::http::call::Call;
 use crate::http::{Api, Error, Result};
-use crate::outside::dispatch::{BatchSystem, Chunk, Start, TaskPath};
 
 const CHUNK_BYTES: usize = 1 << 20;
 const MAX_PATH_BYTES: usize = 4096;
@@ -162,7 +162,7 @@ struct File {
 }
 
 impl File {
-    fn locate(&self, path: &str) -> io::Result<(&dyn BatchSystem, TaskPath)> {
+    fn locate(&self, path: &str) -> io::Result<(&dyn Dispatcher, TaskPath)> {
         let record = self
             .api
             .store
@@ -172,7 +172,7 @@ impl File {
             .cloned();
         let missing = || io::Error::new(ErrorKind::NotFound, "the allocation has no directory");
         let record = record.ok_or_else(missing)?;
-        let system = self.api.config.batch_system(&record.system);
+        let system = self.api.config.backends.dispatcher(&record.system);
         let system =
             system.ok_or_else(|| io::Error::other("its batch system is not configured"))?;
         let (allocation, path) = (self.allocation, path.to_owned());

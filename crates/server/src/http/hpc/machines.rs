@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use muster_backend::{Sample, as_shown};
 use muster_model::allocation::Allocation;
 use muster_model::id::NodeId;
 use muster_model::inventory::Machine;
@@ -12,7 +13,6 @@ use muster_state::{Command, DispatchCommand, State};
 use crate::Config;
 use crate::http::call::Call;
 use crate::http::{Error, Result};
-use crate::outside::dispatch::{Sample, as_shown};
 
 /// The state whose nodes are to be listed: those of one pool, or with `None` all. A partition is found
 /// only by its id, or by a prefix of that.
@@ -30,6 +30,7 @@ pub(in crate::http) async fn listed(
         let partitions = state.partitions().filter(|_| by_prefix && pool.is_none());
         let mut shown: Vec<_> = partitions.map(|(node, _)| as_shown(node, &state)).collect();
         for sample in config
+            .backends
             .samples()
             .filter(|_| pool.as_deref() != Some(ALL_POOLS))
         {
@@ -50,7 +51,10 @@ fn with_machine<T>(
     id: NodeId,
     use_it: impl Fn(&Sample<'_>, &Machine) -> T,
 ) -> Option<T> {
-    let mut samples = config.samples().filter(|_| state.node(id).is_none());
+    let mut samples = config
+        .backends
+        .samples()
+        .filter(|_| state.node(id).is_none());
     samples.find_map(|sample| Some(use_it(&sample, sample.machine(id)?)))
 }
 
@@ -89,7 +93,7 @@ pub(in crate::http) fn translate(call: &Call, id: NodeId, command: Command) -> R
     let Some((system, machine)) = names(config, &call.state(), id) else {
         return Ok(command);
     };
-    let batch_system = config.batch_system(&system);
+    let batch_system = config.backends.dispatcher(&system);
     let kind = batch_system.map_or("", |it| it.kind());
     let problem = match command {
         Command::SetEligibility { eligible, .. } => {

@@ -8,6 +8,7 @@ pub(super) mod machines;
 use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view;
+use muster_backend::Sample;
 use muster_model::acl::Level;
 use muster_model::dispatch::Phase;
 use muster_model::inventory::{BatchPool, Inventory, Size};
@@ -17,7 +18,6 @@ use super::call::Call;
 use super::gate::Gate;
 use super::{Error, Result};
 use crate::access::Rule;
-use crate::outside::dispatch::Sample;
 
 pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
     let call = gate.get(Rule::Node(Level::Read))?;
@@ -32,37 +32,31 @@ pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
 
 fn sample<'a>(call: &'a Call, name: &str) -> Result<Sample<'a>> {
     let config = &call.api.config;
-    (config.batch_system(name)).ok_or_else(|| Error::not_found("batch system"))?;
-    let sample = config.samples().find(|it| it.name == name);
+    (config.backends.dispatcher(name)).ok_or_else(|| Error::not_found("batch system"))?;
+    let sample = config.backends.samples().find(|it| it.name == name);
     sample.ok_or_else(|| Error::new(StatusCode::SERVICE_UNAVAILABLE, not_ready(call, name)))
 }
 
 fn not_ready(call: &Call, name: &str) -> String {
-    let mut named = call
-        .api
-        .config
-        .outside
-        .iter()
-        .filter(|it| it.name() == name);
-    let why = named.find_map(|it| it.trouble());
+    let dispatcher = call.api.config.backends.dispatcher(name);
+    let why = dispatcher.and_then(|dispatcher| dispatcher.trouble());
     let why = why.as_deref().unwrap_or("it has yet to be sampled");
     format!("the batch system {name:?} is not ready: {why}")
 }
 
 fn systems(call: &Call, state: &State) -> Vec<view::BatchSystem> {
-    let systems = call.api.config.outside.iter().filter_map(|outside| {
-        let system = outside.batch_system()?;
+    let systems = call.api.config.backends.dispatchers.iter().map(|system| {
         let inventory = system.inventory();
         let pools = inventory
             .iter()
             .flat_map(|inventory| (inventory.pools.iter()).map(|it| pool(it, inventory, state)));
-        Some(view::BatchSystem {
-            name: outside.name().to_owned(),
+        view::BatchSystem {
+            name: system.name().to_owned(),
             kind: system.kind().to_owned(),
-            trouble: outside.trouble().unwrap_or_default(),
+            trouble: system.trouble().unwrap_or_default(),
             sample_time: inventory.as_ref().map(|it| it.sampled),
             pools: pools.collect(),
-        })
+        }
     });
     systems.collect()
 }

@@ -3,6 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view::{ValidateRequest, ValidateResponse};
+use muster_backend::PoolKind;
 use muster_model::acl::{Capability, VolumeAction};
 use muster_model::id::JobKey;
 use muster_model::job::{Job, Limits, Problem, Report};
@@ -233,8 +234,13 @@ fn objections(state: &State, job: &Job) -> Vec<String> {
             .collect(),
         None => vec![homeless("namespace", job.namespace())],
     };
-    if state.pool(job.pool()).is_none() {
-        objections.push(homeless("node pool", job.pool()));
+    match PoolKind::of(state, job.pool()) {
+        None => objections.push(homeless("node pool", job.pool())),
+        Some(PoolKind::Binder) => objections.push(format!(
+            "node pool {:?} runs only its own system's work, such as pods, and no job files",
+            job.pool()
+        )),
+        Some(PoolKind::Native | PoolKind::Dispatcher(_)) => {}
     }
     if state.checkpoint(job.pool()).is_some() {
         objections.push(format!(

@@ -17,7 +17,7 @@ use super::admission::{self, Admitted};
 use crate::http::call::{Call, Verb, first_eval};
 use crate::http::queues::require_submit;
 use crate::http::{Error, Result};
-use crate::store::WriteError;
+use crate::raft::WriteError;
 
 const MAX_TAG_BYTES: usize = 1000;
 /// Each group keeps its last scaling events, with what the caller said about them.

@@ -20,7 +20,7 @@ use serde_json::json;
 use crate::http::call::{Call, Scope};
 use crate::http::list::{self, Cursor, Row, Rows, names_from};
 use crate::http::{Error, Result};
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 /// A namespace's name holds no dot.
 impl Row for JobRecord {

@@ -14,7 +14,7 @@ use super::reads::with_prefix;
 use crate::http::Result;
 use crate::http::call::{Call, Verb};
 use crate::http::list::{self, Cursor, Row, age_token};
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]

@@ -21,7 +21,7 @@ use super::gate::Gate;
 use super::queues::queue_named;
 use super::{Error, Result};
 use crate::access::Rule;
-use crate::store::Topic;
+use crate::publisher::Topic;
 use crate::usage_history::RECORDED;
 
 pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {

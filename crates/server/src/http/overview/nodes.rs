@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 
 use axum::response::Response;
+use muster_backend::Sample;
 use muster_model::allocation::Allocation;
 use muster_model::id::NodeId;
 use muster_model::inventory::{Machine, Size};
@@ -19,7 +20,6 @@ use super::survey;
 use crate::http::Result;
 use crate::http::call::Call;
 use crate::http::queues::ask;
-use crate::outside::dispatch::Sample;
 
 #[derive(Clone, Copy, Default, Serialize)]
 struct Amounts {
@@ -178,7 +178,7 @@ async fn survey_loads<T: Serialize + Send + 'static>(
     work: fn(Vec<NodeLoad>) -> T,
 ) -> Result<Response> {
     let (config, ids) = (call.api.config.clone(), NodeId::with_prefix(call.prefix()));
-    let mut loads = match call.prefix().is_empty() && !config.outside.is_empty() {
+    let mut loads = match call.prefix().is_empty() && !config.backends.binders.is_empty() {
         true => ask(call, guest_loads).await?,
         false => Vec::new(),
     };
@@ -186,7 +186,7 @@ async fn survey_loads<T: Serialize + Send + 'static>(
         let nodes = ids.clone().into_iter().flat_map(|ids| state.nodes(ids));
         let own = nodes.filter(|it| it.fingerprint.partition.is_none());
         loads.extend(own.map(|it| own_load(state, it)));
-        for sample in config.samples() {
+        for sample in config.backends.samples() {
             let is_wanted = |it: &&Machine| {
                 ids.as_ref()
                     .is_some_and(|ids| ids.contains(&sample.id_of(it)))

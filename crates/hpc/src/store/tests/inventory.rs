@@ -1,7 +1,6 @@
 //! A batch system's pools and machines, as users see and change them.
 
 use super::*;
-use crate::tests::start;
 
 #[tokio::test]
 async fn pools_and_machines_come_from_the_last_sample() {
@@ -19,9 +18,9 @@ async fn pools_and_machines_come_from_the_last_sample() {
     assert_eq!(server.get("/v1/hpc").await[0]["SampleTime"], Value::Null);
 
     site.sample(inventory()).await;
-    let index = site.dispatcher.state().indexes().nodes;
+    let index = site.store.state().indexes().nodes;
     site.sample(inventory()).await;
-    assert_eq!(site.dispatcher.state().indexes().nodes, index);
+    assert_eq!(site.store.state().indexes().nodes, index);
 
     server.register(job_in("short", "j")).await;
     site.submit().await;
@@ -60,7 +59,7 @@ async fn pools_and_machines_come_from_the_last_sample() {
     assert_eq!(server.get("/v1/nodes/cheapest").await, json!([]));
 
     // The machine that is in both partitions counts once.
-    let state = site.dispatcher.state();
+    let state = site.store.state();
     let capacity: Size = state.partitions().map(|(_, it)| it.capacity).sum();
     assert_eq!((capacity.cpus, capacity.gpus), (8, 2));
 }
@@ -93,12 +92,12 @@ async fn an_excluded_machine_stays_so_and_nothing_else_can_be_done_to_one() {
             answer.text
         );
     }
-    let installation = site.dispatcher.system().installation.clone();
+    let installation = site.store.system().installation.clone();
     site.server.shutdown().await;
 
     let site = Site::start(directory.path()).await;
-    assert_eq!(site.dispatcher.system().installation, installation);
-    assert_eq!(site.dispatcher.system().excluded, ["c1".to_owned()].into());
+    assert_eq!(site.store.system().installation, installation);
+    assert_eq!(site.store.system().excluded, ["c1".to_owned()].into());
     assert_eq!(
         site.server.get(&path).await["SchedulingEligibility"],
         "ineligible"
@@ -106,7 +105,7 @@ async fn an_excluded_machine_stays_so_and_nothing_else_can_be_done_to_one() {
     site.server
         .put(&eligibility, json!({"Eligibility": "eligible"}))
         .await;
-    assert!(site.dispatcher.system().excluded.is_empty());
+    assert!(site.store.system().excluded.is_empty());
 }
 
 #[tokio::test]
@@ -118,8 +117,10 @@ async fn pools_go_with_their_partition_or_their_block_and_cannot_take_a_name() {
 
     let mut taken = inventory();
     taken.pools[2].name = "default".into();
-    let refused = site.dispatcher.announce(&taken).await;
-    assert!(matches!(refused, Err(CommitError::Refused(why)) if why.contains("own nodes")));
+    let refused = site.store.announce(&taken).await;
+    assert!(
+        matches!(refused, Err(CommitError::Refused(why)) if why.to_string().contains("own nodes"))
+    );
 
     let mut fewer = inventory();
     fewer.pools.truncate(1);
@@ -127,12 +128,12 @@ async fn pools_go_with_their_partition_or_their_block_and_cannot_take_a_name() {
     let names =
         async |server: &Server| column(&server.get("/v1/node/pools").await, "Name").join(" ");
     assert_eq!(names(&site.server).await, "all default hpc-cpu hpc-gpu");
-    assert_eq!(site.dispatcher.due(&record), Due::Follow);
+    assert_eq!(site.store.due(&record), Due::Follow);
     site.advance(&record, Phase::Ended, None).await;
     assert_eq!(site.server.get("/v1/job/j").await["Status"], "dead");
     site.server.shutdown().await;
 
-    let server = start(directory.path()).await;
+    let server = Server::start(config(directory.path())).await;
     until(async || !names(&server).await.contains("hpc-cpu")).await;
     assert_eq!(server.get("/v1/nodes").await, json!([]));
 }

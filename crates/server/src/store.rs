@@ -1,34 +1,14 @@
 //! The rest of the server's handle to the state: read it, change it, follow it, wait on it.
 
-mod clock;
-mod publisher;
-mod watch;
-
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use muster_model::time::Timestamp;
-use muster_state::{Command, Entry, Outcome, Refusal, State};
+use muster_state::{Command, Entry, Outcome, State};
 use tokio::sync::mpsc;
 
-pub(crate) use self::clock::SteadyClock;
-pub(crate) use self::publisher::{Applied, Batch, Publisher};
-pub(crate) use self::watch::{Topic, Watch};
-use crate::raft::{Proposal, Proposer, Reign};
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum WriteError {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    /// The command may or may not take effect. Nomad's clients know these words.
-    #[error("No cluster leader")]
-    NoLeader,
-}
-
-/// The wall clock, which may jump. It is for times that are only shown; timers use [`Store::now`].
-pub(crate) fn now() -> Timestamp {
-    SystemTime::now().into()
-}
+use crate::clock::SteadyClock;
+use crate::publisher::{Batch, Publisher, Topic, Watch};
+use crate::raft::{LeadershipTerm, Proposal, Proposer, WriteError};
 
 #[derive(Clone)]
 pub(crate) struct Store {
@@ -46,15 +26,15 @@ impl Store {
         }
     }
 
-    /// One whose writes count only as long as the reign lasts.
-    pub(crate) fn during(&self, reign: &Reign) -> Self {
+    /// One whose writes count only as long as the leadership term lasts.
+    pub(crate) fn during(&self, leadership: &LeadershipTerm) -> Self {
         Self {
-            proposer: self.proposer.during(reign),
+            proposer: self.proposer.during(leadership),
             ..self.clone()
         }
     }
 
-    /// The time to compare the state's timestamps with. It does not jump during a reign.
+    /// The time to compare the state's timestamps with. It does not jump during a leadership term.
     pub(crate) fn now(&self) -> Timestamp {
         self.clock.now(&self.state())
     }
@@ -107,7 +87,7 @@ impl Store {
 
     /// To miss nothing, read the state after this returns.
     pub(crate) fn watch(&self, topics: impl IntoIterator<Item = Topic>) -> Watch {
-        let mut watch = Watch::new(self.publisher.watchers());
+        let mut watch = self.publisher.watch();
         topics.into_iter().for_each(|topic| watch.add(topic));
         watch
     }

@@ -8,7 +8,7 @@ async fn a_record_is_opened_once_shown_and_kept_until_its_job_is_purged() {
     let site = Site::start(directory.path()).await;
     site.server.register(job_in("hpc-cpu", "j")).await;
     let record = site.submit().await;
-    assert!(site.dispatcher.open(record.clone()).await.is_err());
+    assert!(site.store.open(record.clone()).await.is_err());
     // A writer that has not heard of the job's id does not erase it.
     let behind = Dispatch {
         job_id: None,
@@ -23,21 +23,21 @@ async fn a_record_is_opened_once_shown_and_kept_until_its_job_is_purged() {
 
     let directory = tempdir().unwrap();
     let site = Site::unsampled(directory.path()).await;
-    let mut next_reign = site.fake.dispatcher.subscribe();
+    let mut next_term = site.fake.store.subscribe();
     let restore = Request::put("/v1/operator/snapshot").body(Body::from(backup));
     let restoring = site.server.router().oneshot(restore.unwrap());
     assert_eq!(restoring.await.unwrap().status(), 200);
-    timeout(PATIENCE, next_reign.changed())
+    timeout(PATIENCE, next_term.changed())
         .await
         .unwrap()
         .unwrap();
-    let deposed = site.dispatcher.commit(Changes::default()).await;
-    assert!(matches!(deposed, Err(CommitError::Deposed)));
-    let dispatcher = next_reign.borrow().clone().unwrap();
-    let site = Site { dispatcher, ..site };
+    let deposed = site.store.commit(Changes::default()).await;
+    assert!(matches!(deposed, Err(CommitError::NotLeader)));
+    let store = next_term.borrow().clone().unwrap();
+    let site = Site { store, ..site };
 
-    assert_eq!(site.dispatcher.records(), [Arc::new(record.clone())]);
-    assert!(site.dispatcher.admitted().is_empty());
+    assert_eq!(site.store.records(), [Arc::new(record.clone())]);
+    assert!(site.store.admitted().is_empty());
     let shown = site
         .server
         .get(&format!("/v1/allocation/{}", record.id))
@@ -48,8 +48,8 @@ async fn a_record_is_opened_once_shown_and_kept_until_its_job_is_purged() {
     );
     let why = async || site.server.get("/v1/job/j/why").await["Reason"].to_string();
     assert!(why().await.contains("wait to hear"));
-    site.dispatcher.recover(Vec::new()).await.unwrap();
-    crate::tests::until(async || why().await.contains("queued as job 12: Resources")).await;
+    site.store.recover(Vec::new()).await.unwrap();
+    until(async || why().await.contains("queued as job 12: Resources")).await;
 
     site.server.send("DELETE", "/v1/job/j", "").await.json();
     site.until_due(&record, Due::Cancel { kill: false }).await;
@@ -67,8 +67,8 @@ async fn a_record_is_opened_once_shown_and_kept_until_its_job_is_purged() {
         closed: vec![record.id],
         ..Changes::default()
     };
-    site.dispatcher.commit(closed).await.unwrap();
-    assert!(site.dispatcher.records().is_empty());
+    site.store.commit(closed).await.unwrap();
+    assert!(site.store.records().is_empty());
 }
 
 #[tokio::test]
@@ -83,7 +83,7 @@ async fn the_server_ends_what_has_no_record() {
     let unopened = site.admitted(1).await[0].record("ann".into(), "/jobs/x".into());
     site.server.send("DELETE", "/v1/job/early", "").await.json();
     until_status(unopened.id, "complete").await;
-    assert!(site.dispatcher.open(unopened).await.is_err());
+    assert!(site.store.open(unopened).await.is_err());
 
     site.server.register(job_in("hpc-cpu", "orphan")).await;
     let record = site
@@ -93,8 +93,8 @@ async fn the_server_ends_what_has_no_record() {
         closed: vec![record.id],
         ..Changes::default()
     };
-    site.dispatcher.commit(closed).await.unwrap();
-    assert!(site.dispatcher.admitted().is_empty());
+    site.store.commit(closed).await.unwrap();
+    assert!(site.store.admitted().is_empty());
     until_status(record.id, "failed").await;
 }
 
@@ -113,10 +113,10 @@ async fn a_preempted_gang_comes_back_whole_with_its_data() {
     let first = site.submit().await;
     site.advance(&first, Phase::Running, Some(Interruption::Preempted))
         .await;
-    until(async || site.dispatcher.state().allocations().range(..).count() == 4).await;
+    until(async || site.store.state().allocations().range(..).count() == 4).await;
     // It has its time to write a checkpoint, during which the next start waits.
-    assert_eq!(site.dispatcher.due(&first), Due::Follow);
-    assert!(site.dispatcher.admitted().is_empty());
+    assert_eq!(site.store.due(&first), Due::Follow);
+    assert!(site.store.admitted().is_empty());
 
     site.advance(&first, Phase::Ended, None).await;
     let second = site.admitted(1).await.remove(0);
@@ -124,9 +124,9 @@ async fn a_preempted_gang_comes_back_whole_with_its_data() {
     assert_eq!(second.allocations.len(), 2);
     for (rank, heir) in second.allocations.iter().enumerate() {
         assert_eq!(heir.index() as usize, rank);
-        let (holder, record) = site.dispatcher.inheritance(heir).unwrap();
+        let (holder, record) = site.store.inheritance(heir).unwrap();
         assert_eq!(holder, first.allocations[rank]);
-        assert_eq!(site.dispatcher.due(&record), Due::Keep);
+        assert_eq!(site.store.due(&record), Due::Keep);
     }
     site.advance(&site.submit().await, Phase::Running, None)
         .await;
@@ -146,9 +146,9 @@ async fn priority_and_move_reorder_what_is_admitted_or_queued() {
     let order = async || {
         let units = site.admitted(2).await.into_iter();
         let mut jobs: Vec<_> = units.map(|it| it.allocations[0].key().clone()).collect();
-        assert!(jobs.is_sorted_by_key(|job| site.dispatcher.precedence(job)));
+        assert!(jobs.is_sorted_by_key(|job| site.store.precedence(job)));
         jobs.push(queued.job.clone());
-        jobs.sort_by_key(|job| site.dispatcher.precedence(job));
+        jobs.sort_by_key(|job| site.store.precedence(job));
         jobs.iter().map(|job| job.id()).collect::<String>()
     };
     assert_eq!(order().await, "abc");
@@ -179,9 +179,9 @@ async fn queued_work_is_withdrawn_only_for_room_and_runs_there_only_after_its_en
         records.push(site.submit().await);
     }
     // It has room for one of them.
-    let _node = FakeNode::join(&site.server).await;
+    let _node = site.server.join_node().await;
     site.until_due(&records[1], Due::Withdraw).await;
-    let stored = site.dispatcher.records();
+    let stored = site.store.records();
     assert_eq!(stored.iter().filter(|it| it.overdue).count(), 1);
 
     site.advance(&records[1], Phase::Queued, Some(Interruption::Withdrawn))
@@ -190,7 +190,7 @@ async fn queued_work_is_withdrawn_only_for_room_and_runs_there_only_after_its_en
         .await;
     let path = "/v1/job/first/allocations";
     until(async || column(&site.server.get(path).await, "NodeName") == ["hpc-cpu", "n"]).await;
-    let state = site.dispatcher.state();
+    let state = site.store.state();
     let next = state
         .allocations()
         .get(records[1].id)
@@ -221,11 +221,16 @@ async fn logs_are_read_and_followed_to_their_end() {
     let record = site
         .advance(&site.submit().await, Phase::Running, None)
         .await;
-    site.fake.files.locked().insert(LOG.into(), b"one\n".into());
+    site.fake
+        .files
+        .lock()
+        .unwrap()
+        .insert(LOG.into(), b"one\n".into());
     assert_eq!(following.next().await.unwrap().unwrap(), "one\n");
     site.fake
         .files
-        .locked()
+        .lock()
+        .unwrap()
         .insert(LOG.into(), b"one\ntwo\nthree\n".into());
     site.advance(&record, Phase::Ended, None).await;
     let rest = timeout(PATIENCE, following.map(Result::unwrap).collect::<Vec<_>>());

@@ -10,27 +10,27 @@ use muster_model::id::{AllocId, JobKey};
 use muster_model::node::Fingerprint;
 use muster_state::{Position, State};
 
-use super::Dispatcher;
-use crate::store::now;
+use super::Store;
+use crate::now;
 
 /// What becomes one job in the batch system: an allocation, or all of a gang's.
 #[derive(Clone, Debug)]
-pub struct Unit {
-    pub pool: String,
+pub(crate) struct Unit {
+    pub(crate) pool: String,
     /// By rank, and never empty. Their peers' addresses are unspecified ones, to be filled in.
-    pub allocations: Vec<Arc<Allocation>>,
+    pub(crate) allocations: Vec<Arc<Allocation>>,
     /// Its partition, for the tasks' environment.
-    pub node: Arc<Fingerprint>,
-    pub precedence: Precedence,
+    pub(crate) node: Arc<Fingerprint>,
+    pub(crate) precedence: Precedence,
 }
 
 /// A job's place in line, after any `job priority` and `job move`. The least goes first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Precedence(Reverse<i32>, Position);
+pub(crate) struct Precedence(Reverse<i32>, Position);
 
 /// What is to be done about a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Due {
+pub(crate) enum Due {
     /// See it submitted, and watch it.
     Follow,
     /// It is to overflow. Keep it from ever starting and commit `Interruption::Withdrawn`, after which
@@ -45,7 +45,7 @@ pub enum Due {
 }
 
 impl Precedence {
-    pub fn priority(&self) -> i32 {
+    pub(crate) fn priority(&self) -> i32 {
         self.0.0
     }
 
@@ -56,12 +56,12 @@ impl Precedence {
 }
 
 impl Unit {
-    pub fn id(&self) -> AllocId {
+    pub(crate) fn id(&self) -> AllocId {
         self.allocations[0].id()
     }
 
     /// Its record, as it is to be opened.
-    pub fn record(&self, user: String, directory: String) -> Dispatch {
+    pub(crate) fn record(&self, user: String, directory: String) -> Dispatch {
         new_record(&self.node, &self.pool, &self.allocations, user, directory)
     }
 }
@@ -77,7 +77,9 @@ pub(super) fn new_record(
     let partition = node.partition.as_ref();
     Dispatch {
         id: members[0].id(),
-        system: partition.map(|it| it.system.clone()).unwrap_or_default(),
+        system: partition
+            .map(|partition| partition.system.clone())
+            .unwrap_or_default(),
         pool: pool.into(),
         job: members[0].key().clone(),
         allocations: members.iter().map(|member| member.id()).collect(),
@@ -96,15 +98,15 @@ pub(super) fn new_record(
     }
 }
 
-impl Dispatcher {
+impl Store {
     /// The units that have no record and wait for no other run to end, first in line first. One that
     /// is stopped before it has a record just leaves this list: the server ends it.
-    pub fn admitted(&self) -> Vec<Unit> {
+    pub(crate) fn admitted(&self) -> Vec<Unit> {
         let state = self.state();
         let mut units = Vec::new();
         for (node, _) in state
             .partitions()
-            .filter(|(_, it)| it.system == self.system)
+            .filter(|(_, partition)| partition.system == self.system)
         {
             let mut gangs = BTreeMap::<_, Vec<_>>::new();
             for allocation in state.allocations().on_node(node.id()) {
@@ -128,7 +130,7 @@ impl Dispatcher {
 
     /// The unit of a record, to submit it again. `None` once its job or any allocation is gone, and
     /// for an orphan.
-    pub fn unit(&self, record: &Dispatch) -> Option<Unit> {
+    pub(crate) fn unit(&self, record: &Dispatch) -> Option<Unit> {
         let state = self.state();
         let members = record.allocations.iter();
         let members = members.map(|id| state.allocations().get(*id).cloned());
@@ -141,17 +143,19 @@ impl Dispatcher {
         })
     }
 
-    pub fn records(&self) -> Vec<Arc<Dispatch>> {
+    pub(crate) fn records(&self) -> Vec<Arc<Dispatch>> {
         let state = self.state();
         let all = state.dispatches().all();
-        all.filter(|it| it.system == self.system).cloned().collect()
+        all.filter(|record| record.system == self.system)
+            .cloned()
+            .collect()
     }
 
-    pub fn due(&self, record: &Dispatch) -> Due {
+    pub(crate) fn due(&self, record: &Dispatch) -> Due {
         let state = self.state();
         let members = || (record.allocations.iter()).map(|id| state.allocations().get(*id));
         if record.phase == Phase::Ended {
-            let is_owned = |it: &Allocation| state.job(it.key()).is_some_and(|job| job.owns(it));
+            let is_owned = |run: &Allocation| state.job(run.key()).is_some_and(|job| job.owns(run));
             return match members()
                 .flatten()
                 .any(|member| is_owned(member) || member.is_kept_orphan())
@@ -160,25 +164,32 @@ impl Dispatcher {
                 false => Due::CleanUp,
             };
         }
-        if record.cancel.is_none() && members().all(|it| it.is_some_and(|it| is_left_to_run(it))) {
+        if record.cancel.is_none()
+            && members().all(|run| run.is_some_and(|run| is_left_to_run(run)))
+        {
             return match record.overdue && record.phase == Phase::Queued {
                 true => Due::Withdraw,
                 false => Due::Follow,
             };
         }
-        let kill = members().flatten().any(|it| it.progress().transition.kill);
+        let kill = members()
+            .flatten()
+            .any(|run| run.progress().transition.kill);
         Due::Cancel { kill }
     }
 
     /// `None` once the job is purged.
-    pub fn precedence(&self, job: &JobKey) -> Option<Precedence> {
+    pub(crate) fn precedence(&self, job: &JobKey) -> Option<Precedence> {
         Precedence::of(&self.state(), job)
     }
 
     /// Whose directory has the data that an allocation is to start with, and that one's record.
-    pub fn inheritance(&self, heir: &Allocation) -> Option<(AllocId, Arc<Dispatch>)> {
+    pub(crate) fn inheritance(&self, heir: &Allocation) -> Option<(AllocId, Arc<Dispatch>)> {
         let state = self.state();
-        let holder = state.forebears(heir).last().filter(|it| it.holds_disk())?;
+        let holder = state
+            .forebears(heir)
+            .last()
+            .filter(|run| run.holds_disk())?;
         let record = state.dispatches().of(holder.id())?;
         let is_passed_on = heir.group().ephemeral_disk().is_sticky()
             || holder.progress().stop == Some(StopReason::Displaced);
@@ -203,19 +214,21 @@ fn is_ready(state: &State, allocation: &Allocation) -> bool {
         && !allocation.is_orphan()
         && allocation.progress().began.is_none()
         && state.dispatches().of(allocation.id()).is_none()
-        && awaited().all(|it| it.has_ended())
+        && awaited().all(|run| run.has_ended())
 }
 
 /// `None` unless it is whole.
 fn unit(state: &State, mut members: Vec<Arc<Allocation>>, node: &Arc<Fingerprint>) -> Option<Unit> {
-    members.sort_by_key(|it| (it.template.group, it.index()));
+    members.sort_by_key(|run| (run.template.group, run.index()));
     let first = members.first()?;
     let size = first
         .template
         .roster
         .as_ref()
-        .map_or(1, |it| it.peers.len());
-    (members.len() == size).then_some(())?;
+        .map_or(1, |roster| roster.peers.len());
+    if members.len() != size {
+        return None;
+    }
     Some(Unit {
         pool: state.pool_of(first).to_owned(),
         precedence: Precedence::of(state, first.key())?,

@@ -15,34 +15,34 @@ use prometheus::{GaugeVec, Opts, Registry};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::registered;
+use crate::clock::now;
 use crate::duties::Tools;
+use crate::metrics::registered;
 use crate::raft::Cluster;
-use crate::store::now;
 
 /// A scrape goes without the queues and the pools rather than wait any longer for the planner.
 const PLANNER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-struct Census(Registry);
+struct Gauges(Registry);
 
-pub(crate) async fn take(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily> {
-    let census = Census::default();
-    census.count_log(cluster);
-    census.single(
+pub(crate) async fn gather(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily> {
+    let gauges = Gauges::default();
+    gauges.count_log(cluster);
+    gauges.single(
         "muster_variables_keys_ok",
         "Whether this server has every key that variables need, and agrees with the other servers.",
         cluster.keys_are_in_order().into(),
     );
     if !cluster.leads() {
-        return census.0.gather();
+        return gauges.0.gather();
     }
-    let systems = tools.config.outside.iter();
-    census.list(
+    let backends = tools.config.backends.all();
+    gauges.list(
         "muster_outside_up",
         "Whether the Kubernetes, Slurm or PBS cluster is in working order.",
         ["system"],
-        systems.map(|it| ([it.name()], it.trouble().is_none().into())),
+        backends.map(|backend| ([backend.name()], backend.trouble().is_none().into())),
     );
     let question = |planner: &mut Planner| {
         (
@@ -54,14 +54,14 @@ pub(crate) async fn take(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily> 
     let answer = timeout(PLANNER_TIMEOUT, tools.inquiries.ask(question)).await;
     let (books, state) = (answer.ok().and_then(Result::ok), tools.store.state());
     let counting = spawn_blocking(move || {
-        census.count_work(&state);
+        gauges.count_work(&state);
         let help = "Whether the planner answered this scrape.";
-        census.single("muster_planner_up", help, books.is_some().into());
+        gauges.single("muster_planner_up", help, books.is_some().into());
         if let Some((queues, waits, pools)) = books {
-            census.count_queues(&queues, &waits);
-            census.count_pools(&pools);
+            gauges.count_queues(&queues, &waits);
+            gauges.count_pools(&pools);
         }
-        census.0.gather()
+        gauges.0.gather()
     });
     counting.await.unwrap_or_default()
 }
@@ -75,7 +75,7 @@ fn in_base_units(quota: &Quota) -> impl Iterator<Item = (&str, f64)> {
     })
 }
 
-impl Census {
+impl Gauges {
     /// Rows with the same labels add up.
     fn list<'a, const N: usize>(
         &self,
@@ -136,8 +136,10 @@ impl Census {
         if cluster.leads() {
             let help = "Voters that have answered the leader lately, itself included.";
             let (servers, in_touch) = (cluster.servers(), cluster.in_touch());
-            let voters = servers.iter().filter(|seat| seat.votes);
-            let answering = voters.filter(|seat| in_touch.contains(&seat.id)).count();
+            let voters = servers.iter().filter(|server| server.votes);
+            let answering = voters
+                .filter(|server| in_touch.contains(&server.id))
+                .count();
             self.single("muster_raft_answering_servers", help, answering as f64);
         }
     }

@@ -8,32 +8,33 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use muster_api::link::Assignments;
+use muster_backend::CommitError;
 use muster_model::allocation::{Allocation, Placement, Report, StopReason, Template};
 use muster_model::dispatch::Dispatch;
 use muster_model::id::{AllocId, EvalId, NodeId};
 use muster_model::job::packed::Packed;
 use muster_model::job::{Job, Task, TaskGroup};
 use muster_model::recovery::{Holding, Receipt};
-use muster_state::{DispatchCommand, DispatchUpdate, Inventory, State};
+use muster_state::{DispatchCommand, DispatchUpdate, Refusal, State};
 use serde::{Deserialize, Serialize};
 
+use super::Store;
 use super::units::new_record;
-use super::{CommitError, Dispatcher, write, write_command};
-use crate::store::now;
+use crate::now;
 
 const RECORDS_PER_ENTRY: usize = 256;
 /// For work whose job is not known. No namespace can have this name, so no tenant can read its files.
 const NO_NAMESPACE: &str = "@unknown";
 
 /// A dispatch that the state has no record of.
-pub struct Found {
-    pub record: Dispatch,
+pub(crate) struct Found {
+    pub(crate) record: Dispatch,
     /// By rank.
-    pub allocations: Vec<Allocation>,
+    pub(crate) allocations: Vec<Allocation>,
     /// For those that are known to have ended.
-    pub reports: Vec<Report>,
+    pub(crate) reports: Vec<Report>,
     /// muster had told it to stop before its work was done.
-    pub was_stopped: bool,
+    pub(crate) was_stopped: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -43,9 +44,9 @@ struct Signed {
     members: Assignments,
 }
 
-impl Dispatcher {
+impl Store {
     /// One line of text. `None` until every server runs a release that can read it.
-    pub fn receipt(&self, record: &Dispatch, members: &[Arc<Allocation>]) -> Option<String> {
+    pub(crate) fn receipt(&self, record: &Dispatch, members: &[Arc<Allocation>]) -> Option<String> {
         let key = self.system().receipt_key?;
         let signed = Signed {
             record: record.clone(),
@@ -65,7 +66,7 @@ impl Dispatcher {
     }
 
     /// `None` unless this cluster wrote the receipt, for that user and that directory.
-    pub fn read_receipt(&self, line: &str, user: &str, directory: &str) -> Option<Found> {
+    pub(crate) fn read_receipt(&self, line: &str, user: &str, directory: &str) -> Option<Found> {
         let (signature, text) = line.trim_end().split_once(' ')?;
         let expected = blake3::keyed_hash(&self.system().receipt_key?, text.as_bytes());
         if blake3::Hash::from_hex(signature).ok()? != expected {
@@ -83,7 +84,7 @@ impl Dispatcher {
 
     /// For a batch job or a directory that has no receipt, so that an operator can see and release
     /// it. `None` while the batch system has no partition.
-    pub fn unidentified(&self, id: AllocId, user: &str, directory: &str) -> Option<Found> {
+    pub(crate) fn unidentified(&self, id: AllocId, user: &str, directory: &str) -> Option<Found> {
         let state = self.state();
         let node = state
             .node(self.partitions(&state).next()?)?
@@ -143,7 +144,7 @@ impl Dispatcher {
     }
 
     /// Whether the system's partitions take no work until [`Self::recover`] has been called.
-    pub fn is_awaited(&self) -> bool {
+    pub(crate) fn is_awaited(&self) -> bool {
         let state = self.state();
         let mut own = state
             .partitions()
@@ -153,7 +154,7 @@ impl Dispatcher {
 
     /// Stores each as its job's if it can be matched to one, or else as an orphan, and gives it its
     /// record back. It may be repeated.
-    pub async fn recover(&self, found: Vec<Found>) -> Result<(), CommitError> {
+    pub(crate) async fn recover(&self, found: Vec<Found>) -> Result<(), CommitError> {
         let state = self.state();
         let records: Vec<_> = found
             .iter()
@@ -163,9 +164,7 @@ impl Dispatcher {
         for node in self.partitions(&state) {
             let holdings = by_node.remove(&node).unwrap_or_default();
             if !holdings.is_empty() || state.node(node).is_some_and(|node| node.awaited) {
-                for command in Inventory::entries(&self.state(), node, holdings, None) {
-                    write_command(&self.store, command).await?;
-                }
+                self.leader.hand_in(node, holdings).await?;
             }
         }
         for records in records.chunks(RECORDS_PER_ENTRY) {
@@ -173,7 +172,7 @@ impl Dispatcher {
                 reopened: records.to_vec(),
                 ..DispatchUpdate::default()
             };
-            write(&self.store, DispatchCommand::Update(update)).await?;
+            self.leader.commit(DispatchCommand::Update(update)).await?;
         }
         Ok(())
     }
@@ -201,7 +200,7 @@ impl Dispatcher {
             let stop = each.was_stopped.then_some(StopReason::Displaced);
             for mut allocation in each.allocations {
                 if state.partition(allocation.node()).is_none() {
-                    let unknown = || CommitError::Refused("no partition is known yet".into());
+                    let unknown = || Refusal::Invalid("no partition is known yet".into());
                     allocation.placement.node =
                         self.partitions(state).next().ok_or_else(unknown)?;
                 }

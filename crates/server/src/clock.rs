@@ -1,13 +1,18 @@
 //! This server's reading of the cluster's steady time, which no change to a wall clock affects.
 
 use std::sync::Mutex;
+use std::time::SystemTime;
 
 use muster_model::time::{Span, Timestamp};
 use muster_state::State;
 use nix::libc;
 
-use super::now;
 use crate::locking::Lock;
+
+/// The wall clock, which may jump. It is for times that are only shown; timers use `Store::now`.
+pub(crate) fn now() -> Timestamp {
+    SystemTime::now().into()
+}
 
 /// A steady time, and the uptime at which it was that time. It is empty until this server leads or hears a leader.
 #[derive(Default)]

@@ -1,12 +1,17 @@
 //! Makes applied entries visible: one snapshot for each batch of them.
 
+mod event_type;
+mod watch;
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use muster_model::Index;
 use muster_state::{Change, Outcome, Plan, Refusal, State};
 
-use super::watch::Watchers;
+pub(crate) use self::event_type::event_type;
+use self::watch::Watchers;
+pub(crate) use self::watch::{Topic, Watch};
 use crate::locking::Lock;
 
 /// Entries that were applied together, and the state after the last of them.
@@ -91,13 +96,14 @@ impl Publisher {
         self.state.locked().clone()
     }
 
-    pub(super) fn follow(&self, follower: Follower) -> Arc<State> {
+    pub(crate) fn follow(&self, follower: Follower) -> Arc<State> {
         let mut followers = self.followers.locked();
         followers.push(follower);
         self.state()
     }
 
-    pub(super) fn watchers(&self) -> Arc<Watchers> {
-        self.watchers.clone()
+    /// A watch of no topics yet.
+    pub(crate) fn watch(&self) -> Watch {
+        Watch::new(self.watchers.clone())
     }
 }

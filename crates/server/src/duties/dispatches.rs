@@ -4,22 +4,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_backend::nodes::has_unused_partition;
 use muster_model::allocation::{Allocation, ClientStatus, Report};
-use muster_model::dispatch::{Dispatch, Phase};
+use muster_model::dispatch::{BatchSystem, Dispatch, Phase};
 use muster_model::id::AllocId;
-use muster_model::inventory::Inventory;
 use muster_model::task_state::{TaskEvent, TaskPhase};
 use muster_model::time::Timestamp;
-use muster_state::{DispatchCommand, DispatchUpdate, State};
+use muster_state::{Command, DispatchCommand, DispatchUpdate, State};
 use tokio::time::{sleep, timeout};
 
-use super::{bell, partitions, write};
-use crate::duties::Tools;
-use crate::store::now;
+use super::{Tools, dispatch_signal};
+use crate::clock::now;
 
 /// A look takes in all dispatched work, so a busy cluster gets no more than one in this time.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
-/// Nothing rings when an overflow pool gains room.
+/// Nothing signals when an overflow pool gains room.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 /// More wait for the next look.
 const MAX_PER_ENTRY: usize = 2048;
@@ -27,8 +26,8 @@ const MAX_PER_ENTRY: usize = 2048;
 /// fits, the next look tries those behind them.
 const MAX_TRIED: usize = 256;
 
-pub(crate) async fn tend(tools: Tools) {
-    let bell = bell(&tools.store);
+pub(super) async fn run(tools: Tools) {
+    let changed = dispatch_signal::subscribe(&tools.store);
     retire_unconfigured(&tools).await;
     let mut passed_over = 0;
     loop {
@@ -40,12 +39,11 @@ pub(crate) async fn tend(tools: Tools) {
         };
         drop(state);
         if !(update.reports.is_empty() && update.overdue.is_empty()) {
-            write(&tools.store, DispatchCommand::Update(update))
-                .await
-                .ok();
+            let command = Command::Dispatch(Box::new(DispatchCommand::Update(update)));
+            tools.store.write(command).await.ok();
         }
         sleep(MIN_PAUSE).await;
-        let _ = timeout(MAX_PAUSE, bell.notified()).await;
+        let _ = timeout(MAX_PAUSE, changed.notified()).await;
     }
 }
 
@@ -53,11 +51,20 @@ pub(crate) async fn tend(tools: Tools) {
 async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
     let state = store.state();
     for system in state.dispatches().systems() {
-        if config.outside.iter().all(|it| it.name() != system.name)
-            && let Some(command) = partitions::announcement(&state, system, &Inventory::default())
-        {
+        let retired = BatchSystem {
+            pools: Default::default(),
+            compute_pool: String::new(),
+            auxiliary_pool: String::new(),
+            ..BatchSystem::clone(system)
+        };
+        let is_due = retired != **system || has_unused_partition(&state, &system.name);
+        if is_due && config.backends.dispatcher(&system.name).is_none() {
             tracing::warn!(system.name, "a batch system is no longer configured");
-            write(store, command).await.ok();
+            let command = DispatchCommand::Announce {
+                system: retired,
+                partitions: Vec::new(),
+            };
+            store.write(Command::Dispatch(Box::new(command))).await.ok();
         }
     }
 }
@@ -65,7 +72,8 @@ async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
 /// A stopped allocation gets no record any more, so none of this can race with a submission.
 fn last_reports(state: &State) -> Vec<Report> {
     let all = (state.partitions()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
-    let recordless = all.filter(|it| !it.has_ended() && state.dispatches().of(it.id()).is_none());
+    let recordless =
+        all.filter(|run| !run.has_ended() && state.dispatches().of(run.id()).is_none());
     let reports = recordless.filter_map(|allocation| {
         let (status, kind, message) = match allocation.progress().began {
             Some(_) => (
@@ -128,8 +136,8 @@ async fn overdue(tools: &Tools, state: &State, passed_over: &mut usize) -> Vec<A
     late.drain(leaving..leaving + *passed_over);
     let (records, units): (Vec<_>, Vec<_>) = late.into_iter().take(leaving + MAX_TRIED).unzip();
     let asked = (tools.inquiries).ask(move |planner| planner.has_room_to_overflow(&units));
-    let verdicts = records.into_iter().zip(asked.await.unwrap_or_default());
-    let fitting = verdicts.filter(|(record, has_room)| *has_room && !record.overdue);
+    let answers = records.into_iter().zip(asked.await.unwrap_or_default());
+    let fitting = answers.filter(|(record, has_room)| *has_room && !record.overdue);
     let fitting: Vec<_> = fitting.map(|(record, _)| record.id).collect();
     *passed_over = if fitting.is_empty() {
         *passed_over + MAX_TRIED
@@ -141,20 +149,24 @@ async fn overdue(tools: &Tools, state: &State, passed_over: &mut usize) -> Vec<A
 
 /// `None` unless it has been queued in its job's own pool for as long as the job allows.
 fn late_members(state: &State, record: &Dispatch, time: Timestamp) -> Option<Vec<Arc<Allocation>>> {
-    (record.phase == Phase::Queued).then_some(())?;
+    if record.phase != Phase::Queued {
+        return None;
+    }
     let first = state.allocations().get(record.id)?;
     let job = first.job();
     let is_late = job.overflow_pool().is_some()
         && !first.is_orphan()
         && record.pool == job.pool()
         && first.create_time + job.overflow_after() <= time;
-    is_late.then_some(())?;
+    if !is_late {
+        return None;
+    }
     let members = record.allocations.iter();
     let live = members.map(|id| {
         state
             .allocations()
             .get(*id)
-            .filter(|it| it.is_live())
+            .filter(|member| member.is_live())
             .cloned()
     });
     live.collect()

@@ -2,7 +2,7 @@
 
 use muster_model::resources::Resource;
 
-use crate::objects::{Container, ContainerStatus, Pod};
+use super::{Container, ContainerStatus, Pod};
 use crate::quantity::Amounts;
 
 pub(crate) fn requests(pod: &Pod) -> Amounts {

@@ -8,64 +8,44 @@ use muster_model::node::{DeviceGroup, DeviceInstance, Fingerprint, Node, NodeSta
 use muster_model::resources::{DeviceModel, GPU_KIND, Resource, Resources};
 use muster_state::State;
 
-use super::BatchSystem;
-use super::partitions::{bare_node, node_id};
-use crate::Config;
+use crate::dispatcher::Dispatcher;
+use crate::nodes::{bare_node, node_id};
 
 /// A machine that claims more has them counted, but not listed.
 const MAX_LISTED_GPUS: u64 = 256;
 
 /// One batch system, as last sampled.
-pub(crate) struct Sample<'a> {
-    pub(crate) name: &'a str,
-    pub(crate) system: &'a dyn BatchSystem,
-    pub(crate) inventory: Arc<Inventory>,
-}
-
-impl Config {
-    pub(crate) fn batch_system(&self, name: &str) -> Option<&dyn BatchSystem> {
-        let mut named = self.outside.iter().filter(|it| it.name() == name);
-        named.find_map(|it| it.batch_system())
-    }
-
-    /// Of the batch systems that have been sampled.
-    pub(crate) fn samples(&self) -> impl Iterator<Item = Sample<'_>> {
-        self.outside.iter().filter_map(|outside| {
-            let system = outside.batch_system()?;
-            Some(Sample {
-                name: outside.name(),
-                inventory: system.inventory()?,
-                system,
-            })
-        })
-    }
+pub struct Sample<'a> {
+    pub name: &'a str,
+    pub system: &'a dyn Dispatcher,
+    pub inventory: Arc<Inventory>,
 }
 
 impl Sample<'_> {
-    pub(crate) fn id_of(&self, machine: &Machine) -> NodeId {
+    pub fn id_of(&self, machine: &Machine) -> NodeId {
         node_id(self.name, "machine", &machine.name)
     }
 
-    pub(crate) fn machine(&self, id: NodeId) -> Option<&Machine> {
-        (self.inventory.machines.iter()).find(|it| self.id_of(it) == id)
+    pub fn machine(&self, id: NodeId) -> Option<&Machine> {
+        (self.inventory.machines.iter()).find(|machine| self.id_of(machine) == id)
     }
 
     /// The partitions' own come first.
-    pub(crate) fn pools_of(&self, machine: &Machine) -> Vec<&str> {
+    pub fn pools_of(&self, machine: &Machine) -> Vec<&str> {
         let pools = self.inventory.pools.iter();
         let mut pools: Vec<_> =
-            (pools.filter(|it| machine.partitions.contains(&it.partition))).collect();
+            (pools.filter(|pool| machine.partitions.contains(&pool.partition))).collect();
         pools.sort_by_key(|pool| pool.is_virtual);
         pools.into_iter().map(|pool| pool.name.as_str()).collect()
     }
 
-    pub(crate) fn is_excluded(&self, machine: &Machine, state: &State) -> bool {
+    pub fn is_excluded(&self, machine: &Machine, state: &State) -> bool {
         let system = state.dispatches().system(self.name);
-        system.is_some_and(|it| it.excluded.contains(&machine.name))
+        system.is_some_and(|system| system.excluded.contains(&machine.name))
     }
 
     /// As a member of `pool`, or else of its first.
-    pub(crate) fn node(&self, machine: &Machine, pool: Option<&str>, state: &State) -> Node {
+    pub fn node(&self, machine: &Machine, pool: Option<&str>, state: &State) -> Node {
         let pools = self.pools_of(machine);
         let pool = pool.or(pools.first().copied()).unwrap_or_default();
         let attributes = [
@@ -77,7 +57,7 @@ impl Sample<'_> {
         let attributes = attributes
             .into_iter()
             .filter(|(_, value)| !value.is_empty());
-        let slot_kind = self.inventory.pool(pool).map(|it| it.slot_kind);
+        let slot_kind = self.inventory.pool(pool).map(|pool| pool.slot_kind);
         let fingerprint = Fingerprint {
             class: self.system.kind().to_lowercase(),
             attributes: (attributes.map(|(key, value)| (format!("hpc.{key}"), value))).collect(),
@@ -106,11 +86,16 @@ impl Sample<'_> {
     }
 }
 
-/// A node of the state as users are to see it: a partition has its partition's size, and a disabled
+/// A node of the state as users are to see it: a partition has its real size, and a disabled
 /// device is not healthy.
-pub(crate) fn as_shown(node: &Arc<Node>, state: &State) -> Arc<Node> {
+pub fn as_shown(node: &Arc<Node>, state: &State) -> Arc<Node> {
     let mut node = node.as_scheduled();
-    if let Some(size) = node.fingerprint.partition.as_ref().map(|it| it.capacity) {
+    if let Some(size) = node
+        .fingerprint
+        .partition
+        .as_ref()
+        .map(|partition| partition.capacity)
+    {
         Arc::make_mut(&mut Arc::make_mut(&mut node).fingerprint).total = resources(&size, state);
     }
     node

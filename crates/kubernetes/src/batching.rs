@@ -11,9 +11,9 @@ const MANY_REQUESTS: usize = 16;
 const NAP: Duration = Duration::from_millis(4);
 
 #[derive(Clone, Default)]
-pub(crate) struct Rush(Arc<AtomicBool>);
+pub(crate) struct Batching(Arc<AtomicBool>);
 
-impl Rush {
+impl Batching {
     pub(crate) fn note(&self, requests_in_flight: usize) {
         (self.0).store(requests_in_flight >= MANY_REQUESTS, Ordering::Relaxed);
     }

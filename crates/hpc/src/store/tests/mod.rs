@@ -1,7 +1,8 @@
-//! A server's side of a batch system, with the test as its dispatcher.
+//! The store and a real leader, with the test as the dispatcher's loop.
 
 mod admission;
 mod inventory;
+mod leader;
 mod records;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,9 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
 use muster_api::identity::TOKEN_HEADER;
 use muster_api::view::FileInfo;
+use muster_backend::{
+    Backend, Chunk, CommitError, Dispatcher, DispatcherHandle, Findings, Start, TaskPath,
+};
 use muster_model::allocation::{ClientStatus, Report};
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::inventory::{BatchPool, Inventory, Machine, OtherJob, Size, SlotKind};
@@ -27,16 +31,9 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use super::nodes::FakeNode;
-use super::{PATIENCE, config, job, until};
-use crate::Server;
-use crate::locking::Lock;
-use crate::outside::dispatch::{
-    BatchSystem, Changes, Chunk, CommitError, Dispatcher, Due, Findings, Interruption, Start,
-    TaskPath, Unit,
-};
-use crate::outside::{Lead, Outside};
-use crate::store::now;
+use self::leader::{PATIENCE, Server, config, job, until};
+use super::{Changes, Due, Interruption, Store, Unit};
+use crate::now;
 
 const LOG: &str = "alloc/logs/t.stdout.0";
 
@@ -44,7 +41,7 @@ const LOG: &str = "alloc/logs/t.stdout.0";
 struct Fake {
     inventory: Mutex<Option<Arc<Inventory>>>,
     files: Mutex<BTreeMap<String, Vec<u8>>>,
-    dispatcher: watch::Sender<Option<Dispatcher>>,
+    store: watch::Sender<Option<Store>>,
 }
 
 impl std::fmt::Debug for Fake {
@@ -53,45 +50,40 @@ impl std::fmt::Debug for Fake {
     }
 }
 
-impl Outside for Fake {
+impl Backend for Fake {
     fn name(&self) -> &str {
         "hpc"
-    }
-
-    fn lead(self: Arc<Self>, lead: Lead) -> BoxFuture<'static, ()> {
-        async move {
-            drop(
-                self.dispatcher
-                    .send_replace(lead.dispatcher("hpc").await.ok()),
-            )
-        }
-        .boxed()
     }
 
     fn trouble(&self) -> Option<String> {
         None
     }
-
-    fn batch_system(&self) -> Option<&dyn BatchSystem> {
-        Some(self)
-    }
 }
 
-impl BatchSystem for Fake {
+impl Dispatcher for Fake {
+    fn lead(self: Arc<Self>, leader: Arc<dyn DispatcherHandle>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let store = Store::connect(leader, self.name()).await;
+            self.store.send_replace(store.ok());
+        })
+    }
+
     fn kind(&self) -> &str {
         "Slurm"
     }
 
     fn inventory(&self) -> Option<Arc<Inventory>> {
-        self.inventory.locked().clone()
+        self.inventory.lock().unwrap().clone()
     }
 
     fn check(&self, job: &Job, _: &str, _: &Submitter) -> Findings {
         let forbidden = job.hpc_options().into_iter().filter(|it| *it == "--wrap");
-        Findings {
-            errors: forbidden.map(|it| format!("{it} is forbidden")).collect(),
+        crate::admission::check(job, || Findings {
+            errors: forbidden
+                .map(|option| format!("{option} is forbidden"))
+                .collect(),
             warnings: Vec::new(),
-        }
+        })
     }
 
     fn cannot_exclude(&self) -> Option<String> {
@@ -104,7 +96,7 @@ impl BatchSystem for Fake {
         start: Start,
         most: usize,
     ) -> BoxFuture<'a, io::Result<Chunk>> {
-        let text = self.files.locked().get(&file.path).cloned();
+        let text = self.files.lock().unwrap().get(&file.path).cloned();
         let chunk = text.ok_or(io::ErrorKind::NotFound.into()).map(|text| {
             let offset = match start {
                 Start::After(offset) => offset.min(text.len() as u64),
@@ -119,7 +111,7 @@ impl BatchSystem for Fake {
     }
 
     fn list<'a>(&'a self, directory: &'a TaskPath) -> BoxFuture<'a, io::Result<Vec<FileInfo>>> {
-        let files = self.files.locked();
+        let files = self.files.lock().unwrap();
         let entries = files.iter().filter_map(|(path, text)| {
             let (_, name) = path.rsplit_once('/').filter(|it| it.0 == directory.path)?;
             Some(FileInfo {
@@ -183,7 +175,7 @@ fn inventory() -> Inventory {
 struct Site {
     server: Server,
     fake: Arc<Fake>,
-    dispatcher: Dispatcher,
+    store: Store,
 }
 
 impl Site {
@@ -191,17 +183,17 @@ impl Site {
         Self::with_config(config(directory)).await
     }
 
-    async fn with_config(mut config: crate::Config) -> Self {
+    async fn with_config(mut config: muster_server::Config) -> Self {
         let fake = Arc::new(Fake::default());
-        config.outside.push(fake.clone());
-        let server = Server::start(config).await.unwrap();
-        let mut given = fake.dispatcher.subscribe();
+        config.backends.dispatchers.push(fake.clone());
+        let server = Server::start(config).await;
+        let mut given = fake.store.subscribe();
         let given = timeout(PATIENCE, given.wait_for(Option::is_some)).await;
-        let dispatcher = given.unwrap().unwrap().clone().unwrap();
+        let store = given.unwrap().unwrap().clone().unwrap();
         Self {
             server,
             fake,
-            dispatcher,
+            store,
         }
     }
 
@@ -212,22 +204,22 @@ impl Site {
     }
 
     async fn sample(&self, inventory: Inventory) {
-        self.dispatcher.announce(&inventory).await.unwrap();
-        *self.fake.inventory.locked() = Some(Arc::new(inventory));
+        self.store.announce(&inventory).await.unwrap();
+        *self.fake.inventory.lock().unwrap() = Some(Arc::new(inventory));
     }
 
-    /// Relies on the dispatcher's bell.
+    /// Relies on `Store::changed`.
     async fn admitted(&self, count: usize) -> Vec<Unit> {
-        while self.dispatcher.admitted().len() != count {
-            timeout(PATIENCE, self.dispatcher.changed()).await.unwrap();
+        while self.store.admitted().len() != count {
+            timeout(PATIENCE, self.store.changed()).await.unwrap();
         }
-        self.dispatcher.admitted()
+        self.store.admitted()
     }
 
     /// Takes the one admitted unit as far as the batch system's queue.
     async fn submit(&self) -> Dispatch {
         let record = self.admitted(1).await[0].record("ann".into(), "/jobs/x".into());
-        self.dispatcher.open(record.clone()).await.unwrap();
+        self.store.open(record.clone()).await.unwrap();
         let queued = Dispatch {
             job_id: Some("12".into()),
             status: "queued as job 12: Resources".into(),
@@ -270,14 +262,14 @@ impl Site {
             reports: reports.collect(),
             closed: Vec::new(),
         };
-        self.dispatcher.commit(changes).await.unwrap();
+        self.store.commit(changes).await.unwrap();
         record
     }
 
     async fn until_due(&self, record: &Dispatch, due: Due) {
         until(async || {
-            let stored = self.dispatcher.state().dispatches().of(record.id).cloned();
-            self.dispatcher.due(&stored.unwrap()) == due
+            let stored = self.store.state().dispatches().of(record.id).cloned();
+            self.store.due(&stored.unwrap()) == due
         })
         .await;
     }

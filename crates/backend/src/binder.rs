@@ -1,0 +1,46 @@
+//! A system that stores its own work, and for which muster picks the nodes.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use muster_model::guest::{Change, Decision};
+use muster_model::queue::QueueConfig;
+use tokio::sync::mpsc;
+
+use crate::leader::{CommitError, LeaderHandle};
+use crate::system::Backend;
+
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What the planner decides about one pool. It closes when the planner stops. It needs no bound, as
+/// it holds at most a few decisions about each of the pool's objects.
+pub type Decisions = mpsc::UnboundedReceiver<Vec<Decision>>;
+
+/// A binder is one pool, which has its name. It tells the planner of the other system's nodes and
+/// work, and carries out the planner's decisions there.
+pub trait Binder: Backend {
+    /// Runs for one leadership term, and is dropped when that ends.
+    fn lead(
+        self: Arc<Self>,
+        leader: Arc<dyn BinderHandle>,
+        decisions: Decisions,
+    ) -> BoxFuture<'static, ()>;
+
+    /// Whether the other system keeps the queue file. At most one binder's may.
+    fn keeps_queue_file(&self) -> bool;
+
+    /// Replaces that file with one that is valid, and is about to be committed.
+    fn store_queue_file(&self, text: String) -> BoxFuture<'_, Result<(), BoxError>>;
+}
+
+pub trait BinderHandle: LeaderHandle {
+    /// Never blocks. The planner takes the changes in order, and places nothing between them.
+    fn tell_planner(&self, changes: Vec<Change>);
+
+    /// Whether a majority of the servers still takes this one for the leader of the handle's term.
+    /// Decisions do not go through the log, so a binder asks this before it carries them out.
+    fn confirm_leadership(&self) -> BoxFuture<'_, bool>;
+
+    /// Commits a tree of queues that was read from the other system's queue file.
+    fn set_queues(&self, queues: QueueConfig) -> BoxFuture<'_, Result<(), CommitError>>;
+}

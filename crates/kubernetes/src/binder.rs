@@ -1,0 +1,99 @@
+//! One cluster, as the server sees it.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use muster_backend::{Backend, Binder, BinderHandle, BoxError, Decisions};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use crate::batching::Batching;
+use crate::config_maps::QueueFile;
+use crate::leader_loop::LeaderLoop;
+use crate::recovery::Recoveries;
+use crate::settings::Settings;
+
+/// A Kubernetes cluster, whose pods muster schedules.
+#[derive(Debug)]
+pub struct Kubernetes {
+    name: String,
+    settings: Arc<Settings>,
+    recoveries: Recoveries,
+    /// `None` if the settings say that the queues are not in this cluster's ConfigMaps.
+    queue_file: Option<Arc<QueueFile>>,
+}
+
+impl Kubernetes {
+    pub fn new(name: String, settings: Settings) -> Self {
+        let settings = Arc::new(settings);
+        let queue_file = (settings.queues_from_configmap != Some(false))
+            .then(|| Arc::new(QueueFile::new(name.clone(), settings.clone())));
+        Self {
+            name,
+            settings,
+            recoveries: Recoveries::default(),
+            queue_file,
+        }
+    }
+}
+
+impl Backend for Kubernetes {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn trouble(&self) -> Option<String> {
+        self.recoveries.overrun(self.settings.recovery_timeout)
+    }
+}
+
+impl Binder for Kubernetes {
+    /// On a thread of its own: a reply then reaches whoever waits for it without waking another
+    /// thread, and a slow credential plugin holds up nothing else.
+    fn lead(
+        self: Arc<Self>,
+        leader: Arc<dyn BinderHandle>,
+        decisions: Decisions,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let (term_over, (done, ended)) = (CancellationToken::new(), oneshot::channel());
+            let _end_on_drop = term_over.clone().drop_guard();
+            let batching = Batching::default();
+            let leader_loop = LeaderLoop {
+                pool: self.name.clone(),
+                settings: self.settings.clone(),
+                queue_file: self.queue_file.clone(),
+                recovery: self.recoveries.begin(),
+                batching: batching.clone(),
+                leader,
+                decisions,
+            };
+            let work = move || {
+                let runtime = tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .on_thread_park(move || batching.let_answers_gather())
+                    .build();
+                let runtime = runtime.expect("the system should have room for a runtime");
+                runtime.block_on(term_over.run_until_cancelled(leader_loop.run()));
+                runtime.shutdown_background();
+                done.send(()).ok();
+            };
+            let thread = std::thread::Builder::new().name("kubernetes".into());
+            (thread.spawn(work)).expect("the system should have room for a thread");
+            ended.await.expect("the Kubernetes thread has failed");
+        })
+    }
+
+    fn keeps_queue_file(&self) -> bool {
+        self.queue_file.is_some()
+    }
+
+    fn store_queue_file(&self, text: String) -> BoxFuture<'_, Result<(), BoxError>> {
+        Box::pin(async move {
+            if let Some(file) = &self.queue_file {
+                file.store(text).await?;
+            }
+            Ok(())
+        })
+    }
+}
