@@ -1,4 +1,4 @@
-//! The API server's clock, which wrote the times in its objects. This machine's may differ, or jump.
+//! This machine's clocks, and the API server's, which wrote the times in its objects and may differ.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
@@ -11,7 +11,17 @@ use muster_model::time::Timestamp;
 /// The `Date` header has whole seconds, so clocks that differ by less count as agreeing.
 const TOLERANCE: Duration = Duration::from_secs(2);
 
-/// The time in the API server's last answer, and when that came.
+pub(crate) trait Clock: Send + Sync {
+    /// For timers. It never jumps.
+    fn now(&self) -> Instant;
+
+    fn wall(&self) -> SystemTime;
+
+    /// What the wall clock, as it is set now, shows at a time of the API server's.
+    fn to_local(&self, time: Timestamp) -> Timestamp;
+}
+
+/// The real clocks. It keeps the time in the API server's last answer, and when that came.
 #[derive(Clone, Default)]
 pub(crate) struct ApiClock(Arc<Mutex<Option<(Timestamp, Instant)>>>);
 
@@ -24,9 +34,18 @@ impl ApiClock {
             *reading = Some((instant(time), Instant::now()));
         }
     }
+}
 
-    /// What this machine's clock, as it is set now, shows at a time of the API server's.
-    pub(crate) fn to_local(&self, time: Timestamp) -> Timestamp {
+impl Clock for ApiClock {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn wall(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn to_local(&self, time: Timestamp) -> Timestamp {
         let Some((told, at)) = *self.0.lock().unwrap_or_else(PoisonError::into_inner) else {
             return time;
         };

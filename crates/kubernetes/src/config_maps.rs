@@ -16,9 +16,9 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use crate::api::{Api, ApiError};
-use crate::events::{Event, Level};
+use crate::events::Level;
 use crate::facts::ObjectId;
-use crate::feed::Message;
+use crate::feed::{Apply, Message};
 use crate::objects::ConfigMap;
 use crate::settings::Settings;
 use crate::watch::{News, Source, Update, follow};
@@ -211,8 +211,7 @@ impl QueueFile {
             if applies && last != file {
                 last.clone_from(&file);
                 if let Some((map, file)) = source.zip(file) {
-                    let event = adopt(leader, map, file).await;
-                    message.apply = Box::new(|cluster| cluster.events.push(event));
+                    message.apply = adopt(leader, map, file).await;
                 }
             }
             out.send(message).await.ok();
@@ -270,8 +269,8 @@ async fn read(api: &Api) -> Result<Maps, ApiError> {
     Ok(maps)
 }
 
-/// Returns an event that says how it went.
-async fn adopt(leader: &dyn BinderHandle, map: &ConfigMap, file: Contents) -> Event {
+/// Returns what queues an event that says how it went.
+async fn adopt(leader: &dyn BinderHandle, map: &ConfigMap, file: Contents) -> Apply {
     let meta = &map.metadata;
     let origin = format!("ConfigMap {}/{}", meta.namespace, meta.name);
     let adopted = commit(leader, &origin, file).await;
@@ -296,7 +295,11 @@ async fn adopt(leader: &dyn BinderHandle, map: &ConfigMap, file: Contents) -> Ev
         name: meta.name.as_str().into(),
         uid: meta.uid.as_str().into(),
     });
-    Event::new(("ConfigMap", object), level, reason, message)
+    Box::new(move |cluster| {
+        cluster
+            .events()
+            .push(("ConfigMap", object), level, reason, message)
+    })
 }
 
 /// Commits the file's queues unless they are the present ones, and returns any warnings about them.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::json;
 
 use crate::api::{Api, ApiError};
+use crate::clock::Clock;
 use crate::facts::ObjectId;
 
 /// Beyond this many unwritten events, new ones are dropped.
@@ -38,25 +39,6 @@ pub(crate) struct Event {
 }
 
 impl Event {
-    pub(crate) fn new(
-        (kind, object): (&'static str, Arc<ObjectId>),
-        level: Level,
-        reason: &'static str,
-        mut message: String,
-    ) -> Self {
-        message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-        Self {
-            kind,
-            object,
-            level,
-            reason,
-            message,
-            time: SystemTime::now(),
-            queued: Instant::now(),
-            suffix: rand::random(),
-        }
-    }
-
     /// `source` is the scheduler's name.
     pub(crate) async fn write(&self, api: &Api, source: &str) -> Result<(), ApiError> {
         let ObjectId {
@@ -96,17 +78,41 @@ impl Event {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Backlog {
+    clock: Arc<dyn Clock>,
     events: VecDeque<Event>,
     is_dropping: bool,
 }
 
 impl Backlog {
-    pub(crate) fn push(&mut self, event: Event) {
+    pub(crate) fn new(clock: Arc<dyn Clock>) -> Self {
+        Self {
+            clock,
+            events: VecDeque::new(),
+            is_dropping: false,
+        }
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        (kind, object): (&'static str, Arc<ObjectId>),
+        level: Level,
+        reason: &'static str,
+        mut message: String,
+    ) {
         let is_full = self.events.len() >= MAX_BACKLOG;
         if !is_full {
-            self.events.push_back(event);
+            message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
+            self.events.push_back(Event {
+                kind,
+                object,
+                level,
+                reason,
+                message,
+                time: self.clock.wall(),
+                queued: self.clock.now(),
+                suffix: rand::random(),
+            });
         } else if !self.is_dropping {
             tracing::warn!("{MAX_BACKLOG} Kubernetes events are unwritten; dropping new ones");
             self.is_dropping = true;
@@ -114,21 +120,11 @@ impl Backlog {
     }
 
     pub(crate) fn normal(&mut self, pod: &Arc<ObjectId>, reason: &'static str, message: String) {
-        self.push(Event::new(
-            ("Pod", pod.clone()),
-            Level::Normal,
-            reason,
-            message,
-        ));
+        self.push(("Pod", pod.clone()), Level::Normal, reason, message);
     }
 
     pub(crate) fn warn(&mut self, pod: &Arc<ObjectId>, reason: &'static str, message: String) {
-        self.push(Event::new(
-            ("Pod", pod.clone()),
-            Level::Warning,
-            reason,
-            message,
-        ));
+        self.push(("Pod", pod.clone()), Level::Warning, reason, message);
     }
 
     pub(crate) fn pop(&mut self) -> Option<Event> {
@@ -138,7 +134,7 @@ impl Backlog {
 
     /// Whether the oldest has waited long enough, or the backlog is filling up.
     pub(crate) fn is_overdue(&self) -> bool {
-        let is_old = |event: &Event| event.queued.elapsed() > MAX_DELAY;
+        let is_old = |event: &Event| self.clock.now() - event.queued > MAX_DELAY;
         self.events.len() > MAX_BACKLOG / 2 || self.events.front().is_some_and(is_old)
     }
 }

@@ -65,7 +65,7 @@ impl ConditionHash {
 }
 
 /// A pod at one of its versions.
-pub(crate) struct Sighting {
+pub(crate) struct ObservedPod {
     pub(crate) facts: Facts,
     pub(crate) version: Box<str>,
     pub(crate) condition: Option<ConditionHash>,
@@ -88,7 +88,7 @@ impl PodReader {
         }
     }
 
-    pub(crate) fn read(&mut self, pod: Pod) -> Sighting {
+    pub(crate) fn read(&mut self, pod: Pod) -> ObservedPod {
         let (meta, spec) = (&pod.metadata, &pod.spec);
         if *self.last_namespace != meta.namespace {
             self.last_namespace = meta.namespace.as_str().into();
@@ -106,7 +106,7 @@ impl PodReader {
         });
         let mut gates = spec.scheduling_gates.iter().map(|it| it.name.as_str());
         let own_gate = self.settings.gate.as_str();
-        Sighting {
+        ObservedPod {
             version: meta.resource_version.as_str().into(),
             condition: scheduled.map(|it| ConditionHash::of(&it.reason, &it.message)),
             facts: Facts {

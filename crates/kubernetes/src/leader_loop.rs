@@ -154,7 +154,7 @@ impl LeaderLoop {
         }
         feeds.recovery.set(feeds.awaited());
 
-        let mut cluster = Cluster::new(self.settings.clone(), api.clock.clone());
+        let mut cluster = Cluster::new(self.settings.clone(), Arc::new(api.clock.clone()));
         let mut writer = Writer::new(api, self.leader.clone(), self.settings);
         let (mut has_listed, mut was_current, mut batch) = (false, true, Vec::new());
         let mut alarm = std::pin::pin!(sleep_until(Instant::now().into()));
@@ -162,7 +162,7 @@ impl LeaderLoop {
             let is_current = feeds.behind.is_empty();
             has_listed |= is_current;
             if is_current {
-                cluster.wake(Instant::now());
+                cluster.fire_timers();
             }
             if has_listed {
                 let mut changes = cluster.settle();
@@ -198,10 +198,10 @@ impl LeaderLoop {
                     }
                 }
                 decided = self.decisions.recv() => match decided {
-                    Some(all) => all.into_iter().for_each(|decision| cluster.obey(decision)),
+                    Some(all) => all.into_iter().for_each(|decision| cluster.take_decision(decision)),
                     None => return,
                 },
-                landing = writer.next() => writer.land(landing, &mut cluster),
+                completion = writer.next() => writer.complete(completion, &mut cluster),
                 () = &mut alarm, if due.is_some() => {}
                 Some(Err(failure)) = feeds.tasks.join_next() => {
                     std::panic::resume_unwind(failure.into_panic());

@@ -148,7 +148,7 @@ impl TaskState {
     }
 
     /// Whether muster is ending it.
-    pub(crate) fn is_doomed(self) -> bool {
+    pub(crate) fn is_ending(self) -> bool {
         matches!(self, Self::Rejected | Self::Killing)
     }
 }

@@ -1,7 +1,9 @@
 //! Keeping up with one kind of object: list, watch from that version, and list again if need be.
 
+use std::hash::Hash;
 use std::time::Duration;
 
+use foldhash::{HashMap, HashSet};
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -26,6 +28,36 @@ pub(crate) enum Update<T> {
     Listed(Vec<T>),
     Changed(T),
     Deleted(T),
+}
+
+impl<K: Clone + Eq + Hash, V: PartialEq> Update<(K, V)> {
+    /// Returns the keys that changed. A listing removes only keys that are `in_scope` for it.
+    pub(crate) fn apply_to(
+        self,
+        map: &mut HashMap<K, V>,
+        in_scope: impl Fn(&K) -> bool,
+    ) -> HashSet<K> {
+        let (gone, present) = match self {
+            Self::Changed(entry) => (Vec::new(), vec![entry]),
+            Self::Deleted((key, _)) => (vec![key], Vec::new()),
+            Self::Listed(all) => {
+                let listed: HashSet<_> = all.iter().map(|(key, _)| key).collect();
+                let gone = map
+                    .keys()
+                    .filter(|key| in_scope(key) && !listed.contains(key));
+                (gone.cloned().collect(), all)
+            }
+        };
+        let mut changed: HashSet<_> =
+            (gone.into_iter().filter(|key| map.remove(key).is_some())).collect();
+        for (key, value) in present {
+            if map.get(&key) != Some(&value) {
+                changed.insert(key.clone());
+                map.insert(key, value);
+            }
+        }
+        changed
+    }
 }
 
 /// What a watch has to say.

@@ -10,14 +10,14 @@ use muster_backend::BinderHandle;
 use tokio::time::sleep;
 
 use crate::api::Api;
-use crate::cluster::{Cluster, Errand, Order};
+use crate::cluster::{Cluster, QueuedWrite, WriteRequest};
 use crate::events::Event;
 use crate::facts::ObjectId;
 use crate::settings::Settings;
 use crate::writes::Outcome;
 
 /// How many may be in flight, beside bindings and without any. An autoscaler waits for conditions.
-const REPORTS: (usize, usize) = (1, 8);
+const CONDITIONS: (usize, usize) = (1, 8);
 const EVENTS: (usize, usize) = (0, 16);
 /// How long a confirmation of leadership is good for.
 const PERMIT_LIFETIME: Duration = Duration::from_secs(2);
@@ -26,25 +26,25 @@ const MAX_EVENT_ATTEMPTS: u32 = 300;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
-    Errand,
-    Report,
+    Action,
+    Condition,
     Event,
     /// Mostly waits, so it has no limit.
     Volumes,
     Confirmation,
 }
 
-pub(crate) struct Landing(Lane, Cargo);
+pub(crate) struct Completion(Lane, Reply);
 
-enum Cargo {
+enum Reply {
     Nothing,
-    Outcome(Errand, Arc<ObjectId>, Outcome),
+    Outcome(QueuedWrite, Arc<ObjectId>, Outcome),
     Permit(Permit),
 }
 
-/// The first errands in line were decided before this server last proved that it leads.
+/// The first actions in line were decided before this server last proved that it leads.
 struct Permit {
-    errands: usize,
+    actions: usize,
     until: Instant,
 }
 
@@ -52,7 +52,7 @@ pub(crate) struct Writer {
     api: Api,
     leader: Arc<dyn BinderHandle>,
     settings: Arc<Settings>,
-    flights: FuturesUnordered<LocalBoxFuture<'static, Landing>>,
+    pending: FuturesUnordered<LocalBoxFuture<'static, Completion>>,
     /// By lane.
     in_flight: [usize; 5],
     permit: Permit,
@@ -64,10 +64,10 @@ impl Writer {
             api,
             leader,
             settings,
-            flights: FuturesUnordered::new(),
+            pending: FuturesUnordered::new(),
             in_flight: [0; 5],
             permit: Permit {
-                errands: 0,
+                actions: 0,
                 until: Instant::now(),
             },
         }
@@ -75,64 +75,66 @@ impl Writer {
 
     /// Starts as many writes as there is room for.
     pub(crate) fn dispatch(&mut self, cluster: &mut Cluster) {
-        while cluster.errands_waiting() > 0
-            && self.count(Lane::Errand) < self.settings.bind_concurrency
+        while cluster.actions_waiting() > 0
+            && self.count(Lane::Action) < self.settings.bind_concurrency
         {
-            if self.permit.errands == 0 || self.permit.until < Instant::now() {
-                self.confirm(cluster.errands_waiting());
+            if self.permit.actions == 0 || self.permit.until < Instant::now() {
+                self.confirm(cluster.actions_waiting());
                 break;
             }
-            self.permit.errands -= 1;
-            match cluster.take_errand() {
-                Some(order) if order.wanted.is_some() => self.start(Lane::Volumes, order),
-                Some(order) => self.start(Lane::Errand, order),
+            self.permit.actions -= 1;
+            match cluster.take_action() {
+                Some(request) if request.cancellation.is_some() => {
+                    self.start(Lane::Volumes, request)
+                }
+                Some(request) => self.start(Lane::Action, request),
                 None => {}
             }
         }
-        let is_busy = cluster.errands_waiting() + self.count(Lane::Errand) > 0;
-        while self.count(Lane::Report) < if is_busy { REPORTS.0 } else { REPORTS.1 }
-            && let Some(order) = cluster.take_report()
+        let is_busy = cluster.actions_waiting() + self.count(Lane::Action) > 0;
+        while self.count(Lane::Condition) < if is_busy { CONDITIONS.0 } else { CONDITIONS.1 }
+            && let Some(request) = cluster.take_condition()
         {
-            self.start(Lane::Report, order);
+            self.start(Lane::Condition, request);
         }
-        let gives_way = is_busy && !cluster.events.is_overdue();
+        let gives_way = is_busy && !cluster.events().is_overdue();
         while self.count(Lane::Event) < if gives_way { EVENTS.0 } else { EVENTS.1 }
-            && let Some(event) = cluster.events.pop()
+            && let Some(event) = cluster.events().pop()
         {
             self.announce(event);
         }
     }
 
-    pub(crate) async fn next(&mut self) -> Landing {
-        match self.flights.next().await {
-            Some(landing) => landing,
+    pub(crate) async fn next(&mut self) -> Completion {
+        match self.pending.next().await {
+            Some(completion) => completion,
             None => std::future::pending().await,
         }
     }
 
-    pub(crate) fn land(&mut self, Landing(lane, cargo): Landing, cluster: &mut Cluster) {
+    pub(crate) fn complete(&mut self, Completion(lane, reply): Completion, cluster: &mut Cluster) {
         self.in_flight[lane as usize] -= 1;
-        match cargo {
-            Cargo::Nothing => {}
-            Cargo::Outcome(errand, pod, outcome) => cluster.conclude(errand, &pod, outcome),
-            Cargo::Permit(permit) => self.permit = permit,
+        match reply {
+            Reply::Nothing => {}
+            Reply::Outcome(queued, pod, outcome) => cluster.take_outcome(queued, &pod, outcome),
+            Reply::Permit(permit) => self.permit = permit,
         }
     }
 
     pub(crate) fn requests_in_flight(&self) -> usize {
-        self.count(Lane::Errand) + self.count(Lane::Report) + self.count(Lane::Event)
+        self.count(Lane::Action) + self.count(Lane::Condition) + self.count(Lane::Event)
     }
 
     fn count(&self, lane: Lane) -> usize {
         self.in_flight[lane as usize]
     }
 
-    fn launch(&mut self, lane: Lane, flight: impl Future<Output = Cargo> + 'static) {
+    fn launch(&mut self, lane: Lane, work: impl Future<Output = Reply> + 'static) {
         self.in_flight[lane as usize] += 1;
-        (self.flights).push(flight.map(move |cargo| Landing(lane, cargo)).boxed_local());
+        (self.pending).push(work.map(move |reply| Completion(lane, reply)).boxed_local());
     }
 
-    fn confirm(&mut self, errands: usize) {
+    fn confirm(&mut self, actions: usize) {
         if self.count(Lane::Confirmation) > 0 {
             return;
         }
@@ -141,28 +143,28 @@ impl Writer {
             // From the asking, since this process may be frozen before it reads the answer.
             let until = Instant::now() + PERMIT_LIFETIME;
             if leader.confirm_leadership().await {
-                return Cargo::Permit(Permit { errands, until });
+                return Reply::Permit(Permit { actions, until });
             }
             sleep(PERMIT_LIFETIME).await;
-            Cargo::Nothing
+            Reply::Nothing
         });
     }
 
-    fn start(&mut self, lane: Lane, order: Order) {
+    fn start(&mut self, lane: Lane, request: WriteRequest) {
         let (api, leader) = (self.api.clone(), self.leader.clone());
         self.launch(lane, async move {
-            let (name, began) = (order.write.name(), Instant::now());
-            let writing = order.write.carry_out(&api, &order.pod);
-            let outcome = match &order.wanted {
+            let (name, began) = (request.write.name(), Instant::now());
+            let writing = request.write.carry_out(&api, &request.pod);
+            let outcome = match &request.cancellation {
                 None => Some(writing.await),
-                Some(wanted) => Box::pin(wanted.run_until_cancelled(writing)).await,
+                Some(cancellation) => Box::pin(cancellation.run_until_cancelled(writing)).await,
             };
             let Some(outcome) = outcome else {
-                return Cargo::Nothing;
+                return Reply::Nothing;
             };
             let has_failed = matches!(outcome, Outcome::Failed(_) | Outcome::Unsure(_));
             leader.record_call(name, !has_failed, began.elapsed());
-            Cargo::Outcome(order.errand, order.pod, outcome)
+            Reply::Outcome(request.queued, request.pod, outcome)
         });
     }
 
@@ -184,7 +186,7 @@ impl Writer {
                     }
                 }
             }
-            Cargo::Nothing
+            Reply::Nothing
         });
     }
 }

@@ -15,12 +15,12 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 
 /// A reason, as one word, and a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Verdict {
+pub(crate) struct Explanation {
     pub(crate) reason: &'static str,
     pub(crate) message: Arc<str>,
 }
 
-impl Verdict {
+impl Explanation {
     pub(crate) fn new(reason: &'static str, message: Arc<str>) -> Self {
         let message = match message.floor_char_boundary(MAX_MESSAGE_BYTES) {
             end if end < message.len() => message[..end].into(),
@@ -51,19 +51,19 @@ pub(crate) enum Write {
         gate: String,
         is_admission: bool,
     },
-    /// With a verdict, it is an eviction.
-    Delete(Option<Verdict>),
+    /// With an explanation, it is an eviction.
+    Delete(Option<Explanation>),
     /// In the namespace of the pod, which is to own it.
     Create(Value),
     Fail {
-        verdict: Verdict,
+        explanation: Explanation,
         version: Box<str>,
     },
     Unscheduled {
-        verdict: Verdict,
+        explanation: Explanation,
         version: Box<str>,
     },
-    AbandonGang(Verdict),
+    AbandonGang(Explanation),
 }
 
 #[derive(Debug)]
@@ -126,17 +126,24 @@ impl Write {
                 }
                 api.patch(&path(pod), &patch).await
             }
-            Self::Fail { verdict, version } => {
-                let Verdict { reason, message } = verdict;
+            Self::Fail {
+                explanation,
+                version,
+            } => {
+                let Explanation { reason, message } = explanation;
                 let status = json!({"phase": "Failed", "reason": reason, "message": message});
                 set_status(api, pod, Some(&version), status).await
             }
-            Self::Unscheduled { verdict, version } => {
-                let status = json!({"conditions": [verdict.condition("PodScheduled", "False")]});
+            Self::Unscheduled {
+                explanation,
+                version,
+            } => {
+                let status =
+                    json!({"conditions": [explanation.condition("PodScheduled", "False")]});
                 set_status(api, pod, Some(&version), status).await
             }
-            Self::AbandonGang(verdict) => {
-                let status = json!({"conditions": [verdict.condition(GANG_ABANDONED, "True")]});
+            Self::AbandonGang(explanation) => {
+                let status = json!({"conditions": [explanation.condition(GANG_ABANDONED, "True")]});
                 set_status(api, pod, None, status).await
             }
         };
@@ -184,10 +191,10 @@ async fn inquire(api: &Api, pod: &ObjectId, trouble: String) -> Outcome {
     }
 }
 
-async fn delete(api: &Api, pod: &ObjectId, eviction: Option<Verdict>) -> Result<(), ApiError> {
-    if let Some(verdict) = eviction {
+async fn delete(api: &Api, pod: &ObjectId, eviction: Option<Explanation>) -> Result<(), ApiError> {
+    if let Some(explanation) = eviction {
         // A Job's failure policy tells an eviction from a crash by this.
-        let status = json!({"conditions": [verdict.condition("DisruptionTarget", "True")]});
+        let status = json!({"conditions": [explanation.condition("DisruptionTarget", "True")]});
         match set_status(api, pod, None, status).await {
             Err(error) if error.is_passing() => return Err(error),
             _ => {}

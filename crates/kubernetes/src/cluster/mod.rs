@@ -1,197 +1,276 @@
-//! muster's picture of one cluster, and what follows from it. It does no I/O.
+//! muster's picture of one cluster, and what follows from it. It does no I/O, and reads only the
+//! clock that it is given.
 //!
-//! News from the watches, the planner's decisions and the outcomes of writes change the picture and
-//! mark what they touch. [`Cluster::settle`] then works out, from the picture alone, what the
-//! planner has to hear and what has to be written. So recovery is no more than a first listing.
+//! News from the watches, the planner's decisions and the outcomes of writes change the [`Cache`] and
+//! mark what they touch on the [`Agenda`]. [`Cluster::settle`] then works out, from the cache alone,
+//! what the planner has to hear and what has to be written. So recovery is no more than a first listing.
+//!
+//! Each controller borrows the cache for one step, and calls only those that are listed before it:
+//!
+//! | Controller | Decides |
+//! |---|---|
+//! | `TaskReporter` | whether a task asks for room, and what the planner is told of it |
+//! | `Placer` | how a placement becomes a binding, or is undone |
+//! | `PodTracker` | which pods are tasks |
+//! | `GangController` | when placeholders are created and deleted |
+//! | `AppController` | which application a task is in, and when that ends |
+//! | `WriteController` | what a queued write comes to, and what follows from its outcome |
 
-mod apps;
-mod commit;
-mod errands;
-mod gangs;
+mod agenda;
+mod app;
+mod app_controller;
+mod budgets;
+mod cache;
+mod effects;
+mod gang_controller;
 mod nodes;
-mod pods;
+mod placer;
+mod pod_tracker;
 mod policies;
-mod tasks;
+mod shapes;
+mod task;
+mod task_reporter;
+#[cfg(test)]
+mod tests;
+mod write_controller;
+mod write_queue;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use foldhash::HashMap;
-use muster_model::guest::{AppId, Change, Decision, TaskId};
+use muster_model::guest::{Change, Decision};
 
-use self::apps::App;
-pub(crate) use self::errands::{Errand, Order};
-use self::nodes::Node;
-use self::pods::Finished;
-use self::policies::Policies;
-pub(crate) use self::policies::{budget, namespace, pod_group, priority_class};
-use self::tasks::{Shapes, Task};
-use crate::clock::ApiClock;
+use self::agenda::{Agenda, Sweep, Timer};
+use self::app_controller::AppController;
+use self::budgets::Budget;
+pub(crate) use self::budgets::budget;
+use self::cache::Cache;
+use self::effects::Effects;
+use self::placer::Placer;
+use self::pod_tracker::PodTracker;
+use self::policies::Namespace;
+pub(crate) use self::policies::{namespace, pod_group, priority_class};
+use self::task_reporter::TaskReporter;
+use self::write_controller::WriteController;
+pub(crate) use self::write_controller::WriteRequest;
+pub(crate) use self::write_queue::QueuedWrite;
+use crate::clock::Clock;
 use crate::events::Backlog;
+use crate::facts::{ObjectId, ObservedPod};
+use crate::metadata::{Flavour, GroupKey};
+use crate::objects::{self, PodGroupSpec};
 use crate::settings::Settings;
-use crate::volumes::Volumes;
+use crate::volumes::{CsiNode, Volumes};
+use crate::watch::Update;
+use crate::writes::Outcome;
 
-#[derive(Default)]
+/// Hands each input to the part that it concerns.
 pub(crate) struct Cluster {
-    settings: Arc<Settings>,
-    clock: ApiClock,
-    /// Whether everything has been listed once.
-    is_recovered: bool,
-    /// The last number given to anything.
-    serial: u64,
-
-    tasks: HashMap<TaskId, Task>,
-    by_uid: HashMap<Arc<str>, TaskId>,
-    /// The tasks that cannot join an application until their PodGroup says which queue that is in.
-    strays: BTreeSet<TaskId>,
-    /// By application and uid: the members of gangs that have ended and are still to be seen.
-    finished: HashMap<String, HashMap<Arc<str>, Finished>>,
-    apps: HashMap<AppId, App>,
-    by_name: HashMap<String, AppId>,
-    nodes: HashMap<Arc<str>, Node>,
-    policies: Policies,
-    volumes: Volumes,
-    /// The tasks whose volumes are being bound. Dropping the guard gives that up.
-    binding_volumes: HashMap<TaskId, tokio_util::sync::DropGuard>,
-    shapes: Shapes,
-
-    dirty: Dirty,
-    timers: BTreeMap<(Instant, u64), Timer>,
-
-    changes: Vec<Change>,
-    /// Bindings, deletions and the like.
-    errands: VecDeque<Errand>,
-    /// Conditions of waiting pods.
-    reports: VecDeque<Errand>,
-    pub(crate) events: Backlog,
-}
-
-/// What has to be looked at again. Tasks' numbers rise with their age.
-#[derive(Default)]
-struct Dirty {
-    nodes: BTreeSet<Arc<str>>,
-    apps: BTreeSet<AppId>,
-    tasks: BTreeSet<TaskId>,
-    /// Bound where the planner put them. That is little news, so it is told in batches.
-    confirmed: Vec<TaskId>,
-    budgets: Sweep,
-    storage: Sweep,
-}
-
-/// A pass over all tasks, which rests long enough to take a small share of the time.
-#[derive(Default)]
-struct Sweep {
-    is_due: bool,
-    rests_until: Option<Instant>,
-}
-
-impl Sweep {
-    const REST_PER_WORK: u32 = 20;
-
-    fn next(&self) -> Option<Instant> {
-        (self.is_due).then(|| self.rests_until.unwrap_or_else(Instant::now))
-    }
-}
-
-enum Timer {
-    Errand(Errand),
-    App(AppId),
-    /// The task's back-off after a failed binding is over.
-    Rested(TaskId),
-    Confirmed,
+    cache: Cache,
+    effects: Effects,
 }
 
 impl Cluster {
-    pub(crate) fn new(settings: Arc<Settings>, clock: ApiClock) -> Self {
+    pub(crate) fn new(settings: Arc<Settings>, clock: Arc<dyn Clock>) -> Self {
         Self {
-            settings,
-            clock,
-            ..Self::default()
+            cache: Cache::new(settings),
+            effects: Effects::new(clock),
+        }
+    }
+
+    pub(crate) fn take_pods(&mut self, update: Update<ObservedPod>) {
+        PodTracker::new(&mut self.cache, &mut self.effects).take(update);
+    }
+
+    pub(crate) fn take_nodes(&mut self, update: Update<objects::Node>) {
+        let Self { cache, effects } = self;
+        cache.nodes.take(update, cache.is_recovered, effects);
+        Placer::new(cache, effects).give_up_misplaced_volumes();
+    }
+
+    pub(crate) fn take_csi_nodes(&mut self, update: Update<CsiNode>) {
+        let changed = self.cache.volumes.take_csi_nodes(update);
+        self.effects
+            .agenda
+            .nodes
+            .extend(changed.into_iter().map(Arc::from));
+    }
+
+    /// Applies news of claims, volumes or storage classes.
+    pub(crate) fn change_volumes(&mut self, change: impl FnOnce(&mut Volumes)) {
+        change(&mut self.cache.volumes);
+        self.effects.agenda.storage.request();
+    }
+
+    pub(crate) fn take_namespaces(&mut self, update: Update<(String, Namespace)>) {
+        let Cache {
+            policies, tasks, ..
+        } = &mut self.cache;
+        policies.take_namespaces(update, tasks, &mut self.effects.agenda);
+    }
+
+    pub(crate) fn take_priority_classes(&mut self, update: Update<(String, bool)>) {
+        let Cache {
+            policies, tasks, ..
+        } = &mut self.cache;
+        policies.take_priority_classes(update, tasks, &mut self.effects.agenda);
+    }
+
+    pub(crate) fn take_pod_groups(
+        &mut self,
+        flavour: Flavour,
+        update: Update<(GroupKey, PodGroupSpec)>,
+    ) {
+        let Self { cache, effects } = self;
+        let changed = cache.policies.take_pod_groups(flavour, update);
+        AppController::new(cache, effects).note_pod_groups(&changed);
+    }
+
+    pub(crate) fn take_budgets(&mut self, update: Update<((String, String), Budget)>) {
+        self.cache.budgets.take(update, &mut self.effects.agenda);
+    }
+
+    pub(crate) fn take_decision(&mut self, decision: Decision) {
+        let Self { cache, effects } = self;
+        match decision {
+            Decision::Placed { task, node } => Placer::new(cache, effects).assume(task, Some(node)),
+            Decision::Admitted { task } => Placer::new(cache, effects).assume(task, None),
+            Decision::Accepted { app, queue } => {
+                if let Some(app) = cache.apps.get_mut(app) {
+                    app.accept(&queue, effects);
+                }
+            }
+            Decision::Rejected { app, why } => {
+                if let Some(app) = cache.apps.get_mut(app) {
+                    app.reject(&why, &mut cache.tasks, effects);
+                }
+            }
+            Decision::Kill { app } => {
+                if let Some(app) = cache.apps.get_mut(app) {
+                    app.kill(&mut cache.tasks, effects);
+                }
+            }
+            Decision::Evict { task, why } => {
+                if let Some(task) = cache.tasks.get_mut(task) {
+                    task.evict(why, effects);
+                }
+            }
+            Decision::Waits { task, cause, why } => {
+                if let Some(task) = cache.tasks.get_mut(task) {
+                    task.explain_wait(cause, why, effects);
+                }
+            }
         }
     }
 
     /// What the planner has to hear. Not to be called before everything has been listed once.
     pub(crate) fn settle(&mut self) -> Vec<Change> {
-        while let Some(name) = self.dirty.nodes.pop_first() {
-            self.tell_node(&name);
+        let Self { cache, effects } = self;
+        while let Some(name) = effects.agenda.nodes.pop_first() {
+            cache.nodes.tell_planner(&name, &cache.volumes, effects);
         }
-        self.sweep(|it| &mut it.budgets, Self::apply_budgets);
-        self.sweep(|it| &mut it.storage, Self::check_storage);
-        while !(self.dirty.tasks.is_empty() && self.dirty.apps.is_empty()) {
-            let tasks = std::mem::take(&mut self.dirty.tasks);
+        let agenda = &mut effects.agenda;
+        sweep(
+            agenda,
+            |agenda| &mut agenda.budgets,
+            |agenda| {
+                cache.budgets.protect(&mut cache.tasks, agenda);
+            },
+        );
+        sweep(
+            agenda,
+            |agenda| &mut agenda.storage,
+            |agenda| {
+                shapes::drop_outdated(&mut cache.tasks, &mut cache.volumes, agenda);
+            },
+        );
+        while effects.agenda.has_tasks_or_apps() {
+            let tasks = std::mem::take(&mut effects.agenda.tasks);
             for id in &tasks {
-                self.join(*id);
+                AppController::new(cache, effects).join(*id);
             }
-            while let Some(id) = self.dirty.apps.pop_first() {
-                self.tend_app(id);
+            while let Some(id) = effects.agenda.apps.pop_first() {
+                AppController::new(cache, effects).reconcile(id);
             }
             for id in tasks {
-                self.review(id);
+                TaskReporter::new(cache, effects).report(id);
             }
         }
-        self.shapes.forget_templates();
-        if !std::mem::replace(&mut self.is_recovered, true) {
-            self.changes.push(Change::Listed);
+        cache.shapes.forget_templates();
+        if !std::mem::replace(&mut cache.is_recovered, true) {
+            effects.changes.push(Change::Listed);
         }
-        std::mem::take(&mut self.changes)
+        std::mem::take(&mut effects.changes)
     }
 
     pub(crate) fn is_unsettled(&self) -> bool {
-        !(self.dirty.tasks.is_empty() && self.dirty.apps.is_empty() && self.changes.is_empty())
+        self.effects.agenda.has_tasks_or_apps() || !self.effects.changes.is_empty()
     }
 
-    fn sweep(&mut self, which: fn(&mut Dirty) -> &mut Sweep, work: fn(&mut Self)) {
-        let sweep = which(&mut self.dirty);
-        if sweep.is_due && sweep.rests_until.is_none_or(|it| it <= Instant::now()) {
-            let began = Instant::now();
-            work(self);
-            *which(&mut self.dirty) = Sweep {
-                is_due: false,
-                rests_until: Some(began + began.elapsed() * Sweep::REST_PER_WORK),
-            };
-        }
-    }
-
-    pub(crate) fn obey(&mut self, decision: Decision) {
-        match decision {
-            Decision::Accepted { app, queue } => self.accept(app, &queue),
-            Decision::Rejected { app, why } => self.reject(app, &why),
-            Decision::Kill { app } => self.kill(app),
-            Decision::Placed { task, node } => self.assume(task, Some(node)),
-            Decision::Admitted { task } => self.assume(task, None),
-            Decision::Evict { task, why } => self.evict(task, why),
-            Decision::Waits { task, cause, why } => self.explain(task, cause, why),
-        }
-    }
-
-    /// When [`Self::wake`] and [`Self::settle`] have work without any news.
+    /// When [`Self::fire_timers`] and [`Self::settle`] have work without any news.
     pub(crate) fn next_timer(&self) -> Option<Instant> {
-        let timer = self.timers.first_key_value().map(|it| it.0.0);
-        let all = [timer, self.dirty.budgets.next(), self.dirty.storage.next()];
-        all.into_iter().flatten().min()
+        self.effects.agenda.next_deadline()
     }
 
-    pub(crate) fn wake(&mut self, now: Instant) {
-        while let Some(first) = self.timers.first_entry().filter(|it| it.key().0 <= now) {
-            match first.remove() {
-                Timer::Errand(errand) => self.enqueue(errand),
-                Timer::App(id) => drop(self.dirty.apps.insert(id)),
-                Timer::Rested(id) => self.end_rest(id),
-                Timer::Confirmed => self.dirty.tasks.extend(self.dirty.confirmed.drain(..)),
+    pub(crate) fn fire_timers(&mut self) {
+        let Effects { agenda, writes, .. } = &mut self.effects;
+        let now = agenda.clock.now();
+        while let Some(timer) = agenda.pop_timer(now) {
+            match timer {
+                Timer::Write(write) => writes.push_again(write),
+                Timer::App(id) => drop(agenda.apps.insert(id)),
+                Timer::BackOff(id) => {
+                    if let Some(task) = self.cache.tasks.get_mut(id) {
+                        task.is_backing_off = false;
+                        agenda.tasks.insert(id);
+                    }
+                }
+                Timer::Confirmed => agenda.tasks.extend(agenda.confirmed.drain(..)),
             }
         }
     }
 
-    /// Returns when that will be.
-    fn after(&mut self, delay: Duration, timer: Timer) -> Instant {
-        let key = (Instant::now() + delay, self.number());
-        self.timers.insert(key, timer);
-        key.0
+    /// How many bindings, deletions and other actions are queued.
+    pub(crate) fn actions_waiting(&self) -> usize {
+        self.effects.writes.actions.len()
     }
 
-    fn number(&mut self) -> u64 {
-        self.serial += 1;
-        self.serial
+    /// Takes one action, which may turn out to need no request.
+    pub(crate) fn take_action(&mut self) -> Option<WriteRequest> {
+        let queued = self.effects.writes.actions.pop_front()?;
+        WriteController::new(&mut self.cache, &mut self.effects).prepare(queued)
+    }
+
+    /// The next change to a waiting pod's condition.
+    pub(crate) fn take_condition(&mut self) -> Option<WriteRequest> {
+        loop {
+            let queued = self.effects.writes.conditions.pop_front()?;
+            let request = WriteController::new(&mut self.cache, &mut self.effects).prepare(queued);
+            if request.is_some() {
+                return request;
+            }
+        }
+    }
+
+    pub(crate) fn take_outcome(&mut self, queued: QueuedWrite, pod: &ObjectId, outcome: Outcome) {
+        WriteController::new(&mut self.cache, &mut self.effects).conclude(queued, pod, outcome);
+    }
+
+    pub(crate) fn events(&mut self) -> &mut Backlog {
+        &mut self.effects.events
+    }
+}
+
+/// Does a sweep's `work`, if that is due.
+fn sweep(
+    agenda: &mut Agenda,
+    which: fn(&mut Agenda) -> &mut Sweep,
+    work: impl FnOnce(&mut Agenda),
+) {
+    let began = agenda.clock.now();
+    if which(agenda).next(began).is_some_and(|due| due <= began) {
+        work(agenda);
+        let ended = agenda.clock.now();
+        which(agenda).finish(began, ended);
     }
 }

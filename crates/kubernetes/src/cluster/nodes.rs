@@ -1,50 +1,84 @@
-//! Following nodes.
+//! The cluster's nodes.
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use muster_model::guest::{self, Change};
+use muster_model::rules::NodeTraits;
 
-use super::Cluster;
-use crate::events::{Event, Level};
+use super::effects::Effects;
+use crate::events::Level;
 use crate::facts::ObjectId;
 use crate::states::{Machine, NodeState, NodeStep};
+use crate::volumes::Volumes;
 use crate::watch::Update;
-use crate::{objects, rules, volumes};
+use crate::{objects, rules};
 
-pub(super) struct Node {
-    pub(super) object: objects::Node,
+#[derive(Default)]
+pub(super) struct Nodes(HashMap<Arc<str>, Node>);
+
+struct Node {
+    object: objects::Node,
     state: NodeState,
-    /// Changes with whatever puts a placement that is not yet bound in doubt.
-    pub(super) revision: u64,
+    revision: u64,
 }
 
-impl Cluster {
-    pub(crate) fn take_nodes(&mut self, update: Update<objects::Node>) {
-        match update {
-            Update::Changed(node) => self.put_node(node),
-            Update::Deleted(node) => self.remove_node(&node.metadata.name),
+impl Nodes {
+    /// It changes with whatever puts a placement that is not yet bound in doubt.
+    pub(super) fn revision(&self, name: &str) -> Option<u64> {
+        self.0.get(name).map(|node| node.revision)
+    }
+
+    pub(super) fn traits(&self, name: &str, volumes: &Volumes) -> Option<NodeTraits> {
+        Some(rules::traits(
+            &self.0.get(name)?.object,
+            volumes.attach_limits(name),
+        ))
+    }
+
+    /// The same name, in the one copy that all of a known node's pods share.
+    pub(super) fn shared_name(&self, name: &Arc<str>) -> Arc<str> {
+        self.0
+            .get_key_value(name)
+            .map_or(name, |(known, _)| known)
+            .clone()
+    }
+
+    /// Until the cluster `is_recovered`, nodes come and go without events.
+    pub(super) fn take(
+        &mut self,
+        update: Update<objects::Node>,
+        is_recovered: bool,
+        effects: &mut Effects,
+    ) {
+        let (gone, present) = match update {
+            Update::Changed(node) => (Vec::new(), vec![node]),
+            Update::Deleted(node) => (vec![node.metadata.name.into()], Vec::new()),
             Update::Listed(all) => {
-                let names: HashSet<_> = all.iter().map(|it| it.metadata.name.as_str()).collect();
-                let gone = self.nodes.keys().filter(|it| !names.contains(&***it));
-                for name in gone.cloned().collect::<Vec<_>>() {
-                    self.remove_node(&name);
-                }
-                all.into_iter().for_each(|node| self.put_node(node));
+                let names: HashSet<_> =
+                    all.iter().map(|node| node.metadata.name.as_str()).collect();
+                let gone = self.0.keys().filter(|name| !names.contains(&***name));
+                (gone.cloned().collect(), all)
+            }
+        };
+        for name in gone {
+            if let Some(node) = self.0.remove(&name).filter(|_| is_recovered) {
+                node.announce("NodeDeleted", "is no longer offered to pods", effects);
+                effects.changes.push(Change::NodeGone(name));
             }
         }
-        self.give_up_misplaced_volumes();
+        for node in present {
+            self.put(node, is_recovered, effects);
+        }
     }
 
-    pub(crate) fn take_csi_nodes(&mut self, update: Update<volumes::CsiNode>) {
-        let changed = self.volumes.take_csi_nodes(update);
-        self.dirty.nodes.extend(changed.into_iter().map(Arc::from));
-    }
-
-    fn put_node(&mut self, mut object: objects::Node) {
+    fn put(&mut self, mut object: objects::Node, is_recovered: bool, effects: &mut Effects) {
         object.metadata.annotations.clear();
-        let (name, fresh) = (Arc::from(object.metadata.name.as_str()), self.number());
-        let (state, revision) = match self.nodes.get(&name) {
+        let (name, fresh) = (
+            Arc::from(object.metadata.name.as_str()),
+            effects.agenda.next_serial(),
+        );
+        let (state, revision) = match self.0.get(&name) {
             Some(old) if old.object.metadata.uid == object.metadata.uid => {
                 if (&old.object.spec, &old.object.status) != (&object.spec, &object.status) {
                     (old.state, fresh)
@@ -54,55 +88,55 @@ impl Cluster {
                     return;
                 }
             }
-            _ if self.is_recovered => (NodeState::New, fresh),
+            _ if is_recovered => (NodeState::New, fresh),
             _ => (NodeState::Recovering, fresh),
         };
-        let node = Node {
-            object,
-            state,
-            revision,
-        };
-        self.nodes.insert(Arc::clone(&name), node);
-        self.dirty.nodes.insert(name);
+        self.0.insert(
+            Arc::clone(&name),
+            Node {
+                object,
+                state,
+                revision,
+            },
+        );
+        effects.agenda.nodes.insert(name);
     }
 
-    fn remove_node(&mut self, name: &str) {
-        if let Some((name, node)) = self.nodes.remove_entry(name)
-            && self.is_recovered
-        {
-            let event = event(&node, "NodeDeleted", "is no longer offered to pods");
-            self.events.push(event);
-            self.changes.push(Change::NodeGone(name));
-        }
-    }
-
-    pub(super) fn tell_node(&mut self, name: &Arc<str>) {
-        let Some(node) = self.nodes.get_mut(name) else {
+    pub(super) fn tell_planner(
+        &mut self,
+        name: &Arc<str>,
+        volumes: &Volumes,
+        effects: &mut Effects,
+    ) {
+        let Some(node) = self.0.get_mut(name) else {
             return;
         };
         if node.state == NodeState::New {
-            (self.events).push(event(node, "NodeAccepted", "is offered to pods"));
+            node.announce("NodeAccepted", "is offered to pods", effects);
         }
         node.state.take(match node.object.spec.unschedulable {
             true => NodeStep::Cordon,
             false => NodeStep::Enable,
         });
-        let traits = rules::traits(&node.object, self.volumes.attach_limits(name));
-        self.changes.push(Change::Node(Box::new(guest::Node {
+        effects.changes.push(Change::Node(Box::new(guest::Node {
             name: name.clone(),
             allocatable: (&node.object.status.allocatable).into(),
-            traits: Arc::new(traits),
+            traits: Arc::new(rules::traits(&node.object, volumes.attach_limits(name))),
         })));
     }
 }
 
-fn event(node: &Node, reason: &'static str, what: &str) -> Event {
-    let meta = &node.object.metadata;
-    let object = Arc::new(ObjectId {
-        namespace: Arc::default(),
-        name: meta.name.as_str().into(),
-        uid: meta.uid.as_str().into(),
-    });
-    let message = format!("Node {} {what}", meta.name);
-    Event::new(("Node", object), Level::Normal, reason, message)
+impl Node {
+    fn announce(&self, reason: &'static str, what: &str, effects: &mut Effects) {
+        let meta = &self.object.metadata;
+        let object = Arc::new(ObjectId {
+            namespace: Arc::default(),
+            name: meta.name.as_str().into(),
+            uid: meta.uid.as_str().into(),
+        });
+        let message = format!("Node {} {what}", meta.name);
+        effects
+            .events
+            .push(("Node", object), Level::Normal, reason, message);
+    }
 }
