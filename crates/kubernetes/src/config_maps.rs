@@ -24,12 +24,9 @@ use crate::settings::Settings;
 use crate::watch::{News, Source, Update, follow};
 
 pub(crate) const FEED: &str = "ConfigMaps";
-const PATH: &str = "/api/v1/namespaces/{home}/configmaps";
+
 /// The first wins, key by key. Each is asked for by name, which is all that the shipped role allows.
-const SELECTORS: [&str; 2] = [
-    "metadata.name%3Dyunikorn-configs",
-    "metadata.name%3Dyunikorn-defaults",
-];
+const NAMES: [&str; 2] = ["yunikorn-configs", "yunikorn-defaults"];
 const PLAIN: &str = "queues.yaml";
 const ZIPPED: &str = "queues.yaml.gz";
 const HOT_REFRESH: &str = "service.enableConfigHotRefresh";
@@ -96,7 +93,7 @@ impl Contents {
     }
 }
 
-/// In the order of [`SELECTORS`].
+/// In the order of [`NAMES`].
 #[derive(Default)]
 struct Maps([Option<ConfigMap>; 2]);
 
@@ -149,10 +146,7 @@ impl QueueFile {
         self.is_absent.store(false, Ordering::Relaxed);
         let (sender, news) = mpsc::channel(16);
         let [first, second] = [0, 1].map(|position| {
-            let source = Source {
-                path: PATH,
-                selector: SELECTORS[position],
-            };
+            let source = Source::all("v1", "configmaps").only(NAMES[position]);
             let wrap = move |news| (position, news);
             follow(
                 api.clone(),
@@ -246,7 +240,7 @@ impl QueueFile {
             patch["data"] = json!({PLAIN: text});
         }
         let (namespace, name) = (&meta.namespace, &meta.name);
-        let path = format!("{}/{name}", PATH.replace("{home}", namespace));
+        let path = format!("{}/{name}", path(namespace));
         let written = api.patch(&path, &patch).await;
         written.map_err(|source| StoreError::Write {
             map: format!("{namespace}/{name}"),
@@ -256,14 +250,20 @@ impl QueueFile {
     }
 }
 
+fn path(namespace: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/configmaps")
+}
+
 async fn read(api: &Api) -> Result<Maps, ApiError> {
     #[derive(Deserialize)]
     struct List {
         items: Vec<ConfigMap>,
     }
-    let (path, mut maps) = (PATH.replace("{home}", &api.home().await?), Maps::default());
-    for (map, selector) in maps.0.iter_mut().zip(SELECTORS) {
-        let mut found: List = api.get(&format!("{path}?fieldSelector={selector}")).await?;
+    let (path, mut maps) = (path(&api.home().await?), Maps::default());
+    for (map, name) in maps.0.iter_mut().zip(NAMES) {
+        let mut found: List = api
+            .get(&format!("{path}?fieldSelector=metadata.name%3D{name}"))
+            .await?;
         *map = found.items.pop();
     }
     Ok(maps)

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use muster_backend::{BinderHandle, Decisions};
 use muster_model::guest::Change;
+use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::sleep_until;
@@ -18,7 +19,6 @@ use crate::config_maps::{self, QueueFile};
 use crate::facts::PodReader;
 use crate::feed::Message;
 use crate::metadata::Flavour::{SchedulerPlugins, Volcano};
-use crate::objects::Watched;
 use crate::recovery::{Awaited, Recovery};
 use crate::settings::Settings;
 use crate::watch::{News, Source, Update, follow};
@@ -37,9 +37,9 @@ struct Feeds {
 }
 
 impl Feeds {
-    fn watch<T: Watched, U: Send + 'static>(
+    fn watch<T: DeserializeOwned + 'static, U: Send + 'static>(
         &mut self,
-        (feed, path): (&'static str, &'static str),
+        (feed, api_version, plural): (&'static str, &'static str, &'static str),
         digest: impl FnMut(T) -> U + Send + 'static,
         apply: fn(&mut Cluster, Update<U>),
     ) {
@@ -56,34 +56,40 @@ impl Feeds {
             },
         };
         let (api, out) = (self.api.clone(), self.out.clone());
-        (self.tasks).spawn(follow(api, Source::all(path), digest, wrap, out));
+        (self.tasks).spawn(follow(
+            api,
+            Source::all(api_version, plural),
+            digest,
+            wrap,
+            out,
+        ));
         self.behind.insert(feed, None);
     }
 
     #[rustfmt::skip]
     fn start(&mut self, settings: Arc<Settings>) {
         let mut reader = PodReader::new(settings);
-        self.watch(("pods", "/api/v1/pods"), move |pod| reader.read(pod), Cluster::take_pods);
-        self.watch(("nodes", "/api/v1/nodes"), identity, Cluster::take_nodes);
-        self.watch(("namespaces", "/api/v1/namespaces"),
+        self.watch(("pods", "v1", "pods"), move |pod| reader.read(pod), Cluster::take_pods);
+        self.watch(("nodes", "v1", "nodes"), identity, Cluster::take_nodes);
+        self.watch(("namespaces", "v1", "namespaces"),
             cluster::namespace, Cluster::take_namespaces);
-        self.watch(("priority classes", "/apis/scheduling.k8s.io/v1/priorityclasses"),
+        self.watch(("priority classes", "scheduling.k8s.io/v1", "priorityclasses"),
             cluster::priority_class, Cluster::take_priority_classes);
-        self.watch(("disruption budgets", "/apis/policy/v1/poddisruptionbudgets"),
+        self.watch(("disruption budgets", "policy/v1", "poddisruptionbudgets"),
             cluster::budget, Cluster::take_budgets);
-        self.watch(("PodGroups", "/apis/scheduling.x-k8s.io/v1alpha1/podgroups"),
+        self.watch(("PodGroups", "scheduling.x-k8s.io/v1alpha1", "podgroups"),
             |group| cluster::pod_group(SchedulerPlugins, group),
             |cluster, update| cluster.take_pod_groups(SchedulerPlugins, update));
-        self.watch(("Volcano's PodGroups", "/apis/scheduling.volcano.sh/v1beta1/podgroups"),
+        self.watch(("Volcano's PodGroups", "scheduling.volcano.sh/v1beta1", "podgroups"),
             |group| cluster::pod_group(Volcano, group),
             |cluster, update| cluster.take_pod_groups(Volcano, update));
-        self.watch(("volume claims", "/api/v1/persistentvolumeclaims"),
+        self.watch(("volume claims", "v1", "persistentvolumeclaims"),
             identity, |cluster, update| cluster.change_volumes(|all| all.take_claims(update)));
-        self.watch(("volumes", "/api/v1/persistentvolumes"),
+        self.watch(("volumes", "v1", "persistentvolumes"),
             identity, |cluster, update| cluster.change_volumes(|all| all.take_volumes(update)));
-        self.watch(("storage classes", "/apis/storage.k8s.io/v1/storageclasses"),
+        self.watch(("storage classes", "storage.k8s.io/v1", "storageclasses"),
             identity, |cluster, update| cluster.change_volumes(|all| all.take_classes(update)));
-        self.watch(("CSI nodes", "/apis/storage.k8s.io/v1/csinodes"),
+        self.watch(("CSI nodes", "storage.k8s.io/v1", "csinodes"),
             identity, Cluster::take_csi_nodes);
     }
 

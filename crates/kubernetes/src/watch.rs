@@ -1,22 +1,29 @@
-//! Keeping up with one kind of object: list, watch from that version, and list again if need be.
+//! Keeping up with one kind of object, through `kube`'s watcher.
+//!
+//! The watcher pages through a listing, watches from its version, and resumes a watch that ends.
+//! After any other failure it is replaced, so that scheduling goes on only after a fresh listing.
 
+use std::borrow::Cow;
 use std::hash::Hash;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use http_body_util::BodyExt;
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use http::{Request, Response};
+use kube::client::Body;
+use kube::core::{DynamicResourceScope, ObjectMeta};
+use kube::runtime::watcher::{self, Event, watcher};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::api::{Api, ApiError};
-use crate::objects::Watched;
+use crate::objects::Raw;
 
-const PAGE_SIZE: usize = 500;
-/// Bookmarks come about once a minute, so a longer silence may be a dead connection.
-const MAX_SILENCE: Duration = Duration::from_secs(90);
-const MAX_LINE_BYTES: usize = 64 << 20;
+/// A watch is resumed this often, and a silence that lasts a little longer is a dead connection.
+const WATCH_SECONDS: u32 = 85;
 /// The least time between two attempts to watch. It doubles while listing fails.
 const MIN_PAUSE: Duration = Duration::from_millis(200);
 const MAX_PAUSE: Duration = Duration::from_secs(3);
@@ -67,205 +74,222 @@ pub(crate) enum News<T> {
     Lost(ApiError),
 }
 
-#[derive(Clone, Debug)]
+/// Which objects to watch.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Source {
-    /// Of the collection. `{home}` stands for muster's own namespace.
-    pub(crate) path: &'static str,
-    /// A field selector, encoded for a URL.
-    pub(crate) selector: &'static str,
+    /// Empty for the core group.
+    group: &'static str,
+    version: &'static str,
+    plural: &'static str,
+    /// If set, only the object of this name in muster's own namespace.
+    name: Option<&'static str>,
 }
 
 impl Source {
-    pub(crate) const fn all(path: &'static str) -> Self {
-        Self { path, selector: "" }
+    /// `api_version` is as in a manifest, such as `v1` or `policy/v1`.
+    pub(crate) fn all(api_version: &'static str, plural: &'static str) -> Self {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        Self {
+            group,
+            version,
+            plural,
+            name: None,
+        }
+    }
+
+    pub(crate) fn only(self, name: &'static str) -> Self {
+        Self {
+            name: Some(name),
+            ..self
+        }
     }
 }
 
 /// Follows `source` for ever. `digest` shrinks each object as it arrives, so that a listing is
 /// never held whole. `wrap` makes messages for `out`.
-pub(crate) async fn follow<T: Watched, U, M>(
+pub(crate) async fn follow<T: DeserializeOwned, U, M>(
     api: Api,
     source: Source,
-    digest: impl FnMut(T) -> U,
+    mut digest: impl FnMut(T) -> U,
     wrap: impl Fn(News<U>) -> M,
     out: mpsc::Sender<M>,
 ) {
-    let mut watch = Watch {
-        api,
-        source,
-        digest,
-        wrap,
-        out,
-        version: String::new(),
+    // One object that makes no sense must not hide the others.
+    let mut read = |object: Object| {
+        let kind = source.plural;
+        let complain = |error: &_| tracing::warn!(kind, %error, "skipping an unreadable object");
+        object
+            .json
+            .parse()
+            .inspect_err(complain)
+            .ok()
+            .map(&mut digest)
     };
     let mut pause = MIN_PAUSE;
     loop {
-        let error = match watch.list().await {
-            Ok(all) => {
-                watch.tell(News::Update(Update::Listed(all))).await;
-                let since = Instant::now();
-                let error = watch.keep_up().await;
-                if since.elapsed() > MAX_PAUSE {
-                    pause = MIN_PAUSE;
-                }
-                error
-            }
-            // A custom resource that is not installed.
-            Err(error) if error.code() == Some(404) && watch.source.path.starts_with("/apis/") => {
-                watch.tell(News::Update(Update::Listed(Vec::new()))).await;
-                sleep(ABSENT_PAUSE).await;
-                continue;
-            }
+        let (mut listing, mut listed_at) = (Vec::new(), None);
+        let error = match watch(&api, source).await {
             Err(error) => error,
+            Ok(mut events) => {
+                loop {
+                    let update = match events.next().await {
+                        None => return,
+                        Some(Ok(Event::Init)) => None,
+                        Some(Ok(Event::InitApply(object))) => {
+                            listing.extend(read(object));
+                            None
+                        }
+                        Some(Ok(Event::InitDone)) => {
+                            listed_at = Some(Instant::now());
+                            Some(Update::Listed(std::mem::take(&mut listing)))
+                        }
+                        Some(Ok(Event::Apply(object))) => read(object).map(Update::Changed),
+                        Some(Ok(Event::Delete(object))) => read(object).map(Update::Deleted),
+                        // The connection broke, and the watcher resumes from the last version.
+                        Some(Err(watcher::Error::WatchFailed(kube::Error::ReadEvents(_)))) => None,
+                        Some(Err(error)) => break api_error(error),
+                    };
+                    if let Some(message) = update.map(News::Update).map(&wrap) {
+                        out.send(message).await.ok();
+                    }
+                }
+            }
         };
-        watch.tell(News::Lost(error)).await;
+        drop(listing);
+        // A custom resource that is not installed.
+        if listed_at.is_none() && error.code() == Some(404) && !source.group.is_empty() {
+            let message = wrap(News::Update(Update::Listed(Vec::new())));
+            out.send(message).await.ok();
+            sleep(ABSENT_PAUSE).await;
+            continue;
+        }
+        if listed_at.is_some_and(|since| since.elapsed() > MAX_PAUSE) {
+            pause = MIN_PAUSE;
+        }
+        let message = wrap(News::Lost(error));
+        out.send(message).await.ok();
         sleep(pause.mul_f32(rand::random_range(0.5..1.0))).await;
         pause = MAX_PAUSE.min(pause * 2);
     }
 }
 
-struct Watch<D, W, M> {
-    api: Api,
+/// The listing is the watcher's default, a consistent one. One from the API server's cache could
+/// lack what the last leader bound.
+async fn watch(
+    api: &Api,
     source: Source,
-    digest: D,
-    wrap: W,
-    out: mpsc::Sender<M>,
-    /// Everything up to this `resourceVersion` has been told.
-    version: String,
+) -> Result<BoxStream<'static, watcher::Result<Event<Object>>>, ApiError> {
+    let (client, config) = (
+        client(api.clone()),
+        watcher::Config::default().timeout(WATCH_SECONDS),
+    );
+    let (objects, config) = match source.name {
+        None => (kube::Api::all_with(client, &source), config),
+        Some(name) => (
+            kube::Api::namespaced_with(client, &api.home().await?, &source),
+            config.fields(&format!("metadata.name={name}")),
+        ),
+    };
+    Ok(watcher(objects, config).boxed())
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Position {
-    resource_version: String,
-    r#continue: String,
-}
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: Position,
-    #[serde(borrow, default)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Deserialize)]
-struct Line<'a> {
-    r#type: &'a str,
-    #[serde(borrow)]
-    object: &'a RawValue,
-}
-
-impl<D, W, M> Watch<D, W, M> {
-    fn tell<U>(&self, news: News<U>) -> impl Future<Output = ()> + use<D, W, M, U>
-    where
-        W: Fn(News<U>) -> M,
-    {
-        let (out, message) = (self.out.clone(), (self.wrap)(news));
-        // The listener goes only when this task is about to.
-        async move { drop(out.send(message).await) }
-    }
-
-    async fn address(&mut self) -> Result<String, ApiError> {
-        let Source { path, selector } = self.source;
-        let path = path.replace("{home}", &self.api.home().await?);
-        Ok(format!("{path}?fieldSelector={selector}"))
-    }
-
-    /// A consistent listing: one from a cache could lack what the last leader bound.
-    async fn list<T: Watched, U>(&mut self) -> Result<Vec<U>, ApiError>
-    where
-        D: FnMut(T) -> U,
-    {
-        let (address, mut all, mut token) = (self.address().await?, Vec::new(), String::new());
-        loop {
-            let path = format!("{address}&limit={PAGE_SIZE}&continue={token}");
-            let body = self.api.fetch(&path).await?;
-            let page: Page = serde_json::from_slice(&body).map_err(ApiError::unanswered)?;
-            for item in page.items.into_iter().flatten() {
-                all.extend(self.read(item).map(&mut self.digest));
-            }
-            token = form_urlencoded::byte_serialize(page.metadata.r#continue.as_bytes()).collect();
-            if token.is_empty() {
-                self.version = page.metadata.resource_version;
-                return Ok(all);
-            }
+/// Sends the watcher's requests through `api`, which has the time-outs, renews the credentials and
+/// reads the API server's clock.
+fn client(api: Api) -> kube::Client {
+    let mut next_watch = Instant::now();
+    let service = tower::service_fn(move |request: Request<Body>| {
+        let (api, path) = (api.clone(), request.uri().to_string());
+        let is_watch = request.extensions().get::<&str>() == Some(&"watch");
+        let start = next_watch.max(Instant::now());
+        if is_watch {
+            next_watch = start + MIN_PAUSE;
         }
-    }
-
-    /// One object that makes no sense must not hide the others.
-    fn read<T: Watched>(&self, object: &RawValue) -> Option<T> {
-        let path = self.source.path;
-        let complain = |error: &_| tracing::warn!(path, %error, "skipping an unreadable object");
-        serde_json::from_str(object.get())
-            .inspect_err(complain)
-            .ok()
-    }
-
-    /// Resumes each watch that ends, until that is not possible.
-    async fn keep_up<T: Watched, U>(&mut self) -> ApiError
-    where
-        D: FnMut(T) -> U,
-        W: Fn(News<U>) -> M,
-    {
-        let mut is_second_try = false;
-        loop {
-            let earliest = Instant::now() + MIN_PAUSE;
-            match self.watch().await {
-                Ok(()) => is_second_try = false,
-                // The connection may have died while it lay idle.
-                Err(ApiError::Unanswered(_)) if !is_second_try => is_second_try = true,
-                Err(error) => return error,
+        async move {
+            if !is_watch {
+                return Ok(Response::new(Body::from(api.fetch(&path).await?)));
             }
-            sleep_until(earliest).await;
+            sleep_until(start).await;
+            let mut opened = api.stream(&path).await;
+            // The connection may have died while it lay idle.
+            if let Err(ApiError::Unanswered(_)) = opened {
+                sleep_until(start + MIN_PAUSE).await;
+                opened = api.stream(&path).await;
+            }
+            opened.map(Response::new)
         }
-    }
+    });
+    kube::Client::new(service, "")
+}
 
-    async fn watch<T: Watched, U>(&mut self) -> Result<(), ApiError>
-    where
-        D: FnMut(T) -> U,
-        W: Fn(News<U>) -> M,
-    {
-        let (address, version) = (self.address().await?, &self.version);
-        let path = format!("{address}&watch=1&allowWatchBookmarks=1&resourceVersion={version}");
-        let (mut body, mut buffer) = (self.api.stream(&path).await?, Vec::new());
-        while let Ok(Some(Ok(frame))) = timeout(MAX_SILENCE, body.frame()).await {
-            let Ok(data) = frame.into_data() else {
-                continue;
-            };
-            for piece in data.split_inclusive(|byte| *byte == b'\n') {
-                buffer.extend_from_slice(piece);
-                if piece.ends_with(b"\n") {
-                    if let Some(update) = self.interpret(&buffer)? {
-                        self.tell(News::Update(update)).await;
-                    }
-                    buffer.clear();
-                } else if buffer.len() > MAX_LINE_BYTES {
-                    return Err(ApiError::unanswered("an object is larger than 64 MiB"));
-                }
-            }
+fn api_error(error: watcher::Error) -> ApiError {
+    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+    match error {
+        WatchError(status) => ApiError::Refused {
+            code: status.code,
+            message: status.message,
+        },
+        InitialListFailed(kube::Error::Service(cause))
+        | WatchStartFailed(kube::Error::Service(cause)) => cause
+            .downcast()
+            .map_or_else(ApiError::Unanswered, |own| *own),
+        other => ApiError::unanswered(other),
+    }
+}
+
+/// An object of any kind as the watcher sees it: its version, and its text for [`follow`] to read.
+#[derive(Clone, Debug)]
+struct Object {
+    meta: ObjectMeta,
+    json: Raw,
+}
+
+impl<'de> Deserialize<'de> for Object {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        struct Outline {
+            metadata: Version,
         }
-        Ok(())
-    }
-
-    fn interpret<T: Watched, U>(&mut self, line: &[u8]) -> Result<Option<Update<U>>, ApiError>
-    where
-        D: FnMut(T) -> U,
-    {
-        let line: Line = serde_json::from_slice(line).map_err(ApiError::unanswered)?;
-        let kind = match line.r#type {
-            "ERROR" => return Err(ApiError::refusal(500, line.object.get().as_bytes())),
-            "ADDED" | "MODIFIED" => Update::Changed,
-            "DELETED" => Update::Deleted,
-            _ => {
-                let bookmark = serde_json::from_str::<Page>(line.object.get());
-                let position = bookmark.map_err(ApiError::unanswered)?.metadata;
-                self.version = position.resource_version;
-                return Ok(None);
-            }
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Version {
+            resource_version: Option<String>,
+        }
+        let json = Raw::deserialize(deserializer)?;
+        let Outline { metadata } = json.parse().map_err(D::Error::custom)?;
+        let meta = ObjectMeta {
+            resource_version: metadata.resource_version,
+            ..ObjectMeta::default()
         };
-        Ok(self.read(line.object).map(|object: T| {
-            self.version.clone_from(&object.meta().resource_version);
-            kind((self.digest)(object))
-        }))
+        Ok(Self { meta, json })
+    }
+}
+
+impl kube::Resource for Object {
+    type DynamicType = Source;
+    type Scope = DynamicResourceScope;
+
+    /// No request of the watcher's has it.
+    fn kind(_: &Source) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn group(source: &Source) -> Cow<'_, str> {
+        source.group.into()
+    }
+
+    fn version(source: &Source) -> Cow<'_, str> {
+        source.version.into()
+    }
+
+    fn plural(source: &Source) -> Cow<'_, str> {
+        source.plural.into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.meta
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.meta
     }
 }

@@ -59,33 +59,6 @@ pub(crate) struct Owner {
     pub(crate) uid: String,
 }
 
-/// A kind of object that can be listed and watched.
-pub(crate) trait Watched: DeserializeOwned + Send + 'static {
-    fn meta(&self) -> &Meta;
-}
-
-/// Implements [`Watched`] for types that have a field `metadata`.
-macro_rules! watched {
-    ($($kind:ty),+) => {
-        $(impl $crate::objects::Watched for $kind {
-            fn meta(&self) -> &$crate::objects::Meta {
-                &self.metadata
-            }
-        })+
-    };
-}
-pub(crate) use watched;
-
-watched!(
-    Node,
-    Pod,
-    Namespace,
-    PriorityClass,
-    Budget,
-    PodGroup,
-    ConfigMap
-);
-
 /// JSON that is read only when needed. The API server writes equal values as equal text.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]

@@ -7,7 +7,7 @@ use muster_model::rules::{
 };
 use serde::{Deserialize, Deserializer};
 
-use crate::objects::{Meta, watched};
+use crate::objects::Meta;
 use crate::quantity;
 use crate::rules::{LabelSelector, NodeTerms};
 
@@ -341,5 +341,3 @@ impl CsiNode {
         drivers.filter_map(limit).collect()
     }
 }
-
-watched!(Claim, Volume, Class, CsiNode);

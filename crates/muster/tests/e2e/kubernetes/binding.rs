@@ -88,7 +88,7 @@ fn a_binding_whose_reply_is_lost_counts() {
     let (agent, relay) = mid_bind(&scene, Fault::LoseReply);
     scene.await_bound("p");
     // The pod itself has to say so.
-    relay.set(Fault::Hold, "watch=1");
+    relay.set(Fault::Hold, "watch=true");
     relay.cut();
     scene.await_event("p", "Scheduled");
     relay.mend();

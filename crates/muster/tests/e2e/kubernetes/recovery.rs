@@ -9,8 +9,8 @@ use super::relay::{Fault, Relay};
 use super::scene::{POOL, Scene, app, apps, ask, cores_used, merged, pod, text};
 use crate::cluster::{Agent, job, task, until};
 
-const POD_LISTING: &str = "GET /api/v1/pods?fieldSelector=&limit";
-const POD_WATCH: &str = "GET /api/v1/pods?fieldSelector=&watch";
+const POD_LISTING: &str = "GET /api/v1/pods?&limit";
+const POD_WATCH: &str = "GET /api/v1/pods?&watch";
 
 fn trouble(agent: &Agent) -> String {
     text(&agent.get("/v1/agent/health?type=pools")["pools"][POOL]["message"])
