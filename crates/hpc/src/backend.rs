@@ -1,5 +1,6 @@
 //! A cluster as the server sees it. Requests are answered from what the leader last learnt.
 
+use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 
@@ -88,13 +89,13 @@ impl Dispatcher for Cluster {
 }
 
 fn check_batch(cluster: &Cluster, job: &Job, pool: &str, submitter: &Submitter) -> Findings {
-    let refusal = |why| Findings {
-        errors: vec![why],
+    let refusal = |why: &dyn Display| Findings {
+        errors: vec![why.to_string()],
         warnings: Vec::new(),
     };
     let user = match cluster.unix_user(submitter) {
         Ok(user) => user,
-        Err(why) => return refusal(why),
+        Err(why) => return refusal(&why),
     };
     // A new leader knows the pools before it has a sample, and the cluster may be down.
     let inventory = cluster
@@ -102,5 +103,5 @@ fn check_batch(cluster: &Cluster, job: &Job, pool: &str, submitter: &Submitter) 
         .unwrap_or_else(|| Arc::new(crate::pools::assumed(&cluster.config, pool)));
     let mhz_per_core = cluster.known().mhz_per_core;
     let placed = Placed::new(&cluster.config, &inventory, pool, job, mhz_per_core);
-    placed.map_or_else(refusal, |placed| placed.check(&user))
+    placed.map_or_else(|why| refusal(&why), |placed| placed.check(&user))
 }

@@ -86,6 +86,26 @@ pub struct Defaults {
     pub setup: Vec<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error(
+        "{0:?} cannot name a pool: use up to {MAX_NAME_BYTES} letters, digits, `-` and `_`, and neither \"all\" nor \"default\""
+    )]
+    PoolName(String),
+    #[error("job_dir is required: a directory that all of its nodes share")]
+    NoJobDir,
+    #[error("ssh.host is required")]
+    NoSshHost,
+    #[error("pool {0:?}: partition is required")]
+    NoPartition(String),
+    #[error("pool {0:?} has the name of its block")]
+    PoolNamedLikeBlock(String),
+    #[error("users: {0:?} maps to root, which needs allow_root = true")]
+    MapsToRoot(String),
+    #[error("the server's user has no name; set ssh.user")]
+    NamelessUser,
+}
+
 /// What runs the tasks that have an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runtime {
@@ -147,33 +167,29 @@ impl Config {
     }
 
     /// Judges what no single key shows.
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
         for name in [&self.name].into_iter().chain(self.virtual_pools.keys()) {
             let is_plain = name.len() <= MAX_NAME_BYTES && is_word(name, "-_");
             if !is_plain || ["all", "default"].contains(&name.as_str()) {
-                return Err(format!(
-                    "{name:?} cannot name a pool: use up to {MAX_NAME_BYTES} letters, digits, `-` and `_`, and neither \"all\" nor \"default\""
-                ));
+                return Err(ConfigError::PoolName(name.clone()));
             }
         }
         if self.job_dir.is_empty() {
-            return Err("job_dir is required: a directory that all of its nodes share".into());
+            return Err(ConfigError::NoJobDir);
         }
         if self.ssh.as_ref().is_some_and(|ssh| ssh.host.is_empty()) {
-            return Err("ssh.host is required".into());
+            return Err(ConfigError::NoSshHost);
         }
         for (name, pool) in &self.virtual_pools {
             if pool.partition.is_empty() {
-                return Err(format!("pool {name:?}: partition is required"));
+                return Err(ConfigError::NoPartition(name.clone()));
             }
             if *name == self.name {
-                return Err(format!("pool {name:?} has the name of its block"));
+                return Err(ConfigError::PoolNamedLikeBlock(name.clone()));
             }
         }
         match self.users.iter().find(|(_, user)| *user == "root") {
-            Some((token, _)) if !self.allow_root => Err(format!(
-                "users: {token:?} maps to root, which needs allow_root = true"
-            )),
+            Some((token, _)) if !self.allow_root => Err(ConfigError::MapsToRoot(token.clone())),
             _ => Ok(()),
         }
     }

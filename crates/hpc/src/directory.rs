@@ -387,6 +387,7 @@ mod tests {
             output
                 .success()
                 .unwrap_err()
+                .to_string()
                 .starts_with("cannot make a directory")
         );
     }
@@ -396,7 +397,11 @@ mod tests {
         let mount = tempfile::tempdir().unwrap();
         let parent = mount.path().join("jobs");
         let command = seal_if_reachable(&format!("{}/job", parent.display()));
-        let why = run(command.clone()).await.success().unwrap_err();
+        let why = run(command.clone())
+            .await
+            .success()
+            .unwrap_err()
+            .to_string();
         assert!(why.starts_with("cannot reach"), "{why}");
         fs::create_dir(parent).unwrap();
         assert_eq!(Claim::read(&run(command).await.text()), Claim::Sealed);

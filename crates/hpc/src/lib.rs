@@ -2,7 +2,7 @@
 //!
 //! `system` words each batch system's commands and reads their output, and `shell` runs them.
 //! `script` turns admitted work into files for its `directory`. What is decided about it is in
-//! `verdict`, `reports`, `turns` and `cancelling`, which touch no clock and run no command. The
+//! `progress`, `reports`, `turns` and `cancelling`, which touch no clock and run no command. The
 //! `dispatcher` is the leader's loop around all of those. It reads and commits through the `store`, and
 //! `backend` is what the server calls.
 
@@ -16,6 +16,7 @@ mod dispatcher;
 mod files;
 mod journal;
 mod pools;
+mod progress;
 mod reports;
 mod script;
 mod shell;
@@ -23,15 +24,14 @@ mod store;
 mod support;
 mod system;
 mod turns;
-mod verdict;
 
 use std::time::SystemTime;
 
 use muster_model::time::Timestamp;
 
 pub use crate::cluster::Cluster;
-pub use crate::config::{Config, Defaults, Kind, Runtime, Ssh, is_word};
-pub use crate::system::check_options;
+pub use crate::config::{Config, ConfigError, Defaults, Kind, Runtime, Ssh, is_word};
+pub use crate::system::{OptionError, check_options};
 
 fn now() -> Timestamp {
     SystemTime::now().into()

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use nix::unistd::{Pid, Uid, User};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use crate::config::{Config, Ssh};
+use crate::config::{Config, ConfigError, Ssh};
 
 /// Of either stream. `qstat` prints about 2 kB for each job.
 const MAX_OUTPUT_BYTES: u64 = 256 << 20;
@@ -52,10 +53,10 @@ impl Output {
     }
 
     /// What it printed, if it succeeded.
-    pub(crate) fn success(&self) -> Result<String, String> {
+    pub(crate) fn success(&self) -> Result<String, CommandError> {
         match self.status {
             0 => Ok(self.text()),
-            _ => Err(self.complaint()),
+            _ => Err(CommandError::Failed(self.clone())),
         }
     }
 
@@ -74,14 +75,46 @@ fn one_line(text: &str) -> String {
 }
 
 /// No answer came. That says nothing about what the commands did.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Silence {
-    pub(crate) why: String,
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(crate) struct NoAnswer {
+    cause: NoAnswerCause,
     /// False only if the shell is known not to have started.
     pub(crate) may_have_run: bool,
 }
 
-type Reading<T> = Box<dyn FnOnce(&[Output]) -> Result<T, String> + Send>;
+#[derive(Debug, thiserror::Error)]
+enum NoAnswerCause {
+    #[error("cannot run {program}: {source}")]
+    Spawn { program: String, source: io::Error },
+    #[error("no answer within {0:?}")]
+    TimedOut(Duration),
+    #[error("its output is longer than {} MiB", MAX_OUTPUT_BYTES >> 20)]
+    TooLong,
+    #[error("{program} ended without an answer")]
+    EndedSilently { program: String },
+    #[error("{stderr}")]
+    Ended { stderr: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CommandError {
+    #[error(transparent)]
+    NoAnswer(#[from] NoAnswer),
+    #[error("{}", .0.complaint())]
+    Failed(Output),
+    #[error("cannot read what {system} printed: {start:?}")]
+    Unreadable { system: &'static str, start: String },
+}
+
+impl CommandError {
+    pub(crate) fn unreadable(system: &'static str, printed: &str) -> Self {
+        let start = printed.chars().take(200).collect();
+        Self::Unreadable { system, start }
+    }
+}
+
+type Reading<T> = Box<dyn FnOnce(&[Output]) -> Result<T, CommandError> + Send>;
 
 /// Commands, and how to read what they print. The reading gets one output for each command.
 pub(crate) struct Query<T> {
@@ -92,7 +125,7 @@ pub(crate) struct Query<T> {
 impl<T> Query<T> {
     pub(crate) fn new(
         commands: Vec<String>,
-        read: impl FnOnce(&[Output]) -> Result<T, String> + Send + 'static,
+        read: impl FnOnce(&[Output]) -> Result<T, CommandError> + Send + 'static,
     ) -> Self {
         let read = Box::new(read);
         Self { commands, read }
@@ -126,7 +159,7 @@ fn inherited(names: [&str; 3]) -> impl Iterator<Item = (String, String)> {
 }
 
 impl Shell {
-    pub(crate) fn new(config: &Config) -> Result<Self, String> {
+    pub(crate) fn new(config: &Config) -> Result<Self, ConfigError> {
         let login = config.ssh.as_ref().and_then(|ssh| ssh.user.clone());
         let own = || Some(User::from_uid(Uid::effective()).ok()??.name);
         let own_user = login.or_else(own);
@@ -138,7 +171,7 @@ impl Shell {
         variables.insert("LC_ALL".into(), "C".into());
         Ok(Self {
             ssh: config.ssh.clone(),
-            own_user: own_user.ok_or("the server's user has no name; set ssh.user")?,
+            own_user: own_user.ok_or(ConfigError::NamelessUser)?,
             variables,
             timeout: config.command_timeout,
         })
@@ -154,9 +187,8 @@ impl Shell {
         user == "root" || (self.ssh.is_none() && has_its_id())
     }
 
-    pub(crate) async fn ask<T>(&self, user: &str, query: Query<T>) -> Result<T, String> {
-        let outputs = self.run(user, &query.commands).await;
-        (query.read)(&outputs.map_err(|silence| silence.why)?)
+    pub(crate) async fn ask<T>(&self, user: &str, query: Query<T>) -> Result<T, CommandError> {
+        (query.read)(&self.run(user, &query.commands).await?)
     }
 
     /// Runs each command in turn, in one shell, whether or not those before it succeed.
@@ -164,8 +196,11 @@ impl Shell {
         &self,
         user: &str,
         commands: &[String],
-    ) -> Result<Vec<Output>, Silence> {
-        let silence = |why, may_have_run| Silence { why, may_have_run };
+    ) -> Result<Vec<Output>, NoAnswer> {
+        let no_answer = |cause, may_have_run| NoAnswer {
+            cause,
+            may_have_run,
+        };
         let mark = format!("muster-{:016x}", rand::random::<u64>());
         let words = self.words(user);
         let mut command = Command::new(&words[0]);
@@ -175,8 +210,15 @@ impl Shell {
             command.envs(inherited(PASSED_ON).chain(inherited(OF_THE_LOGIN)));
         }
         let command = command.stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = (command.stderr(Stdio::piped()).spawn())
-            .map_err(|error| silence(format!("cannot run {}: {error}", words[0]), false))?;
+        let mut child = (command.stderr(Stdio::piped()).spawn()).map_err(|source| {
+            no_answer(
+                NoAnswerCause::Spawn {
+                    program: words[0].clone(),
+                    source,
+                },
+                false,
+            )
+        })?;
         let mut group = Group(child.id().map(|id| Pid::from_raw(id.cast_signed())));
         let script = self.script(user, commands, &mark);
         let (stdin, stdout, stderr) =
@@ -192,13 +234,13 @@ impl Shell {
             (child.wait().await.ok(), stdout, stderr)
         };
         let Ok((status, stdout, stderr)) = tokio::time::timeout(self.timeout, finish).await else {
-            let why = format!("no answer within {:?}", self.timeout);
-            return Err(silence(why, true));
+            let why = NoAnswerCause::TimedOut(self.timeout);
+            return Err(no_answer(why, true));
         };
         group.0 = None;
         if stdout.len().max(stderr.len()) as u64 == MAX_OUTPUT_BYTES {
-            let why = format!("its output is longer than {} MiB", MAX_OUTPUT_BYTES >> 20);
-            return Err(silence(why, true));
+            let why = NoAnswerCause::TooLong;
+            return Err(no_answer(why, true));
         }
         split(&stdout, &stderr, &mark, commands.len()).ok_or_else(|| {
             let said = String::from_utf8_lossy(&stderr).replace(&mark, "");
@@ -210,10 +252,12 @@ impl Shell {
                 || status.is_some_and(|it| it.code() != Some(255))
                 || never_connected.iter().any(|sign| said.contains(sign));
             let why = match said.is_empty() {
-                true => format!("{} ended without an answer", words[0]),
-                false => said,
+                true => NoAnswerCause::EndedSilently {
+                    program: words[0].clone(),
+                },
+                false => NoAnswerCause::Ended { stderr: said },
             };
-            silence(why, has_begun || !was_refused)
+            no_answer(why, has_begun || !was_refused)
         })
     }
 
@@ -302,7 +346,7 @@ mod tests {
     use super::*;
     use crate::config::Kind;
 
-    async fn run(timeout: Duration, commands: &[&str]) -> Result<Vec<Output>, Silence> {
+    async fn run(timeout: Duration, commands: &[&str]) -> Result<Vec<Output>, NoAnswer> {
         let mut config = Config::new(Kind::Slurm, "hpc");
         config.command_timeout = timeout;
         config.env.insert("GIVEN".into(), "it's $here".into());

@@ -9,13 +9,20 @@ use muster_model::job::{Hook, Job, Task, TaskGroup};
 use crate::config::{Config, Defaults, Runtime, is_word};
 use crate::pools;
 use crate::script::{Settings, file_mode, place, signal_name};
-use crate::system::Setting;
 use crate::system::slurm::hosts;
+use crate::system::{OptionError, Setting};
 
 /// Slurm's figure for a node whose memory nobody has told it.
 const UNCOUNTED_MEMORY_MB: u64 = 1;
 /// Slurm options that change what the job takes, but not what its queue is charged.
 const RESIZING: [&str; 3] = ["cpus-per-", "mem", "exclusive"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{title} has no partition for the pool {pool:?}")]
+pub(crate) struct UnknownPool {
+    title: &'static str,
+    pool: String,
+}
 
 /// One job in one pool.
 pub(crate) struct Placed<'a> {
@@ -55,10 +62,12 @@ impl<'a> Placed<'a> {
         pool: &str,
         job: &'a Job,
         mhz_per_core: i64,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, UnknownPool> {
         let title = crate::system::of(config.kind).title();
-        let pool = (inventory.pool(pool))
-            .ok_or_else(|| format!("{title} has no partition for the pool {pool:?}"))?;
+        let pool = (inventory.pool(pool)).ok_or_else(|| UnknownPool {
+            title,
+            pool: pool.into(),
+        })?;
         let own = Defaults {
             options: job.hpc_options().into_iter().map(String::from).collect(),
             project: job.hpc_project().map(String::from),
@@ -138,7 +147,7 @@ impl<'a> Placed<'a> {
     }
 
     /// Each list by itself, so that a job's first word is never the value of a pool's last option.
-    pub(crate) fn options(&self) -> Result<Vec<Setting>, String> {
+    pub(crate) fn options(&self) -> Result<Vec<Setting>, OptionError> {
         let (all, system) = (&self.defaults.options, crate::system::of(self.config.kind));
         let (of_pool, own) = all.split_at(all.len() - self.job.hpc_options().len());
         Ok([system.read_options(of_pool)?, system.read_options(own)?].concat())
@@ -330,9 +339,11 @@ impl<'a> Placed<'a> {
                 ),
             ],
         );
-        let mut errors = Vec::new();
-        errors.extend(Settings::read(task, |text| Ok(text.into())).err());
-        errors.extend(templates().find_map(|it| place(it.destination(), "/work", task).err()));
+        let in_config = Settings::read(task, |text| Ok(text.into())).err();
+        let in_templates =
+            templates().find_map(|template| place(template.destination(), "/work", task).err());
+        let errors = in_config.into_iter().chain(in_templates);
+        let mut errors: Vec<_> = errors.map(|error| error.to_string()).collect();
         if !task.user.is_empty() && task.user != user {
             errors.push(format!(
                 "user: it would run as {user:?}, not {:?}",

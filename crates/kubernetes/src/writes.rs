@@ -110,7 +110,10 @@ impl Write {
             // These two would make every binding's future as large as they are.
             Self::Volumes(plan) => {
                 let bound = Box::pin(plan.carry_out(api)).await;
-                return bound.map_or_else(Outcome::Failed, |()| Outcome::Done);
+                return bound.map_or_else(
+                    |error| Outcome::Failed(error.to_string()),
+                    |()| Outcome::Done,
+                );
             }
             Self::Delete(eviction) => Box::pin(delete(api, pod, eviction)).await,
             Self::Create(manifest) => {

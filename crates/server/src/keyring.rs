@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use muster_api::view;
 use muster_model::job::TextMap;
+use muster_model::text::without_bom;
 use muster_model::variable::{Key, Sealed, Variable};
 use muster_state::State;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
@@ -16,26 +17,69 @@ use ring::digest::{SHA256, digest};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
+#[derive(Debug, thiserror::Error)]
+pub enum KeyFileError {
+    #[error("cannot read {}: {source}", path.display())]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("key {number} of {} is not 32 bytes in base64", path.display())]
+    BadKey { path: PathBuf, number: usize },
+    #[error("{} holds no key", .0.display())]
+    Empty(PathBuf),
+}
+
+/// Some variables were sealed with keys that this server lacks. The fields describe the first.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this server's variables_key_file lacks the key for {count} of the variables, such as key {key} for {path:?} in namespace {namespace:?}"
+)]
+pub(crate) struct MissingKeys {
+    count: usize,
+    key: String,
+    path: String,
+    namespace: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}. No variable is written until that key is added, or those are purged")]
+pub(crate) struct CannotSeal(#[from] MissingKeys);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum OpenError {
+    #[error(
+        "variable {path:?} was sealed with key {key}, which this server's variables_key_file lacks"
+    )]
+    MissingKey { path: String, key: String },
+    #[error("variable {0:?} is corrupt")]
+    Corrupt(String),
+}
+
 /// The keys that the operator gave. The first seals, and the others only open what they sealed.
 #[derive(Clone, Debug, Default)]
 pub struct Keyring(Vec<Key>);
 
 impl Keyring {
     /// The file has a key on each line: 32 bytes in base64.
-    pub fn read(path: &Path) -> Result<Self, String> {
-        let (name, mut text) = (path.display(), String::new());
+    pub fn read(path: &Path) -> Result<Self, KeyFileError> {
+        let mut text = String::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES).read_to_string(&mut text))
-            .map_err(|error| format!("cannot read {name}: {error}"))?;
+            .map_err(|source| KeyFileError::Unreadable {
+                path: path.into(),
+                source,
+            })?;
         let parse = |(position, word): (usize, &str)| {
             let bytes = STANDARD.decode(word).ok().and_then(|it| it.try_into().ok());
-            let problem = || format!("key {} of {name} is not 32 bytes in base64", position + 1);
+            let problem = || KeyFileError::BadKey {
+                path: path.into(),
+                number: position + 1,
+            };
             bytes.map(Key).ok_or_else(problem)
         };
-        let words = text.trim_start_matches('\u{feff}').split_whitespace();
+        let text = without_bom(&text);
+        let words = text.split_whitespace();
         let keys: Vec<_> = words.enumerate().map(parse).collect::<Result<_, _>>()?;
         if keys.is_empty() {
-            return Err(format!("{name} holds no key"));
+            return Err(KeyFileError::Empty(path.into()));
         }
         Ok(Self(keys))
     }
@@ -50,34 +94,29 @@ impl Keyring {
     }
 
     /// Fails if the state has variables that these keys do not open.
-    pub(crate) fn check_opens(&self, state: &State) -> Result<(), String> {
+    pub(crate) fn check_opens(&self, state: &State) -> Result<(), MissingKeys> {
         let held: Vec<_> = self.keys(state).map(fingerprint).collect();
         let mut closed =
             (state.variables(..)).filter(|variable| !held.contains(&variable.items.key));
         let Some(first) = closed.next() else {
             return Ok(());
         };
-        Err(format!(
-            "this server's variables_key_file lacks the key for {} of the variables, such as key {} for {:?} in namespace {:?}",
-            1 + closed.count(),
-            first.items.key,
-            first.path,
-            first.namespace
-        ))
+        Err(MissingKeys {
+            count: 1 + closed.count(),
+            key: first.items.key.clone(),
+            path: first.path.to_string(),
+            namespace: first.namespace.to_string(),
+        })
     }
 
     /// Fails if sealing would bring a new key into use beside one that this server lacks. Its
     /// file is then most likely the wrong one, and no file would open all the variables.
-    pub(crate) fn check_sealing(&self, state: &State) -> Result<(), String> {
+    pub(crate) fn check_sealing(&self, state: &State) -> Result<(), CannotSeal> {
         let sealing = self.keys(state).next().map(fingerprint);
         if (state.variables(..)).any(|variable| Some(&variable.items.key) == sealing.as_ref()) {
             return Ok(());
         }
-        self.check_opens(state).map_err(|problem| {
-            format!(
-                "{problem}. No variable is written until that key is added, or those are purged"
-            )
-        })
+        Ok(self.check_opens(state)?)
     }
 
     /// A copy of the state that does not hold the cluster's own key, if there is a key file.
@@ -116,14 +155,15 @@ impl Keyring {
         &self,
         state: &State,
         variable: &Variable,
-    ) -> Result<view::Variable, String> {
+    ) -> Result<view::Variable, OpenError> {
         let (path, wanted) = (&variable.path, &variable.items.key);
         let key = self.keys(state).find(|key| fingerprint(*key) == *wanted);
-        let key = key.ok_or_else(|| {
-            format!("variable {path:?} was sealed with key {wanted}, which this server's variables_key_file lacks")
+        let key = key.ok_or_else(|| OpenError::MissingKey {
+            path: path.to_string(),
+            key: wanted.clone(),
         })?;
         Ok(view::Variable {
-            items: items(key, variable).ok_or_else(|| format!("variable {path:?} is corrupt"))?,
+            items: items(key, variable).ok_or_else(|| OpenError::Corrupt(path.to_string()))?,
             ..variable.into()
         })
     }

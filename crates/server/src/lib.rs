@@ -23,8 +23,9 @@ mod time_sharing;
 mod usage_history;
 
 pub use config::{Acl, Audit, Collection, Config, Heartbeats, JobLimits, Load, Servers};
+pub use duties::Failure;
 pub use http::{CALLER_HEADER, HostNames, refuse_browsers};
-pub use keyring::Keyring;
+pub use keyring::{KeyFileError, Keyring};
 pub use raft::backup::Backup;
 pub use raft::{MAX_SERVERS, Recovery};
 pub use server::{Server, listen};

@@ -17,7 +17,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::Config;
 use crate::access::{AuditLog, follow_acls};
-use crate::duties::{self, ForeignNodes, Inquiries, Tools, Tunnels};
+use crate::duties::{self, Failure, ForeignNodes, Inquiries, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api, Forwarder};
 use crate::metrics::{Meters, requests};
@@ -44,7 +44,7 @@ pub struct Server {
     /// The listeners, and whatever runs the duties.
     tasks: JoinSet<()>,
     /// Set when the duties have ended for good, to the reason if they failed.
-    ending: watch::Receiver<Option<Result<(), String>>>,
+    ending: watch::Receiver<Option<Result<(), Failure>>>,
     /// Ends the duties.
     retiring: CancellationToken,
     /// Ends blocking queries and streams.
@@ -165,7 +165,7 @@ impl Server {
             let mut leader = cluster.leader();
             tokio::select! {
                 _ = leader.wait_for(|leader| *leader != Leader::Unknown) => {}
-                reason = server.failed() => return Err(StartError::Raft(reason)),
+                reason = server.failed() => return Err(StartError::raft(reason)),
             }
         }
         Ok(server)
@@ -220,11 +220,11 @@ impl Server {
     }
 
     /// Ends, with the reason, if the server can no longer do its job, as when its disk is full.
-    pub async fn failed(&self) -> String {
+    pub async fn failed(&self) -> Failure {
         let mut ending = self.ending.clone();
         let failure = ending.wait_for(|it| matches!(it, Some(Err(_)))).await;
         let reason = failure.ok().and_then(|it| it.clone()?.err());
-        reason.unwrap_or_else(|| "the leader's duties ended".into())
+        reason.unwrap_or(Failure::Ended)
     }
 
     /// The first half of shutting down, while requests are still answered: hands the lead over to

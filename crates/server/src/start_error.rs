@@ -1,5 +1,6 @@
 //! Why a server did not start.
 
+use std::error::Error;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -27,7 +28,7 @@ pub enum StartError {
         cause: io::Error,
     },
     #[error("cannot start the replicated log: {0}")]
-    Raft(String),
+    Raft(#[source] Box<dyn Error + Send + Sync>),
     #[error("{0:?} and {1:?} both keep the file of the queues, and only one may")]
     QueueSources(String, String),
 }
@@ -43,7 +44,7 @@ impl StartError {
         }
     }
 
-    pub(crate) fn raft(cause: impl ToString) -> Self {
-        Self::Raft(cause.to_string())
+    pub(crate) fn raft(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        Self::Raft(cause.into())
     }
 }

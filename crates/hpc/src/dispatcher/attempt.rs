@@ -10,21 +10,38 @@ use muster_model::job::{Task, TaskGroup};
 use super::link::Link;
 use super::{BARE_SECONDS, DispatchLoop, HEIR_OF};
 use crate::directory::{self, Claim};
-use crate::script::Blueprint;
+use crate::script::{Blueprint, ScriptError};
+use crate::shell::NoAnswer;
 use crate::store::{Changes, Store, Unit};
-use crate::support::Placed;
-use crate::system::{self, Request};
+use crate::support::{Placed, UnknownPool};
+use crate::system::{self, OptionError, Request};
 
 /// Between the end of `max_run_duration` and the tasks' signal, muster has to notice and to call.
 const SECONDS_TO_NOTICE: u64 = 30;
+
+/// Why a unit cannot be turned into a batch job.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum AttemptError {
+    #[error(transparent)]
+    Pool(#[from] UnknownPool),
+    /// The first finding of the check that a submitted job gets.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Options(#[from] OptionError),
+    #[error(transparent)]
+    Script(#[from] ScriptError),
+    #[error(transparent)]
+    Panicked(tokio::task::JoinError),
+}
 
 pub(super) enum Launched {
     /// It was stopped before it had a record.
     Withdrawn,
     /// It cannot be turned into a job. It has a record only if it had one before.
-    Unfit(String),
+    Unfit(AttemptError),
     /// The cluster could not be reached, so nothing was done there.
-    Unreached(String),
+    Unreached(NoAnswer),
     /// A rejection comes with the claim taken.
     Tried(system::Submission),
 }
@@ -35,7 +52,7 @@ impl DispatchLoop {
         unit: &Unit,
         mut record: Dispatch,
         is_open: bool,
-    ) -> Result<Attempt, String> {
+    ) -> Result<Attempt, AttemptError> {
         let (cluster, system, first) =
             (&self.link.cluster, self.link.system(), &unit.allocations[0]);
         let inventory = cluster.inventory().unwrap_or_default();
@@ -49,7 +66,7 @@ impl DispatchLoop {
         )?;
         // The configuration and the cluster may have changed since the job was accepted.
         if let Some(error) = placed.check(&record.user).errors.into_iter().next() {
-            return Err(error);
+            return Err(AttemptError::Refused(error));
         }
         let mut givers = BTreeSet::new();
         let ranks = unit.allocations.iter().map(|heir| {
@@ -175,7 +192,10 @@ impl Attempt {
                 &submit,
             ))
         });
-        let command = match command.await.unwrap_or_else(|error| Err(error.to_string())) {
+        let command = match command
+            .await
+            .unwrap_or_else(|error| Err(AttemptError::Panicked(error)))
+        {
             Ok(command) => command,
             Err(why) => return Launched::Unfit(why),
         };
@@ -189,8 +209,8 @@ impl Attempt {
         }
         let submission = match link.run("submit", &user, &[command]).await {
             Ok(outputs) => link.system().read_submission(&outputs[0]),
-            Err(silence) if silence.may_have_run => Unknown(silence.why),
-            Err(silence) => return Launched::Unreached(silence.why),
+            Err(no_answer) if no_answer.may_have_run => Unknown(no_answer.to_string()),
+            Err(no_answer) => return Launched::Unreached(no_answer),
         };
         let Rejected(why) = submission else {
             return Launched::Tried(submission);

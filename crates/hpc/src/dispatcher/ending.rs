@@ -11,6 +11,7 @@ use super::link::Link;
 use super::watching::Chores;
 use super::{DispatchLoop, Done, HEIR_OF, Submission, WORKERS};
 use crate::cancelling::Order;
+use crate::shell::CommandError;
 use crate::shell::quote;
 use crate::store::Due;
 use crate::system::{Row, Stage};
@@ -66,7 +67,7 @@ impl DispatchLoop {
             self.tasks.spawn(async move {
                 let outputs = link.run("cancel", &user, &commands).await;
                 let last = outputs
-                    .map_err(|it| it.why)
+                    .map_err(CommandError::from)
                     .and_then(|all| all[all.len() - 1].success());
                 let failure =
                     last.inspect_err(|why| tracing::info!("cannot cancel {id} yet: {why}"));
@@ -213,7 +214,7 @@ pub(super) async fn remove(link: &Link, user: &str, places: &[(AllocId, String)]
                     }
                 }
             }
-            Err(silence) => trouble = Err(silence.why),
+            Err(no_answer) => trouble = Err(no_answer.into()),
         }
     }
     link.cluster

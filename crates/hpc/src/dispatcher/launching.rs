@@ -8,6 +8,7 @@ use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::{AllocId, JobKey};
 
 use super::attempt::Launched;
+use super::sweeping::SearchError;
 use super::{DispatchLoop, Done, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
 use crate::store::{Due, Unit};
 
@@ -27,18 +28,18 @@ type Lane = (String, String);
 #[derive(Default)]
 pub(super) struct Launcher {
     /// First in line first.
-    lines: Vec<Line>,
+    backlogs: Vec<Backlog>,
     underway: HashMap<AllocId, Lane>,
     pauses: HashMap<Lane, Pause>,
     /// By user, how the search for work that the state has lost went. Nothing is submitted for a user
     /// until one has succeeded under this leader, as it could be work that is done already.
-    searches: HashMap<String, Result<(), String>>,
+    searches: HashMap<String, Result<(), SearchError>>,
     /// The level of each job that waits, by pool: see [`turns::levels`].
     pub(super) levels: HashMap<(String, JobKey), u32>,
 }
 
 /// One job's units that wait to be submitted in one lane. Those that have a record come first.
-struct Line {
+struct Backlog {
     job: JobKey,
     lane: Lane,
     /// Each with its slots.
@@ -72,7 +73,7 @@ impl Launcher {
             .remove(&(record.user.clone(), record.pool.clone()));
     }
 
-    pub(super) fn note_search(&mut self, user: &str, outcome: Result<(), String>) {
+    pub(super) fn note_search(&mut self, user: &str, outcome: Result<(), SearchError>) {
         if !self.has_searched(user) {
             self.searches.insert(user.into(), outcome);
         }
@@ -84,7 +85,7 @@ impl Launcher {
 
     /// The users whose work waits for a search.
     pub(super) fn users_held_up(&self) -> BTreeSet<String> {
-        let users = self.lines.iter().map(|line| &line.lane.0);
+        let users = self.backlogs.iter().map(|backlog| &backlog.lane.0);
         users
             .filter(|user| !self.has_searched(user))
             .cloned()
@@ -122,13 +123,13 @@ impl DispatchLoop {
             }
         }
         let mhz_per_core = cluster.known().mhz_per_core;
-        let (mut lines, mut sizes) = (BTreeMap::new(), HashMap::new());
+        let (mut backlogs, mut sizes) = (BTreeMap::new(), HashMap::new());
         for (unit, user) in units {
             let first = unit.allocations[0].clone();
             let user = match user {
                 Ok(user) => user,
                 Err(why) => {
-                    self.refuse(unit.id(), &unit, &why);
+                    self.refuse(unit.id(), &unit, &why.to_string());
                     continue;
                 }
             };
@@ -149,16 +150,16 @@ impl DispatchLoop {
             });
             let (job, lane) = (first.key().clone(), (user, unit.pool.clone()));
             let key = (unit.precedence.clone(), job.clone(), lane.clone());
-            let line = lines.entry(key).or_insert_with(|| Line {
+            let backlog = backlogs.entry(key).or_insert_with(|| Backlog {
                 job,
                 lane,
                 units: VecDeque::new(),
                 is_explained: false,
             });
             let slots = support::slots(size, unit.allocations.len());
-            line.units.push_back((unit, slots));
+            backlog.units.push_back((unit, slots));
         }
-        self.launcher.lines = lines.into_values().collect();
+        self.launcher.backlogs = backlogs.into_values().collect();
         self.rank_waiting_jobs();
     }
 
@@ -174,9 +175,9 @@ impl DispatchLoop {
             .map(|it| (&it.pool, &it.job));
         let lined = self
             .launcher
-            .lines
+            .backlogs
             .iter()
-            .map(|line| (&line.lane.1, &line.job));
+            .map(|backlog| (&backlog.lane.1, &backlog.job));
         let waiting: BTreeSet<_> = queued.chain(lined).collect();
         let inventory = self.link.cluster.inventory().unwrap_or_default();
         let mut partitions = BTreeMap::<_, Vec<_>>::new();
@@ -202,8 +203,10 @@ impl DispatchLoop {
 
     /// Starts as many submissions as there are free workers, and says why the rest wait.
     pub(super) fn launch(&mut self, now: Instant) {
-        self.launcher.lines.retain(|line| !line.units.is_empty());
-        if self.launcher.lines.is_empty() {
+        self.launcher
+            .backlogs
+            .retain(|backlog| !backlog.units.is_empty());
+        if self.launcher.backlogs.is_empty() {
             return;
         }
         let mut held = HashMap::<_, u64>::new();
@@ -214,45 +217,52 @@ impl DispatchLoop {
         {
             *held.entry(tracked.job.clone()).or_default() += tracked.slots;
         }
-        let contender = |line: &Line, held: &HashMap<JobKey, u64>| {
-            let (unit, wanted) = line.units.front()?;
+        let contender = |backlog: &Backlog, held: &HashMap<JobKey, u64>| {
+            let (unit, wanted) = backlog.units.front()?;
             let job = unit.allocations[0].job();
             Some(Contender {
                 priority: unit.precedence.priority(),
                 weight: job.hpc_weight(),
-                held: held.get(&line.job).copied().unwrap_or(0),
+                held: held.get(&backlog.job).copied().unwrap_or(0),
                 wanted: *wanted,
                 max_slots: job.hpc_max_slots(),
             })
         };
         while self.launcher.underway.len() < WORKERS {
-            let lines = self.launcher.lines.iter().enumerate();
-            let open = lines.filter(|(_, line)| self.launcher.is_open(&line.lane, now));
-            let chosen =
-                turns::next(open.filter_map(|(at, line)| Some((at, contender(line, &held)?))));
-            let Some(line) = chosen.map(|at| &mut self.launcher.lines[at]) else {
+            let backlogs = self.launcher.backlogs.iter().enumerate();
+            let open = backlogs.filter(|(_, backlog)| self.launcher.is_open(&backlog.lane, now));
+            let chosen = turns::next(
+                open.filter_map(|(at, backlog)| Some((at, contender(backlog, &held)?))),
+            );
+            let Some(backlog) = chosen.map(|at| &mut self.launcher.backlogs[at]) else {
                 break;
             };
-            let (Some((unit, slots)), lane) = (line.units.pop_front(), line.lane.clone()) else {
+            let (Some((unit, slots)), lane) = (backlog.units.pop_front(), backlog.lane.clone())
+            else {
                 break;
             };
-            *held.entry(line.job.clone()).or_default() += slots;
+            *held.entry(backlog.job.clone()).or_default() += slots;
             self.start(&unit, slots, lane);
         }
         let state = self.store.state();
-        for line in self.launcher.lines.iter_mut().filter(|it| !it.is_explained) {
-            let cap = contender(line, &held)
+        for backlog in self
+            .launcher
+            .backlogs
+            .iter_mut()
+            .filter(|it| !it.is_explained)
+        {
+            let cap = contender(backlog, &held)
                 .filter(Contender::is_capped)
                 .and_then(|it| it.max_slots);
-            let why = match (cap, self.launcher.pauses.get(&line.lane)) {
+            let why = match (cap, self.launcher.pauses.get(&backlog.lane)) {
                 (Some(most), _) => format!("the job has its hpc.max_slots of {most} in use"),
                 (None, Some(pause)) => pause.why.clone(),
-                (None, None) => match self.launcher.searches.get(&line.lane.0) {
+                (None, None) => match self.launcher.searches.get(&backlog.lane.0) {
                     Some(Err(why)) => format!("cannot search job_dir for earlier work: {why}"),
                     _ => continue,
                 },
             };
-            let unopened = line
+            let unopened = backlog
                 .units
                 .iter()
                 .filter(|it| !self.tracked.contains_key(&it.0.id()));
@@ -261,7 +271,7 @@ impl DispatchLoop {
             self.changes
                 .reports
                 .extend(members.filter_map(|it| reports::waiting(it, &why)));
-            line.is_explained = true;
+            backlog.is_explained = true;
         }
     }
 
@@ -311,7 +321,7 @@ impl DispatchLoop {
             let units = matches!(launched, Launched::Unfit(_)).then(|| self.store.admitted());
             let unit = units.into_iter().flatten().find(|unit| unit.id() == id);
             if let (Launched::Unfit(why), Some(unit)) = (&launched, unit) {
-                self.refuse(id, &unit, why);
+                self.refuse(id, &unit, &why.to_string());
             }
             return;
         };
@@ -323,15 +333,17 @@ impl DispatchLoop {
                 (Submission::Made, status, None)
             }
             Launched::Tried(Rejected(why)) => {
-                self.link.cluster.note(&doing, Ok(()));
+                self.link.cluster.note_success(&doing);
                 return self.end_unrun(record, &format!("rejected by {title}: {why}"));
             }
-            Launched::Unfit(why) if !tracked.may_exist => return self.end_unrun(record, &why),
+            Launched::Unfit(why) if !tracked.may_exist => {
+                return self.end_unrun(record, &why.to_string());
+            }
             // The next poll finds the claim taken, or the job that an earlier attempt made.
             Launched::Unfit(why) => {
                 tracked.submission = Submission::Made;
                 record.cancel = Some(crate::now());
-                self.tell(record, why);
+                self.tell(record, why.to_string());
                 return self.scan_soon();
             }
             Launched::Tried(Deferred(why)) => (
@@ -347,7 +359,7 @@ impl DispatchLoop {
             Launched::Unreached(why) => (
                 Submission::Owed,
                 format!("cannot reach {title}: {why}"),
-                Some(why),
+                Some(why.to_string()),
             ),
             Launched::Withdrawn => (Submission::Owed, record.status.clone(), None),
         };

@@ -7,7 +7,7 @@ use muster_backend::DispatcherHandle;
 
 use crate::cluster::Cluster;
 use crate::config::Config;
-use crate::shell::{Output, Query, Silence};
+use crate::shell::{CommandError, NoAnswer, Output, Query};
 use crate::system::System;
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl Link {
         call: &'static str,
         user: &str,
         commands: &[String],
-    ) -> Result<Vec<Output>, Silence> {
+    ) -> Result<Vec<Output>, NoAnswer> {
         let began = Instant::now();
         let outputs = self.cluster.shell.run(user, commands).await;
         let succeeded = outputs
@@ -50,7 +50,7 @@ impl Link {
         call: &'static str,
         user: &str,
         query: Query<T>,
-    ) -> Result<T, String> {
+    ) -> Result<T, CommandError> {
         let began = Instant::now();
         let answer = self.cluster.shell.ask(user, query).await;
         self.leader

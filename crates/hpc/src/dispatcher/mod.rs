@@ -58,7 +58,7 @@ struct Tracked {
     submission: Submission,
     /// False for as long as no attempt to submit it can have reached the batch system.
     may_exist: bool,
-    fading_since: Option<Instant>,
+    awaiting_files_since: Option<Instant>,
     /// Its jobs that had not ended at the last poll.
     live: Vec<String>,
     cancelling: Cancelling,
@@ -152,7 +152,7 @@ impl Tracked {
             slots,
             submission,
             may_exist: submission == Submission::Made,
-            fading_since: None,
+            awaiting_files_since: None,
             live: Vec::new(),
             cancelling: Cancelling::default(),
             excluded: None,
@@ -285,13 +285,11 @@ impl DispatchLoop {
             match self.store.commit(changes.clone()).await {
                 // Such as while some server is too old for this kind of entry.
                 Err(CommitError::Refused(why)) => {
-                    self.link
-                        .cluster
-                        .note::<()>("committing", Err(why.to_string()));
+                    self.link.cluster.note_trouble("committing", why);
                     tokio::time::sleep(self.link.config().poll_interval).await;
                 }
                 outcome => {
-                    self.link.cluster.note("committing", Ok(()));
+                    self.link.cluster.note_success("committing");
                     return outcome;
                 }
             }

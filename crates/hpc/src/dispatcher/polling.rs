@@ -13,9 +13,9 @@ use super::link::Link;
 use super::{PREEMPTED, WATCHING, WORKERS};
 use crate::directory::{self, Claim, Traces};
 use crate::journal::Journal;
-use crate::shell::Output;
+use crate::progress::{Evidence, Progress};
+use crate::shell::{CommandError, Output};
 use crate::system::{End, Missing, Row};
-use crate::verdict::{Case, Verdict};
 
 /// Of standard error, on a failure: few lines once all ranks had started, as the logs have the rest.
 const TAIL_LINES: usize = 15;
@@ -43,7 +43,7 @@ pub(super) struct Seen {
 
 pub(super) struct Polled {
     /// Without those of whom some query failed.
-    pub(super) seen: Vec<(Seen, Verdict)>,
+    pub(super) seen: Vec<(Seen, Progress)>,
     /// The listed jobs that are none of the watched ones.
     pub(super) rest: Vec<Row>,
 }
@@ -53,9 +53,9 @@ impl Seen {
         self.watched.record.id
     }
 
-    pub(super) fn case(&self) -> Case<'_> {
+    pub(super) fn evidence(&self) -> Evidence<'_> {
         let record = &self.watched.record;
-        Case {
+        Evidence {
             job_id: record.job_id.as_deref(),
             rows: &self.rows,
             traces: &self.traces,
@@ -145,7 +145,7 @@ pub(super) async fn poll(link: Link, watched: Vec<Watched>) -> Option<Polled> {
     Some(Polled { seen, rest })
 }
 
-async fn look(link: Link, user: String, mut all: Vec<Seen>) -> Vec<(Seen, Verdict)> {
+async fn look(link: Link, user: String, mut all: Vec<Seen>) -> Vec<(Seen, Progress)> {
     let doing = format!("{WATCHING}{user}");
     let records = all.iter().map(|it| &it.watched.record);
     let directories: Vec<_> = records
@@ -161,19 +161,19 @@ async fn look(link: Link, user: String, mut all: Vec<Seen>) -> Vec<(Seen, Verdic
     }
     let recalled = recall(&link, &user, &mut all).await;
     if recalled.is_err() {
-        all.retain(|seen| !seen.case().needs_history());
+        all.retain(|seen| !seen.evidence().needs_history());
     }
-    let verdicts: Vec<_> = all.iter().map(|seen| seen.case().verdict()).collect();
-    let mut judged = all.into_iter().zip(verdicts).collect();
+    let progress_of_each: Vec<_> = all.iter().map(|seen| seen.evidence().progress()).collect();
+    let mut judged = all.into_iter().zip(progress_of_each).collect();
     let concluded = conclude(&link, &user, &mut judged).await;
     link.cluster.note(&doing, recalled.and(concluded));
     judged
 }
 
-async fn recall(link: &Link, user: &str, all: &mut [Seen]) -> Result<(), String> {
+async fn recall(link: &Link, user: &str, all: &mut [Seen]) -> Result<(), CommandError> {
     let mut absent: Vec<_> = all
         .iter_mut()
-        .filter(|it| it.case().needs_history())
+        .filter(|it| it.evidence().needs_history())
         .collect();
     if absent.is_empty() {
         return Ok(());
@@ -203,10 +203,10 @@ async fn recall(link: &Link, user: &str, all: &mut [Seen]) -> Result<(), String>
 async fn conclude(
     link: &Link,
     user: &str,
-    judged: &mut Vec<(Seen, Verdict)>,
-) -> Result<(), String> {
-    let needs = |(seen, verdict): &(Seen, Verdict)| match verdict {
-        Verdict::Ended(end) => (
+    judged: &mut Vec<(Seen, Progress)>,
+) -> Result<(), CommandError> {
+    let needs = |(seen, progress): &(Seen, Progress)| match progress {
+        Progress::Ended(end) => (
             seen.traces.claim == Claim::Open,
             !matches!(end, End::Succeeded | End::Preempted) && seen.watched.record.cancel.is_none(),
         ),
@@ -249,5 +249,6 @@ async fn conclude(
         }
         is_settled
     });
-    outputs.map_err(|silence| silence.why).and(trouble)
+    outputs?;
+    trouble
 }

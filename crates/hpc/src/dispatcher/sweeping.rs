@@ -4,9 +4,11 @@
 //! taken back, never ended. Only what shows by itself that it holds nothing of use is removed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use futures::StreamExt;
+use muster_backend::CommitError;
 use muster_model::dispatch::Phase;
 use muster_model::id::AllocId;
 
@@ -14,6 +16,7 @@ use super::link::Link;
 use super::{DispatchLoop, Done, WORKERS, ending};
 use crate::directory::{self, Claim, Identity, Traces};
 use crate::reports::{self, Fate, News};
+use crate::shell::CommandError;
 use crate::store::{Found, Store};
 use crate::system::{End, Row};
 
@@ -21,7 +24,15 @@ use crate::system::{End, Row};
 const MAX_READS: usize = 64;
 
 /// For each user, whether all that was found is in the state.
-pub(super) type Swept = Vec<(String, Result<(), String>)>;
+pub(super) type Swept = Vec<(String, Result<(), SearchError>)>;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SearchError {
+    #[error(transparent)]
+    Command(#[from] CommandError),
+    #[error(transparent)]
+    Commit(Arc<CommitError>),
+}
 
 pub(super) struct Sweeps {
     /// When every user's directories are searched again.
@@ -114,14 +125,20 @@ impl Search {
         let outcomes: Vec<_> = searches.buffer_unordered(WORKERS).collect().await;
         let (mut found, mut swept) = (Vec::new(), Swept::new());
         for (user, outcome) in outcomes {
-            swept.push((user, outcome.map(|own| found.extend(own))));
+            swept.push((
+                user,
+                outcome
+                    .map(|own| found.extend(own))
+                    .map_err(SearchError::from),
+            ));
         }
         // A user who cannot be reached holds up only their own work.
         if swept.iter().any(|(_, outcome)| outcome.is_ok())
             && let Err(error) = self.store.recover(found).await
         {
+            let error = Arc::new(error);
             for (_, outcome) in &mut swept {
-                *outcome = Err(error.to_string());
+                *outcome = Err(SearchError::Commit(error.clone()));
             }
         }
         swept
@@ -129,7 +146,7 @@ impl Search {
 
     /// A record is committed before its directory is made and closed after it is gone. So the
     /// directories are listed, then the state is read, and then those that it lacks are looked at.
-    async fn find(&self, user: &str, live: &BTreeSet<AllocId>) -> Result<Vec<Found>, String> {
+    async fn find(&self, user: &str, live: &BTreeSet<AllocId>) -> Result<Vec<Found>, CommandError> {
         let (link, prefix) = (&self.link, &self.prefix);
         let (parent, keeps) = (
             link.config().job_dir_of(user),

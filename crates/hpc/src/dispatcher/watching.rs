@@ -13,11 +13,11 @@ use super::polling::{self, Polled, Seen, Watched};
 use super::{BARE_SECONDS, DispatchLoop, Done, PREEMPTED, Submission};
 use crate::directory::{self, Claim};
 use crate::journal::Journal;
+use crate::progress::Progress;
 use crate::reports::{self, Fate, News};
 use crate::store::{Due, Interruption};
 use crate::support::Placed;
 use crate::system::{Amendment, End, Row, Stage};
-use crate::verdict::Verdict;
 use crate::{now, pools};
 
 /// In polls: the longest pause before a failed exclusion is sent again. It doubles up to this.
@@ -50,7 +50,7 @@ impl DispatchLoop {
                 tasks: names.collect(),
                 is_withdrawn: self.store.due(&record) == Due::Withdraw,
                 is_overdue: tracked
-                    .fading_since
+                    .awaiting_files_since
                     .is_some_and(|it| now >= it + config.file_grace),
                 record,
             })
@@ -74,8 +74,8 @@ impl DispatchLoop {
             return;
         };
         let mut chores = Chores::default();
-        for (seen, verdict) in seen {
-            self.take_verdict(&seen, verdict, &mut chores);
+        for (seen, progress) in seen {
+            self.take_progress(&seen, progress, &mut chores);
         }
         self.dismiss_strays(&rest, &mut chores);
         self.start_sweep(&rest);
@@ -83,17 +83,17 @@ impl DispatchLoop {
         self.do_chores(chores);
     }
 
-    fn take_verdict(&mut self, seen: &Seen, verdict: Verdict, chores: &mut Chores) {
+    fn take_progress(&mut self, seen: &Seen, progress: Progress, chores: &mut Chores) {
         let record = self.record(seen.id());
         let (Some(mut record), Some(tracked)) = (record, self.tracked.get_mut(&seen.id())) else {
             return;
         };
-        let (case, journals) = (seen.case(), &seen.traces.journals);
+        let (case, journals) = (seen.evidence(), &seen.traces.journals);
         let live = seen.rows.iter().filter(|row| !row.has_ended());
         tracked.live = live.map(|row| row.id.clone()).collect();
-        tracked.fading_since =
-            (verdict == Verdict::Fading).then(|| tracked.fading_since.unwrap_or_else(Instant::now));
-        if verdict == Verdict::Unsubmitted {
+        tracked.awaiting_files_since = (progress == Progress::AwaitingFiles)
+            .then(|| tracked.awaiting_files_since.unwrap_or_else(Instant::now));
+        if progress == Progress::Unsubmitted {
             tracked.submission = Submission::Owed;
             return;
         }
@@ -136,9 +136,9 @@ impl DispatchLoop {
             .started
             .extend(started.map(|(rank, _): (u32, _)| rank));
         let mut status = record.status.clone();
-        match (verdict, row) {
-            (Verdict::Ended(end), _) => return self.end(record, &end, seen),
-            (Verdict::Live, Some(row)) => {
+        match (progress, row) {
+            (Progress::Ended(end), _) => return self.end(record, &end, seen),
+            (Progress::Live, Some(row)) => {
                 // The listing is older than the files.
                 let is_behind = matches!(row.stage, Stage::Queued | Stage::Prolog)
                     && !record.started.is_empty();

@@ -3,6 +3,7 @@
 use muster_model::inventory::SlotKind;
 use muster_model::job::TextMap;
 
+use super::error::TaskError;
 use super::task::TaskScript;
 use crate::config::{Runtime, for_user};
 use crate::shell::quote;
@@ -21,12 +22,12 @@ fi
 "#;
 
 impl TaskScript<'_> {
-    pub(super) fn in_container(&self, image: &str) -> Result<String, String> {
+    pub(super) fn in_container(&self, image: &str) -> Result<String, TaskError> {
         match self.blueprint.defaults.runtime {
             Some(Runtime::Apptainer) => Ok(self.under_apptainer(image)),
             Some(Runtime::Podman) => Ok(self.under_podman(image)),
             Some(Runtime::Enroot) => Ok(self.under_enroot(image)),
-            None => Err("the pool has no container runtime".into()),
+            None => Err(TaskError::NoRuntime),
         }
     }
 

@@ -4,6 +4,7 @@
 //! as quoted words.
 
 mod container;
+mod error;
 mod late;
 mod settings;
 mod task;
@@ -18,6 +19,7 @@ use muster_model::node::Fingerprint;
 use muster_model::time::Span;
 use nix::sys::signal::Signal;
 
+pub(crate) use self::error::ScriptError;
 use self::late::Late;
 pub(crate) use self::settings::Settings;
 use self::task::TaskScript;
@@ -58,7 +60,7 @@ pub(crate) fn signal_name(written: &str) -> Option<String> {
 }
 
 impl Blueprint {
-    pub(crate) fn contents(&self) -> Result<Contents, String> {
+    pub(crate) fn contents(&self) -> Result<Contents, ScriptError> {
         let script = format!(
             "#!/usr/bin/env bash\ndir={} ranks={}\n{}\n{}",
             quote(&self.directory),
@@ -78,15 +80,18 @@ impl Blueprint {
                 .sum::<usize>();
             counted = contents.files.len();
             if bytes > MAX_BYTES {
-                return Err(format!(
-                    "its ranks' scripts and files exceed {MAX_BYTES} bytes"
-                ));
+                return Err(ScriptError::TooLarge);
             }
         }
         Ok(contents)
     }
 
-    fn add_rank(&self, rank: usize, late: &Late, contents: &mut Contents) -> Result<(), String> {
+    fn add_rank(
+        &self,
+        rank: usize,
+        late: &Late,
+        contents: &mut Contents,
+    ) -> Result<(), ScriptError> {
         let (allocation, inheritance) = &self.ranks[rank];
         let allocation = late.allocation(allocation);
         let shared = ["data", "logs", "tmp"].map(|name| format!("{rank}/work/alloc/{name}"));
@@ -96,10 +101,13 @@ impl Blueprint {
         for (position, task) in tasks.iter().enumerate() {
             let script = TaskScript::new(self, rank, &allocation, position, late);
             let text = script.and_then(|it| it.render(contents));
-            let text = text.map_err(|why| format!("task {:?}: {why}", task.name))?;
+            let text = text.map_err(|source| ScriptError::Task {
+                name: task.name.clone(),
+                source,
+            })?;
             bytes += text.len();
             if bytes > MAX_BYTES {
-                return Err(format!("its tasks' scripts exceed {MAX_BYTES} bytes"));
+                return Err(ScriptError::RankTooLarge);
             }
             needs_address |= Late::needs_address(&text);
             contents

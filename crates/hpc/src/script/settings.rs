@@ -1,7 +1,10 @@
 //! A task's `config`, as far as it can be honoured in a batch job.
 
+use muster_model::environment::UnknownReference;
 use muster_model::job::{Task, check_driver_keys};
 use serde_json::Value;
+
+use super::error::{TaskError, ValueError};
 
 const OF_COMMANDS: &str = "args command work_dir";
 /// On the host's network `ports` has nothing to do.
@@ -32,9 +35,10 @@ impl Settings {
     /// `fill` deals with each `${…}`.
     pub(crate) fn read(
         task: &Task,
-        fill: impl Fn(&str) -> Result<String, String>,
-    ) -> Result<Self, String> {
-        check_driver_keys(&task.driver, &task.config)?;
+        fill: impl Fn(&str) -> Result<String, UnknownReference>,
+    ) -> Result<Self, TaskError> {
+        check_driver_keys(&task.driver, &task.config)
+            .map_err(|cause| TaskError::Driver(cause.into()))?;
         let has_image = task.driver == "docker";
         let keys = if has_image {
             OF_CONTAINERS
@@ -43,16 +47,17 @@ impl Settings {
         };
         let given = || task.config.iter().filter(|(_, value)| !value.is_null());
         if let Some((key, _)) = given().find(|(key, _)| !keys.split(' ').any(|it| it == *key)) {
-            let keys = keys.replace(' ', ", ");
-            return Err(format!(
-                "config.{key} cannot work in a batch job; these can: {keys}"
-            ));
+            let (key, supported) = (key.clone(), keys.replace(' ', ", "));
+            return Err(TaskError::UnsupportedKey { key, supported });
         }
-        let scalar = |key: &str, value: &Value| match value {
-            Value::String(text) if text.contains('\0') => Err(format!("config.{key}: holds a NUL")),
-            Value::String(text) => fill(text).map_err(|why| format!("config.{key}: {why}")),
-            Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-            _ => Err(format!("config.{key}: expected text")),
+        let scalar = |key, value: &Value| {
+            let text = match value {
+                Value::String(text) if text.contains('\0') => Err(ValueError::Nul),
+                Value::String(text) => fill(text).map_err(ValueError::from),
+                Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
+                _ => Err(ValueError::NotText),
+            };
+            text.map_err(|source| TaskError::Value { key, source })
         };
         let value = |key: &str| given().find_map(|(name, value)| (name == key).then_some(value));
         let text = |key| {
@@ -62,7 +67,10 @@ impl Settings {
         let texts = |key| match value(key) {
             None => Ok(Vec::new()),
             Some(Value::Array(items)) => items.iter().map(|it| scalar(key, it)).collect(),
-            Some(_) => Err(format!("config.{key}: expected a list")),
+            Some(_) => Err(TaskError::Value {
+                key,
+                source: ValueError::NotList,
+            }),
         };
         let volumes = texts("volumes")?.into_iter().map(|text| volume(&text));
         let settings = Self {
@@ -74,20 +82,20 @@ impl Settings {
             force_pull: matches!(text("force_pull")?.as_deref(), Some("true" | "1")),
             volumes: volumes.collect::<Result<_, _>>()?,
         };
-        let problem = match &settings.image {
-            None if has_image => "config.image is required",
-            None if settings.command.is_none() => "config.command is required",
-            Some(image) if image.starts_with('-') => "config.image cannot start with `-`",
-            _ if text("network_mode")?.is_some_and(|mode| mode != "host") => {
-                "config.network_mode: a batch job has only the host's network"
-            }
+        Err(match &settings.image {
+            None if has_image => TaskError::MissingKey("image"),
+            None if settings.command.is_none() => TaskError::MissingKey("command"),
+            Some(image) if image.starts_with('-') => TaskError::ImageLikeOption,
+            _ if text("network_mode")?.is_some_and(|mode| mode != "host") => TaskError::Value {
+                key: "network_mode",
+                source: ValueError::NetworkMode,
+            },
             _ => return Ok(settings),
-        };
-        Err(problem.into())
+        })
     }
 }
 
-fn volume(text: &str) -> Result<Volume, String> {
+fn volume(text: &str) -> Result<Volume, TaskError> {
     let parts: Vec<_> = text.split(':').collect();
     match parts[..] {
         [source, target] | [source, target, "ro" | "rw"]
@@ -99,8 +107,9 @@ fn volume(text: &str) -> Result<Volume, String> {
                 read_only: parts.get(2) == Some(&"ro"),
             })
         }
-        _ => Err(format!(
-            "config.volumes: {text:?} must be SOURCE:TARGET or SOURCE:TARGET:ro, without a comma"
-        )),
+        _ => Err(TaskError::Value {
+            key: "volumes",
+            source: ValueError::Volume(text.into()),
+        }),
     }
 }

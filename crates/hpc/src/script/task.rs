@@ -9,6 +9,7 @@ use muster_model::allocation::Allocation;
 use muster_model::environment::{Environment, Site};
 use muster_model::job::{Task, Template, TextMap};
 
+use super::error::TaskError;
 use super::late::Late;
 use super::{Blueprint, Settings};
 use crate::directory::{Contents, work_dir};
@@ -36,14 +37,14 @@ pub(super) struct TaskScript<'a> {
 
 /// Where a path from a job file leads in the allocation's directory, `work`. Unless it names that
 /// directory, it starts from the task's.
-pub(crate) fn place(written: &str, work: &str, task: &Task) -> Result<String, String> {
+pub(crate) fn place(written: &str, work: &str, task: &Task) -> Result<String, TaskError> {
     let inside = written
         .strip_prefix(work)
         .and_then(|it| it.strip_prefix('/'));
     let is_shared =
         task.driver != "raw_exec" && written.trim_start_matches('/').starts_with("alloc/");
     let mut parts = Vec::from_iter((inside.is_none() && !is_shared).then_some(task.name.as_str()));
-    let escapes = || format!("{written:?} leads out of the allocation's directory");
+    let escapes = || TaskError::Escapes(written.into());
     for part in inside.unwrap_or(written).split('/') {
         match part {
             "" | "." => {}
@@ -78,7 +79,7 @@ impl<'a> TaskScript<'a> {
         allocation: &'a Allocation,
         position: usize,
         late: &'a Late,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, TaskError> {
         let task = &allocation.group().tasks[position];
         let work = work_dir(&blueprint.directory, rank);
         let (root, own) = match task.driver.as_str() {
@@ -94,11 +95,7 @@ impl<'a> TaskScript<'a> {
             inherited: TextMap::new(),
         };
         let environment = Environment::new(allocation, task, site);
-        let fill = |text: &str| {
-            environment
-                .interpolate_strictly(text)
-                .map_err(|it| it.to_string())
-        };
+        let fill = |text: &str| environment.interpolate_strictly(text);
         let settings = Settings::read(task, fill)?;
         let mut files = Vec::new();
         for template in &task.templates {
@@ -107,7 +104,7 @@ impl<'a> TaskScript<'a> {
                 &work,
                 task,
             )?;
-            let mode = file_mode(template).ok_or("a template's perms are not a file's mode")?;
+            let mode = file_mode(template).ok_or(TaskError::Permissions)?;
             files.push((path, template.data().into(), mode));
         }
         let payload = &allocation.job().payload.0;
@@ -120,11 +117,11 @@ impl<'a> TaskScript<'a> {
             let path = place(&format!("local/{}", wanted.file), &work, task)?;
             files.push((path, payload.to_vec(), PAYLOAD_MODE));
         }
-        environment.check_size().map_err(|it| it.to_string())?;
+        environment.check_size()?;
         let mut variables = environment.into_variables();
         variables.remove("");
         if let Some((name, _)) = variables.iter().find(|(_, value)| value.contains('\0')) {
-            return Err(format!("the variable {name} holds a NUL"));
+            return Err(TaskError::NulInVariable(name.clone()));
         }
         Ok(Self {
             blueprint,
@@ -141,7 +138,7 @@ impl<'a> TaskScript<'a> {
     }
 
     /// Adds the task's directories and files, and gives the script.
-    pub(super) fn render(mut self, contents: &mut Contents) -> Result<String, String> {
+    pub(super) fn render(mut self, contents: &mut Contents) -> Result<String, TaskError> {
         let (rank, name) = (self.rank, &self.task.name);
         let own = ["local", "secrets", "tmp"].map(|it| format!("{rank}/work/{name}/{it}"));
         contents.directories.extend(own);

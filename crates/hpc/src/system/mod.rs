@@ -20,7 +20,7 @@ pub(crate) fn of(kind: Kind) -> &'static dyn System {
 }
 
 /// Names the first of `options` that muster cannot pass on.
-pub fn check_options(kind: Kind, options: &[String]) -> Result<(), String> {
+pub fn check_options(kind: Kind, options: &[String]) -> Result<(), OptionError> {
     of(kind).read_options(options).map(drop)
 }
 
@@ -29,7 +29,7 @@ pub(crate) trait System: Debug + Send + Sync {
     fn title(&self) -> &'static str;
 
     /// Reads options as users write them, and refuses those that are muster's to give.
-    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, String>;
+    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, OptionError>;
 
     /// The variables and functions that the job script needs of it.
     fn script_part(&self) -> &'static str;
@@ -64,6 +64,34 @@ pub(crate) trait System: Debug + Send + Sync {
 
     /// Its machines. This fails while its controller is down.
     fn sample(&self) -> Query<Sample>;
+}
+
+/// Each has the option as it was written.
+#[derive(Debug, thiserror::Error)]
+pub enum OptionError {
+    #[error("option {0:?} has a control character")]
+    ControlCharacter(String),
+    #[error("{0:?} is not an option")]
+    NotAnOption(String),
+    #[error("option {0:?} needs a value")]
+    NoValue(String),
+    #[error("option {written:?}: sbatch has no -{letter}")]
+    UnknownToSlurm { written: String, letter: char },
+    #[error("option {written:?} (--{name}) is not allowed: {advice}")]
+    ForbiddenInSlurm {
+        written: String,
+        name: String,
+        advice: &'static str,
+    },
+    #[error("option {written:?} is not allowed: {advice}")]
+    ForbiddenInPbs {
+        written: String,
+        advice: &'static str,
+    },
+    #[error(
+        "option \"-l select={0}\" is not allowed: the number of chunks and their ncpus, ngpus and mem come from the job's count and resources"
+    )]
+    ResizesChunks(String),
 }
 
 /// An option for the submitting command. A Slurm option has its long name.
@@ -188,11 +216,11 @@ fn mentions(text: &str, signs: &[&str]) -> bool {
 
 /// The words of a command line, from options that may each be written as in a script's header:
 /// `--qos high` is two words, but `--comment=a b` is one.
-fn option_words(options: &[String]) -> Result<Vec<&str>, String> {
+fn option_words(options: &[String]) -> Result<Vec<&str>, OptionError> {
     let mut words = Vec::new();
     for option in options {
         if option.contains(char::is_control) {
-            return Err(format!("option {option:?} has a control character"));
+            return Err(OptionError::ControlCharacter(option.clone()));
         }
         let option = option.trim();
         match option.split_once(' ') {
@@ -206,7 +234,10 @@ fn option_words(options: &[String]) -> Result<Vec<&str>, String> {
 }
 
 #[cfg(test)]
-pub(crate) fn answer<T>(query: Query<T>, outputs: &[Output]) -> Result<T, String> {
+pub(crate) fn answer<T>(
+    query: Query<T>,
+    outputs: &[Output],
+) -> Result<T, crate::shell::CommandError> {
     assert_eq!(query.commands.len(), outputs.len());
     (query.read)(outputs)
 }

@@ -1,13 +1,16 @@
 //! What labels and annotations say: YuniKorn's, Spark's, those of PodGroups, and muster's own.
 
+mod error;
 mod namespace;
 mod task_groups;
 
 use std::sync::Arc;
 
 use muster_model::rules::Shared;
+use muster_model::text::without_bom;
 use serde::Deserialize;
 
+use self::error::NotBoolean;
 pub(crate) use self::namespace::Terms;
 pub(crate) use self::task_groups::{GangPlan, Style, TaskGroup};
 use crate::objects::{Meta, Pod, Raw};
@@ -121,7 +124,8 @@ impl Intent {
             priority: spec.priority,
             priority_class: spec.priority_class_name.clone(),
             evicts: spec.preemption_policy != "Never",
-            allows_eviction: allows_eviction(meta).unwrap_or_else(|why| reader.complain(why)),
+            allows_eviction: allows_eviction(meta)
+                .unwrap_or_else(|why| reader.complain(ignored(ALLOW_PREEMPTION, why))),
             plan: GangPlan::of(meta, &mut reader.complaints).map(Shared::new),
             is_placeholder: role == Role::Scheduler
                 && task_group.is_some()
@@ -146,12 +150,12 @@ impl Intent {
 }
 
 /// Of a pod or a priority class.
-pub(crate) fn allows_eviction(meta: &Meta) -> Result<Option<bool>, String> {
+pub(crate) fn allows_eviction(meta: &Meta) -> Result<Option<bool>, NotBoolean> {
     match meta.annotation(ALLOW_PREEMPTION).map(str::trim) {
         None => Ok(None),
         Some(word) if word.eq_ignore_ascii_case("true") => Ok(Some(true)),
         Some(word) if word.eq_ignore_ascii_case("false") => Ok(Some(false)),
-        Some(_) => Err(ignored(ALLOW_PREEMPTION, "it must be true or false")),
+        Some(_) => Err(NotBoolean),
     }
 }
 
@@ -161,7 +165,7 @@ fn ignored(key: &str, why: impl std::fmt::Display) -> String {
 
 /// JSON that was pasted from a file may begin with a byte order mark.
 fn json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str(&without_bom(text))
 }
 
 fn is_name(text: &str) -> bool {

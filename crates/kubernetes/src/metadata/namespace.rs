@@ -6,6 +6,7 @@ use muster_model::guest::LeafTerms;
 use muster_model::queue::Quota;
 use serde_json::Value;
 
+use super::error::{BadAmount, QuotaError};
 use super::{ignored, json};
 use crate::objects::Meta;
 use crate::quantity;
@@ -21,7 +22,7 @@ pub(crate) struct Terms {
 impl Terms {
     pub(crate) fn of(meta: &Meta) -> Self {
         let mut complaints = Vec::new();
-        let mut read = |key: &str, parse: &dyn Fn(&str) -> Result<Quota, String>| {
+        let mut read = |key: &str, parse: &dyn Fn(&str) -> Result<Quota, QuotaError>| {
             let key = format!("yunikorn.apache.org/namespace.{key}");
             let place = format!("{key} of namespace {}", meta.name);
             let parsed = parse(meta.annotation(&key)?.trim());
@@ -57,8 +58,8 @@ impl Terms {
     }
 }
 
-fn quota(text: &str) -> Result<Quota, String> {
-    let entries: BTreeMap<String, Value> = json(text).map_err(|why| why.to_string())?;
+fn quota(text: &str) -> Result<Quota, QuotaError> {
+    let entries: BTreeMap<String, Value> = json(text)?;
     let mut quota = Quota::new();
     for (name, value) in entries {
         let text = value
@@ -69,10 +70,15 @@ fn quota(text: &str) -> Result<Quota, String> {
     Ok(quota)
 }
 
-fn single(name: &str, text: &str) -> Result<Quota, String> {
+fn single(name: &str, text: &str) -> Result<Quota, QuotaError> {
     match quantity::amount(name, text) {
         (resource, Ok(amount)) => Ok([(resource, amount)].into()),
-        (_, Err(why)) => Err(format!("{name}: {text:?} {why}")),
+        (_, Err(source)) => Err(BadAmount {
+            name: name.into(),
+            text: text.into(),
+            source,
+        }
+        .into()),
     }
 }
 

@@ -7,12 +7,13 @@ use std::time::Duration;
 use muster_model::resources::Resource;
 use serde_json::{Map, Value};
 
+use super::error::{BadAmount, GroupError, ParameterError, PlanError};
 use super::{PARAMETERS, TASK_GROUPS, ignored, is_name, json};
 use crate::objects::Meta;
 use crate::quantity::{self, Amounts, MAX_AMOUNT};
 
-const MAX_GROUPS: usize = 100;
-const MAX_MEMBERS: u32 = 10_000;
+pub(super) const MAX_GROUPS: usize = 100;
+pub(super) const MAX_MEMBERS: u32 = 10_000;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(15);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,10 +74,10 @@ impl GangPlan {
         format!("placeholderTimeoutInSeconds={seconds} gangSchedulingStyle={style:?}")
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
-        let objects: Vec<Map<String, Value>> = json(text).map_err(|why| why.to_string())?;
+    fn parse(text: &str) -> Result<Self, PlanError> {
+        let objects: Vec<Map<String, Value>> = json(text)?;
         if objects.len() > MAX_GROUPS {
-            return Err(format!("it has more than {MAX_GROUPS} groups"));
+            return Err(PlanError::TooManyGroups);
         }
         let mut plan = Self {
             groups: Vec::new(),
@@ -90,57 +91,61 @@ impl GangPlan {
                 members += group.members;
                 plan.add(group)
             });
-            added.map_err(|why| format!("group {position}: {why}"))?;
+            added.map_err(|source| PlanError::Group { position, source })?;
             if members > MAX_MEMBERS {
-                return Err(format!("it has more than {MAX_MEMBERS} members"));
+                return Err(PlanError::TooManyMembers);
             }
         }
         Ok(plan)
     }
 
-    fn add(&mut self, group: TaskGroup) -> Result<(), String> {
+    fn add(&mut self, group: TaskGroup) -> Result<(), GroupError> {
         if self.group(&group.name).is_some() {
-            return Err(format!("the name {:?} is taken", group.name));
+            return Err(GroupError::NameTaken(group.name.to_string()));
         }
         let mut all = Amounts::default();
         for (name, text) in &group.resources {
             let (resource, amount) = quantity::amount(name, text);
-            let amount = amount.map_err(|why| format!("minResource {name}: {text:?} {why}"))?;
+            let amount = amount.map_err(|source| BadAmount {
+                name: name.clone(),
+                text: text.clone(),
+                source,
+            })?;
             all.set(&resource, amount.saturating_mul(group.members.into()));
         }
         all.set(&Resource::PODS, group.members.into());
         self.total.add(&all);
         self.groups.push(group);
         match self.total.iter().find(|it| it.1 == MAX_AMOUNT) {
-            Some((resource, _)) => Err(format!("the sum of {} is too large", resource.name())),
+            Some((resource, _)) => Err(GroupError::SumTooLarge(resource.clone())),
             None => Ok(()),
         }
     }
 
-    fn set(&mut self, parameter: &str) -> Result<(), &'static str> {
+    fn set(&mut self, parameter: &str) -> Result<(), ParameterError> {
         match parameter.split_once('=') {
             Some(("placeholderTimeoutInSeconds", seconds)) => {
                 self.timeout = match seconds.parse::<u32>() {
                     Ok(0) => DEFAULT_TIMEOUT,
                     Ok(seconds) => Duration::from_secs(seconds.into()),
-                    Err(_) => return Err("it must be a whole number of seconds"),
+                    Err(_) => return Err(ParameterError::Timeout),
                 };
             }
             Some(("gangSchedulingStyle", style)) => {
                 self.style = match style.to_ascii_lowercase().as_str() {
                     "soft" => Style::Soft,
                     "hard" => Style::Hard,
-                    _ => return Err("it must be Soft or Hard"),
+                    _ => return Err(ParameterError::Style),
                 };
             }
-            _ => return Err("there are placeholderTimeoutInSeconds=N and gangSchedulingStyle=S"),
+            _ => return Err(ParameterError::Unknown),
         }
         Ok(())
     }
 }
 
 impl TaskGroup {
-    fn parse(object: Map<String, Value>) -> Result<Self, String> {
+    fn parse(object: Map<String, Value>) -> Result<Self, GroupError> {
         let field = |name: &str| {
             let found = object.iter().find(|it| it.0.eq_ignore_ascii_case(name));
             found.map(|it| it.1).filter(|value| !value.is_null())
@@ -148,13 +153,13 @@ impl TaskGroup {
         let map = |name| match field(name) {
             None => Ok(Map::new()),
             Some(Value::Object(map)) => Ok(map.clone()),
-            Some(_) => Err(format!("{name} must be an object")),
+            Some(_) => Err(GroupError::NotObject(name)),
         };
         let name = field("name").and_then(Value::as_str);
         let name = name.filter(|it| is_name(it) && it.trim() == *it);
         let members = field("minMember").and_then(|it| u32::try_from(it.as_u64()?).ok());
         let members = members.filter(|it| (1..=MAX_MEMBERS).contains(it));
-        field("minResource").ok_or("minResource is missing")?;
+        field("minResource").ok_or(GroupError::NoResources)?;
         let text = |(name, value)| match value {
             Value::String(text) => (name, text.trim().to_owned()),
             other => (name, other.to_string()),
@@ -167,8 +172,8 @@ impl TaskGroup {
         ];
         let constraints = constraints.map(|name| Some((name.to_owned(), field(name)?.clone())));
         Ok(Self {
-            name: name.ok_or("it needs a name")?.into(),
-            members: members.ok_or(format!("minMember must be from 1 to {MAX_MEMBERS}"))?,
+            name: name.ok_or(GroupError::NoName)?.into(),
+            members: members.ok_or(GroupError::MinMember)?,
             resources: map("minResource")?.into_iter().map(text).collect(),
             labels: map("labels")?,
             annotations: map("annotations")?,
@@ -209,7 +214,7 @@ mod tests {
             ("1Gi", "1Ti", "the sum of memory is too large"),
         ] {
             let text = format!("[{good}, {}]", second.replace(from, to));
-            let complaint = GangPlan::parse(&text).unwrap_err();
+            let complaint = GangPlan::parse(&text).unwrap_err().to_string();
             assert!(complaint.contains(expected), "{complaint}");
         }
     }

@@ -1,5 +1,6 @@
 //! What nodes offer and pods demand, in the scheduler's terms.
 
+mod error;
 mod peers;
 mod selectors;
 
@@ -10,6 +11,7 @@ use muster_model::rules::{
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use self::error::Unsupported;
 use self::peers::PeerAffinity;
 use self::selectors::WrittenNodeTerm;
 pub(crate) use self::selectors::{LabelSelector, NodeTerms, selector};
@@ -63,13 +65,19 @@ pub(crate) fn demands(pod: &Template) -> Demands {
     demands
 }
 
-fn refuse(is_present: bool, what: &str) -> Result<(), String> {
-    (!is_present).then_some(()).ok_or_else(|| what.to_owned())
+fn refuse(is_present: bool, what: &'static str) -> Result<(), Unsupported> {
+    match is_present {
+        true => Err(Unsupported::Feature(what)),
+        false => Ok(()),
+    }
 }
 
-fn read<T: Default + DeserializeOwned>(raw: Option<&Raw>, field: &str) -> Result<T, String> {
+fn read<T: Default + DeserializeOwned>(
+    raw: Option<&Raw>,
+    field: &'static str,
+) -> Result<T, Unsupported> {
     let parsed = raw.map(Raw::parse::<Option<T>>).transpose();
-    let parsed = parsed.map_err(|error| format!("spec.{field}: {error}"))?;
+    let parsed = parsed.map_err(|source| Unsupported::Malformed { field, source })?;
     Ok(parsed.flatten().unwrap_or_default())
 }
 
@@ -94,7 +102,7 @@ struct WrittenToleration {
     effect: String,
 }
 
-fn add_tolerations(pod: &Template, demands: &mut Demands) -> Result<(), String> {
+fn add_tolerations(pod: &Template, demands: &mut Demands) -> Result<(), Unsupported> {
     let written: Vec<WrittenToleration> = read(pod.tolerations.as_ref(), "tolerations")?;
     let known = written.into_iter().filter_map(|it| {
         Some(Toleration {
@@ -144,14 +152,15 @@ struct Preference {
     preference: WrittenNodeTerm,
 }
 
-fn add_affinity(pod: &Template, demands: &mut Demands) -> Result<(), String> {
+fn add_affinity(pod: &Template, demands: &mut Demands) -> Result<(), Unsupported> {
     let affinity: Affinity = read(pod.affinity.as_ref(), "affinity")?;
     let (together, apart) = (&affinity.pod_affinity, &affinity.pod_anti_affinity);
     let liked = together.preferred(&pod.namespace, 1);
     demands.preferred_peers = liked.chain(apart.preferred(&pod.namespace, -1)).collect();
-    let at = |field: &'static str| move |what| format!("{what} in spec.affinity.{field}");
-    demands.anti_affinity = (apart.required(&pod.namespace)).map_err(at("podAntiAffinity"))?;
-    demands.affinity = (together.required(&pod.namespace)).map_err(at("podAffinity"))?;
+    let at = |field: &'static str| move |source| Unsupported::Selector { field, source };
+    demands.anti_affinity =
+        (apart.required(&pod.namespace)).map_err(at("affinity.podAntiAffinity"))?;
+    demands.affinity = (together.required(&pod.namespace)).map_err(at("affinity.podAffinity"))?;
 
     let NodeAffinity {
         required,
@@ -163,7 +172,7 @@ fn add_affinity(pod: &Template, demands: &mut Demands) -> Result<(), String> {
     });
     demands.preferred_nodes = preferred.collect();
     let mut nodes = match required {
-        Some(terms) => terms.translate().map_err(at("nodeAffinity"))?,
+        Some(terms) => terms.translate().map_err(at("affinity.nodeAffinity"))?,
         None if pod.node_selector.is_empty() => return Ok(()),
         None => NodeSelector::any_node(),
     };

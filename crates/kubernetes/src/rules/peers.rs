@@ -3,6 +3,7 @@
 use muster_model::rules::{Demands, PeerTerm, Peers, Requirement, SpreadRule};
 use serde::Deserialize;
 
+use super::error::{SelectorError, Unsupported};
 use super::{LabelSelector, read};
 use crate::objects::Template;
 
@@ -17,7 +18,7 @@ pub(super) struct PeerAffinity {
 }
 
 impl PeerAffinity {
-    pub(super) fn required(&self, namespace: &str) -> Result<Vec<PeerTerm>, String> {
+    pub(super) fn required(&self, namespace: &str) -> Result<Vec<PeerTerm>, SelectorError> {
         let terms = self.required.iter();
         terms.map(|term| term.translate(namespace)).collect()
     }
@@ -52,7 +53,7 @@ struct Term {
 }
 
 impl Term {
-    fn translate(&self, namespace: &str) -> Result<PeerTerm, String> {
+    fn translate(&self, namespace: &str) -> Result<PeerTerm, SelectorError> {
         let namespace_labels = self.namespace_selector.as_ref();
         let names_none = self.namespaces.is_empty() && namespace_labels.is_none();
         let peers = match &self.label_selector {
@@ -85,7 +86,7 @@ struct Constraint {
 }
 
 impl Constraint {
-    fn peers(&self, pod: &Template) -> Result<Peers, String> {
+    fn peers(&self, pod: &Template) -> Result<Peers, SelectorError> {
         let Some(selector) = &self.label_selector else {
             return Ok(Peers::default());
         };
@@ -105,13 +106,18 @@ impl Constraint {
     }
 }
 
-pub(super) fn add_spread(pod: &Template, demands: &mut Demands) -> Result<(), String> {
+pub(super) fn add_spread(pod: &Template, demands: &mut Demands) -> Result<(), Unsupported> {
     const FIELD: &str = "topologySpreadConstraints";
     for constraint in read::<Vec<Constraint>>(pod.spread.as_ref(), FIELD)? {
         let is_hard = constraint.when_unsatisfiable != "ScheduleAnyway";
         let peers = match constraint.peers(pod) {
             Ok(peers) => peers,
-            Err(what) if is_hard => return Err(format!("{what} in spec.{FIELD}")),
+            Err(source) if is_hard => {
+                return Err(Unsupported::Selector {
+                    field: FIELD,
+                    source,
+                });
+            }
             Err(_) => continue,
         };
         demands.spread.push(SpreadRule {

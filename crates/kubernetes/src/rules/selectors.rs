@@ -1,8 +1,9 @@
-//! Selectors of labels and of nodes. Errors name what cannot be evaluated.
+//! Selectors of labels and of nodes.
 
 use muster_model::rules::{Condition, Labels, NodeSelector, NodeTerm, Requirement, Selector};
 use serde::Deserialize;
 
+use super::error::SelectorError;
 use crate::objects::Raw;
 
 /// `None` if it is no label selector that muster can evaluate.
@@ -19,14 +20,17 @@ struct Expression {
 }
 
 impl Expression {
-    fn condition(&self) -> Result<Condition, String> {
+    fn condition(&self) -> Result<Condition, SelectorError> {
         let Self {
             operator, values, ..
         } = self;
         let bound = || {
             let only = values.first().filter(|_| values.len() == 1);
             let number = only.and_then(|it| it.parse().ok());
-            number.ok_or_else(|| format!("{operator} with {values:?}, which is not one integer,"))
+            number.ok_or_else(|| SelectorError::NotOneInteger {
+                operator: operator.clone(),
+                values: values.clone(),
+            })
         };
         Ok(match operator.as_str() {
             "In" => Condition::In(values.clone()),
@@ -35,11 +39,11 @@ impl Expression {
             "DoesNotExist" => Condition::Absent,
             "Gt" => Condition::Above(bound()?),
             "Lt" => Condition::Below(bound()?),
-            _ => return Err(format!("the operator {operator:?}")),
+            _ => return Err(SelectorError::Operator(operator.clone())),
         })
     }
 
-    fn requirement(&self) -> Result<Requirement, String> {
+    fn requirement(&self) -> Result<Requirement, SelectorError> {
         Ok(Requirement {
             key: self.key.clone(),
             condition: self.condition()?,
@@ -55,7 +59,7 @@ pub(crate) struct LabelSelector {
 }
 
 impl LabelSelector {
-    pub(crate) fn translate(&self) -> Result<Selector, String> {
+    pub(crate) fn translate(&self) -> Result<Selector, SelectorError> {
         let plain = (self.match_labels.iter()).map(|it| Ok(Requirement::equal(it.0, it.1)));
         let all = plain.chain(self.match_expressions.iter().map(Expression::requirement));
         all.collect::<Result<_, _>>().map(Selector)
@@ -71,11 +75,11 @@ pub(super) struct WrittenNodeTerm {
 
 impl WrittenNodeTerm {
     /// `None` for an empty term, which no node meets.
-    pub(super) fn translate(&self) -> Result<Option<NodeTerm>, String> {
+    pub(super) fn translate(&self) -> Result<Option<NodeTerm>, SelectorError> {
         let labels = self.match_expressions.iter().map(Expression::requirement);
         let name = self.match_fields.iter().map(|it| match it.key.as_str() {
             "metadata.name" => it.condition(),
-            other => Err(format!("the field {other:?}")),
+            other => Err(SelectorError::Field(other.to_owned())),
         });
         let term = NodeTerm {
             labels: Selector(labels.collect::<Result<_, _>>()?),
@@ -93,7 +97,7 @@ pub(crate) struct NodeTerms {
 
 impl NodeTerms {
     /// The terms are alternatives, so one that cannot be evaluated is an error only if no other can.
-    pub(crate) fn translate(&self) -> Result<NodeSelector, String> {
+    pub(crate) fn translate(&self) -> Result<NodeSelector, SelectorError> {
         let (mut terms, mut trouble) = (Vec::new(), None);
         for term in &self.node_selector_terms {
             match term.translate() {

@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::error::{BindError, ClaimError};
 use super::objects::SELECTED_NODE;
-use super::{Claim, Standing, Volumes, preference};
+use super::{Claim, ClaimProgress, Volumes, preference};
 use crate::api::Api;
 use crate::objects::PodClaim;
 
-const PATIENCE: Duration = Duration::from_secs(10 * 60);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10 * 60);
 const BOUND_BY_CONTROLLER: &str = "pv.kubernetes.io/bound-by-controller";
 
 #[derive(Clone)]
@@ -37,7 +38,7 @@ struct Assumption {
     labels: Labels,
     steps: Vec<Step>,
     /// `None` once the outcome has been told.
-    waiter: Option<oneshot::Sender<Result<(), String>>>,
+    waiter: Option<oneshot::Sender<Result<(), ClaimError>>>,
 }
 
 /// The choices that Kubernetes may not show yet.
@@ -91,27 +92,28 @@ impl Promises {
 pub(crate) struct Plan {
     /// Paths and patches.
     writes: Vec<(String, Value)>,
-    outcome: oneshot::Receiver<Result<(), String>>,
+    outcome: oneshot::Receiver<Result<(), ClaimError>>,
 }
 
 impl Plan {
     /// The outcome comes from the updates that [`Volumes`] takes meanwhile.
-    pub(crate) async fn carry_out(self, api: &Api) -> Result<(), String> {
+    pub(crate) async fn carry_out(self, api: &Api) -> Result<(), BindError> {
         for (path, patch) in &self.writes {
             match api.patch(path, patch).await {
                 // After a conflict the watch will tell whether the other write was the same as ours.
                 Err(error) if error.code() != Some(409) => {
-                    return Err(format!("cannot write to {path}: {error}"));
+                    return Err(BindError::Write {
+                        path: path.clone(),
+                        source: error,
+                    });
                 }
                 _ => (),
             }
         }
         match timeout(PATIENCE, self.outcome).await {
-            Ok(outcome) => outcome.unwrap_or_else(|_| Err("its placement was undone".to_owned())),
-            Err(_) => Err(format!(
-                "its claims were not bound within {} minutes",
-                PATIENCE.as_secs() / 60
-            )),
+            Ok(Ok(outcome)) => Ok(outcome?),
+            Ok(Err(_)) => Err(BindError::Undone),
+            Err(_) => Err(BindError::TimedOut),
         }
     }
 }
@@ -126,7 +128,7 @@ impl Volumes {
         claims: &[PodClaim],
         node: &str,
         traits: &NodeTraits,
-    ) -> Result<Option<Plan>, String> {
+    ) -> Result<Option<Plan>, ClaimError> {
         self.forget(uid);
         let (mut steps, mut writes) = (Vec::new(), Vec::new());
         for claim in self.mounted(namespace, uid, claims) {
@@ -170,15 +172,17 @@ impl Volumes {
         node: &str,
         labels: &Labels,
         earlier: &[Step],
-    ) -> Result<Option<Target>, String> {
+    ) -> Result<Option<Target>, ClaimError> {
         let here = || Target::Node(node.to_owned());
-        let target = match self.standing(claim)? {
-            Standing::Bound(volume) if volume.is_reachable_from(node, labels) => return Ok(None),
-            Standing::Bound(_) => None,
-            Standing::Reserved(volume) => (volume.is_reachable_from(node, labels))
+        let target = match self.progress(claim)? {
+            ClaimProgress::Bound(volume) if volume.is_reachable_from(node, labels) => {
+                return Ok(None);
+            }
+            ClaimProgress::Bound(_) => None,
+            ClaimProgress::Reserved(volume) => (volume.is_reachable_from(node, labels))
                 .then(|| Target::Volume(volume.metadata.name.clone())),
-            Standing::Selected(selected) => (selected == node).then(here),
-            Standing::Open(class) => {
+            ClaimProgress::Selected(selected) => (selected == node).then(here),
+            ClaimProgress::Open(class) => {
                 let is_taken = |name: &String| {
                     (earlier.iter())
                         .any(|it| matches!(&it.target, Target::Volume(own) if own == name))
@@ -196,7 +200,10 @@ impl Volumes {
                 }
             }
         };
-        let none = || format!("claim {} can have no volume on {node}", claim.key());
+        let none = || ClaimError::NoVolume {
+            claim: claim.key(),
+            node: node.to_owned(),
+        };
         target.map(Some).ok_or_else(none)
     }
 
@@ -245,15 +252,18 @@ impl Volumes {
         self.promises.by_pod = pods;
     }
 
-    fn is_done(&self, step: &Step, pod: &Assumption) -> Result<bool, String> {
+    fn is_done(&self, step: &Step, pod: &Assumption) -> Result<bool, ClaimError> {
         let (key, node) = (&step.claim, &pod.node);
         let claim = (self.claims.get(key)).filter(|it| it.metadata.deletion_timestamp.is_none());
-        let claim = claim.ok_or_else(|| format!("claim {key} was deleted"))?;
+        let claim = claim.ok_or_else(|| ClaimError::Deleted(key.clone()))?;
         if claim.is_bound() {
             // A new volume may be heard of after its claim.
             return match self.volumes.get(&claim.spec.volume_name) {
                 Some(volume) if !volume.is_reachable_from(node, &pod.labels) => {
-                    Err(format!("claim {key} got a volume that {node} cannot reach"))
+                    Err(ClaimError::Unreachable {
+                        claim: key.clone(),
+                        node: node.clone(),
+                    })
                 }
                 volume => Ok(volume.is_some()),
             };
@@ -263,13 +273,19 @@ impl Volumes {
                 Some(it) if it.is_for(claim) || it.metadata.resource_version == step.version => {
                     Ok(false)
                 }
-                _ => Err(format!("volume {name} changed before claim {key} got it")),
+                _ => Err(ClaimError::VolumeChanged {
+                    claim: key.clone(),
+                    volume: name.clone(),
+                }),
             },
             Target::Node(_) => {
                 let is_same = claim.metadata.resource_version == step.version;
                 match is_same || claim.selected_node() == Some(node) {
                     true => Ok(false),
-                    false => Err(format!("no volume was made on {node} for claim {key}")),
+                    false => Err(ClaimError::NotProvisioned {
+                        claim: key.clone(),
+                        node: node.clone(),
+                    }),
                 }
             }
         }

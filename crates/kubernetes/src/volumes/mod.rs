@@ -1,6 +1,7 @@
 //! Where a pod's volumes let it go, and getting it those that wait for its node.
 
 mod binding;
+mod error;
 mod objects;
 
 use std::collections::VecDeque;
@@ -12,6 +13,7 @@ use muster_model::rules::{
 
 pub(crate) use self::binding::Plan;
 use self::binding::{Promises, Target};
+use self::error::ClaimError;
 use self::objects::Wanted;
 pub(crate) use self::objects::{Claim, Class, CsiNode, Volume};
 use crate::objects::PodClaim;
@@ -36,7 +38,7 @@ pub(crate) struct Volumes {
 }
 
 /// How far a claim has got that a pod can be placed with.
-enum Standing<'a> {
+enum ClaimProgress<'a> {
     Bound(&'a Volume),
     /// The volume is set aside for it.
     Reserved(&'a Volume),
@@ -141,19 +143,18 @@ impl Volumes {
         namespace: &str,
         uid: &str,
         claims: &[PodClaim],
-    ) -> Vec<Result<&Claim, String>> {
+    ) -> Vec<Result<&Claim, ClaimError>> {
         let each = claims.iter().map(|PodClaim { name, is_ephemeral }| {
             let key = format!("{namespace}/{name}");
-            let claim =
-                (self.claims.get(&key)).ok_or_else(|| format!("claim {key} does not exist"))?;
+            let claim = (self.claims.get(&key)).ok_or_else(|| ClaimError::Missing(key.clone()))?;
             let mut owners = claim.metadata.owner_references.iter();
             match *is_ephemeral && !owners.any(|it| it.uid == uid) {
-                true => Err(format!("claim {key} was not made for this pod")),
+                true => Err(ClaimError::NotOwned(key)),
                 false => Ok(claim),
             }
         });
         let mut all: Vec<_> = each.collect();
-        fn order<'a>(claim: &Result<&'a Claim, String>) -> Option<(i64, &'a str)> {
+        fn order<'a>(claim: &Result<&'a Claim, ClaimError>) -> Option<(i64, &'a str)> {
             (claim.as_ref().ok()).map(|it| (it.bytes(), it.metadata.name.as_str()))
         }
         all.sort_by_key(order);
@@ -162,38 +163,42 @@ impl Volumes {
     }
 
     /// The error says what the claim waits for.
-    fn standing<'a>(&'a self, claim: &'a Claim) -> Result<Standing<'a>, String> {
+    fn progress<'a>(&'a self, claim: &'a Claim) -> Result<ClaimProgress<'a>, ClaimError> {
         let (key, name) = (claim.key(), &claim.spec.volume_name);
         if claim.metadata.deletion_timestamp.is_some() {
-            return Err(format!("claim {key} is being deleted"));
+            return Err(ClaimError::BeingDeleted(key));
         }
         if claim.is_bound() || claim.status.phase == "Lost" {
             let volume = (self.volumes.get(name)).filter(|_| claim.status.phase != "Lost");
-            let lost = || format!("claim {key} has lost its volume {name}");
-            return volume.map(Standing::Bound).ok_or_else(lost);
+            let lost = || ClaimError::Lost {
+                claim: key,
+                volume: name.clone(),
+            };
+            return volume.map(ClaimProgress::Bound).ok_or_else(lost);
         }
         let class = self.classes.get(claim.class());
         let Some(class) = class.filter(|it| it.waits_for_pod() && name.is_empty()) else {
             return Err(match (class, claim.class()) {
-                (None, class) if !class.is_empty() && name.is_empty() => {
-                    format!("claim {key} is not bound, and its class {class} does not exist")
-                }
-                _ => format!("claim {key} is not bound yet"),
+                (None, class) if !class.is_empty() && name.is_empty() => ClaimError::NoClass {
+                    claim: key,
+                    class: class.to_owned(),
+                },
+                _ => ClaimError::Unbound(key),
             });
         };
         if let Some(node) = claim.selected_node() {
-            return Ok(Standing::Selected(node));
+            return Ok(ClaimProgress::Selected(node));
         }
         let mut referring = (self.referring.get(&key).into_iter().flatten())
             .filter_map(|name| self.volumes.get(name));
         let own = referring.find(|it| it.is_for(claim) && it.could_hold(&claim.wanted()));
         Ok(match (own, self.promises.to(&key)) {
-            (Some(volume), _) => Standing::Reserved(volume),
-            (None, Some(Target::Node(node))) => Standing::Selected(node),
+            (Some(volume), _) => ClaimProgress::Reserved(volume),
+            (None, Some(Target::Node(node))) => ClaimProgress::Selected(node),
             (None, Some(Target::Volume(name))) => {
-                (self.volumes.get(name)).map_or(Standing::Open(class), Standing::Reserved)
+                (self.volumes.get(name)).map_or(ClaimProgress::Open(class), ClaimProgress::Reserved)
             }
-            (None, None) => Standing::Open(class),
+            (None, None) => ClaimProgress::Open(class),
         })
     }
 
@@ -235,7 +240,9 @@ impl Volumes {
                 );
                 self.add_claim(claim, &mut storage, &mut free)
             });
-            storage.obstacle = storage.obstacle.or(added.err());
+            storage.obstacle = storage
+                .obstacle
+                .or(added.err().map(|error| error.to_string()));
         }
         self.free = free;
         storage.attachments.sort();
@@ -255,8 +262,8 @@ impl Volumes {
         claim: &Claim,
         storage: &mut Storage,
         free: &mut HashMap<Wanted, Shared<Vec<FreeVolume>>>,
-    ) -> Result<(), String> {
-        // What it takes counts whatever its standing, for a pod that runs keeps a claim that is being deleted.
+    ) -> Result<(), ClaimError> {
+        // What it takes counts whatever its progress, for a pod that runs keeps a claim that is being deleted.
         let key = claim.key();
         if (claim.spec.access_modes.iter()).any(|it| it == "ReadWriteOncePod") {
             storage.exclusive.push(key.clone());
@@ -269,11 +276,13 @@ impl Volumes {
         let volume = self.volumes.get(&claim.spec.volume_name);
         (storage.attachments).extend(volume.map_or_else(to_come, Volume::attachment));
 
-        let sites = match self.standing(claim)? {
-            Standing::Bound(volume) => [volume.sites().cloned(), volume.zones().map(Shared::new)],
-            Standing::Reserved(volume) => [volume.sites().cloned(), None],
-            Standing::Selected(node) => [Some(NodeSelector::only(node).into()), None],
-            Standing::Open(class) => {
+        let sites = match self.progress(claim)? {
+            ClaimProgress::Bound(volume) => {
+                [volume.sites().cloned(), volume.zones().map(Shared::new)]
+            }
+            ClaimProgress::Reserved(volume) => [volume.sites().cloned(), None],
+            ClaimProgress::Selected(node) => [Some(NodeSelector::only(node).into()), None],
+            ClaimProgress::Open(class) => {
                 let volumes = free.entry(claim.wanted());
                 storage.open.push(OpenClaim {
                     name: key.clone(),

@@ -133,7 +133,7 @@ impl Agent {
     /// Ends, with the reason, only if the server cannot go on.
     pub(super) async fn failed(&self) -> String {
         match &self.roles.server {
-            Some(server) => server.failed().await,
+            Some(server) => server.failed().await.to_string(),
             None => std::future::pending().await,
         }
     }

@@ -11,6 +11,7 @@ use muster_state::State;
 use tokio::time::{Instant, sleep_until};
 
 use crate::access::{Caller, Rule};
+use crate::keyring::OpenError;
 use crate::publisher::{Topic, Watch};
 use crate::registry::Finder;
 use crate::store::Store;
@@ -184,7 +185,10 @@ fn answer<'a>(
             }
             let found = state.variable(namespace, path).into_iter();
             let opened: Result<_, _> = found.map(|it| config.keyring.open(state, it)).collect();
-            opened.map_or_else(Answer::Refused, Answer::Variables)
+            opened.map_or_else(
+                |error: OpenError| Answer::Refused(error.to_string()),
+                Answer::Variables,
+            )
         }
         Query::Variables { namespace, prefix } => {
             let found = state.variables_with_prefix(namespace, prefix);

@@ -70,6 +70,17 @@ pub(crate) struct Tools {
     pub(crate) recovered: CancellationToken,
 }
 
+/// Why a server can no longer do its job.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the replicated log failed: {reason}")]
+    Log { reason: String },
+    #[error("a leader's duty failed: {0}")]
+    Duty(Arc<JoinError>),
+    #[error("the leader's duties ended")]
+    Ended,
+}
+
 /// An operator's wish to replace the whole state, which no duty may outlive.
 pub(crate) struct Restore {
     pub(crate) backup: StagedBackup,
@@ -139,7 +150,7 @@ pub(crate) async fn perform(
     session_queue: Arc<SessionQueue>,
     mut restores: mpsc::Receiver<Restore>,
     retiring: CancellationToken,
-) -> Result<(), String> {
+) -> Result<(), Failure> {
     while let Some(won) = retiring.run_until_cancelled(cluster.win()).await {
         let (leadership, since) = won.ok_or_else(|| log_failure(&cluster))?;
         let tools = Tools {
@@ -189,7 +200,7 @@ pub(crate) async fn perform(
         cluster.abdicate();
         tracing::info!(term = leadership.term(), "the leader's duties have stopped");
         if let Some(panic) = panic {
-            return Err(format!("a leader's duty failed: {panic}"));
+            return Err(Failure::Duty(Arc::new(panic)));
         }
     }
     Ok(())
@@ -206,9 +217,9 @@ async fn adopt_default_scheduler_config(Tools { store, config, .. }: &Tools) {
     }
 }
 
-fn log_failure(cluster: &Cluster) -> String {
+fn log_failure(cluster: &Cluster) -> Failure {
     let reason = cluster.failure().unwrap_or_else(|| "it stopped".into());
-    format!("the replicated log failed: {reason}")
+    Failure::Log { reason }
 }
 
 /// A duty may simply end, when it notices before `perform` does that the leadership term is over.

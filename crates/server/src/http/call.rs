@@ -13,6 +13,7 @@ use futures::TryStreamExt;
 use muster_model::acl::Capability;
 use muster_model::id::JobKey;
 use muster_model::namespace::DEFAULT_NAMESPACE;
+use muster_model::text::parse_bool;
 use muster_model::time::Span;
 use muster_model::{Index, json};
 use muster_state::{Command, Outcome, State};
@@ -173,11 +174,11 @@ impl Call {
     pub(super) fn flag_or(&self, name: &str, default: bool) -> Result<bool> {
         match self.text(name) {
             None => Ok(default),
-            Some("1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(true),
-            Some("0" | "f" | "F" | "false" | "False" | "FALSE") => Ok(false),
-            Some(text) => Err(Error::bad_request(format!(
-                "Failed to parse value of {name:?} ({text}) as a bool"
-            ))),
+            Some(text) => parse_bool(text).ok_or_else(|| {
+                Error::bad_request(format!(
+                    "Failed to parse value of {name:?} ({text}) as a bool"
+                ))
+            }),
         }
     }
 

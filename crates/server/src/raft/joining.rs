@@ -6,6 +6,7 @@
 //! server in common cannot both go ahead: one of them hears of the other first.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,6 +44,25 @@ struct Round {
     join_status: Option<JoinStatus>,
     heard_of_more: bool,
     problems: BTreeSet<String>,
+}
+
+/// Why this server has not founded the cluster.
+#[derive(Debug, thiserror::Error)]
+enum FoundError {
+    #[error("bootstrap_expect is {here} here, but {there} on {server}")]
+    OtherExpectation {
+        here: usize,
+        there: usize,
+        server: String,
+    },
+    #[error("acl.enabled is not the same on {server}")]
+    OtherAcls { server: String },
+    #[error("waiting to hear from the server at {address}")]
+    Unanswered { address: String },
+    #[error("found {found} of the {expect} servers expected")]
+    TooFew { found: usize, expect: usize },
+    #[error(transparent)]
+    Raft(Box<dyn Error + Send + Sync>),
 }
 
 impl Cluster {
@@ -164,7 +184,9 @@ impl Cluster {
                 None if round.heard_of_more => continue,
                 None => {
                     let obstacle = self.found(&round.met).await.err();
-                    round.problems.extend(obstacle);
+                    round
+                        .problems
+                        .extend(obstacle.map(|error| error.to_string()));
                 }
             }
             if pause
@@ -225,7 +247,7 @@ impl Cluster {
     }
 
     /// Founds the cluster if that falls to this server. An error says what it is waiting for.
-    async fn found(&self, met: &BTreeMap<ServerId, Hello>) -> Result<(), String> {
+    async fn found(&self, met: &BTreeMap<ServerId, Hello>) -> Result<(), FoundError> {
         let expect = self.config.servers.expect;
         let mut founders = BTreeMap::<ServerId, Member>::from([(self.id(), self.me.clone())]);
         {
@@ -236,16 +258,16 @@ impl Cluster {
             }
             for other in met.values().filter(|it| it.expect != 0) {
                 if other.expect != expect {
-                    return Err(format!(
-                        "bootstrap_expect is {expect} here, but {} on {}",
-                        other.expect, other.member.name
-                    ));
+                    return Err(FoundError::OtherExpectation {
+                        here: expect,
+                        there: other.expect,
+                        server: other.member.name.clone(),
+                    });
                 }
                 if other.open_api == self.config.acl.enabled {
-                    return Err(format!(
-                        "acl.enabled is not the same on {}",
-                        other.member.name
-                    ));
+                    return Err(FoundError::OtherAcls {
+                        server: other.member.name.clone(),
+                    });
                 }
                 founders.entry(other.id).or_insert(other.member.clone());
             }
@@ -253,11 +275,13 @@ impl Cluster {
                 *address == self.me.address || met.values().any(|it| it.member.address == *address)
             };
             if let Some(silent) = known.addresses.iter().find(|it| !has_answered(it)) {
-                return Err(format!("waiting to hear from the server at {silent}"));
+                return Err(FoundError::Unanswered {
+                    address: silent.clone(),
+                });
             }
             if founders.len() < expect {
                 let found = founders.len();
-                return Err(format!("found {found} of the {expect} servers expected"));
+                return Err(FoundError::TooFew { found, expect });
             }
             if founders.keys().next() != Some(&self.id()) {
                 return Ok(());
@@ -270,6 +294,6 @@ impl Cluster {
         }
         tracing::info!(servers = founders.len(), "founding the cluster");
         let founded = self.raft.initialize(founders).await;
-        founded.map_err(|error| error.to_string())
+        founded.map_err(|error| FoundError::Raft(error.into()))
     }
 }

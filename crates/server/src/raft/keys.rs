@@ -185,7 +185,7 @@ impl Cluster {
                 holders[better].describe()
             ))
         } else if let Err(problem) = keyring.check_opens(&state) {
-            Some(problem)
+            Some(problem.to_string())
         } else {
             let other = holders.values().find(|other| !me.agrees_with(other));
             other.map(|other| {
@@ -220,7 +220,8 @@ impl Cluster {
         // The variables that stood in the way may have been purged since the last review.
         self.keys.review_due.notify_one();
         let state = self.publisher.state();
-        self.config.keyring.check_sealing(&state).err()
+        let checked = self.config.keyring.check_sealing(&state);
+        checked.err().map(|error| error.to_string())
     }
 }
 

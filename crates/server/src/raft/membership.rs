@@ -1,6 +1,8 @@
 //! The list of servers, and the leader's changes to it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -25,6 +27,34 @@ pub(crate) struct ClusterServer {
     pub(crate) id: ServerId,
     pub(crate) member: Member,
     pub(crate) votes: bool,
+}
+
+/// Why the leader does not let a server join.
+#[derive(Debug, thiserror::Error)]
+enum JoinError {
+    #[error("a cluster has at most {MAX_SERVERS} servers")]
+    Full,
+    #[error("its data directory is a copy of that of {original}; start it with an empty one")]
+    Copy { original: String },
+    #[error("its data belongs to another cluster; start it with an empty data directory")]
+    OtherCluster,
+    #[error("it runs an older release, which lacks the command {lacks}")]
+    OlderRelease { lacks: String },
+    #[error("it cannot be reached at {address} (advertise.rpc): {source}")]
+    Unreachable { address: String, source: io::Error },
+}
+
+/// Why the list of servers was not changed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ChangeError {
+    #[error("it is not one of the servers")]
+    UnknownServer,
+    #[error("that would leave no majority: {answering} of the {remaining} other voters answer")]
+    LeavesNoMajority { answering: usize, remaining: usize },
+    #[error("a majority of the servers does not answer")]
+    TimedOut,
+    #[error(transparent)]
+    Failed(Box<dyn Error + Send + Sync>),
 }
 
 impl Cluster {
@@ -121,17 +151,17 @@ impl Cluster {
             Ok(Some(changes)) => {
                 for change in changes {
                     if let Err(reason) = self.change(change).await {
-                        tracing::debug!(reason, "cannot change the list of servers");
+                        tracing::debug!(%reason, "cannot change the list of servers");
                         break;
                     }
                 }
                 JoinStatus::Underway
             }
-            Err(reason) => JoinStatus::Refused(reason),
+            Err(reason) => JoinStatus::Refused(reason.to_string()),
         }
     }
 
-    async fn next_step(&self, hello: &Hello) -> Result<Option<Vec<Change>>, String> {
+    async fn next_step(&self, hello: &Hello) -> Result<Option<Vec<Change>>, JoinError> {
         let (id, member) = (hello.id, &hello.member);
         let metrics = self.raft.metrics().borrow_watched().clone();
         let stored = &metrics.membership_config;
@@ -157,7 +187,7 @@ impl Cluster {
         let mut changes: Vec<_> = evicted.map(removal).collect();
         if recorded.is_none() {
             if servers.len() - changes.len() >= MAX_SERVERS {
-                return Err(format!("a cluster has at most {MAX_SERVERS} servers"));
+                return Err(JoinError::Full);
             }
             tracing::info!("server {} joins from {}", member.name, member.address);
         }
@@ -165,23 +195,20 @@ impl Cluster {
         Ok(Some(changes))
     }
 
-    async fn vet(&self, hello: &Hello, recorded: Option<&Member>) -> Result<(), String> {
+    async fn vet(&self, hello: &Hello, recorded: Option<&Member>) -> Result<(), JoinError> {
         let (servers, address) = (self.servers(), &hello.member.address);
         if let Some(earlier) = recorded.filter(|it| it.address != *address)
             && let Ok(twin) = self.peers.ping(hello.id, &earlier.address).await
             && twin.address != *address
         {
-            return Err(format!(
-                "its data directory is a copy of that of {}; start it with an empty one",
-                twin.name
-            ));
+            return Err(JoinError::Copy {
+                original: twin.name,
+            });
         }
         let is_ours =
             hello.cluster.is_empty() || servers.iter().any(|it| hello.cluster.contains(&it.id));
         if recorded.is_none() && !is_ours {
-            return Err(
-                "its data belongs to another cluster; start it with an empty data directory".into(),
-            );
+            return Err(JoinError::OtherCluster);
         }
         let in_use = |kind: &&String| servers.iter().all(|it| it.member.commands.contains(*kind));
         if let Some(kind) = self
@@ -191,38 +218,42 @@ impl Cluster {
             .find(in_use)
             && recorded.is_none()
         {
-            return Err(format!(
-                "it runs an older release, which lacks the command {kind}"
-            ));
+            return Err(JoinError::OlderRelease {
+                lacks: kind.clone(),
+            });
         }
         let reached = self.peers.ping(hello.id, address).await;
-        let unreachable =
-            |error| format!("it cannot be reached at {address} (advertise.rpc): {error}");
+        let unreachable = |source| JoinError::Unreachable {
+            address: address.clone(),
+            source,
+        };
         reached.map(drop).map_err(unreachable)
     }
 
     /// An operator's `remove-peer`, on the leader.
-    pub(crate) async fn remove(self: &Arc<Self>, id: ServerId) -> Result<(), String> {
+    pub(crate) async fn remove(self: &Arc<Self>, id: ServerId) -> Result<(), ChangeError> {
         let cluster = self.clone();
         // A change of voters is two entries, and the second must follow even if the caller leaves.
         let removing = tokio::spawn(async move {
             let _one_at_a_time = cluster.changing.lock().await;
             let (servers, in_touch) = (cluster.servers(), cluster.in_touch());
             let server = servers.iter().find(|it| it.id == id);
-            let server = server.ok_or("it is not one of the servers")?;
+            let server = server.ok_or(ChangeError::UnknownServer)?;
             let remaining = || servers.iter().filter(|it| it.votes && it.id != id);
             let answering = remaining().filter(|it| in_touch.contains(&it.id)).count();
             if 2 * answering <= remaining().count() {
-                return Err(format!(
-                    "that would leave no majority: {answering} of the {} other voters answer",
-                    remaining().count()
-                ));
+                return Err(ChangeError::LeavesNoMajority {
+                    answering,
+                    remaining: remaining().count(),
+                });
             }
             cluster.change(removal(server)).await?;
             tracing::info!("removed server {}", server.member.name);
             Ok(())
         });
-        removing.await.map_err(|error| error.to_string())?
+        removing
+            .await
+            .map_err(|error| ChangeError::Failed(error.into()))?
     }
 
     /// Completes a change of voters that an earlier leader left half done.
@@ -235,11 +266,13 @@ impl Cluster {
         }
     }
 
-    async fn change(&self, change: Change) -> Result<(), String> {
+    async fn change(&self, change: Change) -> Result<(), ChangeError> {
         let changed = timeout(CHANGE_TIMEOUT, self.raft.change_membership(change, false)).await;
         self.note_membership();
-        let changed = changed.map_err(|_| "a majority of the servers does not answer")?;
-        changed.map(drop).map_err(|error| error.to_string())
+        let changed = changed.map_err(|_| ChangeError::TimedOut)?;
+        changed
+            .map(drop)
+            .map_err(|error| ChangeError::Failed(error.into()))
     }
 }
 

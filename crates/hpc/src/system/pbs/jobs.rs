@@ -7,6 +7,7 @@ use muster_model::time::{Span, Timestamp};
 use serde_json::Value;
 
 use super::json::{self, number, text};
+use crate::shell::CommandError;
 use crate::system::{End, Row, Stage};
 
 /// The substate of a job that was deleted.
@@ -14,7 +15,7 @@ const TERMINATED: u32 = 91;
 /// The exit status of one that ran out of time.
 const OVER_WALLTIME: i32 = -29;
 
-pub(super) fn read(printed: &str) -> Result<Vec<Row>, String> {
+pub(super) fn read(printed: &str) -> Result<Vec<Row>, CommandError> {
     let printed = json::read(printed)?;
     Ok(printed
         .entries("Jobs")

@@ -3,12 +3,14 @@
 
 use serde_json::{Map, Value};
 
+use crate::shell::CommandError;
+
 /// The objects that were printed, one after another.
 pub(super) struct Printed(Vec<Value>);
 
 const MAX_DEPTH: usize = 8;
 
-pub(super) fn read(text: &str) -> Result<Printed, String> {
+pub(super) fn read(text: &str) -> Result<Printed, CommandError> {
     let strict = serde_json::Deserializer::from_str(text).into_iter();
     let strict: Result<Vec<Value>, _> = strict.collect();
     let objects = strict.unwrap_or_else(|_| by_lines(text));
@@ -16,8 +18,7 @@ pub(super) fn read(text: &str) -> Result<Printed, String> {
     if is_whole && objects.iter().any(|it| it.get("pbs_version").is_some()) {
         return Ok(Printed(objects));
     }
-    let start: String = text.chars().take(200).collect();
-    Err(format!("cannot read what PBS printed: {start:?}"))
+    Err(CommandError::unreadable("PBS", text))
 }
 
 impl Printed {

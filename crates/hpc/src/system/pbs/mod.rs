@@ -8,7 +8,9 @@ mod options;
 #[cfg(test)]
 mod tests;
 
-use super::{Amendment, Missing, Request, Row, Sample, Setting, Submission, System, mentions};
+use super::{
+    Amendment, Missing, OptionError, Request, Row, Sample, Setting, Submission, System, mentions,
+};
 use crate::config::is_word;
 use crate::directory::{JOB_SCRIPT, SYSTEM_OUTPUT};
 use crate::shell::{Output, Query, quote, quote_all};
@@ -40,7 +42,7 @@ impl System for Pbs {
         "PBS"
     }
 
-    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, String> {
+    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, OptionError> {
         options::read(options)
     }
 

@@ -1,6 +1,6 @@
 //! The options that users and pools add to `qsub`.
 
-use crate::system::{Setting, option_words};
+use crate::system::{OptionError, Setting, option_words};
 
 /// Names the setting that holds resources for each chunk of muster's own `select`.
 pub(super) const IN_EACH_CHUNK: &str = "select";
@@ -8,27 +8,30 @@ pub(super) const IN_EACH_CHUNK: &str = "select";
 /// Each takes a value. `qsub`'s other options are muster's to give, or would keep it from working.
 const ALLOWED: &str = "aAlmMP";
 
-pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
+pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, OptionError> {
     let mut words = option_words(options)?.into_iter();
     let mut settings = Vec::new();
     while let Some(word) = words.next() {
         let mut letters = word.chars();
         let (Some('-'), Some(letter)) = (letters.next(), letters.next()) else {
-            return Err(format!("{word:?} is not an option"));
+            return Err(OptionError::NotAnOption(word.into()));
         };
         if !ALLOWED.contains(letter) {
-            let why = match letter {
+            let advice = match letter {
                 'q' => "use node_pool",
                 'p' => "use the job's priority",
                 'J' => "use a group's count",
                 'v' | 'V' => "use an env block",
                 _ => "only -a, -A, -l, -m, -M and -P can be added",
             };
-            return Err(format!("option {word:?} is not allowed: {why}"));
+            return Err(OptionError::ForbiddenInPbs {
+                written: word.into(),
+                advice,
+            });
         }
         let attached = Some(letters.as_str()).filter(|it| !it.is_empty());
         let value = attached.or_else(|| words.next());
-        let value = value.ok_or_else(|| format!("option {word:?} needs a value"))?;
+        let value = value.ok_or_else(|| OptionError::NoValue(word.into()))?;
         let mut push = |name: &str, value: &str| {
             let (name, value) = (name.into(), Some(value.into()));
             settings.push(Setting { name, value });
@@ -50,7 +53,7 @@ pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
 }
 
 /// A job has one `select`. Users may add to its chunks, as in `select=1:model=a100`.
-fn added_to_chunks(chunk: &str) -> Result<&str, String> {
+fn added_to_chunks(chunk: &str) -> Result<&str, OptionError> {
     let resources = chunk.strip_prefix("1:").unwrap_or(chunk);
     let is_addition = |resource: &str| {
         let name = resource
@@ -61,7 +64,5 @@ fn added_to_chunks(chunk: &str) -> Result<&str, String> {
     if resources.split(':').all(is_addition) && !resources.contains('+') {
         return Ok(resources);
     }
-    Err(format!(
-        "option \"-l select={chunk}\" is not allowed: the number of chunks and their ncpus, ngpus and mem come from the job's count and resources"
-    ))
+    Err(OptionError::ResizesChunks(chunk.into()))
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use super::*;
+use crate::shell::CommandError;
 use crate::system::{Stage, answer};
 
 fn file(name: &str) -> String {
@@ -27,7 +28,7 @@ fn recorded(case: &str) -> Output {
     }
 }
 
-fn brief(rows: Result<Vec<Row>, String>) -> String {
+fn brief(rows: Result<Vec<Row>, CommandError>) -> String {
     let each = |row: &Row| format!("{} {:?}", row.id.trim_end_matches(".pbshost"), row.stage);
     match rows {
         Ok(rows) => Vec::from_iter(rows.iter().map(each)).join(", "),
@@ -49,7 +50,7 @@ fn reading(case: &str) -> String {
     }];
     match case.split('-').next().unwrap() {
         "qsub" => format!("{:?}", Pbs.read_submission(&output)),
-        "qdel" => format!("{:?}", output.success()),
+        "qdel" => format!("{:?}", output.success().map_err(|error| error.to_string())),
         // The shell goes through these ids, and asks for each.
         "qselect" => format!(
             "{:?}",
@@ -199,7 +200,10 @@ fn options_are_refused_by_name_or_join_the_request() {
         .chain(["-l select=2:x=1", "-lselect=1:ngpus=1", "x.sh"])
     {
         let name = option.rsplit('=').next().unwrap();
-        assert!(read(&[option]).unwrap_err().contains(name), "{option}");
+        assert!(
+            read(&[option]).unwrap_err().to_string().contains(name),
+            "{option}"
+        );
     }
     let mut request = Request {
         name: "j".into(),

@@ -4,7 +4,7 @@ use muster_model::inventory::Size;
 use muster_model::time::{Span, Timestamp};
 
 use super::{format_of, hosts, records};
-use crate::shell::quote;
+use crate::shell::{CommandError, quote};
 use crate::system::{End, Row, Stage};
 
 /// What `job.bash` exits with when another run has the claim.
@@ -33,7 +33,7 @@ pub(super) fn squeue(divider: &str) -> String {
     format!("SLURM_TIME_FORMAT=%s squeue -h -a -t all -O {format}")
 }
 
-pub(super) fn read_queue(text: &str, divider: &str) -> Result<Vec<Row>, String> {
+pub(super) fn read_queue(text: &str, divider: &str) -> Result<Vec<Row>, CommandError> {
     let records = records::<{ FIELDS.len() }>(text, divider)?;
     Ok(records.into_iter().map(row).collect())
 }

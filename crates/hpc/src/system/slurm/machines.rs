@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use muster_model::inventory::{Machine, Size};
 
 use super::{format_of, hosts, records};
+use crate::shell::CommandError;
 use crate::system::{Sample, mentions};
 
 const FIELDS: [&str; 9] = [
@@ -34,7 +35,7 @@ pub(super) fn sinfo(divider: &str) -> String {
 }
 
 /// A node has one line for each of its partitions.
-pub(super) fn read(text: &str, divider: &str) -> Result<Sample, String> {
+pub(super) fn read(text: &str, divider: &str) -> Result<Sample, CommandError> {
     let (mut sample, mut machines) = (Sample::default(), BTreeMap::new());
     for fields in records::<{ FIELDS.len() }>(text, divider)? {
         let (name, mut partition) = (fields[0], fields[1]);

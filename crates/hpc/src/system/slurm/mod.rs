@@ -7,9 +7,11 @@ mod options;
 #[cfg(test)]
 mod tests;
 
-use super::{Amendment, Missing, Request, Row, Sample, Setting, Submission, System, mentions};
+use super::{
+    Amendment, Missing, OptionError, Request, Row, Sample, Setting, Submission, System, mentions,
+};
 use crate::directory::{JOB_OUTPUT, JOB_SCRIPT};
-use crate::shell::{Output, Query, quote, quote_all};
+use crate::shell::{CommandError, Output, Query, quote, quote_all};
 
 /// What `sbatch` says when it cannot tell whether the controller has the job.
 const NO_ANSWER: [&str; 11] = [
@@ -41,7 +43,7 @@ impl System for Slurm {
         "Slurm"
     }
 
-    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, String> {
+    fn read_options(&self, options: &[String]) -> Result<Vec<Setting>, OptionError> {
         options::read(options)
     }
 
@@ -177,7 +179,7 @@ impl System for Slurm {
         Query::new(commands, move |outputs| {
             // One controller that is up is enough, whatever `scontrol` exits with.
             if !outputs[0].text().contains(" UP") {
-                return Err(outputs[0].complaint());
+                return Err(CommandError::Failed(outputs[0].clone()));
             }
             machines::read(&outputs[1].success()?, &divider)
         })
@@ -201,7 +203,10 @@ fn format_of(fields: &[&str], divider: &str) -> String {
 }
 
 /// The fields of each line, with Slurm's several words for "nothing" as empty text.
-fn records<'a, const N: usize>(text: &'a str, divider: &str) -> Result<Vec<[&'a str; N]>, String> {
+fn records<'a, const N: usize>(
+    text: &'a str,
+    divider: &str,
+) -> Result<Vec<[&'a str; N]>, CommandError> {
     let mut fields: Vec<_> = (text.split(divider).map(str::trim))
         .map(|field| match field {
             "(null)" | "N/A" | "n/a" | "None" | "none" => "",
@@ -211,10 +216,7 @@ fn records<'a, const N: usize>(text: &'a str, divider: &str) -> Result<Vec<[&'a 
     let rest = fields.pop().unwrap_or_default();
     match fields.as_chunks::<N>() {
         (records, []) if rest.is_empty() => Ok(records.to_vec()),
-        _ => {
-            let start: String = text.chars().take(200).collect();
-            Err(format!("cannot read what Slurm printed: {start:?}"))
-        }
+        _ => Err(CommandError::unreadable("Slurm", text)),
     }
 }
 

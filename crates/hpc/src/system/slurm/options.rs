@@ -1,6 +1,6 @@
 //! The options that users and pools add to `sbatch`, in every spelling that it takes.
 
-use crate::system::{Setting, option_words};
+use crate::system::{OptionError, Setting, option_words};
 
 /// Each group of options, and what to do instead.
 const FORBIDDEN: [(&str, &str); 8] = [
@@ -46,7 +46,7 @@ fn long_name(table: &'static str, letter: char) -> Option<&'static str> {
 }
 
 /// Each comes out as one word, `--name=value`, so that no value can pass for the script's name.
-pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
+pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, OptionError> {
     let mut words = option_words(options)?.into_iter().peekable();
     let mut settings = Vec::new();
     while let Some(word) = words.next() {
@@ -60,18 +60,20 @@ pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
             continue;
         }
         let letters = word.strip_prefix('-').filter(|it| !it.is_empty());
-        let mut letters = (letters.ok_or_else(|| format!("{word:?} is not an option"))?).chars();
+        let mut letters = (letters.ok_or_else(|| OptionError::NotAnOption(word.into()))?).chars();
         while let Some(letter) = letters.next() {
             if let Some(name) = long_name(SHORT_FLAGS, letter) {
                 settings.push(judge(word, name, None)?);
                 continue;
             }
-            let name = long_name(SHORT, letter)
-                .ok_or_else(|| format!("option {word:?}: sbatch has no -{letter}"))?;
+            let name = long_name(SHORT, letter).ok_or_else(|| OptionError::UnknownToSlurm {
+                written: word.into(),
+                letter,
+            })?;
             let attached = Some(letters.as_str()).filter(|it| !it.is_empty());
             let setting = judge(word, name, attached.or_else(&mut next_value))?;
             if setting.value.is_none() {
-                return Err(format!("option {word:?} needs a value"));
+                return Err(OptionError::NoValue(word.into()));
             }
             settings.push(setting);
             break;
@@ -80,14 +82,16 @@ pub(super) fn read(options: &[String]) -> Result<Vec<Setting>, String> {
     Ok(settings)
 }
 
-fn judge(written: &str, name: &str, value: Option<&str>) -> Result<Setting, String> {
+fn judge(written: &str, name: &str, value: Option<&str>) -> Result<Setting, OptionError> {
     if name.is_empty() {
-        return Err(format!("{written:?} is not an option"));
+        return Err(OptionError::NotAnOption(written.into()));
     }
-    let refuse = |full, why| {
-        Err(format!(
-            "option {written:?} (--{full}) is not allowed: {why}"
-        ))
+    let refuse = |name: &str, advice| {
+        Err(OptionError::ForbiddenInSlurm {
+            written: written.into(),
+            name: name.into(),
+            advice,
+        })
     };
     for (names, why) in FORBIDDEN {
         // sbatch takes any start of a name that no other shares.

@@ -9,7 +9,7 @@ fn output(status: i32, stdout: &str, stderr: &str) -> Output {
     }
 }
 
-fn settings(options: &[&str]) -> Result<Vec<Setting>, String> {
+fn settings(options: &[&str]) -> Result<Vec<Setting>, OptionError> {
     Slurm.read_options(&Vec::from_iter(options.iter().map(|it| (*it).to_owned())))
 }
 
@@ -111,7 +111,7 @@ fn the_accounts_tell_of_jobs_that_have_ended_and_may_be_absent() {
     let stages: Vec<_> = rows.into_iter().map(|it| it.stage).collect();
     assert_eq!(stages, [End::Cancelled, End::Exited(7)].map(Stage::Ended));
     let disabled = output(1, "", "Slurm accounting storage is disabled");
-    assert_eq!(recall(Output::default(), disabled), Ok(Vec::new()));
+    assert_eq!(recall(Output::default(), disabled).unwrap(), Vec::new());
     assert!(recall(output(1, "", "down"), output(0, accounts, "")).is_err());
 }
 
@@ -169,7 +169,7 @@ fn a_forbidden_option_is_named_in_any_spelling() {
         (&["-H", ":"], "is not an option"),
         (&["-A"], "needs a value"),
     ] {
-        let refusal = settings(options).unwrap_err();
+        let refusal = settings(options).unwrap_err().to_string();
         assert!(refusal.contains(expected), "{options:?}: {refusal}");
     }
 }

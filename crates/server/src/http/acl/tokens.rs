@@ -11,6 +11,7 @@ use muster_api::view::{
 use muster_model::Index;
 use muster_model::acl::{ANONYMOUS, Terms, Token};
 use muster_model::id::AccessorId;
+use muster_model::text::without_bom;
 use muster_model::time::{Span, Timestamp};
 use muster_state::{AccessCommand, State};
 use serde::Serialize;
@@ -153,7 +154,7 @@ async fn reset_index(call: &Call) -> Result<Option<Index>> {
             read.map_err(|error| Error::refused(format!("cannot read {RESET_FILE}: {error}")))?
         }
     };
-    let index = text.trim_start_matches('\u{feff}').trim().parse();
+    let index = without_bom(&text).trim().parse();
     let unreadable = |_| Error::bad_request(format!("{RESET_FILE} must hold the reset index"));
     index.map(Some).map_err(unreadable)
 }

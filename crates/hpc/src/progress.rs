@@ -6,7 +6,7 @@ use crate::directory::{Claim, Traces};
 use crate::system::{End, Row, Stage};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Case<'a> {
+pub(crate) struct Evidence<'a> {
     /// As far as it is known.
     pub(crate) job_id: Option<&'a str>,
     /// The jobs that bear its name. A submission that was repeated leaves several.
@@ -15,22 +15,22 @@ pub(crate) struct Case<'a> {
     pub(crate) is_cancelled: bool,
     /// An earlier listing said so.
     pub(crate) was_preempted: bool,
-    /// It has been [`Verdict::Fading`] for as long as files may take to appear.
+    /// It has been [`Progress::AwaitingFiles`] for as long as files may take to appear.
     pub(crate) is_overdue: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Progress {
     /// There is no sign of a job. Should one turn up after all, the claim lets only one run.
     Unsubmitted,
     Live,
     /// The job is gone or has ended, and its files have yet to say how.
-    Fading,
+    AwaitingFiles,
     /// This holds only once somebody has the claim. While it is open a late job could still run.
     Ended(End),
 }
 
-impl<'a> Case<'a> {
+impl<'a> Evidence<'a> {
     /// The job that counts: the claim's holder, or until there is one the likeliest to be.
     pub(crate) fn followed(self) -> Option<&'a Row> {
         let rows = self.rows.iter();
@@ -70,26 +70,26 @@ impl<'a> Case<'a> {
         })
     }
 
-    pub(crate) fn verdict(self) -> Verdict {
+    pub(crate) fn progress(self) -> Progress {
         let end = match self.followed().map(|row| (&row.stage, row)) {
             Some((Stage::Ended(end), row)) => self.listed_end(end, row),
-            Some(_) => return Verdict::Live,
+            Some(_) => return Progress::Live,
             None if self.job_id.is_none() && self.is_unclaimed() && !self.is_cancelled => {
-                return Verdict::Unsubmitted;
+                return Progress::Unsubmitted;
             }
             None => self.unlisted_end(),
         };
         match end {
-            None => Verdict::Fading,
+            None => Progress::AwaitingFiles,
             // The order came from a history that a restore has undone. The work is wanted, and not done.
             Some(_) if self.traces.was_cut_short() && !self.is_cancelled => {
-                Verdict::Ended(End::Preempted)
+                Progress::Ended(End::Preempted)
             }
             Some(_) if self.traces.claim == Claim::Sealed => {
-                Verdict::Ended(End::Killed("it never started".into()))
+                Progress::Ended(End::Killed("it never started".into()))
             }
-            Some(_) if self.was_preempted => Verdict::Ended(End::Preempted),
-            Some(end) => Verdict::Ended(end),
+            Some(_) if self.was_preempted => Progress::Ended(End::Preempted),
+            Some(end) => Progress::Ended(end),
         }
     }
 
@@ -148,7 +148,7 @@ mod tests {
     use crate::journal::Journal;
 
     /// `rows` are such as `1:running 2:failed`. `facts` has `id=`, `claim=`, `exit=` and flags.
-    fn judge(rows: &str, facts: &str) -> (Verdict, Vec<String>) {
+    fn judge(rows: &str, facts: &str) -> (Progress, Vec<String>) {
         let row = |text: &str| {
             let (id, state) = text.split_once(':').unwrap();
             Row {
@@ -174,7 +174,7 @@ mod tests {
             was_signalled: fact("signalled").is_some(),
         });
         let is_told = exit.is_some() && fact("late-journal").is_none();
-        let case = Case {
+        let case = Evidence {
             job_id: fact("id="),
             rows: &rows,
             traces: &Traces {
@@ -192,14 +192,14 @@ mod tests {
             is_overdue: fact("overdue").is_some(),
         };
         (
-            case.verdict(),
+            case.progress(),
             case.needless().map(|it| it.id.clone()).collect(),
         )
     }
 
     #[test]
     fn an_end_needs_evidence_and_a_success_needs_more() {
-        use Verdict::{Ended, Fading, Live, Unsubmitted};
+        use Progress::{AwaitingFiles, Ended, Live, Unsubmitted};
         let killed = |why: &str| Ended(End::Killed(why.into()));
         let lost = || Ended(End::Lost("it is gone, and left no exit code".into()));
         for (rows, facts, expected) in [
@@ -211,12 +211,16 @@ mod tests {
             ("2:running", "id=5000", Live),
             ("1:failed 2:running", "id=1 claim=2", Live),
             ("1:completed", "id=1 claim=1 exit=0", Ended(End::Succeeded)),
-            ("1:completed", "id=1", Fading),
-            ("1:completed", "id=1 claim=1 exit=0 late-journal", Fading),
+            ("1:completed", "id=1", AwaitingFiles),
+            (
+                "1:completed",
+                "id=1 claim=1 exit=0 late-journal",
+                AwaitingFiles,
+            ),
             ("1:completed", "id=1 overdue", Ended(End::Succeeded)),
             ("1:timeout", "id=1 claim=1", Ended(End::TimedOut)),
             ("1:preempted", "id=1 claim=1 exit=0", Ended(End::Preempted)),
-            ("1:preempted", "id=1", Fading),
+            ("1:preempted", "id=1", AwaitingFiles),
             ("1:restarted", "id=1 claim=1 exit=0", Ended(End::Succeeded)),
             (
                 "1:restarted",
@@ -233,8 +237,8 @@ mod tests {
             ("2:failed", "id=2 claim=1 exit=0", Ended(End::Succeeded)),
             ("", "claim=1 exit=7", Ended(End::Exited(7))),
             ("", "claim=1 exit=0 halted", Ended(End::Preempted)),
-            ("", "claim=1", Fading),
-            ("", "id=1", Fading),
+            ("", "claim=1", AwaitingFiles),
+            ("", "id=1", AwaitingFiles),
             ("", "id=1 claim=1 overdue", lost()),
             ("", "id=1 claim=1 stop", lost()),
             (
@@ -280,7 +284,7 @@ mod tests {
                 requeued: true,
                 ..Row::default()
             };
-            let case = Case {
+            let case = Evidence {
                 job_id: Some("1"),
                 rows: &[row],
                 traces: &Traces {
