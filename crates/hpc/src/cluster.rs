@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use muster_backend::TaskPath;
 use muster_model::inventory::Inventory;
 use muster_model::queue::Submitter;
-
 use tokio::sync::{Semaphore, watch};
 
 use crate::config::{Config, ConfigError};

@@ -3,8 +3,8 @@
 //! `system` words each batch system's commands and reads their output, and `shell` runs them.
 //! `script` turns admitted work into files for its `directory`. What is decided about it is in
 //! `progress`, `reports`, `turns` and `cancelling`, which touch no clock and run no command. The
-//! `dispatcher` is the leader's loop around all of those. It reads and commits through the `store`, and
-//! `backend` is what the server calls.
+//! `dispatcher` is the leader's loop around all of those. It reads and commits through the `store`,
+//! and `backend` is what the server calls.
 
 mod admission;
 mod backend;

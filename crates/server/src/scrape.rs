@@ -96,7 +96,11 @@ impl Gauges {
 
     fn count_log(&self, cluster: &Cluster) {
         let (log, has_leader) = (cluster.extent(), cluster.leader_address().is_some());
-        let voters = cluster.servers().iter().filter(|it| it.votes).count();
+        let voters = cluster
+            .servers()
+            .iter()
+            .filter(|server| server.votes)
+            .count();
         for (name, help, value) in [
             (
                 "leader",
@@ -145,19 +149,19 @@ impl Gauges {
     }
 
     fn count_work(&self, state: &Arc<State>) {
-        let nodes = (state.nodes(..)).filter(|it| it.fingerprint.partition.is_none());
+        let nodes = (state.nodes(..)).filter(|node| node.fingerprint.partition.is_none());
         self.list(
             "muster_nodes",
             "Registered nodes.",
             ["pool", "status"],
-            nodes.map(|it| ([it.fingerprint.pool.as_str(), it.status.as_str()], 1.0)),
+            nodes.map(|node| ([node.fingerprint.pool.as_str(), node.status.as_str()], 1.0)),
         );
-        let jobs = || state.jobs(..).filter(|it| it.status != JobStatus::Dead);
+        let jobs = || state.jobs(..).filter(|job| job.status != JobStatus::Dead);
         self.list(
             "muster_jobs",
             "Jobs that are pending or running.",
             ["namespace", "status"],
-            jobs().map(|it| ([it.key.namespace(), it.status.as_str()], 1.0)),
+            jobs().map(|job| ([job.key.namespace(), job.status.as_str()], 1.0)),
         );
         let by_status = |counts: &Counts| {
             [
@@ -177,34 +181,41 @@ impl Gauges {
 
     fn count_queues(&self, queues: &[QueueReport], waits: &[LongestWait]) {
         let amounts = |name: &str, help, pick: fn(&QueueReport) -> &Quota| {
-            let rows = queues.iter().flat_map(|it| {
-                let each = in_base_units(pick(it));
-                each.map(|(resource, amount)| ([&it.partition, it.name.as_str(), resource], amount))
+            let rows = queues.iter().flat_map(|queue| {
+                let each = in_base_units(pick(queue));
+                each.map(|(resource, amount)| {
+                    ([&queue.partition, queue.name.as_str(), resource], amount)
+                })
             });
             self.list(name, help, ["partition", "queue", "resource"], rows);
         };
         amounts(
             "muster_queue_guaranteed",
             "What a queue can always have.",
-            |it| &it.guaranteed,
+            |queue| &queue.guaranteed,
         );
-        amounts("muster_queue_max", "What it can never exceed.", |it| {
-            &it.max
+        amounts("muster_queue_max", "What it can never exceed.", |queue| {
+            &queue.max
         });
         amounts(
             "muster_queue_entitlement",
             "Its fair share just now.",
-            |it| &it.entitlement,
+            |queue| &queue.entitlement,
         );
-        amounts("muster_queue_used", "What its runs hold.", |it| &it.used);
+        amounts("muster_queue_used", "What its runs hold.", |queue| {
+            &queue.used
+        });
         amounts(
             "muster_queue_demand",
             "That, and what its waiting work asks for.",
-            |it| &it.demand,
+            |queue| &queue.demand,
         );
-        let jobs = queues.iter().flat_map(|it| {
-            [("running", it.running_jobs), ("waiting", it.waiting_jobs)]
-                .map(|(state, count)| ([&it.partition, it.name.as_str(), state], count.into()))
+        let jobs = queues.iter().flat_map(|queue| {
+            [
+                ("running", queue.running_jobs),
+                ("waiting", queue.waiting_jobs),
+            ]
+            .map(|(state, count)| ([&queue.partition, queue.name.as_str(), state], count.into()))
         });
         let help = "Jobs and applications in a queue and below it.";
         self.list(
@@ -213,36 +224,38 @@ impl Gauges {
             ["partition", "queue", "state"],
             jobs,
         );
-        let age = |it: &LongestWait| (now() - it.since).to_duration().as_secs_f64();
+        let age = |wait: &LongestWait| (now() - wait.since).to_duration().as_secs_f64();
         self.list(
             "muster_queue_longest_wait_seconds",
             "How long a leaf's oldest blocked job has waited under this leader.",
             ["partition", "queue"],
             waits
                 .iter()
-                .map(|it| ([&it.partition, it.queue.as_str()], age(it))),
+                .map(|wait| ([&wait.partition, wait.queue.as_str()], age(wait))),
         );
     }
 
     fn count_pools(&self, pools: &[PoolLoad]) {
         let amounts = |name: &str, help, pick: fn(&PoolLoad) -> &Quota| {
-            let rows = pools.iter().flat_map(|it| {
-                in_base_units(pick(it)).map(|(resource, amount)| ([&it.pool, resource], amount))
+            let rows = pools.iter().flat_map(|pool| {
+                in_base_units(pick(pool)).map(|(resource, amount)| ([&pool.pool, resource], amount))
             });
             self.list(name, help, ["pool", "resource"], rows);
         };
         amounts(
             "muster_pool_capacity",
             "What a pool's nodes that take work have.",
-            |it| &it.capacity,
+            |pool| &pool.capacity,
         );
-        amounts("muster_pool_used", "What the runs in a pool hold.", |it| {
-            &it.used
-        });
-        let nodes = pools.iter().flat_map(|it| {
-            let closed = it.nodes - it.nodes_taking_work;
-            [("true", it.nodes_taking_work), ("false", closed)]
-                .map(|(open, count)| ([it.pool.as_str(), open], count as f64))
+        amounts(
+            "muster_pool_used",
+            "What the runs in a pool hold.",
+            |pool| &pool.used,
+        );
+        let nodes = pools.iter().flat_map(|pool| {
+            let closed = pool.nodes - pool.nodes_taking_work;
+            [("true", pool.nodes_taking_work), ("false", closed)]
+                .map(|(open, count)| ([pool.pool.as_str(), open], count as f64))
         });
         let help = "The nodes that the planner knows, those of Kubernetes included.";
         self.list("muster_pool_nodes", help, ["pool", "takes_work"], nodes);

@@ -10,11 +10,9 @@ use muster_model::id::{AllocId, JobKey};
 use super::attempt::Launched;
 use super::sweeping::SearchError;
 use super::{DispatchLoop, Done, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
-use crate::store::{Due, Unit};
-
 use crate::journal::Journal;
 use crate::reports::{self, Fate, News};
-
+use crate::store::{Due, Unit};
 use crate::support::{self, Placed};
 use crate::system;
 use crate::turns::{self, Contender};

@@ -57,7 +57,8 @@ pub(super) async fn set(Tools { store, cluster, .. }: &Tools) {
     } else if by_uptime.is_some() && setting.resumptions.is_empty() {
         return;
     }
-    // A server of an older release does not know the command. Any other failure ends the leadership term.
+    // A server of an older release does not know the command. Any other failure ends the
+    // leadership term.
     if let Err(WriteError::Refused(_)) = store.write(Command::SetClock(setting)).await {
         store.clock.set(clock.steady(now()));
     }

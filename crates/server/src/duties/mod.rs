@@ -1,7 +1,7 @@
 //! What only the leader does.
 //!
-//! A duty is a future that runs for one leadership term and is dropped when that ends. It keeps nothing
-//! from one leadership term to the next: it rebuilds itself from the state.
+//! A duty is a future that runs for one leadership term and is dropped when that ends. It keeps
+//! nothing from one term to the next: it rebuilds itself from the state.
 
 mod backends;
 mod checkpoints;

@@ -11,6 +11,7 @@ use muster_model::namespace::Capabilities;
 use muster_model::queue::{Membership, QueuePath};
 use muster_scheduler::explain::misfit;
 use muster_state::{JobStatus, State};
+
 use std::sync::Arc;
 
 use crate::access::Rule;
