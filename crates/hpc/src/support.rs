@@ -2,20 +2,27 @@
 
 use std::collections::BTreeSet;
 
+use muster_backend::Findings;
 use muster_model::inventory::{BatchPool, Inventory, Machine, Size};
 use muster_model::job::{Hook, Job, Task, TaskGroup};
-use muster_server::outside::dispatch::Findings;
 
 use crate::config::{Config, Defaults, Runtime, is_word};
 use crate::pools;
 use crate::script::{Settings, file_mode, place, signal_name};
-use crate::system::Setting;
 use crate::system::slurm::hosts;
+use crate::system::{OptionError, Setting};
 
 /// Slurm's figure for a node whose memory nobody has told it.
 const UNCOUNTED_MEMORY_MB: u64 = 1;
 /// Slurm options that change what the job takes, but not what its queue is charged.
 const RESIZING: [&str; 3] = ["cpus-per-", "mem", "exclusive"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{title} has no partition for the pool {pool:?}")]
+pub(crate) struct UnknownPool {
+    title: &'static str,
+    pool: String,
+}
 
 /// One job in one pool.
 pub(crate) struct Placed<'a> {
@@ -55,10 +62,12 @@ impl<'a> Placed<'a> {
         pool: &str,
         job: &'a Job,
         mhz_per_core: i64,
-    ) -> Result<Self, String> {
-        let title = config.kind.system().title();
-        let pool = (inventory.pool(pool))
-            .ok_or_else(|| format!("{title} has no partition for the pool {pool:?}"))?;
+    ) -> Result<Self, UnknownPool> {
+        let title = crate::system::of(config.kind).title();
+        let pool = (inventory.pool(pool)).ok_or_else(|| UnknownPool {
+            title,
+            pool: pool.into(),
+        })?;
         let own = Defaults {
             options: job.hpc_options().into_iter().map(String::from).collect(),
             project: job.hpc_project().map(String::from),
@@ -138,8 +147,8 @@ impl<'a> Placed<'a> {
     }
 
     /// Each list by itself, so that a job's first word is never the value of a pool's last option.
-    pub(crate) fn options(&self) -> Result<Vec<Setting>, String> {
-        let (all, system) = (&self.defaults.options, self.config.kind.system());
+    pub(crate) fn options(&self) -> Result<Vec<Setting>, OptionError> {
+        let (all, system) = (&self.defaults.options, crate::system::of(self.config.kind));
         let (of_pool, own) = all.split_at(all.len() - self.job.hpc_options().len());
         Ok([system.read_options(of_pool)?, system.read_options(own)?].concat())
     }
@@ -198,7 +207,8 @@ impl<'a> Placed<'a> {
                 format!("hpc: --exclude names {name:?}, which is no node and is left out");
             findings.warnings.push(warning);
         }
-        if self.job.hpc_gpu_type().is_some() && !self.config.kind.system().has_gpu_types() {
+        if self.job.hpc_gpu_type().is_some() && !crate::system::of(self.config.kind).has_gpu_types()
+        {
             let error = "hpc: gpu_type means nothing to PBS; name the site's resource in an option, as in \"-l select=1:model=a100\"";
             findings.errors.push(error.into());
         }
@@ -238,7 +248,7 @@ impl<'a> Placed<'a> {
             findings.errors.push(error);
         }
         let (models, kind) = (self.gpu_models(group), self.gpu_type(group));
-        if models.len() > 1 && self.config.kind.system().has_gpu_types() {
+        if models.len() > 1 && crate::system::of(self.config.kind).has_gpu_types() {
             let error =
                 format!("one batch job has one type of GPU, and its devices name {models:?}");
             findings.errors.push(error);
@@ -254,7 +264,7 @@ impl<'a> Placed<'a> {
 
     /// Nodes count whatever their state: work waits for one that is down.
     fn misfit(&self, size: Size, gpu_type: Option<&str>, nodes: usize) -> Option<String> {
-        let typed = size.gpus > 0 && self.config.kind.system().has_gpu_types();
+        let typed = size.gpus > 0 && crate::system::of(self.config.kind).has_gpu_types();
         let kind = gpu_type.filter(|_| typed);
         let fitting = self.machines().filter(
             |Machine {
@@ -329,9 +339,11 @@ impl<'a> Placed<'a> {
                 ),
             ],
         );
-        let mut errors = Vec::new();
-        errors.extend(Settings::read(task, |text| Ok(text.into())).err());
-        errors.extend(templates().find_map(|it| place(it.destination(), "/work", task).err()));
+        let in_config = Settings::read(task, |text| Ok(text.into())).err();
+        let in_templates =
+            templates().find_map(|template| place(template.destination(), "/work", task).err());
+        let errors = in_config.into_iter().chain(in_templates);
+        let mut errors: Vec<_> = errors.map(|error| error.to_string()).collect();
         if !task.user.is_empty() && task.user != user {
             errors.push(format!(
                 "user: it would run as {user:?}, not {:?}",

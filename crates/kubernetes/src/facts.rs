@@ -7,9 +7,10 @@ use foldhash::fast::FixedState;
 use muster_model::rules::{Interner, Shared};
 use muster_model::time::Timestamp;
 
-use crate::Settings;
+use crate::clock::instant;
 use crate::metadata::{GANG_ABANDONED, Intent};
 use crate::objects::{Pod, PodClaim, Template};
+use crate::settings::Settings;
 
 /// Names one object, and no later one of the same name.
 #[derive(Debug, PartialEq, Eq)]
@@ -64,7 +65,7 @@ impl ConditionHash {
 }
 
 /// A pod at one of its versions.
-pub(crate) struct Sighting {
+pub(crate) struct ObservedPod {
     pub(crate) facts: Facts,
     pub(crate) version: Box<str>,
     pub(crate) condition: Option<ConditionHash>,
@@ -87,7 +88,7 @@ impl PodReader {
         }
     }
 
-    pub(crate) fn read(&mut self, pod: Pod) -> Sighting {
+    pub(crate) fn read(&mut self, pod: Pod) -> ObservedPod {
         let (meta, spec) = (&pod.metadata, &pod.spec);
         if *self.last_namespace != meta.namespace {
             self.last_namespace = meta.namespace.as_str().into();
@@ -105,7 +106,7 @@ impl PodReader {
         });
         let mut gates = spec.scheduling_gates.iter().map(|it| it.name.as_str());
         let own_gate = self.settings.gate.as_str();
-        Sighting {
+        ObservedPod {
             version: meta.resource_version.as_str().into(),
             condition: scheduled.map(|it| ConditionHash::of(&it.reason, &it.message)),
             facts: Facts {
@@ -132,8 +133,4 @@ impl PodReader {
             },
         }
     }
-}
-
-pub(crate) fn instant(time: k8s_openapi::jiff::Timestamp) -> Timestamp {
-    Timestamp(time.as_second().saturating_mul(1_000_000_000))
 }

@@ -2,38 +2,57 @@
 
 use std::collections::BTreeSet;
 
+use muster_backend::Dispatcher;
+use muster_backend::PoolKind;
 use muster_model::dispatch::Dispatch;
 use muster_model::job::{Task, TaskGroup};
-use muster_server::outside::dispatch::{BatchSystem, Changes, Dispatcher, Unit};
 
 use super::link::Link;
-use super::{BARE_SECONDS, HEIR_OF, Reign};
+use super::{BARE_SECONDS, DispatchLoop, HEIR_OF};
 use crate::directory::{self, Claim};
-use crate::script::Blueprint;
-use crate::support::Placed;
-use crate::system::{self, Request};
+use crate::script::{Blueprint, ScriptError};
+use crate::shell::NoAnswer;
+use crate::store::{Changes, Store, Unit};
+use crate::support::{Placed, UnknownPool};
+use crate::system::{self, OptionError, Request};
 
 /// Between the end of `max_run_duration` and the tasks' signal, muster has to notice and to call.
 const SECONDS_TO_NOTICE: u64 = 30;
+
+/// Why a unit cannot be turned into a batch job.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum AttemptError {
+    #[error(transparent)]
+    Pool(#[from] UnknownPool),
+    /// The first finding of the check that a submitted job gets.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Options(#[from] OptionError),
+    #[error(transparent)]
+    Script(#[from] ScriptError),
+    #[error(transparent)]
+    Panicked(tokio::task::JoinError),
+}
 
 pub(super) enum Launched {
     /// It was stopped before it had a record.
     Withdrawn,
     /// It cannot be turned into a job. It has a record only if it had one before.
-    Unfit(String),
+    Unfit(AttemptError),
     /// The cluster could not be reached, so nothing was done there.
-    Unreached(String),
+    Unreached(NoAnswer),
     /// A rejection comes with the claim taken.
     Tried(system::Submission),
 }
 
-impl Reign {
+impl DispatchLoop {
     pub(super) fn attempt(
         &self,
         unit: &Unit,
         mut record: Dispatch,
         is_open: bool,
-    ) -> Result<Attempt, String> {
+    ) -> Result<Attempt, AttemptError> {
         let (cluster, system, first) =
             (&self.link.cluster, self.link.system(), &unit.allocations[0]);
         let inventory = cluster.inventory().unwrap_or_default();
@@ -47,11 +66,11 @@ impl Reign {
         )?;
         // The configuration and the cluster may have changed since the job was accepted.
         if let Some(error) = placed.check(&record.user).errors.into_iter().next() {
-            return Err(error);
+            return Err(AttemptError::Refused(error));
         }
         let mut givers = BTreeSet::new();
         let ranks = unit.allocations.iter().map(|heir| {
-            let inheritance = self.dispatcher.inheritance(heir).and_then(|(giver, from)| {
+            let inheritance = self.store.inheritance(heir).and_then(|(giver, from)| {
                 givers.insert(from.id.to_string());
                 Some(directory::work_dir(&from.directory, from.rank_of(giver)?))
             });
@@ -95,19 +114,20 @@ impl Reign {
                 seconds: bare_seconds.map(|bare| bare + to_stop).or(seconds),
                 project: placed.defaults.project.clone(),
                 options,
-                excluded: placed.excluded(&self.dispatcher.system().excluded),
+                excluded: placed.excluded(&self.store.system().excluded),
                 nice: system.nice(level.copied().unwrap_or(0), cluster.config.nice_step),
             },
             blueprint: Blueprint {
                 system,
                 directory: record.directory.clone(),
                 user: record.user.clone(),
-                region: self.dispatcher.region().into(),
+                region: self.store.region().into(),
                 node: unit.node.clone(),
                 slot_kind: placed.pool.slot_kind,
-                has_overflowed_from_nodes: (self.dispatcher.state().dispatches())
-                    .system_of_pool(first.job().pool())
-                    .is_none(),
+                has_overflowed_from_nodes: !matches!(
+                    PoolKind::of(&self.store.state(), first.job().pool()),
+                    Some(PoolKind::Dispatcher(_))
+                ),
                 defaults: placed.defaults,
                 ranks,
             },
@@ -141,7 +161,7 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) async fn make(self, link: &Link, dispatcher: &Dispatcher) -> Launched {
+    pub(super) async fn make(self, link: &Link, store: &Store) -> Launched {
         use system::Submission::{Rejected, Unknown};
         let (user, directory) = (self.record.user.clone(), self.record.directory.clone());
         let (blueprint, mut submit) = (self.blueprint, link.system().submit(&self.request));
@@ -154,7 +174,7 @@ impl Attempt {
             submit = format!("{{ {submit} || {bare}; }}");
         }
         // A large gang's scripts take a while.
-        let (signer, record) = (dispatcher.clone(), self.record.clone());
+        let (signer, record) = (store.clone(), self.record.clone());
         let command = tokio::task::spawn_blocking(move || {
             let mut contents = blueprint.contents()?;
             let members: Vec<_> = blueprint
@@ -172,22 +192,25 @@ impl Attempt {
                 &submit,
             ))
         });
-        let command = match command.await.unwrap_or_else(|error| Err(error.to_string())) {
+        let command = match command
+            .await
+            .unwrap_or_else(|error| Err(AttemptError::Panicked(error)))
+        {
             Ok(command) => command,
             Err(why) => return Launched::Unfit(why),
         };
         // Either commit shows that this server still leads.
         let committed = match self.is_open {
-            true => dispatcher.commit(Changes::default()).await,
-            false => dispatcher.open(self.record).await,
+            true => store.commit(Changes::default()).await,
+            false => store.open(self.record).await,
         };
         if committed.is_err() {
             return Launched::Withdrawn;
         }
         let submission = match link.run("submit", &user, &[command]).await {
             Ok(outputs) => link.system().read_submission(&outputs[0]),
-            Err(silence) if silence.may_have_run => Unknown(silence.why),
-            Err(silence) => return Launched::Unreached(silence.why),
+            Err(no_answer) if no_answer.may_have_run => Unknown(no_answer.to_string()),
+            Err(no_answer) => return Launched::Unreached(no_answer),
         };
         let Rejected(why) = submission else {
             return Launched::Tried(submission);

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use muster_backend::Dispatcher;
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::{AllocId, JobKey};
-use muster_server::outside::dispatch::{BatchSystem, Due, Unit};
 
 use super::attempt::Launched;
-use super::{Done, Reign, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
-
+use super::sweeping::SearchError;
+use super::{DispatchLoop, Done, SLOTS, SUBMITTING, Submission, Tracked, WORKERS};
 use crate::journal::Journal;
 use crate::reports::{self, Fate, News};
-
+use crate::store::{Due, Unit};
 use crate::support::{self, Placed};
 use crate::system;
 use crate::turns::{self, Contender};
@@ -26,18 +26,18 @@ type Lane = (String, String);
 #[derive(Default)]
 pub(super) struct Launcher {
     /// First in line first.
-    lines: Vec<Line>,
+    backlogs: Vec<Backlog>,
     underway: HashMap<AllocId, Lane>,
     pauses: HashMap<Lane, Pause>,
     /// By user, how the search for work that the state has lost went. Nothing is submitted for a user
     /// until one has succeeded under this leader, as it could be work that is done already.
-    searches: HashMap<String, Result<(), String>>,
+    searches: HashMap<String, Result<(), SearchError>>,
     /// The level of each job that waits, by pool: see [`turns::levels`].
     pub(super) levels: HashMap<(String, JobKey), u32>,
 }
 
 /// One job's units that wait to be submitted in one lane. Those that have a record come first.
-struct Line {
+struct Backlog {
     job: JobKey,
     lane: Lane,
     /// Each with its slots.
@@ -71,7 +71,7 @@ impl Launcher {
             .remove(&(record.user.clone(), record.pool.clone()));
     }
 
-    pub(super) fn note_search(&mut self, user: &str, outcome: Result<(), String>) {
+    pub(super) fn note_search(&mut self, user: &str, outcome: Result<(), SearchError>) {
         if !self.has_searched(user) {
             self.searches.insert(user.into(), outcome);
         }
@@ -83,7 +83,7 @@ impl Launcher {
 
     /// The users whose work waits for a search.
     pub(super) fn users_held_up(&self) -> BTreeSet<String> {
-        let users = self.lines.iter().map(|line| &line.lane.0);
+        let users = self.backlogs.iter().map(|backlog| &backlog.lane.0);
         users
             .filter(|user| !self.has_searched(user))
             .cloned()
@@ -97,7 +97,7 @@ impl Launcher {
     }
 }
 
-impl Reign {
+impl DispatchLoop {
     /// Gathers what waits to be submitted. That takes a sample, which says what each pool is.
     pub(super) fn line_up(&mut self) {
         let cluster = self.link.cluster.clone();
@@ -109,25 +109,25 @@ impl Reign {
             .iter()
             .filter(|it| it.1.submission == Submission::Owed);
         let owed = owed.filter_map(|(id, _)| self.record(*id));
-        let owed = owed.filter(|record| self.dispatcher.due(record) == Due::Follow);
+        let owed = owed.filter(|record| self.store.due(record) == Due::Follow);
         let mut units: Vec<_> = owed
-            .filter_map(|it| Some((self.dispatcher.unit(&it)?, Ok(it.user))))
+            .filter_map(|it| Some((self.store.unit(&it)?, Ok(it.user))))
             .collect();
         units.sort_by_key(|(unit, _)| unit.allocations[0].index());
-        for unit in self.dispatcher.admitted() {
+        for unit in self.store.admitted() {
             if !self.tracked.contains_key(&unit.id()) {
                 let user = cluster.unix_user(&unit.allocations[0].template.membership.submitter);
                 units.push((unit, user));
             }
         }
         let mhz_per_core = cluster.known().mhz_per_core;
-        let (mut lines, mut sizes) = (BTreeMap::new(), HashMap::new());
+        let (mut backlogs, mut sizes) = (BTreeMap::new(), HashMap::new());
         for (unit, user) in units {
             let first = unit.allocations[0].clone();
             let user = match user {
                 Ok(user) => user,
                 Err(why) => {
-                    self.refuse(unit.id(), &unit, &why);
+                    self.refuse(unit.id(), &unit, &why.to_string());
                     continue;
                 }
             };
@@ -148,22 +148,22 @@ impl Reign {
             });
             let (job, lane) = (first.key().clone(), (user, unit.pool.clone()));
             let key = (unit.precedence.clone(), job.clone(), lane.clone());
-            let line = lines.entry(key).or_insert_with(|| Line {
+            let backlog = backlogs.entry(key).or_insert_with(|| Backlog {
                 job,
                 lane,
                 units: VecDeque::new(),
                 is_explained: false,
             });
             let slots = support::slots(size, unit.allocations.len());
-            line.units.push_back((unit, slots));
+            backlog.units.push_back((unit, slots));
         }
-        self.launcher.lines = lines.into_values().collect();
+        self.launcher.backlogs = backlogs.into_values().collect();
         self.rank_waiting_jobs();
     }
 
     /// Orders the jobs that have work in line here, or queued in the batch system.
     fn rank_waiting_jobs(&mut self) {
-        let state = self.dispatcher.state();
+        let state = self.store.state();
         let records = self
             .tracked
             .keys()
@@ -173,16 +173,14 @@ impl Reign {
             .map(|it| (&it.pool, &it.job));
         let lined = self
             .launcher
-            .lines
+            .backlogs
             .iter()
-            .map(|line| (&line.lane.1, &line.job));
+            .map(|backlog| (&backlog.lane.1, &backlog.job));
         let waiting: BTreeSet<_> = queued.chain(lined).collect();
         let inventory = self.link.cluster.inventory().unwrap_or_default();
         let mut partitions = BTreeMap::<_, Vec<_>>::new();
         for (pool, job) in waiting {
-            if let (Some(precedence), Some(record)) =
-                (self.dispatcher.precedence(job), state.job(job))
-            {
+            if let (Some(precedence), Some(record)) = (self.store.precedence(job), state.job(job)) {
                 let partition = inventory.pool(pool).map(|it| &it.partition);
                 let turn = record.job().job_modify_index();
                 partitions
@@ -203,8 +201,10 @@ impl Reign {
 
     /// Starts as many submissions as there are free workers, and says why the rest wait.
     pub(super) fn launch(&mut self, now: Instant) {
-        self.launcher.lines.retain(|line| !line.units.is_empty());
-        if self.launcher.lines.is_empty() {
+        self.launcher
+            .backlogs
+            .retain(|backlog| !backlog.units.is_empty());
+        if self.launcher.backlogs.is_empty() {
             return;
         }
         let mut held = HashMap::<_, u64>::new();
@@ -215,45 +215,52 @@ impl Reign {
         {
             *held.entry(tracked.job.clone()).or_default() += tracked.slots;
         }
-        let contender = |line: &Line, held: &HashMap<JobKey, u64>| {
-            let (unit, wanted) = line.units.front()?;
+        let contender = |backlog: &Backlog, held: &HashMap<JobKey, u64>| {
+            let (unit, wanted) = backlog.units.front()?;
             let job = unit.allocations[0].job();
             Some(Contender {
                 priority: unit.precedence.priority(),
                 weight: job.hpc_weight(),
-                held: held.get(&line.job).copied().unwrap_or(0),
+                held: held.get(&backlog.job).copied().unwrap_or(0),
                 wanted: *wanted,
                 max_slots: job.hpc_max_slots(),
             })
         };
         while self.launcher.underway.len() < WORKERS {
-            let lines = self.launcher.lines.iter().enumerate();
-            let open = lines.filter(|(_, line)| self.launcher.is_open(&line.lane, now));
-            let chosen =
-                turns::next(open.filter_map(|(at, line)| Some((at, contender(line, &held)?))));
-            let Some(line) = chosen.map(|at| &mut self.launcher.lines[at]) else {
+            let backlogs = self.launcher.backlogs.iter().enumerate();
+            let open = backlogs.filter(|(_, backlog)| self.launcher.is_open(&backlog.lane, now));
+            let chosen = turns::next(
+                open.filter_map(|(at, backlog)| Some((at, contender(backlog, &held)?))),
+            );
+            let Some(backlog) = chosen.map(|at| &mut self.launcher.backlogs[at]) else {
                 break;
             };
-            let (Some((unit, slots)), lane) = (line.units.pop_front(), line.lane.clone()) else {
+            let (Some((unit, slots)), lane) = (backlog.units.pop_front(), backlog.lane.clone())
+            else {
                 break;
             };
-            *held.entry(line.job.clone()).or_default() += slots;
+            *held.entry(backlog.job.clone()).or_default() += slots;
             self.start(&unit, slots, lane);
         }
-        let state = self.dispatcher.state();
-        for line in self.launcher.lines.iter_mut().filter(|it| !it.is_explained) {
-            let cap = contender(line, &held)
+        let state = self.store.state();
+        for backlog in self
+            .launcher
+            .backlogs
+            .iter_mut()
+            .filter(|it| !it.is_explained)
+        {
+            let cap = contender(backlog, &held)
                 .filter(Contender::is_capped)
                 .and_then(|it| it.max_slots);
-            let why = match (cap, self.launcher.pauses.get(&line.lane)) {
+            let why = match (cap, self.launcher.pauses.get(&backlog.lane)) {
                 (Some(most), _) => format!("the job has its hpc.max_slots of {most} in use"),
                 (None, Some(pause)) => pause.why.clone(),
-                (None, None) => match self.launcher.searches.get(&line.lane.0) {
+                (None, None) => match self.launcher.searches.get(&backlog.lane.0) {
                     Some(Err(why)) => format!("cannot search job_dir for earlier work: {why}"),
                     _ => continue,
                 },
             };
-            let unopened = line
+            let unopened = backlog
                 .units
                 .iter()
                 .filter(|it| !self.tracked.contains_key(&it.0.id()));
@@ -262,7 +269,7 @@ impl Reign {
             self.changes
                 .reports
                 .extend(members.filter_map(|it| reports::waiting(it, &why)));
-            line.is_explained = true;
+            backlog.is_explained = true;
         }
     }
 
@@ -272,7 +279,7 @@ impl Reign {
         // It may have been stopped, and have ended, since it was lined up.
         if stored
             .as_ref()
-            .is_some_and(|it| self.dispatcher.due(it) != Due::Follow)
+            .is_some_and(|it| self.store.due(it) != Due::Follow)
         {
             return;
         }
@@ -288,12 +295,12 @@ impl Reign {
         let tracked = (self.tracked.entry(id))
             .or_insert_with(|| Tracked::new(job, slots, Submission::Underway));
         tracked.submission = Submission::Underway;
-        tracked.excluded = Some(self.dispatcher.system().excluded.clone());
+        tracked.excluded = Some(self.store.system().excluded.clone());
         self.launcher.underway.insert(id, lane);
-        let (link, dispatcher) = (self.link.clone(), self.dispatcher.clone());
+        let (link, store) = (self.link.clone(), self.store.clone());
         self.tasks.spawn(async move {
             let launched = match attempt {
-                Ok(attempt) => attempt.make(&link, &dispatcher).await,
+                Ok(attempt) => attempt.make(&link, &store).await,
                 Err(why) => Launched::Unfit(why),
             };
             Done::Launched(id, launched)
@@ -309,10 +316,10 @@ impl Reign {
         };
         let Some(mut record) = record else {
             self.tracked.remove(&id);
-            let units = matches!(launched, Launched::Unfit(_)).then(|| self.dispatcher.admitted());
+            let units = matches!(launched, Launched::Unfit(_)).then(|| self.store.admitted());
             let unit = units.into_iter().flatten().find(|unit| unit.id() == id);
             if let (Launched::Unfit(why), Some(unit)) = (&launched, unit) {
-                self.refuse(id, &unit, why);
+                self.refuse(id, &unit, &why.to_string());
             }
             return;
         };
@@ -324,15 +331,17 @@ impl Reign {
                 (Submission::Made, status, None)
             }
             Launched::Tried(Rejected(why)) => {
-                self.link.cluster.note(&doing, Ok(()));
+                self.link.cluster.note_success(&doing);
                 return self.end_unrun(record, &format!("rejected by {title}: {why}"));
             }
-            Launched::Unfit(why) if !tracked.may_exist => return self.end_unrun(record, &why),
+            Launched::Unfit(why) if !tracked.may_exist => {
+                return self.end_unrun(record, &why.to_string());
+            }
             // The next poll finds the claim taken, or the job that an earlier attempt made.
             Launched::Unfit(why) => {
                 tracked.submission = Submission::Made;
                 record.cancel = Some(crate::now());
-                self.tell(record, why);
+                self.tell(record, why.to_string());
                 return self.scan_soon();
             }
             Launched::Tried(Deferred(why)) => (
@@ -348,7 +357,7 @@ impl Reign {
             Launched::Unreached(why) => (
                 Submission::Owed,
                 format!("cannot reach {title}: {why}"),
-                Some(why),
+                Some(why.to_string()),
             ),
             Launched::Withdrawn => (Submission::Owed, record.status.clone(), None),
         };

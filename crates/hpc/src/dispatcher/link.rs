@@ -1,25 +1,24 @@
-//! The way to the cluster during a reign, which times what goes over it.
+//! The way to the cluster during a leadership term, which times what goes over it.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use muster_server::outside::{Lead, Meter};
+use muster_backend::DispatcherHandle;
 
 use crate::cluster::Cluster;
 use crate::config::Config;
-use crate::shell::{Output, Query, Silence};
+use crate::shell::{CommandError, NoAnswer, Output, Query};
 use crate::system::System;
 
 #[derive(Clone)]
 pub(super) struct Link {
     pub(super) cluster: Arc<Cluster>,
-    meter: Meter,
+    leader: Arc<dyn DispatcherHandle>,
 }
 
 impl Link {
-    pub(super) fn new(cluster: Arc<Cluster>, lead: &Lead) -> Self {
-        let meter = lead.meter(&cluster.config.name);
-        Self { cluster, meter }
+    pub(super) fn new(cluster: Arc<Cluster>, leader: Arc<dyn DispatcherHandle>) -> Self {
+        Self { cluster, leader }
     }
 
     pub(super) fn config(&self) -> &Config {
@@ -36,13 +35,13 @@ impl Link {
         call: &'static str,
         user: &str,
         commands: &[String],
-    ) -> Result<Vec<Output>, Silence> {
+    ) -> Result<Vec<Output>, NoAnswer> {
         let began = Instant::now();
         let outputs = self.cluster.shell.run(user, commands).await;
         let succeeded = outputs
             .as_ref()
             .is_ok_and(|all| all.iter().all(|it| it.status == 0));
-        self.meter.called(call, succeeded, began.elapsed());
+        self.leader.record_call(call, succeeded, began.elapsed());
         outputs
     }
 
@@ -51,10 +50,11 @@ impl Link {
         call: &'static str,
         user: &str,
         query: Query<T>,
-    ) -> Result<T, String> {
+    ) -> Result<T, CommandError> {
         let began = Instant::now();
         let answer = self.cluster.shell.ask(user, query).await;
-        self.meter.called(call, answer.is_ok(), began.elapsed());
+        self.leader
+            .record_call(call, answer.is_ok(), began.elapsed());
         answer
     }
 }

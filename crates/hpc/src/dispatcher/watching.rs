@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use muster_backend::Dispatcher;
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::id::AllocId;
 use muster_model::time::Timestamp;
-use muster_server::outside::dispatch::{BatchSystem, Due, Interruption};
 
 use super::polling::{self, Polled, Seen, Watched};
-use super::{BARE_SECONDS, Done, PREEMPTED, Reign, Submission};
+use super::{BARE_SECONDS, DispatchLoop, Done, PREEMPTED, Submission};
 use crate::directory::{self, Claim};
 use crate::journal::Journal;
+use crate::progress::Progress;
 use crate::reports::{self, Fate, News};
+use crate::store::{Due, Interruption};
 use crate::support::Placed;
 use crate::system::{Amendment, End, Row, Stage};
-use crate::verdict::Verdict;
 use crate::{now, pools};
 
 /// In polls: the longest pause before a failed exclusion is sent again. It doubles up to this.
@@ -29,10 +30,10 @@ pub(super) struct Chores {
     amendments: BTreeMap<(String, Amendment), Vec<(AllocId, String)>>,
 }
 
-impl Reign {
+impl DispatchLoop {
     /// With nothing to watch, a listing serves only the inventory, and is as rare as a sample.
     pub(super) fn start_poll(&mut self, now: Instant) {
-        let (config, state) = (self.link.config(), self.dispatcher.state());
+        let (config, state) = (self.link.config(), self.store.state());
         let made = self
             .tracked
             .iter()
@@ -47,9 +48,9 @@ impl Reign {
                 members.map(|it| it.group().tasks.iter().map(|it| it.name.clone()).collect());
             Some(Watched {
                 tasks: names.collect(),
-                is_withdrawn: self.dispatcher.due(&record) == Due::Withdraw,
+                is_withdrawn: self.store.due(&record) == Due::Withdraw,
                 is_overdue: tracked
-                    .fading_since
+                    .awaiting_files_since
                     .is_some_and(|it| now >= it + config.file_grace),
                 record,
             })
@@ -73,8 +74,8 @@ impl Reign {
             return;
         };
         let mut chores = Chores::default();
-        for (seen, verdict) in seen {
-            self.take_verdict(&seen, verdict, &mut chores);
+        for (seen, progress) in seen {
+            self.take_progress(&seen, progress, &mut chores);
         }
         self.dismiss_strays(&rest, &mut chores);
         self.start_sweep(&rest);
@@ -82,17 +83,17 @@ impl Reign {
         self.do_chores(chores);
     }
 
-    fn take_verdict(&mut self, seen: &Seen, verdict: Verdict, chores: &mut Chores) {
+    fn take_progress(&mut self, seen: &Seen, progress: Progress, chores: &mut Chores) {
         let record = self.record(seen.id());
         let (Some(mut record), Some(tracked)) = (record, self.tracked.get_mut(&seen.id())) else {
             return;
         };
-        let (case, journals) = (seen.case(), &seen.traces.journals);
+        let (case, journals) = (seen.evidence(), &seen.traces.journals);
         let live = seen.rows.iter().filter(|row| !row.has_ended());
         tracked.live = live.map(|row| row.id.clone()).collect();
-        tracked.fading_since =
-            (verdict == Verdict::Fading).then(|| tracked.fading_since.unwrap_or_else(Instant::now));
-        if verdict == Verdict::Unsubmitted {
+        tracked.awaiting_files_since = (progress == Progress::AwaitingFiles)
+            .then(|| tracked.awaiting_files_since.unwrap_or_else(Instant::now));
+        if progress == Progress::Unsubmitted {
             tracked.submission = Submission::Owed;
             return;
         }
@@ -135,9 +136,9 @@ impl Reign {
             .started
             .extend(started.map(|(rank, _): (u32, _)| rank));
         let mut status = record.status.clone();
-        match (verdict, row) {
-            (Verdict::Ended(end), _) => return self.end(record, &end, seen),
-            (Verdict::Live, Some(row)) => {
+        match (progress, row) {
+            (Progress::Ended(end), _) => return self.end(record, &end, seen),
+            (Progress::Live, Some(row)) => {
                 // The listing is older than the files.
                 let is_behind = matches!(row.stage, Stage::Queued | Stage::Prolog)
                     && !record.started.is_empty();
@@ -186,7 +187,7 @@ impl Reign {
         if let Some(seconds) = bare.filter(|_| row.asks_for_too_long()) {
             ask_for(Amendment::TimeLimit(seconds));
         }
-        let listed = &self.dispatcher.system().excluded;
+        let listed = &self.store.system().excluded;
         let tracked = self
             .tracked
             .get_mut(&record.id)
@@ -196,8 +197,7 @@ impl Reign {
         };
         let is_due = (tracked.exclusion_retry).is_some_and(|(due, _)| due <= Instant::now());
         if (is_due || tracked.excluded.as_ref() != Some(listed))
-            && let (Some(inventory), Some(unit)) =
-                (cluster.inventory(), self.dispatcher.unit(record))
+            && let (Some(inventory), Some(unit)) = (cluster.inventory(), self.store.unit(record))
             && let Ok(placed) = Placed::new(
                 &cluster.config,
                 &inventory,
@@ -299,7 +299,7 @@ impl Reign {
         time: Timestamp,
         fate: impl Fn(bool) -> Option<&'a Fate>,
     ) {
-        let (state, blank) = (self.dispatcher.state(), Journal::default());
+        let (state, blank) = (self.store.state(), Journal::default());
         for (rank, id) in record.allocations.iter().enumerate() {
             let Some(allocation) = state.allocations().get(*id) else {
                 continue;
@@ -325,7 +325,7 @@ impl Reign {
     }
 
     fn is_cancelled(&self, record: &Dispatch) -> bool {
-        matches!(self.dispatcher.due(record), Due::Cancel { .. })
+        matches!(self.store.due(record), Due::Cancel { .. })
     }
 
     fn end(&mut self, mut record: Dispatch, end: &End, seen: &Seen) {

@@ -6,7 +6,7 @@ use muster_model::node::NodeStatus;
 use muster_model::time::Span;
 use muster_state::State;
 
-use crate::store::Topic;
+use crate::publisher::Topic;
 
 /// The longest that a stop waits for a successor's first copy of the disk.
 const MAX_LINGER: Span = Span::minutes(5);
@@ -72,7 +72,7 @@ fn estate(state: &State, heir: &Allocation, topics: &mut Vec<Topic>) -> Estate {
     topics.push(Topic::Node(oldest.node()));
     // No node can fetch what is in a batch system's directory.
     let node = state.node(oldest.node());
-    let Some(node) = node.filter(|it| it.fingerprint.stand_in.is_none()) else {
+    let Some(node) = node.filter(|it| it.fingerprint.partition.is_none()) else {
         return Estate::Forgotten(oldest.id());
     };
     let grant = DiskGrant {

@@ -6,6 +6,7 @@
 //! server in common cannot both go ahead: one of them hears of the other first.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::network::unexpected;
-use super::wire::{Greeting, Hello, Request, Response, Verdict};
+use super::wire::{Greeting, Hello, JoinStatus, Request, Response};
 use super::{Cluster, Member, ServerId};
 use crate::locking::Lock;
 
@@ -23,14 +24,14 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const MAX_ACQUAINTANCES: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Acquaintances {
+pub(super) struct KnownServers {
     /// RPC addresses, as their servers advertise them.
     addresses: BTreeSet<String>,
     /// Set from the moment of the decision, which is before Raft knows.
     founded: BTreeSet<ServerId>,
 }
 
-impl Acquaintances {
+impl KnownServers {
     fn add(&mut self, address: String) -> bool {
         self.addresses.len() < MAX_ACQUAINTANCES && self.addresses.insert(address)
     }
@@ -40,9 +41,28 @@ impl Acquaintances {
 #[derive(Default)]
 struct Round {
     met: BTreeMap<ServerId, Hello>,
-    verdict: Option<Verdict>,
+    join_status: Option<JoinStatus>,
     heard_of_more: bool,
     problems: BTreeSet<String>,
+}
+
+/// Why this server has not founded the cluster.
+#[derive(Debug, thiserror::Error)]
+enum FoundError {
+    #[error("bootstrap_expect is {here} here, but {there} on {server}")]
+    OtherExpectation {
+        here: usize,
+        there: usize,
+        server: String,
+    },
+    #[error("acl.enabled is not the same on {server}")]
+    OtherAcls { server: String },
+    #[error("waiting to hear from the server at {address}")]
+    Unanswered { address: String },
+    #[error("found {found} of the {expect} servers expected")]
+    TooFew { found: usize, expect: usize },
+    #[error(transparent)]
+    Raft(Box<dyn Error + Send + Sync>),
 }
 
 impl Cluster {
@@ -62,7 +82,7 @@ impl Cluster {
     }
 
     fn introduction(&self) -> Hello {
-        self.hello(&self.acquaintances.locked().founded)
+        self.hello(&self.known_servers.locked().founded)
     }
 
     /// Answers another server's hello.
@@ -77,7 +97,7 @@ impl Cluster {
         // A member may lack the setting: whether ACLs are on is the cluster's state.
         if hello.open_api
             && self.config.acl.enabled
-            && self.servers().iter().all(|seat| seat.id != hello.id)
+            && self.servers().iter().all(|server| server.id != hello.id)
         {
             return Err(io::Error::other(format!(
                 "this cluster has ACLs, so server {} must set acl.enabled too",
@@ -86,7 +106,7 @@ impl Cluster {
         }
         self.keys.review_due.notify_one();
         let (from, others) = {
-            let mut known = self.acquaintances.locked();
+            let mut known = self.known_servers.locked();
             let from = self.hello(&known.founded);
             if from.cluster.is_empty() && known.add(hello.member.address.clone()) {
                 self.met_someone.notify_one();
@@ -97,14 +117,14 @@ impl Cluster {
             };
             (from, others)
         };
-        let verdict = match self.leads() {
+        let join_status = match self.leads() {
             true => Some(self.consider(hello).await),
             false => None,
         };
         Ok(Greeting {
             from,
             others,
-            verdict,
+            join_status,
         })
     }
 
@@ -123,7 +143,7 @@ impl Cluster {
         if both_founded && ours.cluster.is_disjoint(&theirs.cluster) {
             return Err(io::Error::other("it belongs to another cluster"));
         }
-        self.acquaintances.locked().add(theirs.member.address);
+        self.known_servers.locked().add(theirs.member.address);
         self.met_someone.notify_one();
         Ok(())
     }
@@ -135,8 +155,13 @@ impl Cluster {
             sleep(self.config.servers.retry_interval).await;
             if self.leads() {
                 let (mut silent, in_touch) = (self.servers(), self.in_touch());
-                silent.retain(|seat| !in_touch.contains(&seat.id));
-                join_all(silent.iter().map(|seat| self.call_on(&seat.member.address))).await;
+                silent.retain(|server| !in_touch.contains(&server.id));
+                join_all(
+                    silent
+                        .iter()
+                        .map(|server| self.call_on(&server.member.address)),
+                )
+                .await;
             }
         }
     }
@@ -148,10 +173,10 @@ impl Cluster {
         let mut leader = self.leader();
         loop {
             let mut round = self.make_round().await;
-            match round.verdict.take() {
-                Some(Verdict::Admitted) => return,
-                Some(Verdict::Underway) => pause = FIRST_PAUSE,
-                Some(Verdict::Refused(reason)) => {
+            match round.join_status.take() {
+                Some(JoinStatus::Admitted) => return,
+                Some(JoinStatus::Underway) => pause = FIRST_PAUSE,
+                Some(JoinStatus::Refused(reason)) => {
                     round
                         .problems
                         .insert(format!("the leader refuses: {reason}"));
@@ -159,7 +184,9 @@ impl Cluster {
                 None if round.heard_of_more => continue,
                 None => {
                     let obstacle = self.found(&round.met).await.err();
-                    round.problems.extend(obstacle);
+                    round
+                        .problems
+                        .extend(obstacle.map(|error| error.to_string()));
                 }
             }
             if pause
@@ -190,15 +217,15 @@ impl Cluster {
     async fn make_round(self: &Arc<Self>) -> Round {
         let mut round = Round::default();
         if self.leads() {
-            round.verdict = Some(self.consider(self.introduction()).await);
+            round.join_status = Some(self.consider(self.introduction()).await);
             return round;
         }
-        let mut targets = self.acquaintances.locked().addresses.clone();
+        let mut targets = self.known_servers.locked().addresses.clone();
         targets.extend(self.config.servers.join.iter().cloned());
         targets.extend(self.addresses());
         targets.remove(&self.me.address);
         let greetings = join_all(targets.iter().map(|address| self.call_on(address))).await;
-        let mut known = self.acquaintances.locked();
+        let mut known = self.known_servers.locked();
         for (address, greeting) in targets.iter().zip(greetings) {
             match greeting {
                 Ok(greeting) => {
@@ -210,7 +237,7 @@ impl Cluster {
                     {
                         round.heard_of_more |= other != self.me.address && known.add(other);
                     }
-                    round.verdict = round.verdict.or(greeting.verdict);
+                    round.join_status = round.join_status.or(greeting.join_status);
                     round.met.insert(from.id, from);
                 }
                 Err(error) => drop(round.problems.insert(format!("{address}: {error}"))),
@@ -220,27 +247,27 @@ impl Cluster {
     }
 
     /// Founds the cluster if that falls to this server. An error says what it is waiting for.
-    async fn found(&self, met: &BTreeMap<ServerId, Hello>) -> Result<(), String> {
+    async fn found(&self, met: &BTreeMap<ServerId, Hello>) -> Result<(), FoundError> {
         let expect = self.config.servers.expect;
         let mut founders = BTreeMap::<ServerId, Member>::from([(self.id(), self.me.clone())]);
         {
-            let mut known = self.acquaintances.locked();
+            let mut known = self.known_servers.locked();
             let exists = |hello: &Hello| !hello.cluster.is_empty();
             if expect == 0 || exists(&self.hello(&known.founded)) || met.values().any(exists) {
                 return Ok(());
             }
             for other in met.values().filter(|it| it.expect != 0) {
                 if other.expect != expect {
-                    return Err(format!(
-                        "bootstrap_expect is {expect} here, but {} on {}",
-                        other.expect, other.member.name
-                    ));
+                    return Err(FoundError::OtherExpectation {
+                        here: expect,
+                        there: other.expect,
+                        server: other.member.name.clone(),
+                    });
                 }
                 if other.open_api == self.config.acl.enabled {
-                    return Err(format!(
-                        "acl.enabled is not the same on {}",
-                        other.member.name
-                    ));
+                    return Err(FoundError::OtherAcls {
+                        server: other.member.name.clone(),
+                    });
                 }
                 founders.entry(other.id).or_insert(other.member.clone());
             }
@@ -248,11 +275,13 @@ impl Cluster {
                 *address == self.me.address || met.values().any(|it| it.member.address == *address)
             };
             if let Some(silent) = known.addresses.iter().find(|it| !has_answered(it)) {
-                return Err(format!("waiting to hear from the server at {silent}"));
+                return Err(FoundError::Unanswered {
+                    address: silent.clone(),
+                });
             }
             if founders.len() < expect {
                 let found = founders.len();
-                return Err(format!("found {found} of the {expect} servers expected"));
+                return Err(FoundError::TooFew { found, expect });
             }
             if founders.keys().next() != Some(&self.id()) {
                 return Ok(());
@@ -265,6 +294,6 @@ impl Cluster {
         }
         tracing::info!(servers = founders.len(), "founding the cluster");
         let founded = self.raft.initialize(founders).await;
-        founded.map_err(|error| error.to_string())
+        founded.map_err(|error| FoundError::Raft(error.into()))
     }
 }
