@@ -117,7 +117,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    muster_node::supervisor::run_if_requested();
+    muster_node::run_helper_if_requested();
     let mut definition = Cli::command();
     let arguments = flags::normalize(&mut definition, std::env::args_os());
     // Neither clap's 2 nor, from a plan, 1 may stand for an error: both are answers about placement.

@@ -9,7 +9,7 @@ use muster_model::id::AllocId;
 use nix::libc;
 
 use crate::files::{FileError, PRIVATE, create_dir, failed, pinned};
-use crate::supervisor::Account;
+use crate::process::Account;
 
 pub(crate) const SHARED: &str = "alloc";
 pub(crate) const SECRETS: &str = "secrets";

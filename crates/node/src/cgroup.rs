@@ -9,9 +9,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{AccessFlags, Pid, access};
 use serde::{Deserialize, Serialize};
 
-use crate::driver::Usage;
 use crate::files::{FileError, failed};
 use crate::host;
+use crate::process::Usage;
 
 const V1_CONTROLLERS: [&str; 4] = ["memory", "cpu", "cpuacct", "cpuset"];
 pub(crate) const CPU_PERIOD_MICROS: i64 = 100_000;

@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 use url::Url;
 
-use crate::driver::Process;
+use crate::process::Process;
 use crate::web::{self, Trust};
 
 const MAX_OUTPUT_BYTES: usize = 3 << 10;
@@ -20,24 +20,36 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// A script that exits with this is only warning.
 const WARNING_CODE: i32 = 1;
 
+/// Why a check has nothing to connect to.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum NoTarget {
+    #[error("no network has a port labelled {0:?}")]
+    UnknownPort(String),
+    #[error("the node has no address")]
+    NoAddress,
+    /// With the sentence that says why its service is not registered.
+    #[error("{0}")]
+    Unregistered(String),
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum CheckStatus {
     Passing,
     Warning,
     Critical,
 }
 
 #[derive(Clone)]
-pub(crate) struct Finding {
-    pub(crate) verdict: Verdict,
+pub(crate) struct CheckOutcome {
+    pub(crate) status: CheckStatus,
     pub(crate) status_code: u16,
     pub(crate) output: String,
 }
 
-impl Finding {
-    fn new(verdict: Verdict, output: impl Into<String>) -> Self {
+impl CheckOutcome {
+    fn new(status: CheckStatus, output: impl Into<String>) -> Self {
         Self {
-            verdict,
+            status,
             status_code: 0,
             output: output.into(),
         }
@@ -48,26 +60,29 @@ pub(crate) struct Probe {
     /// With its `${…}` filled in.
     pub(crate) check: Check,
     /// `host:port`, or why there is none.
-    pub(crate) address: Result<String, String>,
+    pub(crate) address: Result<String, NoTarget>,
     /// Where a script runs.
     pub(crate) process: Option<Arc<dyn Process>>,
 }
 
 impl Probe {
-    /// `tell` also hears whether the try was one of those at the check's interval.
-    pub(crate) async fn repeat<F: Future<Output = ()>>(self, tell: impl Fn(Finding, bool) -> F) {
+    /// `report` also hears whether the try was one of those at the check's interval.
+    pub(crate) async fn repeat<F: Future<Output = ()>>(
+        self,
+        report: impl Fn(CheckOutcome, bool) -> F,
+    ) {
         let (mut due, mut pause) = (Instant::now(), Some(FIRST_PAUSE));
         loop {
             let is_regular = Instant::now() >= due;
             if is_regular {
                 due = Instant::now() + self.check.interval.to_duration();
             }
-            let finding = self
+            let outcome = self
                 .once()
                 .await
-                .unwrap_or_else(|problem| Finding::new(Verdict::Critical, problem));
-            pause = pause.filter(|_| finding.verdict != Verdict::Passing);
-            tell(finding, is_regular).await;
+                .unwrap_or_else(|problem| CheckOutcome::new(CheckStatus::Critical, problem));
+            pause = pause.filter(|_| outcome.status != CheckStatus::Passing);
+            report(outcome, is_regular).await;
             sleep_until(pause.map_or(due, |pause| due.min(Instant::now() + pause))).await;
             pause = pause
                 .map(|pause| pause * 2)
@@ -75,7 +90,7 @@ impl Probe {
         }
     }
 
-    async fn once(&self) -> Result<Finding, String> {
+    async fn once(&self) -> Result<CheckOutcome, String> {
         let limit = self.check.timeout;
         let late = |_| format!("there was no answer within {limit}");
         match self.check.kind.to_lowercase().as_str() {
@@ -90,15 +105,15 @@ impl Probe {
         }
     }
 
-    async fn tcp(&self) -> Result<Finding, String> {
-        let address = self.address.as_ref()?;
+    async fn tcp(&self) -> Result<CheckOutcome, String> {
+        let address = self.address.as_ref().map_err(|error| error.to_string())?;
         let connected = TcpStream::connect(address).await;
         connected.map_err(|error| format!("cannot connect to {address}: {error}"))?;
-        Ok(Finding::new(Verdict::Passing, "tcp ok"))
+        Ok(CheckOutcome::new(CheckStatus::Passing, "tcp ok"))
     }
 
     /// A redirect passes, and is not followed.
-    async fn http(&self) -> Result<Finding, String> {
+    async fn http(&self) -> Result<CheckOutcome, String> {
         let check = &self.check;
         let scheme = if check.protocol.is_empty() {
             "http"
@@ -107,7 +122,7 @@ impl Probe {
         };
         let url = format!(
             "{scheme}://{}/{}",
-            self.address.as_ref()?,
+            self.address.as_ref().map_err(|error| error.to_string())?,
             check.path.strip_prefix('/').unwrap_or(&check.path)
         );
         let url =
@@ -130,22 +145,22 @@ impl Probe {
         };
         let response = web::send(&url, request, trust).await?;
         let status = response.status();
-        let finding = match status {
+        let outcome = match status {
             _ if status.is_success() || status.is_redirection() => {
-                Finding::new(Verdict::Passing, "http ok")
+                CheckOutcome::new(CheckStatus::Passing, "http ok")
             }
             StatusCode::TOO_MANY_REQUESTS => {
-                Finding::new(Verdict::Warning, beginning(response.into_body()).await)
+                CheckOutcome::new(CheckStatus::Warning, beginning(response.into_body()).await)
             }
-            _ => Finding::new(Verdict::Critical, beginning(response.into_body()).await),
+            _ => CheckOutcome::new(CheckStatus::Critical, beginning(response.into_body()).await),
         };
-        Ok(Finding {
+        Ok(CheckOutcome {
             status_code: status.as_u16(),
-            ..finding
+            ..outcome
         })
     }
 
-    async fn script(&self) -> Result<Finding, String> {
+    async fn script(&self) -> Result<CheckOutcome, String> {
         let process = self
             .process
             .as_ref()
@@ -156,13 +171,14 @@ impl Probe {
             .cloned();
         let output = process
             .run(words.collect(), self.check.timeout.to_duration())
-            .await?;
-        let verdict = match output.code {
-            0 => Verdict::Passing,
-            WARNING_CODE => Verdict::Warning,
-            _ => Verdict::Critical,
+            .await
+            .map_err(|error| error.to_string())?;
+        let status = match output.code {
+            0 => CheckStatus::Passing,
+            WARNING_CODE => CheckStatus::Warning,
+            _ => CheckStatus::Critical,
         };
-        Ok(Finding::new(verdict, output.text))
+        Ok(CheckOutcome::new(status, output.text))
     }
 }
 

@@ -3,75 +3,21 @@
 //! Every step is taken from an open directory, and the kernel is never left to follow a link.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use nix::libc;
 
 use crate::alloc_dir::{AllocDir, READABLE, SECRETS, SHARED, normalize};
-use crate::files::pinned;
+use crate::files::Dir;
 
 /// A job chooses a file's content and its owner, so a set-user-id or set-group-id bit would let it be anyone.
 const PERMISSION_BITS: u32 = 0o777;
 const MAX_LINKS: usize = 40;
 /// Each level keeps a directory open.
 pub(crate) const MAX_DEPTH: usize = 256;
-
-/// An open directory.
-pub(crate) struct Dir(File);
-
-impl Dir {
-    /// Fails if the last part of `path` is a link.
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        OpenOptions::new()
-            .read(true)
-            .custom_flags(flags)
-            .open(path)
-            .map(Self)
-    }
-
-    pub(crate) fn file(&self) -> &File {
-        &self.0
-    }
-
-    /// A path to one of this very directory's entries, for calls that do not follow a final link.
-    pub(crate) fn at(&self, name: impl AsRef<OsStr>) -> PathBuf {
-        pinned(&self.0).join(name.as_ref())
-    }
-
-    pub(crate) fn enter(&self, name: &OsStr) -> io::Result<Self> {
-        Self::open(&self.at(name))
-    }
-
-    /// In order.
-    pub(crate) fn names(&self) -> io::Result<Vec<OsString>> {
-        let entries = fs::read_dir(self.at("."))?;
-        let mut names: Vec<_> = entries
-            .map(|it| Ok(it?.file_name()))
-            .collect::<io::Result<_>>()?;
-        names.sort_unstable();
-        Ok(names)
-    }
-
-    /// Opens a regular file. Opening a pipe or a device could block, or worse.
-    pub(crate) fn read(&self, name: &OsStr) -> io::Result<File> {
-        let flags = libc::O_PATH | libc::O_NOFOLLOW;
-        let handle = OpenOptions::new()
-            .read(true)
-            .custom_flags(flags)
-            .open(self.at(name))?;
-        if !handle.metadata()?.is_file() {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                "it is not a regular file",
-            ));
-        }
-        File::open(pinned(&handle))
-    }
-}
 
 /// Whom a new file belongs to, as far as that is not the agent.
 #[derive(Clone, Copy, Default)]

@@ -11,9 +11,10 @@ use muster_model::time::Span;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::affiliation::AffiliationFiles;
+use crate::allocations::Allocations;
+use crate::clock::Uptime;
+use crate::context::NodeContext;
 use crate::lock;
-use crate::node::Shared;
-use crate::runner::Uptime;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
@@ -43,7 +44,8 @@ enum Break {
 
 /// What is remembered from one connection to the next.
 struct Contact {
-    node: Arc<Shared>,
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
     affiliation: AffiliationFiles,
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Uptime,
@@ -52,11 +54,17 @@ struct Contact {
     learnt: Vec<String>,
 }
 
-pub(crate) async fn maintain(node: Arc<Shared>, affiliation: AffiliationFiles, router: Router) {
+pub(crate) async fn maintain(
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
+    affiliation: AffiliationFiles,
+    router: Router,
+) {
     let mut contact = Contact {
         node: node.clone(),
+        allocations: allocations.clone(),
         affiliation,
-        heartbeat_due: Uptime::now(),
+        heartbeat_due: node.clock.uptime(),
         retry: FIRST_RETRY,
         learnt: Vec::new(),
     };
@@ -69,8 +77,7 @@ pub(crate) async fn maintain(node: Arc<Shared>, affiliation: AffiliationFiles, r
         let server = String::clone(server);
         let Err(problem) = contact.converse(&server, router.clone()).await;
         if node.tunnel.send_replace(None).is_some() {
-            node.allocations
-                .set_contact(&node, Some(contact.heartbeat_due.min(Uptime::now())));
+            allocations.set_contact(Some(contact.heartbeat_due.min(node.clock.uptime())));
             complaints.clear();
         }
         if let Break::Refused(reason) = &problem {
@@ -102,7 +109,7 @@ impl Contact {
         address: &str,
         router: Router,
     ) -> Result<std::convert::Infallible, Break> {
-        let node = self.node.clone();
+        let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
         self.learnt = servers;
         let mut session = Session {
@@ -123,16 +130,16 @@ impl Contact {
                         fingerprint: fingerprint.borrow_and_update().clone(),
                         secret: node.secret.clone(),
                         open_api: false,
-                        affiliation: Some(self.affiliation.affiliation(node.allocations.is_empty())),
+                        affiliation: Some(self.affiliation.affiliation(allocations.is_empty())),
                     };
                     session.send(&ToServer::Register(registration)).await?;
                 }
                 () = sleep_until(session.deadline), if !session.awaiting => session.beat().await?,
                 message = session.link.receiver.receive() => self.hear(message?, &mut session).await?,
                 () = sleep_until(session.deadline), if session.awaiting => return Err(Break::Silent),
-                () = node.allocations.reported.notified() => {}
+                () = allocations.reported.notified() => {}
                 () = node.lookups.changed.notified() => {}
-                () = node.drivers.strays.asked.notified() => {}
+                () = allocations.strays.asked.notified() => {}
             }
             if node.tunnel.borrow().is_some() {
                 session.look_up(&node).await?;
@@ -141,16 +148,16 @@ impl Contact {
             // strays nor disks that start empty, and that stops at what it cannot read.
             let is_upgraded = self.affiliation.has_cluster();
             if node.tunnel.borrow().is_some() && is_upgraded {
-                session.ask_about_strays(&node).await?;
+                session.ask_about_strays(&allocations).await?;
             }
             if !session.in_flight && node.tunnel.borrow().is_some() {
-                session.report(&node, is_upgraded).await?;
+                session.report(&allocations, is_upgraded).await?;
             }
         }
     }
 
     async fn hear(&mut self, message: ToNode, session: &mut Session) -> Result<(), Break> {
-        let node = &self.node;
+        let (node, allocations) = (&self.node, &self.allocations);
         match message {
             ToNode::Refused { reason } => return Err(Break::Refused(reason)),
             ToNode::Welcome { region, .. } if region != node.config.region => {
@@ -159,7 +166,7 @@ impl Contact {
             ToNode::Welcome { identity: None, .. } if self.affiliation.has_cluster() => {
                 return Err(Break::Nameless);
             }
-            ToNode::TakeInventory => session.list_holdings(node).await?,
+            ToNode::TakeInventory => session.list_holdings(node, allocations.clone()).await?,
             ToNode::Welcome {
                 heartbeat,
                 identity,
@@ -169,26 +176,28 @@ impl Contact {
                     self.affiliation.join(cluster, position);
                 }
                 *lock(&node.refusal) = None;
-                self.heartbeat_due = session.schedule(heartbeat);
+                self.heartbeat_due = session.schedule(heartbeat, node.clock.uptime());
                 if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
                     tracing::info!("node is registered");
-                    node.allocations.set_contact(node, None);
+                    allocations.set_contact(None);
                     node.lookups.reconnected();
                 }
             }
-            ToNode::Alive { heartbeat } => self.heartbeat_due = session.schedule(heartbeat),
+            ToNode::Alive { heartbeat } => {
+                self.heartbeat_due = session.schedule(heartbeat, node.clock.uptime())
+            }
             ToNode::Committed { sequence, index } if sequence == session.sequence => {
                 self.affiliation.advance(index);
                 session.in_flight = false;
-                node.allocations.committed(node);
+                allocations.committed();
             }
             ToNode::Committed { .. } => {}
             ToNode::Answers(asker, answers) => node.lookups.hear(&asker, answers),
-            ToNode::Strays(verdicts) => node.drivers.strays.hear(verdicts),
+            ToNode::Strays(verdicts) => allocations.strays.hear(verdicts),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 self.affiliation.advance(assignments.index);
-                node.allocations.assign(node, assignments);
+                allocations.assign(assignments);
             }
         }
         Ok(())
@@ -201,10 +210,14 @@ impl Session {
         Ok(sent.map_err(|_| Break::Silent)??)
     }
 
-    async fn list_holdings(&mut self, node: &Arc<Shared>) -> Result<(), Break> {
+    async fn list_holdings(
+        &mut self,
+        node: &NodeContext,
+        allocations: Arc<Allocations>,
+    ) -> Result<(), Break> {
         tracing::info!("the servers may not know all that this node holds, and are told");
-        let shared = node.clone();
-        let take = move || shared.allocations.inventory(&shared.config.state_dir);
+
+        let take = move || allocations.inventory();
         let inventory = node.tasks.spawn_blocking(take).await;
         let inventory = inventory.map_err(|panic| link::Error::Io(panic.into()))?;
         for holding in inventory.holdings {
@@ -216,14 +229,14 @@ impl Session {
     }
 
     /// Returns when the next heartbeat is due.
-    fn schedule(&mut self, heartbeat: Span) -> Uptime {
+    fn schedule(&mut self, heartbeat: Span, now: Uptime) -> Uptime {
         let interval = heartbeat
             .to_duration()
             .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
         self.deadline = Instant::now() + interval;
         self.patience = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
         self.awaiting = false;
-        Uptime::now() + interval.into()
+        now + interval.into()
     }
 
     async fn beat(&mut self) -> Result<(), Break> {
@@ -232,7 +245,7 @@ impl Session {
         self.send(&ToServer::Heartbeat).await
     }
 
-    async fn look_up(&mut self, node: &Shared) -> Result<(), Break> {
+    async fn look_up(&mut self, node: &NodeContext) -> Result<(), Break> {
         let changes = node.lookups.take_changes();
         if changes.is_empty() {
             return Ok(());
@@ -240,16 +253,16 @@ impl Session {
         self.send(&ToServer::Lookups(changes)).await
     }
 
-    async fn ask_about_strays(&mut self, node: &Shared) -> Result<(), Break> {
-        let allocations = node.drivers.strays.take_question();
-        if allocations.is_empty() {
+    async fn ask_about_strays(&mut self, allocations: &Allocations) -> Result<(), Break> {
+        let ids = allocations.strays.take_question();
+        if ids.is_empty() {
             return Ok(());
         }
-        self.send(&ToServer::Strays(allocations)).await
+        self.send(&ToServer::Strays(ids)).await
     }
 
-    async fn report(&mut self, node: &Shared, is_upgraded: bool) -> Result<(), Break> {
-        let mut reports = node.allocations.take_reports();
+    async fn report(&mut self, allocations: &Allocations, is_upgraded: bool) -> Result<(), Break> {
+        let mut reports = allocations.take_reports();
         for hand_over in reports.iter_mut().filter_map(|it| it.hand_over.as_mut()) {
             if hand_over.disk == DiskStage::StartedEmpty && !is_upgraded {
                 hand_over.disk = DiskStage::Inherited;

@@ -1,11 +1,13 @@
 //! The node's own files: written whole or not at all, and named in every error.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::libc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -96,16 +98,65 @@ pub(crate) fn pinned(file: &impl AsRawFd) -> PathBuf {
 /// Opens a directory that a task could have replaced. No part of `path` may be a link.
 pub(crate) fn open_directory(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
-    let directory = (options.read(true).custom_flags(nix::libc::O_DIRECTORY)).open(path)?;
+    let directory = (options.read(true).custom_flags(libc::O_DIRECTORY)).open(path)?;
     if fs::read_link(pinned(&directory))? != path {
         return Err(io::Error::other("a link has taken its place"));
     }
     Ok(directory)
 }
 
-/// Removes a tree, read-only directories included. One that is already gone is no error.
-pub(crate) fn remove_tree(path: &Path) -> Result<(), FileError> {
-    crate::tree::remove(path).map_err(failed("remove", path))
+/// An open directory.
+pub(crate) struct Dir(File);
+
+impl Dir {
+    /// Fails if the last part of `path` is a link.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        OpenOptions::new()
+            .read(true)
+            .custom_flags(flags)
+            .open(path)
+            .map(Self)
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.0
+    }
+
+    /// A path to one of this very directory's entries, for calls that do not follow a final link.
+    pub(crate) fn at(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        pinned(&self.0).join(name.as_ref())
+    }
+
+    pub(crate) fn enter(&self, name: &OsStr) -> io::Result<Self> {
+        Self::open(&self.at(name))
+    }
+
+    /// In order.
+    pub(crate) fn names(&self) -> io::Result<Vec<OsString>> {
+        let entries = fs::read_dir(self.at("."))?;
+        let mut names: Vec<_> = entries
+            .map(|it| Ok(it?.file_name()))
+            .collect::<io::Result<_>>()?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Opens a regular file. Opening a pipe or a device could block, or worse.
+    pub(crate) fn read(&self, name: &OsStr) -> io::Result<File> {
+        let flags = libc::O_PATH | libc::O_NOFOLLOW;
+        let handle = OpenOptions::new()
+            .read(true)
+            .custom_flags(flags)
+            .open(self.at(name))?;
+        if !handle.metadata()?.is_file() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is not a regular file",
+            ));
+        }
+        File::open(pinned(&handle))
+    }
 }
 
 #[cfg(test)]

@@ -9,17 +9,22 @@ use nix::sys::signal::Signal;
 
 use crate::config::{Config, HostNetwork};
 use crate::host::{self, MIB};
-use crate::node::StartError;
 
 /// Job files constrain on this, so it names the release whose behaviour muster follows.
 const NOMAD_VERSION: &str = "1.11.3";
 const ASSUMED_CORE_MHZ: i64 = 1000;
 const ASSUMED_MBITS: i64 = 1000;
 
+#[derive(Debug, thiserror::Error)]
+#[error("network interface {interface:?} is down, has no address or does not exist")]
+pub struct NoAddress {
+    interface: String,
+}
+
 type Attributes = BTreeMap<String, String>;
 
-/// Drivers and devices come and go, and are filled in by [`crate::driver::health`].
-pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartError> {
+/// Drivers and devices come and go, and are filled in by [`crate::monitor`].
+pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, NoAddress> {
     let cores = host::cores();
     let total_cores = u16::try_from(cores.len()).unwrap_or(u16::MAX);
     let addresses = host_addresses(config, &host::addresses())?;
@@ -91,10 +96,7 @@ fn reservation(config: &Config, core_mhz: i64) -> Resources {
 }
 
 /// One address for each host network, the default one first.
-fn host_addresses(
-    config: &Config,
-    found: &[host::Address],
-) -> Result<Vec<HostAddress>, StartError> {
+fn host_addresses(config: &Config, found: &[host::Address]) -> Result<Vec<HostAddress>, NoAddress> {
     let loopback = || {
         Some(
             found
@@ -125,7 +127,7 @@ fn host_addresses(
             reserved_ports: network.reserved_ports.clone(),
         })
     };
-    let first = choose(DEFAULT_HOST_NETWORK, default).ok_or_else(|| StartError::NoAddress {
+    let first = choose(DEFAULT_HOST_NETWORK, default).ok_or_else(|| NoAddress {
         interface: default.interface.clone().unwrap_or_default(),
     })?;
     let mut addresses = vec![first];
@@ -211,7 +213,7 @@ fn derived_attributes(node: &Fingerprint, config: &Config) -> Attributes {
 mod tests {
     use super::*;
 
-    fn chosen(config: &Config) -> Result<Vec<String>, StartError> {
+    fn chosen(config: &Config) -> Result<Vec<String>, NoAddress> {
         let found = [("lo", "::1"), ("lo", "127.0.0.1"), ("lan9", "10.1.2.3")];
         let found = found.map(|(interface, ip)| host::Address {
             interface: interface.into(),

@@ -1,46 +1,59 @@
 //! The node agent, which runs allocations.
 //!
 //! `connection` talks to the servers, `allocations` keeps the table of what they assigned, and a
-//! `runner` sees each allocation through, starting its tasks with a `driver`.
+//! `runner` sees each allocation through, starting its tasks with a `driver`. What a task
+//! needs around it, such as a network or templates, is provided by `runner::hooks`.
 
 mod affiliation;
 mod alloc_dir;
 mod allocations;
 mod artifact;
+mod capabilities;
 mod cgroup;
 mod check;
+mod clock;
 mod collection;
 mod config;
 mod confined;
 mod connection;
+mod context;
 mod devices;
 mod disk;
 mod driver;
 mod files;
 mod fingerprint;
 pub mod fuzzing;
+mod helpers;
 mod host;
 mod log_files;
 mod lookups;
+mod meta;
+mod monitor;
 mod node;
 pub mod plugins;
-mod processes;
+mod process;
+mod procfs;
 mod program;
+mod record_dir;
+mod reserved;
 mod results;
 mod routes;
 mod runner;
 mod sandbox;
-pub mod supervisor;
+mod secrets;
+mod supervisor;
 mod template;
 mod tree;
 mod web;
 
+use std::error::Error;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use muster_model::time::Timestamp;
 
 pub use config::{Config, HostNetwork, Overrides, Reserved};
+pub use helpers::run_helper_if_requested;
 pub use node::{Node, StartError};
 
 fn now() -> Timestamp {
@@ -54,4 +67,9 @@ fn hex(bytes: &[u8]) -> String {
 /// One allocation's panic should not take the others down with it.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The last of an error's sources. Libraries wrap it in layers that tell a user nothing.
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
 }

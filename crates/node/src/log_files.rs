@@ -10,7 +10,7 @@ use nix::libc;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{open_directory, pinned};
-use crate::supervisor::reserved::is_disk_full;
+use crate::reserved::is_disk_full;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Limits {

@@ -12,8 +12,7 @@ use std::path::Path;
 
 use nix::libc;
 
-use crate::confined::Dir;
-use crate::files::{PRIVATE, pinned};
+use crate::files::{Dir, FileError, PRIVATE, failed, pinned};
 use crate::host;
 
 /// Directories below this depth are closed while the walk is inside one of their subdirectories.
@@ -264,6 +263,11 @@ fn measure_entries(walk: &mut Walk) -> Size {
     }
     walk.visit(directories);
     total
+}
+
+/// Removes a tree, read-only directories included. One that is already gone is no error.
+pub(crate) fn remove_tree(path: &Path) -> Result<(), FileError> {
+    remove(path).map_err(failed("remove", path))
 }
 
 #[cfg(test)]

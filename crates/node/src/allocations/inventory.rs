@@ -1,7 +1,6 @@
 //! What the node tells servers that may not know all that it holds.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use muster_model::id::AllocId;
 use muster_model::job::packed::Packed;
@@ -20,7 +19,7 @@ pub(crate) struct Inventory {
 
 impl Entry {
     pub(super) fn receipt(&self) -> Receipt {
-        let allocation = &self.orders.borrow().allocation;
+        let allocation = &self.desired.borrow().allocation;
         let stop = match self.has_ended() {
             true => self.obeyed,
             false => allocation.progress().stop,
@@ -36,13 +35,13 @@ impl Allocations {
     }
 
     /// Reads files. What the servers had already given up and forgotten is left out, since it is being removed.
-    pub(crate) fn inventory(&self, state_dir: &Path) -> Inventory {
+    pub(crate) fn inventory(&self) -> Inventory {
         let mut table = lock(&self.table);
         let mut by_job = BTreeMap::new();
         for entry in table.entries.values_mut().filter(|entry| !entry.removed) {
             // An adopted allocation may have changed again before the servers have taken it in.
             entry.delivery = Delivery::Due;
-            let job = entry.orders.borrow().allocation.job().clone();
+            let job = entry.desired.borrow().allocation.job().clone();
             let job = Some(job).filter(|_| entry.has_directory || !entry.is_given_up());
             let version =
                 (job.as_ref()).map(|it| (it.job_modify_index(), it.submit_time(), it.key()));
@@ -56,7 +55,7 @@ impl Allocations {
         table.doubts_servers = true;
         drop(table);
 
-        let mut journal = Results::new(state_dir).read();
+        let mut journal = Results::new(&self.node.config.state_dir).read();
         if journal.is_truncated {
             let all = journal.current.iter().chain(&journal.forgotten);
             let oldest = all.map(|receipt| receipt.allocation.create_time).min();

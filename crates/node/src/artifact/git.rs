@@ -16,7 +16,8 @@ use tokio::process::Command;
 use url::Url;
 
 use super::Source;
-use crate::files::{PRIVATE, remove_tree};
+use crate::files::PRIVATE;
+use crate::tree::remove_tree;
 
 pub(super) const WORK_TREE: &str = "tree";
 const KEY_FILE: &str = "key";

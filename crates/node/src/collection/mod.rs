@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use muster_model::id::AllocId;
 use muster_model::node::DISK_FULL_ATTRIBUTE;
 use muster_model::resources::Resource;
-use muster_model::time::Timestamp;
+
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
@@ -25,11 +25,12 @@ use self::budget::{Finished, Footprint, Others, Removal};
 use self::pending::Pending;
 use self::room::{Room, Unit};
 use crate::alloc_dir::{AllocDir, SHARED};
-use crate::confined::Dir;
-use crate::files;
+use crate::allocations::{Allocations, Occupant, Phase};
+use crate::context::NodeContext;
+use crate::files::Dir;
 use crate::host::MIB;
-use crate::node::Shared;
-use crate::runner::{Request, Store};
+use crate::record_dir::RecordDir;
+use crate::runner::Request;
 use crate::tree::{self, Size};
 
 const PERIOD: Duration = Duration::from_secs(1);
@@ -38,28 +39,8 @@ const EVICTION_DELAY: Duration = Duration::from_secs(2);
 /// After measuring the running allocations, the node rests this many times as long as that took.
 const REST_FACTOR: u32 = 4;
 
-/// An allocation that has a directory on this node.
-pub(crate) struct Occupant {
-    pub(crate) id: AllocId,
-    pub(crate) phase: Phase,
-}
-
-pub(crate) enum Phase {
-    Live {
-        /// Its group's `ephemeral_disk`.
-        requested_mb: i64,
-    },
-    /// It has ended, but its directory must stay.
-    Protected,
-    Finished {
-        has_failed: bool,
-        time: Option<Timestamp>,
-        is_sticky: bool,
-    },
-}
-
 /// Runs for as long as the agent does.
-pub(crate) async fn run(node: Arc<Shared>) {
+pub(crate) async fn run(node: Arc<NodeContext>, allocations: Arc<Allocations>) {
     // Measuring or removing a large tree must not delay the news that the disk is full.
     let watch = async {
         loop {
@@ -72,9 +53,9 @@ pub(crate) async fn run(node: Arc<Shared>) {
         let mut collector = Collector::default();
         loop {
             sleep(PERIOD).await;
-            let node = node.clone();
+            let (node, allocations) = (node.clone(), allocations.clone());
             let pass = spawn_blocking(move || {
-                collector.pass(&node);
+                collector.pass(&node, &allocations);
                 collector
             });
             collector = pass.await.unwrap_or_default();
@@ -84,7 +65,7 @@ pub(crate) async fn run(node: Arc<Shared>) {
 }
 
 /// Has the fingerprint say whether the disk is full. The servers place nothing on the node while it does.
-pub(crate) fn announce_room(node: &Shared) {
+pub(crate) fn announce_room(node: &NodeContext) {
     let paths = [&node.config.alloc_dir, &node.config.state_dir];
     let rooms = paths.map(|path| (path, Room::of(path)));
     let was_full = node.fingerprint.borrow().disk_shortage().is_some();
@@ -119,9 +100,9 @@ struct Collector {
 }
 
 impl Collector {
-    fn pass(&mut self, node: &Arc<Shared>) {
-        let occupants = node.allocations.occupants();
-        let has_collected = self.collect(node, &occupants);
+    fn pass(&mut self, node: &NodeContext, allocations: &Allocations) {
+        let occupants = allocations.occupants();
+        let has_collected = self.collect(node, allocations, &occupants);
         let room = self.room(node);
         let began = Instant::now();
         self.next_eviction = match (room.shortage(), self.next_eviction) {
@@ -133,20 +114,25 @@ impl Collector {
             }
             (Some(_), Some(_)) if has_collected => Some(began + EVICTION_DELAY),
             (Some(unit), Some(due)) if due <= began => {
-                evict(node, room, unit, &occupants);
+                evict(node, allocations, room, unit, &occupants);
                 Some(Instant::now() + began.elapsed() * REST_FACTOR)
             }
             (Some(_), due) => due,
         };
     }
 
-    fn room(&mut self, node: &Shared) -> Room {
+    fn room(&mut self, node: &NodeContext) -> Room {
         let shown = Room::of(&node.config.alloc_dir);
         self.pending.add_to(shown, Instant::now())
     }
 
     /// Says whether anything was removed.
-    fn collect(&mut self, node: &Arc<Shared>, occupants: &[Occupant]) -> bool {
+    fn collect(
+        &mut self,
+        node: &NodeContext,
+        allocations: &Allocations,
+        occupants: &[Occupant],
+    ) -> bool {
         let mut measured = std::mem::take(&mut self.footprints);
         let (mut finished, mut requested_bytes) = (Vec::new(), 0u64);
         for &Occupant { id, ref phase } in occupants {
@@ -180,12 +166,18 @@ impl Collector {
         let budget = budget::budget(&node.config, room, &finished, others);
         let removals = budget::choose(finished, budget);
         for (id, removal) in &removals {
-            self.remove(node, *id, *removal);
+            self.remove(node, allocations, *id, *removal);
         }
         !removals.is_empty()
     }
 
-    fn remove(&mut self, node: &Arc<Shared>, id: AllocId, removal: Removal) {
+    fn remove(
+        &mut self,
+        node: &NodeContext,
+        allocations: &Allocations,
+        id: AllocId,
+        removal: Removal,
+    ) {
         let dir = AllocDir::new(&node.config.alloc_dir, id);
         if let Some(Footprint { whole, logs, .. }) = self.footprints.get(&id) {
             let left = if removal == Removal::Whole {
@@ -197,7 +189,7 @@ impl Collector {
         }
         if removal == Removal::Whole {
             tracing::info!("removing the directory of finished allocation {id}, to make room");
-            node.allocations.collect_now(node, Some(id));
+            allocations.collect_now(Some(id));
             return;
         }
         tracing::info!("removing all but the logs of failed allocation {id}, to make room");
@@ -213,7 +205,7 @@ impl Collector {
     }
 }
 
-fn footprint(node: &Shared, id: AllocId, is_sticky: bool) -> Footprint {
+fn footprint(node: &NodeContext, id: AllocId, is_sticky: bool) -> Footprint {
     let dir = AllocDir::new(&node.config.alloc_dir, id);
     let whole = tree::measure(dir.root());
     // A task may have put a link in place of `alloc/`.
@@ -223,7 +215,7 @@ fn footprint(node: &Shared, id: AllocId, is_sticky: bool) -> Footprint {
         whole,
         // A sticky disk goes whole, or a later replacement could inherit it emptied and never know.
         logs: if is_sticky { whole } else { logs },
-        record_bytes: tree::measure(Store::new(&node.config.state_dir, id).path()).bytes,
+        record_bytes: tree::measure(RecordDir::new(&node.config.state_dir, id).path()).bytes,
     }
 }
 
@@ -231,7 +223,7 @@ fn remove_all_but(directory: &Path, spared: &OsStr) -> io::Result<()> {
     let directory = Dir::open(directory)?;
     let mut outcome = Ok(());
     for name in directory.names()?.iter().filter(|name| *name != spared) {
-        outcome = outcome.and(files::remove_tree(&directory.at(name)).map_err(io::Error::other));
+        outcome = outcome.and(tree::remove_tree(&directory.at(name)).map_err(io::Error::other));
     }
     outcome
 }
@@ -241,13 +233,19 @@ fn bytes_of(mebibytes: i64) -> u64 {
 }
 
 /// How much disk the scheduler hands out on this node.
-fn offered_bytes(node: &Shared) -> u64 {
+fn offered_bytes(node: &NodeContext) -> u64 {
     bytes_of(node.fingerprint.borrow().usable(&Resource::DISK))
 }
 
 /// Fails the allocation that is furthest above its request, if any is. One that is stopping already is
 /// chosen again until it has ended, so that no other is evicted for the room that it is about to free.
-fn evict(node: &Shared, room: Room, unit: Unit, occupants: &[Occupant]) {
+fn evict(
+    node: &NodeContext,
+    allocations: &Allocations,
+    room: Room,
+    unit: Unit,
+    occupants: &[Occupant],
+) {
     let excesses = occupants.iter().filter_map(|occupant| {
         let Phase::Live { requested_mb } = occupant.phase else {
             return None;
@@ -260,7 +258,7 @@ fn evict(node: &Shared, room: Room, unit: Unit, occupants: &[Occupant]) {
     // Measuring takes time, in which room may have been freed.
     if let Some((excess, allowed, id)) = excesses.max()
         && Room::of(&node.config.alloc_dir).shortage() == Some(unit)
-        && let Some(runner) = node.allocations.requests(id)
+        && let Some(runner) = allocations.requests(id)
     {
         let reason = format!(
             "The node's disk is full, and this allocation is furthest above its ephemeral_disk: it uses {} and asked for {}",

@@ -16,10 +16,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, interval_at, timeout};
 
 use super::receive::Break;
-use super::serve::CHUNKS_IN_FLIGHT;
-use super::{Gauge, Staging, TOKEN_HEADER, Wish};
+use super::{CHUNKS_IN_FLIGHT, Gauge, Staging, TOKEN_HEADER, Wish};
 use crate::alloc_dir::AllocDir;
-use crate::node::Shared;
+use crate::context::NodeContext;
 use crate::web;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -63,7 +62,7 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Fetch {
-    node: Arc<Shared>,
+    node: Arc<NodeContext>,
     heir: Allocation,
     files: u64,
     bytes: u64,
@@ -81,7 +80,7 @@ enum Setback {
 }
 
 impl Fetch {
-    pub(crate) fn new(node: Arc<Shared>, heir: Allocation) -> Self {
+    pub(crate) fn new(node: Arc<NodeContext>, heir: Allocation) -> Self {
         Self {
             node,
             heir,

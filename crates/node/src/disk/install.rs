@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::parts;
 use crate::alloc_dir::{AllocDir, MOVED};
-use crate::confined::Dir;
-use crate::files;
+use crate::files::Dir;
+use crate::tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -59,7 +59,7 @@ pub(crate) fn install(
             _ => continue,
         };
         let target = root.enter(owner.as_ref())?;
-        files::remove_tree(&target.at(name)).map_err(io::Error::other)?;
+        tree::remove_tree(&target.at(name)).map_err(io::Error::other)?;
         fs::rename(holder.at(entry), target.at(name))?;
         target.file().sync_all()?;
     }

@@ -10,7 +10,7 @@ mod frames;
 mod install;
 mod receive;
 mod send;
-mod serve;
+
 #[cfg(test)]
 mod tests;
 mod xattrs;
@@ -24,10 +24,11 @@ pub(crate) use self::fetch::{Fetch, Stage, Terms};
 pub(crate) use self::frames::Writer;
 pub(crate) use self::install::{Donor, install};
 pub(crate) use self::receive::{Gauge, Staging};
-pub(crate) use self::serve::serve;
+pub(crate) use self::send::send;
 use crate::alloc_dir::SHARED;
 
-const TOKEN_HEADER: &str = "x-muster-disk-token";
+pub(crate) const CHUNKS_IN_FLIGHT: usize = 4;
+pub(crate) const TOKEN_HEADER: &str = "x-muster-disk-token";
 /// Files, directories and links in one disk.
 const MAX_ENTRIES: usize = 1_000_000;
 /// For one path, which is all that limits how deep a disk may be.
@@ -45,12 +46,12 @@ fn digest(hash: blake3::Hash) -> Digest {
 }
 
 /// By each file's path in the stream.
-type Inventory = BTreeMap<Bytes, Held>;
+pub(crate) type Inventory = BTreeMap<Bytes, Held>;
 
 /// What the destination has of one file.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Held {
+pub(crate) struct Held {
     /// The source's name for the version that it has whole, if the source can tell when that changes.
     stamp: Option<Digest>,
     /// By position, without those that hold only zeros.
@@ -59,8 +60,8 @@ struct Held {
 
 /// The request for a pass.
 #[derive(Serialize, Deserialize)]
-struct Wish<I> {
-    tasks: Vec<String>,
+pub(crate) struct Wish<I> {
+    pub(crate) tasks: Vec<String>,
     inventory: I,
 }
 

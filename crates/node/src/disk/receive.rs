@@ -25,9 +25,8 @@ use nix::unistd::{Uid, mkfifo, syncfs};
 use super::blocks::{BLOCK, each_block, erase_block, write_block};
 use super::frames::{Attributes, Frame, Reader};
 use super::{Digest, Held, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, digest, join, parent, xattrs};
-use crate::confined::Dir;
-use crate::files::{self, PRIVATE};
-use crate::tree::{Step, Walk, WayBack};
+use crate::files::{self, Dir, PRIVATE};
+use crate::tree::{self, Step, Walk, WayBack};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_FILE_BYTES: u64 = 1 << 60;
@@ -321,7 +320,7 @@ impl Staging {
                 // `0` is the character after `/`.
                 let below = join(&path, b"")..Bytes::from([&path[..], b"0"].concat());
                 self.inventory.extract_if(below, |_, _| true).for_each(drop);
-                files::remove_tree(&level.dir.at(name)).map_err(io::Error::other)
+                tree::remove_tree(&level.dir.at(name)).map_err(io::Error::other)
             }
             removed => removed,
         }

@@ -19,7 +19,7 @@ use super::{
     Digest, Inventory, MAX_ALL_PATHS_BYTES, MAX_ENTRIES, MAX_PATH_BYTES, Wish, digest, join,
     parent, parts, xattrs,
 };
-use crate::confined::Dir;
+use crate::files::Dir;
 use crate::now;
 use crate::tree::{Step, Walk};
 
@@ -32,7 +32,7 @@ const NANOSECONDS: i64 = 1_000_000_000;
 
 /// `root` is the allocation's directory. What goes wrong on this side is also told to the other.
 /// `is_intact` is asked at the end, as a tree that was being deleted would pass for a smaller one.
-pub(super) fn send(
+pub(crate) fn send(
     root: &Dir,
     wish: Wish<Inventory>,
     is_final: bool,

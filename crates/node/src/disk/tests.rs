@@ -19,7 +19,7 @@ use super::blocks::{BLOCK, BLOCK_BYTES};
 use super::frames::{Frame, Writer};
 use super::send::send;
 use super::*;
-use crate::confined::Dir;
+use crate::files::Dir;
 
 struct Pair {
     base: TempDir,
@@ -159,7 +159,7 @@ fn every_kind_of_entry_arrives_intact() {
     pair.restart();
     assert_eq!(pair.pass(true).1, 0);
     assert_eq!(pair.pass(true), (0, 0));
-    crate::files::remove_tree(pair.base.path()).unwrap();
+    crate::tree::remove_tree(pair.base.path()).unwrap();
 }
 
 #[test]
@@ -208,7 +208,7 @@ fn a_very_deep_disk_arrives() {
     let bottom = (0..DEPTH).fold(top, |dir, _| dir.enter("d".as_ref()).unwrap());
     assert_eq!(fs::read(bottom.at("file")).unwrap(), b"deep");
     assert_eq!(fs::read(pair.copy().join("twin")).unwrap(), b"deep");
-    crate::files::remove_tree(pair.base.path()).unwrap();
+    crate::tree::remove_tree(pair.base.path()).unwrap();
 }
 
 #[test]

@@ -9,13 +9,13 @@ use futures::future::BoxFuture;
 use muster_model::id::AllocId;
 use nix::unistd::Uid;
 
-use super::capabilities::Capabilities;
-use super::health::Health;
 use super::launch::Plan;
-use super::{Driver, Failure, Launch, Mount, Process, Propagation};
+use super::{Driver, DriverCapabilities, FileSystem, Health, Launch};
 use crate::alloc_dir::normalize;
+use crate::capabilities::Capabilities;
 use crate::cgroup::{Cgroup, Hierarchy};
 use crate::config::Config;
+use crate::process::{Failure, Mount, Process, Propagation};
 use crate::sandbox::names::Names;
 use crate::supervisor::{Jail, Spec, Supervised};
 
@@ -39,14 +39,20 @@ impl Exec {
     }
 
     fn specify(&self, launch: &Launch<'_>) -> Result<Spec, Failure> {
-        let hierarchy = self.hierarchy().map_err(Failure::Driver)?;
+        let hierarchy = self.hierarchy().map_err(Failure::driver)?;
         let plan = launch.plan()?;
-        let mut jail = jail(launch, &plan, hierarchy).map_err(Failure::Config)?;
-        let names = Names::of(launch, plan.sandbox.as_ref(), &plan.environment);
+        let mut jail = jail(launch, &plan, hierarchy).map_err(Failure::config)?;
+        let names = Names::of(
+            launch.config,
+            launch.node,
+            launch.allocation,
+            plan.sandbox.as_ref(),
+            &plan.environment,
+        );
         let files = names.mounts(launch.config, launch.allocation.id(), &launch.task.name);
-        jail.mounts.extend(files.map_err(Failure::Setup)?);
+        jail.mounts.extend(files.map_err(Failure::setup)?);
         jail.hostname = names.hostname;
-        launch.share_alloc_dir().map_err(Failure::Setup)?;
+        launch.share_alloc_dir().map_err(Failure::setup)?;
         let mut spec = launch.spec(plan)?;
         spec.program = locate(launch, spec.program);
         spec.jail = Some(jail);
@@ -55,6 +61,14 @@ impl Exec {
 }
 
 impl Driver for Exec {
+    fn capabilities(&self) -> DriverCapabilities {
+        DriverCapabilities {
+            file_system: FileSystem::Chroot,
+            mounts_volumes: true,
+            default_user: Some("nobody"),
+        }
+    }
+
     fn examine<'a>(&'a self, _: &'a Config) -> BoxFuture<'a, Health> {
         let health = match self.hierarchy() {
             Ok(hierarchy) => Health::Healthy(vec![("cgroups", hierarchy.version().into())]),
@@ -87,13 +101,15 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
         Some(_) => Err(config.fault(key, "must be \"private\" or \"host\"")),
     };
     let mut mounts = vec![Mount::new(launch.dir.shared(), "/alloc", false)];
-    mounts.extend(launch.volumes(&plan.environment)?);
+    mounts.extend(launch.volumes.iter().cloned());
     if (mounts.iter()).any(|mount| mount.propagation == Propagation::Bidirectional) {
         return Err("an exec task's mounts cannot propagate to the host".into());
     }
     // Nothing limits which devices a task may open, so it must not make files for them.
     let of_root = Capabilities::usual().without(Capabilities::of("mknod"));
-    let (basis, allowed) = match super::owner(launch.config, launch.task)? {
+    let (basis, allowed) = match super::owner(launch.config, launch.task, launch.capabilities)
+        .map_err(|error| error.to_string())?
+    {
         // The node has consented to root, which needs no capability to own the host's files.
         None => (of_root, of_root),
         Some(_) => (
@@ -120,7 +136,7 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
         own_pids: is_private("pid_mode", node.host_pids)?,
         own_ipc: is_private("ipc_mode", node.host_ipc)?,
         hostname: None,
-        capabilities: basis.adjusted(config, node.allowed_capabilities.unwrap_or(allowed))?,
+        capabilities: config.capabilities(basis, node.allowed_capabilities.unwrap_or(allowed))?,
         cgroup: Cgroup::new(hierarchy, &node.cgroup_parent, &name),
         allotment,
     })

@@ -10,18 +10,18 @@ use muster_model::allocation::Allocation;
 use muster_model::environment::{Environment, Site};
 use muster_model::job::{JobType, Task, TextMap, matches_glob};
 use muster_model::node::Fingerprint;
-use serde::{Deserialize, Serialize};
 
 use super::login::login;
 use super::settings::Block;
-use super::{Failure, Process};
-use crate::alloc_dir::{AllocDir, OPEN_TO_ALL, normalize};
+use super::{DriverCapabilities, FileSystem};
+use crate::alloc_dir::{AllocDir, OPEN_TO_ALL};
 use crate::cgroup::Allotment;
 use crate::config::Config;
 use crate::devices::{Access, Devices};
 use crate::files::failed;
 use crate::host::MIB;
 use crate::log_files::Limits;
+use crate::process::{Failure, Mount, Process};
 use crate::sandbox::Sandbox;
 use crate::supervisor::{Spec, Supervised, Tether};
 
@@ -31,6 +31,10 @@ pub(crate) struct Launch<'a> {
     pub(crate) devices: &'a Devices,
     pub(crate) allocation: &'a Allocation,
     pub(crate) task: &'a Task,
+    /// Those of the task's driver.
+    pub(crate) capabilities: DriverCapabilities,
+    /// Parents come before what lies in them.
+    pub(crate) volumes: &'a [Mount],
     /// These override the task's `env`.
     pub(crate) variables: &'a TextMap,
     pub(crate) dir: &'a AllocDir,
@@ -38,118 +42,9 @@ pub(crate) struct Launch<'a> {
     pub(crate) run_dir: &'a Path,
 }
 
-/// A file or directory of the host, and where a task sees it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Mount {
-    pub(crate) source: PathBuf,
-    /// Absolute, and without `..`.
-    pub(crate) target: PathBuf,
-    pub(crate) read_only: bool,
-    pub(crate) propagation: Propagation,
-    pub(crate) selinux_label: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Propagation {
-    Private,
-    HostToTask,
-    Bidirectional,
-}
-
-impl Mount {
-    pub(crate) fn new(source: PathBuf, target: impl Into<PathBuf>, read_only: bool) -> Self {
-        Self {
-            source,
-            target: target.into(),
-            read_only,
-            propagation: Propagation::Private,
-            selinux_label: String::new(),
-        }
-    }
-}
-
-/// Whether the task has a file system of its own, with `/alloc`, `/local` and `/secrets`.
-pub(crate) fn is_isolated(task: &Task) -> bool {
-    task.driver != "raw_exec"
-}
-
 /// Whether an exit code of 0 means that the task is done.
 pub(crate) fn is_meant_to_end(task: &Task, job_type: JobType) -> bool {
     !task.is_sidecar() && (job_type.is_batch() || task.hook().is_some())
-}
-
-/// A task's variables, as it sees them itself.
-pub(crate) fn environment<'a>(
-    config: &'a Config,
-    node: &'a Fingerprint,
-    allocation: &Allocation,
-    task: &Task,
-    dir: &AllocDir,
-    variables: &TextMap,
-) -> Environment<'a> {
-    let [shared, local, secrets] = if is_isolated(task) {
-        ["/alloc", "/local", "/secrets"].map(PathBuf::from)
-    } else {
-        [dir.shared(), dir.local(&task.name), dir.secrets(&task.name)]
-    };
-    let mut inherited = inherited(config, task);
-    let sandbox = Sandbox::of(config, allocation).ok().flatten();
-    if let Some(ip) = sandbox.and_then(|sandbox| sandbox.address) {
-        for port in &allocation.grant().ports {
-            let (label, address) = (&port.label, SocketAddr::new(ip, port.inner()));
-            inherited.insert(format!("NOMAD_ALLOC_IP_{label}"), ip.to_string());
-            inherited.insert(format!("NOMAD_ALLOC_ADDR_{label}"), address.to_string());
-            inherited.insert(format!("NOMAD_ALLOC_INTERFACE_{label}"), "eth0".into());
-        }
-    }
-    let site = Site {
-        node,
-        region: &config.region,
-        alloc_dir: &shared.to_string_lossy(),
-        local_dir: &local.to_string_lossy(),
-        secrets_dir: &secrets.to_string_lossy(),
-        inherited,
-    };
-    let mut environment = Environment::new(allocation, task, site);
-    environment.extend(variables.clone());
-    environment
-}
-
-/// For what the whole group shares: its services, its host name and its network's arguments.
-pub(crate) fn group_environment<'a>(
-    config: &'a Config,
-    node: &'a Fingerprint,
-    allocation: &Allocation,
-) -> Environment<'a> {
-    let site = Site {
-        node,
-        region: &config.region,
-        alloc_dir: "",
-        local_dir: "",
-        secrets_dir: "",
-        inherited: TextMap::new(),
-    };
-    Environment::new(allocation, &Task::default(), site)
-}
-
-/// The agent's own variables mean nothing inside an image.
-fn inherited(config: &Config, task: &Task) -> TextMap {
-    if task.driver == "docker" {
-        return TextMap::new();
-    }
-    let mut variables: TextMap = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-        .filter(|(name, _)| !is_denied(name, &config.denied_variables))
-        .collect();
-    if let Ok(Some(login)) = login(config, task) {
-        variables.insert("USER".into(), login.name.clone());
-        variables.insert("LOGNAME".into(), login.name);
-        variables.insert("HOME".into(), login.home);
-    }
-    if is_isolated(task) {
-        variables.insert("TMPDIR".into(), "/tmp".into());
-    }
-    variables
 }
 
 pub(super) fn is_denied(name: &str, patterns: &[String]) -> bool {
@@ -165,21 +60,78 @@ pub(super) struct Plan<'a> {
 }
 
 impl<'a> Launch<'a> {
+    /// A task's variables, as it sees them itself.
+    pub(crate) fn environment(&self) -> Environment<'a> {
+        let Self {
+            config,
+            node,
+            allocation,
+            task,
+            dir,
+            ..
+        } = *self;
+        let [shared, local, secrets] = if self.capabilities.is_isolated() {
+            ["/alloc", "/local", "/secrets"].map(PathBuf::from)
+        } else {
+            [dir.shared(), dir.local(&task.name), dir.secrets(&task.name)]
+        };
+        let mut inherited = self.inherited_variables();
+        let sandbox = Sandbox::of(config, allocation).ok().flatten();
+        if let Some(ip) = sandbox.and_then(|sandbox| sandbox.address) {
+            for port in &allocation.grant().ports {
+                let (label, address) = (&port.label, SocketAddr::new(ip, port.inner()));
+                inherited.insert(format!("NOMAD_ALLOC_IP_{label}"), ip.to_string());
+                inherited.insert(format!("NOMAD_ALLOC_ADDR_{label}"), address.to_string());
+                inherited.insert(format!("NOMAD_ALLOC_INTERFACE_{label}"), "eth0".into());
+            }
+        }
+        let site = Site {
+            node,
+            region: &config.region,
+            alloc_dir: &shared.to_string_lossy(),
+            local_dir: &local.to_string_lossy(),
+            secrets_dir: &secrets.to_string_lossy(),
+            inherited,
+        };
+        let mut environment = Environment::new(allocation, task, site);
+        environment.extend(self.variables.clone());
+        environment
+    }
+
+    /// The agent's own variables mean nothing inside an image.
+    fn inherited_variables(&self) -> TextMap {
+        let Self {
+            config,
+            task,
+            capabilities,
+            ..
+        } = *self;
+        if capabilities.file_system == FileSystem::Image {
+            return TextMap::new();
+        }
+        let mut variables: TextMap = std::env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+            .filter(|(name, _)| !is_denied(name, &config.denied_variables))
+            .collect();
+        if let Ok(Some(login)) = login(config, task, capabilities) {
+            variables.insert("USER".into(), login.name.clone());
+            variables.insert("LOGNAME".into(), login.name);
+            variables.insert("HOME".into(), login.home);
+        }
+        if capabilities.is_isolated() {
+            variables.insert("TMPDIR".into(), "/tmp".into());
+        }
+        variables
+    }
+
     pub(super) fn plan(&self) -> Result<Plan<'a>, Failure> {
-        let mut environment = environment(
-            self.config,
-            self.node,
-            self.allocation,
-            self.task,
-            self.dir,
-            self.variables,
-        );
+        let mut environment = self.environment();
         let devices = self.devices.access(self.allocation, self.task);
-        let devices = devices.map_err(Failure::Setup)?;
+        let devices = devices.map_err(Failure::setup)?;
         environment.extend(devices.variables.clone());
         Ok(Plan {
-            config: Block::read(self.task, &environment).map_err(Failure::Config)?,
-            sandbox: Sandbox::of(self.config, self.allocation).map_err(Failure::Setup)?,
+            config: Block::read(self.task, &environment).map_err(Failure::config)?,
+            sandbox: Sandbox::of(self.config, self.allocation).map_err(Failure::setup)?,
             environment,
             devices,
         })
@@ -213,39 +165,6 @@ impl<'a> Launch<'a> {
         })
     }
 
-    /// The task's `volume_mount` blocks, parents before what lies in them.
-    pub(super) fn volumes(&self, environment: &Environment<'_>) -> Result<Vec<Mount>, String> {
-        let mut mounts = Vec::new();
-        for wanted in &self.task.volume_mounts {
-            let name = environment.interpolate(wanted.volume());
-            let request = self.allocation.group().volumes.get(&name);
-            let request = request.ok_or_else(|| format!("the group has no volume {name:?}"))?;
-            let mut source = request.source.clone();
-            if request.per_alloc {
-                source += &format!("[{}]", self.allocation.index());
-            }
-            let volume = self.config.host_volumes.get(&source);
-            let volume = volume.ok_or_else(|| format!("this node has no volume {source:?}"))?;
-            let destination = environment.interpolate(wanted.destination());
-            let target = normalize(destination.as_ref()).filter(|path| path != Path::new(""));
-            let target = target
-                .ok_or_else(|| format!("volume {name:?} cannot be mounted at {destination:?}"))?;
-            mounts.push(Mount {
-                source: volume.path.clone().into(),
-                target: Path::new("/").join(target),
-                read_only: volume.read_only || request.read_only || wanted.read_only(),
-                propagation: match wanted.propagation_mode() {
-                    "host-to-task" => Propagation::HostToTask,
-                    "bidirectional" => Propagation::Bidirectional,
-                    _ => Propagation::Private,
-                },
-                selinux_label: wanted.selinux_label().into(),
-            });
-        }
-        mounts.sort_by(|a, b| a.target.cmp(&b.target));
-        Ok(mounts)
-    }
-
     /// Lets any user write to a directory of the allocation's. A link in its place is refused.
     pub(super) fn open_to_all(&self, path: &Path) -> Result<(), String> {
         self.set_mode(path, OPEN_TO_ALL)
@@ -270,16 +189,17 @@ impl<'a> Launch<'a> {
     pub(super) fn spec(&self, plan: Plan<'_>) -> Result<Spec, Failure> {
         Ok(Spec {
             task: self.task.name.clone(),
-            program: (plan.config.required("command").map_err(Failure::Config)?).into(),
-            arguments: plan.config.texts("args").map_err(Failure::Config)?,
+            program: (plan.config.required("command").map_err(Failure::config)?).into(),
+            arguments: plan.config.texts("args").map_err(Failure::config)?,
             environment: plan.environment.into_variables().into_iter().collect(),
             work_dir: (plan.config.absolute_path("work_dir"))
-                .map_err(Failure::Config)?
-                .unwrap_or_else(|| match is_isolated(self.task) {
+                .map_err(Failure::config)?
+                .unwrap_or_else(|| match self.capabilities.is_isolated() {
                     true => "/".into(),
                     false => self.dir.task(&self.task.name),
                 }),
-            account: super::owner(self.config, self.task).map_err(Failure::Setup)?,
+            account: super::owner(self.config, self.task, self.capabilities)
+                .map_err(Failure::setup)?,
             log_dir: self.dir.logs(),
             log_limits: self.log_limits(),
             open_files: self.config.task_open_files,

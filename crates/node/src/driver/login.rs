@@ -5,10 +5,23 @@ use std::ffi::CString;
 use muster_model::job::Task;
 use nix::unistd::{Gid, Uid, User, getgrouplist};
 
+use super::{DriverCapabilities, FileSystem};
 use crate::config::Config;
-use crate::supervisor::Account;
+use crate::process::Account;
 
-const UNPRIVILEGED: &str = "nobody";
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LoginError {
+    #[error("this node's user.denylist does not let {driver} tasks run as {user:?}")]
+    Denied { driver: String, user: String },
+    #[error("there is no user {0:?} on this node")]
+    Unknown(String),
+    #[error("only an agent run by root can run a task as {0:?}")]
+    NeedsRoot(String),
+    #[error("cannot list the groups of {0:?}: {1}")]
+    Groups(String, nix::Error),
+    #[error("{0:?} is in root's group, and {1}")]
+    InRootGroup(String, Box<LoginError>),
+}
 
 pub(super) struct Login {
     pub(super) account: Account,
@@ -17,32 +30,40 @@ pub(super) struct Login {
 }
 
 /// Whom a task's files should belong to, if not the agent's own user.
-pub(crate) fn owner(config: &Config, task: &Task) -> Result<Option<Account>, String> {
-    Ok(login(config, task)?.map(|login| login.account))
+pub(crate) fn owner(
+    config: &Config,
+    task: &Task,
+    capabilities: DriverCapabilities,
+) -> Result<Option<Account>, LoginError> {
+    Ok(login(config, task, capabilities)?.map(|login| login.account))
 }
 
 /// `None` if the task runs as the agent's own user, or as one that only its image knows.
-pub(super) fn login(config: &Config, task: &Task) -> Result<Option<Login>, String> {
+pub(super) fn login(
+    config: &Config,
+    task: &Task,
+    capabilities: DriverCapabilities,
+) -> Result<Option<Login>, LoginError> {
     let name = match task.user.as_str() {
-        "" if task.driver == "exec" => UNPRIVILEGED,
+        "" => capabilities.default_user.unwrap_or_default(),
         name => name,
     };
     let plugins = &config.plugins;
     let permit = |known_as: &str| {
         let denied = plugins.denied_users.iter().any(|each| each == known_as);
         if denied && plugins.checked_drivers.contains(&task.driver) {
-            return Err(format!(
-                "this node's user.denylist does not let {} tasks run as {known_as:?}",
-                task.driver
-            ));
+            return Err(LoginError::Denied {
+                driver: task.driver.clone(),
+                user: known_as.into(),
+            });
         }
         Ok(())
     };
     permit(name)?;
-    if task.driver == "docker" {
+    if capabilities.file_system == FileSystem::Image {
         return Ok(None);
     }
-    let unknown = || format!("there is no user {name:?} on this node");
+    let unknown = || LoginError::Unknown(name.into());
     let found = match name.parse() {
         _ if name.is_empty() && !plugins.checked_drivers.contains(&task.driver) => return Ok(None),
         _ if name.is_empty() => User::from_uid(Uid::effective()),
@@ -59,16 +80,14 @@ pub(super) fn login(config: &Config, task: &Task) -> Result<Option<Login>, Strin
         return Ok(None);
     }
     if !Uid::effective().is_root() {
-        return Err(format!(
-            "only an agent run by root can run a task as {name:?}"
-        ));
+        return Err(LoginError::NeedsRoot(name.into()));
     }
     let c_name = CString::new(user.name.as_str()).map_err(|_| unknown())?;
-    let groups = getgrouplist(&c_name, user.gid)
-        .map_err(|error| format!("cannot list the groups of {name:?}: {error}"))?;
+    let groups =
+        getgrouplist(&c_name, user.gid).map_err(|error| LoginError::Groups(name.into(), error))?;
     // Root's group can read much that only root should.
     if groups.contains(&Gid::from_raw(0)) {
-        permit("root").map_err(|why| format!("{name:?} is in root's group, and {why}"))?;
+        permit("root").map_err(|why| LoginError::InRootGroup(name.into(), why.into()))?;
     }
     Ok(Some(Login {
         account: Account {

@@ -1,62 +1,78 @@
 //! The ways of running a task.
+//!
+//! A new driver implements [`Driver`] and is listed in [`Drivers::new`]. The rest of the node goes by
+//! its [`DriverCapabilities`], and never by its name.
 
-pub(crate) mod capabilities;
-pub(crate) mod command;
 pub(crate) mod docker;
 mod exec;
-pub(crate) mod health;
 mod launch;
 mod login;
 mod raw_exec;
 mod settings;
-pub(crate) mod strays;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use muster_model::id::{AllocId, NodeId};
-use muster_model::time::Timestamp;
-use nix::sys::signal::Signal;
-use serde::{Deserialize, Serialize};
+use muster_model::job::Task;
 
-pub(crate) use launch::{Launch, Mount, Propagation, environment, group_environment};
-pub(crate) use launch::{is_isolated, is_meant_to_end};
-pub(crate) use login::owner;
+pub(crate) use launch::{Launch, is_meant_to_end};
+pub(crate) use login::{LoginError, owner};
 
-use self::command::{Command, Session};
-use self::health::Health;
-use self::strays::Strays;
 use crate::config::Config;
+use crate::process::{Failure, Process, Stray};
+use crate::sandbox::NamespaceOwner;
 
-pub(crate) struct Drivers {
-    pub(crate) by_name: BTreeMap<&'static str, Box<dyn Driver>>,
-    /// What any driver, enabled or not, has left running without a record.
-    pub(crate) strays: Strays,
+/// What the rest of the node has to know about how a driver runs tasks.
+#[derive(Clone, Copy)]
+pub(crate) struct DriverCapabilities {
+    pub(crate) file_system: FileSystem,
+    pub(crate) mounts_volumes: bool,
+    /// The host's user for a task that names none. By default that is the agent's own.
+    pub(crate) default_user: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FileSystem {
+    /// The task sees the host's files.
+    Host,
+    /// The task's directory is its root. It has the host's programs and users.
+    Chroot,
+    /// The task's image has programs, users and variables of its own.
+    Image,
+}
+
+impl DriverCapabilities {
+    /// For a driver that does not exist. Its task is set up like any other, and then fails to start.
+    const UNKNOWN: Self = Self {
+        file_system: FileSystem::Chroot,
+        mounts_volumes: false,
+        default_user: None,
+    };
+
+    /// Whether a task has a file system of its own, with `/alloc`, `/local` and `/secrets`.
+    pub(crate) fn is_isolated(self) -> bool {
+        self.file_system != FileSystem::Host
+    }
+}
+
+pub(crate) enum Health {
+    /// With the attributes that go under `driver.<name>.`.
+    Healthy(Vec<(&'static str, String)>),
+    Unhealthy(String),
+    /// What it depends on is not installed.
+    Absent(String),
 }
 
 /// Tells the task's owner how something slow is going.
 pub(crate) type Notice<'a> = &'a (dyn Fn(String) + Send + Sync);
 
-pub(crate) fn enabled(config: &Config, node: NodeId) -> Drivers {
-    let mut drivers = BTreeMap::<_, Box<dyn Driver>>::new();
-    drivers.insert("docker", Box::new(docker::Engine::new(config, node)));
-    drivers.insert("exec", Box::new(exec::Exec::default()));
-    if config.raw_exec {
-        drivers.insert("raw_exec", Box::new(raw_exec::RawExec));
-    }
-    drivers.retain(|name, _| config.plugins.allows(name));
-    Drivers {
-        by_name: drivers,
-        strays: Strays::find_supervised(&config.state_dir),
-    }
-}
-
 pub(crate) trait Driver: Send + Sync {
+    fn capabilities(&self) -> DriverCapabilities;
+
     /// Whether it can run tasks now.
     fn examine<'a>(&'a self, config: &'a Config) -> BoxFuture<'a, Health>;
 
@@ -70,81 +86,105 @@ pub(crate) trait Driver: Send + Sync {
     /// Finds a task that an earlier agent started, if it still runs or its exit is on record.
     fn recover(&self, allocation: AllocId, run_dir: &Path) -> Option<Arc<dyn Process>>;
 
+    /// `Some` if its tasks can only join a network namespace that the driver has made itself.
+    fn namespace_owner(&self) -> Option<&dyn NamespaceOwner> {
+        None
+    }
+
+    /// Its tasks that an earlier identity of this node started from `alloc_dir`. `None` if it cannot
+    /// tell yet. Tasks under a supervisor are left out, as they are found by their supervisor.
+    fn find_strays<'a>(&'a self, _alloc_dir: &'a Path) -> BoxFuture<'a, Option<Vec<Stray>>> {
+        async { Some(Vec::new()) }.boxed()
+    }
+
     /// Removes what this node left behind of allocations that are no longer `live`.
     fn sweep<'a>(&'a self, _live: &'a (dyn Fn(AllocId) -> bool + Sync)) -> BoxFuture<'a, ()> {
         async {}.boxed()
     }
 }
 
-/// One run of a task.
-pub(crate) trait Process: Send + Sync {
-    fn start_time(&self) -> Timestamp;
+#[derive(Debug, thiserror::Error)]
+#[error("driver {0:?} is not enabled here")]
+pub(crate) struct NotEnabled(String);
 
-    /// Its address on a network that the driver itself attached it to.
-    fn address(&self) -> Option<IpAddr> {
-        None
+#[derive(Default)]
+pub(crate) struct Drivers {
+    enabled: BTreeMap<&'static str, Box<dyn Driver>>,
+    /// These start nothing, but may have left something behind while they were enabled.
+    disabled: BTreeMap<&'static str, Box<dyn Driver>>,
+}
+
+impl Drivers {
+    pub(crate) fn new(config: &Config, node: NodeId) -> Self {
+        let mut drivers = Self::default();
+        let allows = |name| config.plugins.allows(name);
+        drivers.add(
+            "docker",
+            docker::Engine::new(config, node),
+            allows("docker"),
+        );
+        drivers.add("exec", exec::Exec::default(), allows("exec"));
+        drivers.add(
+            "raw_exec",
+            raw_exec::RawExec,
+            config.raw_exec && allows("raw_exec"),
+        );
+        drivers
     }
 
-    /// What asks it to end, unless the task has a `kill_signal`.
-    fn stop_signal(&self) -> i32 {
-        Signal::SIGINT as i32
+    pub(crate) fn add(
+        &mut self,
+        name: &'static str,
+        driver: impl Driver + 'static,
+        is_enabled: bool,
+    ) {
+        let table = if is_enabled {
+            &mut self.enabled
+        } else {
+            &mut self.disabled
+        };
+        table.insert(name, Box::new(driver));
     }
 
-    fn signal(&self, signal: i32);
+    pub(crate) fn enabled(&self) -> impl Iterator<Item = (&'static str, &dyn Driver)> {
+        self.enabled.iter().map(|(name, driver)| (*name, &**driver))
+    }
 
-    /// Sends `signal`, and kills the task if it still runs after `timeout`.
-    fn stop(&self, signal: i32, timeout: Duration);
+    /// Disabled ones too.
+    pub(crate) fn all(&self) -> Vec<&dyn Driver> {
+        let all = self.enabled.values().chain(self.disabled.values());
+        all.map(Box::as_ref).collect()
+    }
 
-    /// Ends once nothing of the task is left. `None` if its exit status was lost.
-    fn wait(&self) -> BoxFuture<'_, Option<Exit>>;
+    pub(crate) fn of(&self, task: &Task) -> Result<&dyn Driver, NotEnabled> {
+        let driver = self.enabled.get(task.driver.as_str()).map(Box::as_ref);
+        driver.ok_or_else(|| NotEnabled(task.driver.clone()))
+    }
 
-    fn usage(&self) -> BoxFuture<'_, Usage>;
+    pub(crate) fn capabilities(&self, task: &Task) -> DriverCapabilities {
+        self.known(task)
+            .map_or(DriverCapabilities::UNKNOWN, Driver::capabilities)
+    }
 
-    /// Starts a command inside the task: with its user, variables, view of files and limits.
-    fn enter(&self, command: Command) -> BoxFuture<'_, Result<Session, String>>;
-}
+    /// The driver that has to make the network namespace which these tasks share, if any has to.
+    pub(crate) fn namespace_owner(&self, tasks: &[Task]) -> Option<&dyn NamespaceOwner> {
+        tasks
+            .iter()
+            .find_map(|task| self.known(task)?.namespace_owner())
+    }
 
-/// Why a task did not start.
-pub(crate) enum Failure {
-    Setup(String),
-    Config(String),
-    Driver(String),
-    /// Unlike the others, this may not happen again, so the restart policy applies.
-    Passing(String),
-}
+    pub(crate) fn namespace_owners(&self) -> Vec<&dyn NamespaceOwner> {
+        self.all()
+            .into_iter()
+            .filter_map(Driver::namespace_owner)
+            .collect()
+    }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Exit {
-    /// 128 plus the signal, if one ended the task.
-    pub(crate) code: i32,
-    pub(crate) signal: i32,
-    pub(crate) time: Timestamp,
-    #[serde(default)]
-    pub(crate) oom_killed: bool,
-    /// The task had been asked to end, so even a code of 0 does not mean that its work is done.
-    #[serde(default)]
-    pub(crate) interrupted: bool,
-}
-
-/// What a task has used since it started, and the memory that it holds now, in bytes.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
-    pub(crate) user: Duration,
-    pub(crate) system: Duration,
-    pub(crate) throttled: Duration,
-    pub(crate) throttled_periods: u64,
-    pub(crate) resident: u64,
-    pub(crate) cache: u64,
-    /// What counts against its limit. Zero if it has no cgroup, and then so are `cache` and `throttled`.
-    pub(crate) charged: u64,
-}
-
-/// Takes `SIGTERM`, `sigterm` or `TERM`.
-pub(crate) fn signal_number(name: &str) -> Option<i32> {
-    let name = name.to_uppercase();
-    match name.strip_prefix("SIG").unwrap_or(&name) {
-        "NULL" => Some(0),
-        "IOT" => Some(Signal::SIGABRT as i32),
-        bare => Some(format!("SIG{bare}").parse::<Signal>().ok()? as i32),
+    fn known(&self, task: &Task) -> Option<&dyn Driver> {
+        let name = task.driver.as_str();
+        self.enabled
+            .get(name)
+            .or(self.disabled.get(name))
+            .map(Box::as_ref)
     }
 }

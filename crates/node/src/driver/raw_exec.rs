@@ -8,15 +8,23 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use muster_model::id::AllocId;
 
-use super::health::Health;
 use super::launch::{is_denied, is_executable};
-use super::{Driver, Failure, Launch, Process};
+use super::{Driver, DriverCapabilities, FileSystem, Health, Launch};
 use crate::config::Config;
+use crate::process::{Failure, Process};
 use crate::supervisor::{Spec, Supervised};
 
 pub(super) struct RawExec;
 
 impl Driver for RawExec {
+    fn capabilities(&self) -> DriverCapabilities {
+        DriverCapabilities {
+            file_system: FileSystem::Host,
+            mounts_volumes: false,
+            default_user: None,
+        }
+    }
+
     fn examine<'a>(&'a self, _: &'a Config) -> BoxFuture<'a, Health> {
         async { Health::Healthy(Vec::new()) }.boxed()
     }
@@ -31,21 +39,17 @@ impl Driver for RawExec {
 }
 
 fn specify(launch: &Launch<'_>) -> Result<Spec, Failure> {
-    if !launch.task.volume_mounts.is_empty() {
-        let problem = "raw_exec cannot mount volumes; use exec or docker, or the host's own path";
-        return Err(Failure::Config(problem.into()));
-    }
     let plan = launch.plan()?;
     let denied = plan.config.texts("denied_envvars");
-    let denied = denied.map_err(Failure::Config)?;
+    let denied = denied.map_err(Failure::config)?;
     let adjustment = plan.config.number("oom_score_adj", 0..=1000);
     let mut spec = launch.spec(plan)?;
-    spec.oom_score_adjustment = adjustment.map_err(Failure::Config)?;
+    spec.oom_score_adjustment = adjustment.map_err(Failure::config)?;
     spec.environment
         .retain(|(name, _)| !is_denied(name, &denied));
     if !spec.work_dir.is_dir() {
         let problem = format!("work_dir {:?} is not a directory", spec.work_dir);
-        return Err(Failure::Driver(problem));
+        return Err(Failure::driver(problem));
     }
     spec.program = locate(launch, &spec.program)?;
     Ok(spec)
@@ -66,5 +70,5 @@ fn locate(launch: &Launch<'_>, command: &OsStr) -> Result<OsString, Failure> {
         .map(|dir| dir.join(command))
         .find(|path| is_bare && runs(path))
         .map(OsString::from)
-        .ok_or_else(|| Failure::Driver(format!("binary {command:?} could not be found")))
+        .ok_or_else(|| Failure::driver(format!("binary {command:?} could not be found")))
 }

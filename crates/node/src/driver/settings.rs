@@ -10,6 +10,8 @@ use muster_model::job::{Task, check_driver_keys};
 use muster_model::suggest::did_you_mean;
 use serde_json::{Map, Value};
 
+use crate::capabilities::Capabilities;
+
 /// The `config` block, or one inside it, with every `${…}` filled in.
 #[derive(Default)]
 pub(super) struct Block {
@@ -132,6 +134,29 @@ impl Block {
             }
         };
         self.objects(key)?.into_iter().map(checked).collect()
+    }
+
+    /// The Linux capabilities of a task that starts from `basis`, after its `cap_add` and `cap_drop`.
+    pub(super) fn capabilities(
+        &self,
+        basis: Capabilities,
+        allowed: Capabilities,
+    ) -> Result<Capabilities, String> {
+        let read = |key| {
+            let names = self.texts(key)?;
+            Capabilities::parse(names.iter().map(String::as_str))
+                .map_err(|why| self.fault(key, why))
+        };
+        let (added, dropped) = (read("cap_add")?, read("cap_drop")?);
+        let refused = added.without(allowed).names().join(", ");
+        if !refused.is_empty() {
+            let why = format!("this node's allow_caps does not include {refused}");
+            return Err(self.fault("cap_add", why));
+        }
+        Ok(basis
+            .without(dropped)
+            .without(basis.without(allowed))
+            .with(added))
     }
 
     /// An absent block reads like an empty one.

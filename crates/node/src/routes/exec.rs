@@ -9,8 +9,8 @@ use serde::Deserialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::{Answer, Refusal, Target};
-use crate::driver::Process;
-use crate::driver::command::{Command, Piece, Session};
+use crate::process::Process;
+use crate::process::command::{Command, Piece, Session};
 use crate::runner::{Request, TaskError};
 
 /// What ends input on a terminal, which cannot be half closed.
@@ -49,7 +49,7 @@ pub(super) async fn exec(
 }
 
 fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, String> {
-    let allocation = target.node.allocations.allocation(target.id);
+    let allocation = target.allocations.allocation(target.id);
     let task = allocation
         .as_ref()
         .and_then(|it| it.group().task(&wish.task));
@@ -83,7 +83,10 @@ async fn attend(
         wish.task,
         target.id
     );
-    let session = process.enter(Command { words, terminal }).await?;
+    let session = process
+        .enter(Command { words, terminal })
+        .await
+        .map_err(|error| error.to_string())?;
     converse(&*process, session, terminal, sender, receiver).await
 }
 

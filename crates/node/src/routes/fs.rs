@@ -143,7 +143,7 @@ pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> Ans
             "must provide log type (stdout/stderr)",
         ));
     }
-    let state = target.node.allocations.task_state(target.id, task);
+    let state = target.allocations.task_state(target.id, task);
     let state = state.ok_or_else(|| TaskError::UnknownTask(task.clone()))?;
     if state.started.is_none() && !delivery.follow {
         let message = format!("task {task:?} not started yet. No logs available");
@@ -154,7 +154,7 @@ pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> Ans
     let cursor = blocking(move || Ok(Cursor::in_logs(dir, series, start))).await?;
     // Nomad's CLI reads frames, and spins if the streams that it follows come to an end.
     let is_complete = move || {
-        let state = target.node.allocations.task_state(target.id, &query.task);
+        let state = target.allocations.task_state(target.id, &query.task);
         state.is_none_or(|state| state.phase == TaskPhase::Dead && !delivery.framed)
     };
     Ok(cursor.until(is_complete).respond(delivery))

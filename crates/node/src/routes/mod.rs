@@ -1,5 +1,6 @@
 //! The HTTP routes under `/v1/client/`, which servers reach through the node's link.
 
+mod disk;
 mod exec;
 mod follow;
 mod fs;
@@ -23,14 +24,21 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::alloc_dir::{AccessError, AllocDir};
-use crate::lock;
-use crate::node::{MetaError, Shared};
+use crate::allocations::Allocations;
+use crate::context::NodeContext;
+use crate::meta::MetaError;
 use crate::runner::{Request, RestartScope, TaskError};
 
-type NodeState = State<Arc<Shared>>;
+#[derive(Clone)]
+struct RouteState {
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
+}
+
+type NodeState = State<RouteState>;
 type Answer<T = Json<Value>> = Result<T, Refusal>;
 
-pub(crate) fn router(node: Arc<Shared>) -> Router {
+pub(crate) fn router(node: Arc<NodeContext>, allocations: Arc<Allocations>) -> Router {
     let routes = Router::new()
         .route("/fs/ls/{id}", get(fs::list))
         .route("/fs/stat/{id}", get(fs::stat))
@@ -44,20 +52,22 @@ pub(crate) fn router(node: Arc<Shared>) -> Router {
         .route("/allocation/{id}/restart", post(restart).put(restart))
         .route("/allocation/{id}/gc", any(collect_one))
         .route("/allocation/{id}/exec", any(exec::exec))
-        .route("/allocation/{id}/disk", put(crate::disk::serve))
+        .route("/allocation/{id}/disk", put(disk::serve))
         .route("/stats", get(stats::host))
         .route("/slack", get(slack::measure))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
-    Router::new().nest("/v1/client", routes).with_state(node)
+    Router::new()
+        .nest("/v1/client", routes)
+        .with_state(RouteState { node, allocations })
 }
 
-pub(crate) fn is_local(node: &Shared, uri: &Uri) -> bool {
+pub(crate) fn is_local(node: &NodeContext, allocations: &Allocations, uri: &Uri) -> bool {
     let Some(route) = uri.path().strip_prefix("/v1/client/") else {
         return false;
     };
     if let Some(id) = route.split('/').find_map(|part| part.parse().ok()) {
-        return node.allocations.contains(id);
+        return allocations.contains(id);
     }
     let Query(query) = Query::<HashMap<String, String>>::try_from_uri(uri).unwrap_or_default();
     let named = query.get("node_id").filter(|id| !id.is_empty());
@@ -110,15 +120,16 @@ impl From<AccessError> for Refusal {
 
 /// The allocation that a request's path names, which is known to be on this node.
 struct Target {
-    node: Arc<Shared>,
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
     id: AllocId,
 }
 
-impl FromRequestParts<Arc<Shared>> for Target {
+impl FromRequestParts<RouteState> for Target {
     type Rejection = Refusal;
 
-    async fn from_request_parts(parts: &mut Parts, node: &Arc<Shared>) -> Answer<Self> {
-        let path = Path::<String>::from_request_parts(parts, node).await;
+    async fn from_request_parts(parts: &mut Parts, state: &RouteState) -> Answer<Self> {
+        let path = Path::<String>::from_request_parts(parts, state).await;
         let Path(text) = path.map_err(Refusal::bad_request)?;
         let id = text.parse().ok();
         let unknown = || {
@@ -128,8 +139,9 @@ impl FromRequestParts<Arc<Shared>> for Target {
             )
         };
         Ok(Self {
-            id: (id.filter(|id| node.allocations.contains(*id))).ok_or_else(unknown)?,
-            node: node.clone(),
+            id: (id.filter(|id| state.allocations.contains(*id))).ok_or_else(unknown)?,
+            node: state.node.clone(),
+            allocations: state.allocations.clone(),
         })
     }
 }
@@ -142,7 +154,7 @@ impl Target {
     /// `None` if the allocation has ended.
     async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        let requests = self.node.allocations.requests(self.id)?;
+        let requests = self.allocations.requests(self.id)?;
         requests.send(request(reply)).await.ok()?;
         answer.await.ok()
     }
@@ -208,8 +220,8 @@ async fn checks(target: Target) -> Json<Value> {
     Json(json!(target.ask(Request::Checks).await.unwrap_or_default()))
 }
 
-async fn collect_one(Target { node, id }: Target) -> Answer<()> {
-    let collected = node.allocations.collect(&node, Some(id)).await;
+async fn collect_one(target: Target) -> Answer<()> {
+    let collected = target.allocations.collect(Some(target.id)).await;
     let refusal = || {
         Refusal::bad_request(
             "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
@@ -218,12 +230,12 @@ async fn collect_one(Target { node, id }: Target) -> Answer<()> {
     collected.then_some(()).ok_or_else(refusal)
 }
 
-async fn collect_all(State(node): NodeState) {
-    node.allocations.collect(&node, None).await;
+async fn collect_all(State(state): NodeState) {
+    state.allocations.collect(None).await;
 }
 
-async fn meta(State(node): NodeState) -> Json<NodeMeta> {
-    let dynamic = lock(&node.dynamic_meta).clone();
+async fn meta(State(RouteState { node, .. }): NodeState) -> Json<NodeMeta> {
+    let dynamic = node.dynamic_meta.changes();
     Json(NodeMeta {
         dynamic,
         meta: node.fingerprint.borrow().meta.to_tree(),
@@ -232,7 +244,7 @@ async fn meta(State(node): NodeState) -> Json<NodeMeta> {
 }
 
 async fn apply_meta(
-    State(node): NodeState,
+    State(state): NodeState,
     Given(body): Given<NodeMetaRequest>,
 ) -> Answer<Json<NodeMeta>> {
     let changes = body.meta;
@@ -244,9 +256,14 @@ async fn apply_meta(
             "{key:?} is invalid; metadata keys must be valid dotted hcl identifiers"
         )));
     }
-    let changing = node.clone();
-    blocking(move || Ok(changing.change_meta(changes)?)).await?;
-    Ok(meta(State(node)).await)
+    let node = state.node.clone();
+    blocking(move || {
+        Ok(node
+            .dynamic_meta
+            .apply(changes, &node.config, &node.fingerprint)?)
+    })
+    .await?;
+    Ok(meta(State(state)).await)
 }
 
 /// A key that `${meta.…}` can name.

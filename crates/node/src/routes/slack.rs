@@ -8,15 +8,14 @@ use axum::extract::State;
 use futures::future::join_all;
 use muster_model::allocation::Allocation;
 
-use super::{NodeState, Target};
+use super::{NodeState, RouteState, Target};
 use crate::runner::Request;
 
 const WINDOW: Duration = Duration::from_secs(1);
 
 /// In MHz.
-pub(super) async fn measure(State(node): NodeState) -> Json<f64> {
-    let owners = node
-        .allocations
+pub(super) async fn measure(State(RouteState { node, allocations }): NodeState) -> Json<f64> {
+    let owners = allocations
         .live()
         .into_iter()
         .filter(|it| !it.job().revocable);
@@ -24,6 +23,7 @@ pub(super) async fn measure(State(node): NodeState) -> Json<f64> {
         idle(
             Target {
                 node: node.clone(),
+                allocations: allocations.clone(),
                 id: it.id(),
             },
             it,

@@ -10,9 +10,9 @@ use muster_model::time::Span;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, NodeState, Target, blocking};
-use crate::driver::Usage;
-use crate::node::Shared;
+use super::{Answer, NodeState, RouteState, Target, blocking};
+use crate::context::NodeContext;
+use crate::process::Usage;
 use crate::runner::{Request, TaskError};
 use crate::{devices, host, now};
 
@@ -23,7 +23,7 @@ fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }
 
-fn core_mhz(node: &Shared) -> f64 {
+fn core_mhz(node: &NodeContext) -> f64 {
     node.fingerprint.borrow().mhz_per_core() as f64
 }
 
@@ -72,7 +72,7 @@ pub(super) struct Selection {
 pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) -> Answer {
     let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
     if !only.task.is_empty() {
-        let known = target.node.allocations.task_state(target.id, &only.task);
+        let known = target.allocations.task_state(target.id, &only.task);
         known.ok_or_else(|| TaskError::UnknownTask(only.task.clone()))?;
         processes.retain(|name, _| *name == only.task);
     }
@@ -88,7 +88,7 @@ pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) ->
         .map(|(before, after)| between(before, after))
         .collect();
     let (names, node): (Vec<_>, _) = (processes.into_keys().collect(), target.node);
-    let allocation = node.allocations.allocation(target.id);
+    let allocation = target.allocations.allocation(target.id);
     blocking(move || {
         let of = |names: &[String], used: &[Usage]| {
             let tasks = allocation
@@ -150,7 +150,7 @@ fn describe_disk(path: &Path) -> Value {
     })
 }
 
-pub(super) async fn host(State(node): NodeState) -> Answer {
+pub(super) async fn host(State(RouteState { node, .. }): NodeState) -> Answer {
     blocking(move || {
         let before = core_times();
         std::thread::sleep(WINDOW);

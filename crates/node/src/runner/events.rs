@@ -1,16 +1,19 @@
 //! Task events, with the kinds, sentences and detail keys that Nomad's tools show.
+//!
+//! An event gets its time when a task's record takes it.
+
+use std::fmt::Display;
 
 use muster_model::task_state::TaskEvent;
-use muster_model::time::Span;
+use muster_model::time::{Span, Timestamp};
 
-use crate::driver::{Exit, Failure};
-use crate::now;
+use crate::process::{Exit, Failure, FailureKind};
 
 fn event(kind: &str, message: impl Into<String>, details: &[(&str, &dyn ToString)]) -> TaskEvent {
     let details = details.iter();
     TaskEvent {
         kind: kind.into(),
-        time: now(),
+        time: Timestamp::default(),
         message: message.into(),
         fails_task: false,
         details: (details.map(|(key, value)| ((*key).into(), value.to_string()))).collect(),
@@ -18,7 +21,7 @@ fn event(kind: &str, message: impl Into<String>, details: &[(&str, &dyn ToString
 }
 
 /// An event whose one detail repeats its message.
-fn telling(kind: &str, key: &str, message: &str) -> TaskEvent {
+fn with_detail(kind: &str, key: &str, message: &str) -> TaskEvent {
     event(kind, message, &[(key, &message)])
 }
 
@@ -38,21 +41,20 @@ pub(super) fn ran_out(limit: Span) -> TaskEvent {
 }
 
 pub(super) fn setup() -> TaskEvent {
-    telling("Task Setup", "message", "Building Task Directory")
+    with_detail("Task Setup", "message", "Building Task Directory")
 }
 
 pub(super) fn not_started(failure: &Failure) -> TaskEvent {
-    match failure {
-        Failure::Setup(why) => telling("Setup Failure", "setup_error", why),
-        Failure::Config(why) => telling("Failed Validation", "validation_error", why),
-        Failure::Driver(why) | Failure::Passing(why) => {
-            telling("Driver Failure", "driver_error", why)
-        }
-    }
+    let (kind, key) = match failure.kind {
+        FailureKind::Setup => ("Setup Failure", "setup_error"),
+        FailureKind::Config => ("Failed Validation", "validation_error"),
+        FailureKind::Driver | FailureKind::Transient => ("Driver Failure", "driver_error"),
+    };
+    with_detail(kind, key, &failure.to_string())
 }
 
 pub(super) fn driver(message: &str) -> TaskEvent {
-    telling("Driver", "driver_message", message)
+    with_detail("Driver", "driver_message", message)
 }
 
 pub(super) fn downloading() -> TaskEvent {
@@ -63,16 +65,20 @@ pub(super) fn downloading() -> TaskEvent {
     )
 }
 
-pub(super) fn not_downloaded(problem: &str) -> TaskEvent {
-    telling("Failed Artifact Download", "download_error", problem)
+pub(super) fn not_downloaded(problem: impl Display) -> TaskEvent {
+    with_detail(
+        "Failed Artifact Download",
+        "download_error",
+        &problem.to_string(),
+    )
 }
 
 pub(super) fn template_waits(what: &str) -> TaskEvent {
     event("Template", format!("Missing: {what}"), &[])
 }
 
-pub(super) fn template_failed(problem: &str) -> TaskEvent {
-    telling(
+pub(super) fn template_failed(problem: impl Display) -> TaskEvent {
+    with_detail(
         "Killing",
         "kill_reason",
         &format!("Template failed: {problem}"),
@@ -87,7 +93,7 @@ pub(super) fn template_signal(signal: &str) -> TaskEvent {
     )
 }
 
-pub(super) fn change_script(outcome: &Result<i32, String>) -> TaskEvent {
+pub(super) fn change_script(outcome: &Result<i32, impl Display>) -> TaskEvent {
     match outcome {
         Ok(0) => event("Task hook message", "A template's change_script ran", &[]),
         Ok(code) => event(
@@ -124,7 +130,7 @@ pub(super) fn starting_empty(problem: &str) -> TaskEvent {
 }
 
 pub(super) fn evicted(reason: &str) -> TaskEvent {
-    telling("Evicted", "kill_reason", reason)
+    with_detail("Evicted", "kill_reason", reason)
 }
 
 pub(super) fn started() -> TaskEvent {
@@ -140,7 +146,7 @@ pub(super) fn terminated(exit: Option<Exit>) -> TaskEvent {
         (_, 0) => format!("Exit Code: {code}"),
         _ => format!("Exit Code: {code}, Signal: {signal}"),
     };
-    let mut event = event(
+    event(
         "Terminated",
         message,
         &[
@@ -148,9 +154,7 @@ pub(super) fn terminated(exit: Option<Exit>) -> TaskEvent {
             ("signal", &signal),
             ("oom_killed", &oom_killed),
         ],
-    );
-    event.time = exit.map_or(event.time, |exit| exit.time);
-    event
+    )
 }
 
 /// `notice` goes in front of the sentence when the delay needs explaining.
@@ -164,11 +168,11 @@ pub(super) fn restarting(delay: Span, reason: &str, notice: bool) -> TaskEvent {
 }
 
 pub(super) fn not_restarting(reason: &str) -> TaskEvent {
-    failing(telling("Not Restarting", "restart_reason", reason))
+    failing(with_detail("Not Restarting", "restart_reason", reason))
 }
 
 pub(super) fn restart_requested(reason: &str) -> TaskEvent {
-    telling("Restart Signaled", "restart_reason", reason)
+    with_detail("Restart Signaled", "restart_reason", reason)
 }
 
 pub(super) fn signaling(signal: &str) -> TaskEvent {
@@ -213,7 +217,7 @@ pub(super) fn main_tasks_dead() -> TaskEvent {
 /// It fails the task, so that unfinished work never passes for complete.
 pub(super) fn cut_off(limit: Span) -> TaskEvent {
     let reason = format!("No server was reached for stop_on_client_after of {limit}");
-    failing(telling("Killing", "kill_reason", &reason))
+    failing(with_detail("Killing", "kill_reason", &reason))
 }
 
 pub(super) fn not_restored() -> TaskEvent {
@@ -227,5 +231,22 @@ pub(super) fn reconnected() -> TaskEvent {
 }
 
 pub(super) fn unhealthy(reason: &str) -> TaskEvent {
-    telling("Alloc Unhealthy", "message", reason)
+    with_detail("Alloc Unhealthy", "message", reason)
+}
+
+// Nomad has none of the events below.
+
+pub(super) fn interrupted() -> TaskEvent {
+    let message = "Something other than muster asked the task to end, so it has not finished";
+    event("Interrupted", message, &[])
+}
+
+pub(super) fn kill_timeout_cut(asked: Span, limit: Span) -> TaskEvent {
+    let message =
+        format!("The kill_timeout of {asked} is cut to this node's max_kill_timeout of {limit}");
+    event("Kill Timeout Cut", message, &[])
+}
+
+pub(super) fn service_not_registered(problem: &str) -> TaskEvent {
+    event("Service Not Registered", problem, &[])
 }

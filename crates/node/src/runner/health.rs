@@ -6,65 +6,68 @@ use muster_model::job::{HealthCheck, JobType};
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
-use super::Uptime;
+use super::checks::CheckGate;
 use super::events;
 use super::lifecycle::{Records, Tasks};
+use crate::clock::{Clock, Uptime};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Trial {
+pub(super) struct HealthTracker {
     deployment: Option<DeploymentId>,
     /// Set once the allocation is free to start.
     pub(super) since: Option<Uptime>,
-    pub(super) verdict: Option<Health>,
+    #[serde(rename = "verdict")]
+    pub(super) health: Option<Health>,
 }
 
-struct Terms {
+struct Criteria {
     /// The services' checks have to pass too.
     with_checks: bool,
     min_healthy_time: Span,
     deadline: Span,
 }
 
-enum Finding {
+enum Assessment {
     Healthy,
     Unhealthy(String),
     /// Unless a task changes, there is nothing new before this time.
     Undecided(Uptime),
 }
 
-impl Trial {
-    /// Brings the verdict up to date. Returns when to look again, if it is still open.
-    /// `checks` says since when all checks pass, or names one that does not.
+impl HealthTracker {
+    /// Brings the health up to date. Returns when to look again, if it is still open.
+
     pub(super) fn review(
         &mut self,
         allocation: &Allocation,
         records: &mut Records,
-        checks: &Result<Uptime, String>,
-        now: Uptime,
+        checks: CheckGate<'_>,
+        clock: &dyn Clock,
     ) -> Option<Uptime> {
+        let now = clock.uptime();
         let deployment = allocation.template.deployment;
         if deployment.is_some() && deployment != self.deployment {
             *self = Self::default();
         }
         self.deployment = deployment;
-        if self.verdict.is_some() {
+        if self.health.is_some() {
             return None;
         }
         let since = *self.since.get_or_insert(now);
         let tasks = Tasks(allocation.group(), records);
-        let healthy = match examine(tasks, &terms(allocation)?, checks, since, now) {
-            Finding::Undecided(until) => return Some(until),
-            Finding::Healthy => true,
-            Finding::Unhealthy(reason) => {
+        let healthy = match assess(tasks, &criteria(allocation)?, checks, since, now) {
+            Assessment::Undecided(until) => return Some(until),
+            Assessment::Healthy => true,
+            Assessment::Unhealthy(reason) => {
                 for record in records.values_mut().filter(|_| deployment.is_some()) {
-                    record.state.record(events::unhealthy(&reason));
+                    record.with_clock(clock).log(events::unhealthy(&reason));
                 }
                 false
             }
         };
-        self.verdict = Some(Health {
+        self.health = Some(Health {
             healthy,
-            time: crate::now(),
+            time: clock.wall(),
             deployment,
         });
         None
@@ -72,7 +75,7 @@ impl Trial {
 }
 
 /// `None` if the node is not the judge.
-fn terms(allocation: &Allocation) -> Option<Terms> {
+fn criteria(allocation: &Allocation) -> Option<Criteria> {
     let group = allocation.group();
     let (check, min_healthy_time, deadline) = match allocation.template.deployment {
         Some(_) => {
@@ -93,58 +96,58 @@ fn terms(allocation: &Allocation) -> Option<Terms> {
         }
         None => return None,
     };
-    (check != HealthCheck::Manual).then_some(Terms {
+    (check != HealthCheck::Manual).then_some(Criteria {
         with_checks: check == HealthCheck::Checks,
         min_healthy_time,
         deadline,
     })
 }
 
-fn examine(
+fn assess(
     tasks: Tasks<'_>,
-    terms: &Terms,
-    checks: &Result<Uptime, String>,
+    criteria: &Criteria,
+    checks: CheckGate<'_>,
     since: Uptime,
     now: Uptime,
-) -> Finding {
+) -> Assessment {
     // When the last of the tasks came up, if all are up or have done their part.
     let mut up_since = Some(since);
     for (task, record) in tasks.working() {
         let lasting = task.hook().is_none() || task.is_sidecar();
         if record.state.failed {
-            return Finding::Unhealthy("Unhealthy because of failed task".into());
+            return Assessment::Unhealthy("Unhealthy because of failed task".into());
         } else if record.is_dead() && lasting {
-            return Finding::Unhealthy("Unhealthy because of dead task".into());
-        } else if record.is_running() && record.ending.is_none() {
+            return Assessment::Unhealthy("Unhealthy because of dead task".into());
+        } else if record.is_serving() {
             up_since = up_since.zip(record.running_since).map(|(a, b)| a.max(b));
         } else if !record.is_dead() {
             up_since = None;
         }
     }
-    let deadline = since + terms.deadline;
+    let deadline = since + criteria.deadline;
     match checks {
-        _ if !terms.with_checks || up_since.is_none() => {}
-        Ok(passing) => up_since = up_since.max(Some(*passing)),
-        Err(_) if now < deadline => return Finding::Undecided(deadline),
-        Err(name) => {
-            let limit = terms.deadline;
-            return Finding::Unhealthy(format!(
+        _ if !criteria.with_checks || up_since.is_none() => {}
+        CheckGate::PassingSince(passing) => up_since = up_since.max(Some(passing)),
+        CheckGate::Failing(_) if now < deadline => return Assessment::Undecided(deadline),
+        CheckGate::Failing(name) => {
+            let limit = criteria.deadline;
+            return Assessment::Unhealthy(format!(
                 "Check {name:?} not passing by healthy_deadline of {limit}"
             ));
         }
     }
-    match up_since.map(|time| time + terms.min_healthy_time) {
-        Some(healthy_at) if healthy_at <= now => Finding::Healthy,
+    match up_since.map(|time| time + criteria.min_healthy_time) {
+        Some(healthy_at) if healthy_at <= now => Assessment::Healthy,
         healthy_at if now < deadline => {
-            Finding::Undecided(healthy_at.map_or(deadline, |time| time.min(deadline)))
+            Assessment::Undecided(healthy_at.map_or(deadline, |time| time.min(deadline)))
         }
-        Some(_) => Finding::Unhealthy(format!(
+        Some(_) => Assessment::Unhealthy(format!(
             "Task not running for min_healthy_time of {} by healthy_deadline of {}",
-            terms.min_healthy_time, terms.deadline
+            criteria.min_healthy_time, criteria.deadline
         )),
-        None => Finding::Unhealthy(format!(
+        None => Assessment::Unhealthy(format!(
             "Task not running by healthy_deadline of {}",
-            terms.deadline
+            criteria.deadline
         )),
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use muster_model::job::{Hook, Task, TaskGroup};
+use muster_model::job::{Hook as LifecycleHook, Task, TaskGroup};
 use muster_model::task_state::TaskEvent;
 
 use super::events;
-use super::task::TaskRecord;
+use super::record::TaskRecord;
 
 pub(super) type Records = BTreeMap<String, TaskRecord>;
 
@@ -15,7 +15,7 @@ pub(super) type Records = BTreeMap<String, TaskRecord>;
 pub(super) struct Tasks<'a>(pub(super) &'a TaskGroup, pub(super) &'a Records);
 
 pub(super) fn is_poststop(task: &Task) -> bool {
-    task.hook() == Some(Hook::Poststop)
+    task.hook() == Some(LifecycleHook::Poststop)
 }
 
 impl<'a> Tasks<'a> {
@@ -25,18 +25,22 @@ impl<'a> Tasks<'a> {
         working.filter_map(|task| Some((task, self.1.get(&task.name)?)))
     }
 
-    fn at(self, hook: Option<Hook>) -> impl Iterator<Item = (&'a Task, &'a TaskRecord)> {
+    fn at(self, hook: Option<LifecycleHook>) -> impl Iterator<Item = (&'a Task, &'a TaskRecord)> {
         self.working().filter(move |(task, _)| task.hook() == hook)
     }
 
     pub(super) fn may_start(self, task: &Task) -> bool {
         match task.hook() {
-            Some(Hook::Prestart) => true,
-            None => self.at(Some(Hook::Prestart)).all(|(other, record)| {
-                record.had_turn && !record.state.failed && (other.is_sidecar() || record.is_dead())
-            }),
-            Some(Hook::Poststart) => self.at(None).all(|(_, record)| record.had_turn),
-            Some(Hook::Poststop) => self.working().all(|(_, record)| record.is_dead()),
+            Some(LifecycleHook::Prestart) => true,
+            None => self
+                .at(Some(LifecycleHook::Prestart))
+                .all(|(other, record)| {
+                    record.had_turn
+                        && !record.state.failed
+                        && (other.is_sidecar() || record.is_dead())
+                }),
+            Some(LifecycleHook::Poststart) => self.at(None).all(|(_, record)| record.had_turn),
+            Some(LifecycleHook::Poststop) => self.working().all(|(_, record)| record.is_dead()),
         }
     }
 

@@ -4,7 +4,7 @@ use muster_model::job::{RestartMode, RestartPolicy};
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
-use super::Uptime;
+use crate::clock::Uptime;
 
 const NO_RESTARTS: &str = "Policy allows no restarts";
 

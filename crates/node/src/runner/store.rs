@@ -3,31 +3,28 @@
 //! Most of these files need only outlast the agent, as a power cut ends the tasks as well. Three facts
 //! must survive it, and are synced: a task's exit, the intent to install a disk, and the group's network.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use muster_model::allocation::{Allocation, HandOver, Template};
 use muster_model::id::AllocId;
 use muster_model::job::packed::Packed;
 use muster_model::service::Instance;
-use nix::libc;
+
 use serde::{Deserialize, Serialize};
 
-use super::Uptime;
-use super::health::Trial;
+use super::health::HealthTracker;
 use super::lifecycle::Records;
-use super::task::TaskRecord;
+use super::record::TaskRecord;
+use crate::clock::{Clock, Uptime};
 use crate::disk::Donor;
-use crate::driver::Drivers;
 use crate::files::{self, FileError, Outlast, PRIVATE};
-use crate::supervisor::reserved;
+use crate::record_dir::RecordDir;
+use crate::reserved;
 
 const ALLOCATION: &str = "allocation";
 const PROGRESS: &str = "progress";
-const RUNS: &str = "runs";
-const TEMPLATES: &str = "templates";
+
 /// How much a record may grow for each task while the disk is full. A task's events take about half of this.
 const SPARE_BYTES_PER_TASK: usize = 8192;
 
@@ -53,18 +50,24 @@ pub(super) struct Progress {
     pub(super) cut_off_since: Option<Uptime>,
     /// When it began to put off its stop for its successor's sake.
     pub(super) lingering_since: Option<Uptime>,
-    pub(super) trial: Trial,
+    #[serde(rename = "trial")]
+    pub(super) health: HealthTracker,
 }
 
 impl Progress {
+    pub(super) fn record(&mut self, task: &str, clock: &dyn Clock) -> &mut TaskRecord {
+        let record = self.tasks.entry(task.into());
+        record.or_insert_with(|| TaskRecord::received(clock))
+    }
+
     /// Puts the timers of a record from disk in terms of this boot's clock.
-    pub(super) fn rebase_timers(&mut self, rebooted: bool) {
+    pub(super) fn rebase_timers(&mut self, rebooted: bool, clock: &dyn Clock) {
         let shift = match self.written {
             None => {
                 for task in self.tasks.values_mut() {
                     task.running_since = task.state.started.map(|time| Uptime(time.0));
                 }
-                Uptime::now() - Uptime(crate::now().0)
+                clock.uptime() - Uptime(clock.wall().0)
             }
             // Only the wall clock could say how long the machine was off, so that time does not count.
             Some(written) if rebooted => Uptime(0) - written,
@@ -72,13 +75,13 @@ impl Progress {
         };
         if rebooted {
             // Its tasks start afresh, and so does their time to become healthy.
-            self.trial.since = None;
+            self.health.since = None;
         }
         let own = [
             &mut self.teardown,
             &mut self.cut_off_since,
             &mut self.lingering_since,
-            &mut self.trial.since,
+            &mut self.health.since,
         ];
         let of_tasks = self.tasks.values_mut().flat_map(TaskRecord::timers);
         for timer in own.into_iter().flatten().chain(of_tasks) {
@@ -89,54 +92,19 @@ impl Progress {
 
 #[derive(Clone)]
 pub(crate) struct Store {
-    id: AllocId,
-    path: PathBuf,
+    pub(super) dir: RecordDir,
 }
 
 impl Store {
-    fn base(state_dir: &Path) -> PathBuf {
-        state_dir.join("allocations")
-    }
-
     pub(crate) fn new(state_dir: &Path, id: AllocId) -> Self {
-        let path = Self::base(state_dir).join(id.to_string());
-        Self { id, path }
-    }
-
-    pub(crate) fn ids(state_dir: &Path) -> Vec<AllocId> {
-        let entries = fs::read_dir(Self::base(state_dir)).into_iter().flatten();
-        entries
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-            .collect()
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub(super) fn run_dir(&self, task: &str) -> PathBuf {
-        self.path.join(RUNS).join(task)
-    }
-
-    /// The allocation and the task whose [`Self::run_dir`] this is, if it lies in `state_dir`.
-    pub(crate) fn run_at(state_dir: &Path, run_dir: &Path) -> Option<(AllocId, String)> {
-        let names = run_dir.strip_prefix(Self::base(state_dir)).ok()?.iter();
-        match names
-            .map(|name| name.to_str())
-            .collect::<Option<Vec<_>>>()?[..]
-        {
-            [id, RUNS, task] => Some((id.parse().ok()?, task.into())),
-            _ => None,
+        Self {
+            dir: RecordDir::new(state_dir, id),
         }
-    }
-
-    pub(super) fn templates_dir(&self, task: &str) -> PathBuf {
-        self.path.join(TEMPLATES).join(task)
     }
 
     pub(crate) fn allocation(&self) -> Result<Option<Allocation>, FileError> {
         let stored: Option<Allocation<Template<Packed>>> =
-            files::load(&self.path.join(ALLOCATION))?;
+            files::load(&self.dir.path().join(ALLOCATION))?;
         Ok(stored.map(|stored| {
             stored.with_template(Arc::new(
                 stored.template.with_job(stored.template.job.0.clone()),
@@ -145,7 +113,7 @@ impl Store {
     }
 
     pub(crate) fn save_allocation(&self, allocation: &Allocation) -> Result<(), FileError> {
-        files::create_dir(&self.path, PRIVATE)?;
+        files::create_dir(self.dir.path(), PRIVATE)?;
         let stored = allocation.with_template(
             allocation
                 .template
@@ -153,7 +121,7 @@ impl Store {
         );
         let spare = SPARE_BYTES_PER_TASK * allocation.group().tasks.len();
         reserved::save(
-            &self.path.join(ALLOCATION),
+            &self.dir.path().join(ALLOCATION),
             &stored,
             spare,
             Outlast::Process,
@@ -161,7 +129,7 @@ impl Store {
     }
 
     pub(super) fn progress(&self) -> Result<Option<Progress>, FileError> {
-        files::load(&self.path.join(PROGRESS))
+        files::load(&self.dir.path().join(PROGRESS))
     }
 
     pub(super) fn save_progress(&self, progress: &Progress) -> Result<(), FileError> {
@@ -175,36 +143,23 @@ impl Store {
 
     fn save(&self, progress: &Progress, outlast: Outlast) -> Result<(), FileError> {
         let spare = SPARE_BYTES_PER_TASK * progress.tasks.len();
-        reserved::save(&self.path.join(PROGRESS), progress, spare, outlast)
-    }
-
-    /// Kills whatever still runs, for when nothing else is known about the allocation.
-    pub(crate) async fn kill_runs(&self, drivers: &Drivers) {
-        let runs = fs::read_dir(self.path.join(RUNS)).into_iter().flatten();
-        let runs: Vec<_> = runs.flatten().map(|run| run.path()).collect();
-        for run in runs {
-            if let Some(process) = drivers
-                .by_name
-                .values()
-                .find_map(|each| each.recover(self.id, &run))
-            {
-                process.stop(libc::SIGKILL, Duration::ZERO);
-                process.wait().await;
-            }
-        }
+        reserved::save(&self.dir.path().join(PROGRESS), progress, spare, outlast)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use muster_model::time::Span;
+    use muster_model::time::{Span, Timestamp};
 
     use super::*;
+    use crate::clock::tests::ManualClock;
 
     #[test]
     fn a_timer_from_the_first_format_or_another_boot_keeps_what_was_left_of_it() {
-        let left = Span::hours(1);
-        let by_the_wall_clock = (None, Uptime((crate::now() + left).0), Uptime::now());
+        let (left, clock) = (Span::hours(1), ManualClock::default());
+        clock.advance(Span::hours(5));
+        clock.set_wall(Timestamp(0) + Span::hours(400_000));
+        let by_the_wall_clock = (None, Uptime((clock.wall() + left).0), clock.uptime());
         let long_up = Uptime(0) + Span::hours(9000);
         let before_a_reboot = (Some(long_up), long_up + left, Uptime(0));
         for (written, teardown, origin) in [by_the_wall_clock, before_a_reboot] {
@@ -213,9 +168,8 @@ mod tests {
                 teardown: Some(teardown),
                 ..Progress::default()
             };
-            progress.rebase_timers(written.is_some());
-            let error = progress.teardown.unwrap() - (origin + left);
-            assert!(error.0.abs() < Span::minutes(1).0, "{error}");
+            progress.rebase_timers(written.is_some(), &clock);
+            assert_eq!(progress.teardown, Some(origin + left));
         }
     }
 }

@@ -18,13 +18,28 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::config::Config;
-use crate::{driver, host, plugins};
+use crate::program::ProgramError;
+use crate::{host, plugins};
 
 const VERSION: &str = "0.4.0";
 const BRIDGE_PLUGINS: [&str; 5] = ["bridge", "firewall", "host-local", "loopback", "portmap"];
 /// The firewall plugin sends forwarded packets through this chain first.
 const ADMIN_CHAIN: &str = "NOMAD-ADMIN";
 const PLUGIN_TIMEOUT: Duration = Duration::from_mins(1);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CniError {
+    #[error("there is no CNI plugin {plugin:?} in {path}")]
+    NoPlugin { plugin: String, path: String },
+    #[error("{directory} has no network {name:?}")]
+    NoNetwork { directory: PathBuf, name: String },
+    #[error("one of its plugins has no type")]
+    Untyped,
+    #[error("CNI plugin {0:?}: {1}")]
+    Plugin(String, ProgramError),
+    #[error("{0}: {1}")]
+    Firewall(&'static str, ProgramError),
+}
 
 /// The network modes that this node provides, apart from `host`.
 pub(crate) fn modes(config: &Config) -> Vec<String> {
@@ -41,9 +56,12 @@ pub(crate) fn modes(config: &Config) -> Vec<String> {
         .collect()
 }
 
-fn locate(settings: &plugins::Network, plugin: &str) -> Result<PathBuf, String> {
+fn locate(settings: &plugins::Network, plugin: &str) -> Result<PathBuf, CniError> {
     let mut places = std::env::split_paths(&settings.cni_path).map(|dir| dir.join(plugin));
-    let missing = || format!("there is no CNI plugin {plugin:?} in {}", settings.cni_path);
+    let missing = || CniError::NoPlugin {
+        plugin: plugin.into(),
+        path: settings.cni_path.clone(),
+    };
     places.find(|path| path.is_file()).ok_or_else(missing)
 }
 
@@ -54,7 +72,9 @@ fn configured(settings: &plugins::Network) -> BTreeMap<String, Value> {
     files.sort_by(|a, b| b.cmp(a));
     let read = |path: PathBuf| {
         let kind = path.extension().and_then(OsStr::to_str)?;
-        ["conflist", "conf", "json"].contains(&kind).then_some(())?;
+        if !["conflist", "conf", "json"].contains(&kind) {
+            return None;
+        }
         let text = host::read(path);
         let list: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
         Some((list["name"].as_str()?.to_owned(), list))
@@ -99,15 +119,15 @@ impl Attachment {
         node: &Fingerprint,
         allocation: &Allocation,
         network: &Network,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, CniError> {
         let settings = &config.plugins.network;
         let list = match network.mode.strip_prefix("cni/") {
-            Some(name) => configured(settings).remove(name).ok_or_else(|| {
-                format!(
-                    "{} has no network {name:?}",
-                    settings.cni_config_dir.display()
-                )
-            })?,
+            Some(name) => configured(settings)
+                .remove(name)
+                .ok_or_else(|| CniError::NoNetwork {
+                    directory: settings.cni_config_dir.clone(),
+                    name: name.into(),
+                })?,
             None if network.mode == "bridge" => bridge(settings),
             None => json!({"plugins": []}),
         };
@@ -126,7 +146,7 @@ impl Attachment {
             .unwrap_or_else(|| vec![list.clone()]);
         for step in &mut steps {
             if !step["type"].is_string() {
-                return Err("one of its plugins has no type".into());
+                return Err(CniError::Untyped);
             }
             step["name"] = list["name"].clone();
             step["cniVersion"] = list["cniVersion"].clone();
@@ -168,7 +188,7 @@ impl Attachment {
         &mut self,
         config: &Config,
         namespace: &Path,
-    ) -> Result<Option<IpAddr>, String> {
+    ) -> Result<Option<IpAddr>, CniError> {
         let loopback = json!({"cniVersion": VERSION, "name": "loopback", "type": "loopback"});
         self.call(config, "ADD", Some(namespace), &loopback).await?;
         for step in self.steps.clone() {
@@ -197,7 +217,7 @@ impl Attachment {
         verb: &str,
         namespace: Option<&Path>,
         step: &Value,
-    ) -> Result<Value, String> {
+    ) -> Result<Value, CniError> {
         let settings = &config.plugins.network;
         let plugin = step["type"].as_str().unwrap_or_default();
         let mut input = step.clone();
@@ -212,15 +232,16 @@ impl Attachment {
             .env("CNI_IFNAME", "eth0")
             .env("CNI_ARGS", &self.arguments)
             .env("CNI_PATH", &settings.cni_path);
-        let failure = |why: &str| format!("CNI plugin {plugin:?}: {why}");
+        let failure = |cause| CniError::Plugin(plugin.into(), cause);
         let output = run(command, &input.to_string()).await;
-        let output = output.map_err(|why| failure(&why))?;
+        let output = output.map_err(failure)?;
         let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
         if output.status.success() {
             return Ok(answer);
         }
         let complaint = String::from_utf8_lossy(&output.stderr);
-        Err(failure(answer["msg"].as_str().unwrap_or(complaint.trim())))
+        let message = answer["msg"].as_str().unwrap_or(complaint.trim());
+        Err(failure(ProgramError::Failed(message.into())))
     }
 }
 
@@ -242,7 +263,7 @@ fn arguments(
     let mut pairs: Vec<_> = standard
         .map(|(name, value)| (name.into(), value.into()))
         .into();
-    let environment = driver::group_environment(config, node, allocation);
+    let environment = super::group_environment(config, node, allocation);
     let own = network.cni.iter().flat_map(|cni| &cni.args);
     pairs.extend(own.map(|(name, value)| (name.clone(), environment.interpolate(value))));
     // The format has no way to quote its separators.
@@ -254,7 +275,7 @@ fn arguments(
 }
 
 /// Docker has the host drop what it forwards, and the firewall plugin lets in only replies.
-async fn admit_forwarded(settings: &plugins::Network) -> Result<(), String> {
+async fn admit_forwarded(settings: &plugins::Network) -> Result<(), CniError> {
     let families = [
         ("iptables", Some(&settings.subnet)),
         ("ip6tables", settings.subnet_ipv6.as_ref()),
@@ -266,19 +287,23 @@ async fn admit_forwarded(settings: &plugins::Network) -> Result<(), String> {
             command.args(["-w", verb, ADMIN_CHAIN, "-o", &settings.bridge_name]);
             command.args(["-d", subnet, "-j", "ACCEPT"]);
             let output = run(command, "").await?;
-            let complaint = || String::from_utf8_lossy(&output.stderr).trim().to_owned();
-            output.status.success().then_some(()).ok_or_else(complaint)
+            if output.status.success() {
+                return Ok(());
+            }
+            Err(ProgramError::Failed(
+                String::from_utf8_lossy(&output.stderr).trim().into(),
+            ))
         };
         if rule("-C").await.is_err() {
             rule("-A")
                 .await
-                .map_err(|why| format!("{program}: {why}"))?;
+                .map_err(|why| CniError::Firewall(program, why))?;
         }
     }
     Ok(())
 }
 
-async fn run(mut command: Command, input: &str) -> Result<Output, String> {
+async fn run(mut command: Command, input: &str) -> Result<Output, ProgramError> {
     command.stderr(Stdio::piped());
     crate::program::run(command, input, PLUGIN_TIMEOUT).await
 }

@@ -1,19 +1,20 @@
-//! What an allocation holds of the host beyond its directory: a network of its own, and memory for secrets.
+//! A group's own network: its namespace, the plugins that connect it, and its host names.
 
 mod cni;
+mod environment;
 pub(crate) mod names;
-pub(crate) mod secrets;
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use muster_model::allocation::Allocation;
 use muster_model::id::AllocId;
 use muster_model::job::Network;
+use muster_model::node::Fingerprint;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::statfs::{NSFS_MAGIC, statfs};
@@ -21,14 +22,14 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 pub(crate) use cni::modes;
+pub(crate) use environment::group_environment;
 
-use self::cni::Attachment;
-use crate::alloc_dir::AllocDir;
+use self::cni::{Attachment, CniError};
+
 use crate::config::Config;
-use crate::driver::docker::Engine;
 use crate::files::{self, FileError, Outlast, failed};
-use crate::node::Shared;
-use crate::runner::Store;
+use crate::process::Cause;
+use crate::record_dir::RecordDir;
 
 const RECORD: &str = "network";
 const NAMESPACE: &str = "network-namespace";
@@ -37,6 +38,37 @@ const ATTEMPTS: usize = 3;
 
 /// The tasks of one allocation may ask at the same time. Others seldom share their lock.
 static LOCKS: [Mutex<()>; 64] = [const { Mutex::const_new(()) }; 64];
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NetworkError {
+    #[error("the group's network has not been set up")]
+    NotSetUp,
+    #[error("cannot set up the {0} network: {1}")]
+    Setup(String, BuildError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BuildError {
+    #[error(transparent)]
+    Cni(#[from] CniError),
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Driver(Cause),
+}
+
+/// A driver whose tasks can only join a network namespace that it has made itself.
+pub(crate) trait NamespaceOwner: Send + Sync {
+    /// Returns the id of what keeps the namespace alive, and the namespace's path.
+    fn create_namespace(
+        &self,
+        allocation: AllocId,
+        hostname: Option<String>,
+    ) -> BoxFuture<'_, Result<(String, PathBuf), Cause>>;
+
+    /// Does nothing if `holder` is gone, or is another driver's.
+    fn remove_namespace<'a>(&'a self, holder: &'a str) -> BoxFuture<'a, ()>;
+}
 
 /// A group's network. It is recorded before it is connected, so that a crash leaves nothing unknown.
 #[derive(Clone, Serialize, Deserialize)]
@@ -51,13 +83,15 @@ pub(crate) struct Sandbox {
 
 impl Sandbox {
     /// `None` if the group uses the host's network.
-    pub(crate) fn of(config: &Config, allocation: &Allocation) -> Result<Option<Self>, String> {
+    pub(crate) fn of(
+        config: &Config,
+        allocation: &Allocation,
+    ) -> Result<Option<Self>, NetworkError> {
         if allocation.group().own_network().is_none() {
             return Ok(None);
         }
         let found = Self::load(config, allocation.id()).filter(|it| it.connected);
-        let missing = || "the group's network has not been set up".into();
-        found.map(Some).ok_or_else(missing)
+        found.map(Some).ok_or(NetworkError::NotSetUp)
     }
 
     fn load(config: &Config, id: AllocId) -> Option<Self> {
@@ -71,7 +105,7 @@ impl Sandbox {
 }
 
 fn path(config: &Config, id: AllocId, name: &str) -> PathBuf {
-    Store::new(&config.state_dir, id).path().join(name)
+    RecordDir::new(&config.state_dir, id).path().join(name)
 }
 
 fn lock(id: AllocId) -> &'static Mutex<()> {
@@ -80,40 +114,51 @@ fn lock(id: AllocId) -> &'static Mutex<()> {
 }
 
 /// Sets up the group's own network, unless it is there already.
-pub(crate) async fn establish(node: &Arc<Shared>, allocation: &Allocation) -> Result<(), String> {
+pub(crate) async fn establish(
+    config: &Config,
+    fingerprint: &Fingerprint,
+    allocation: &Allocation,
+    owner: Option<&dyn NamespaceOwner>,
+) -> Result<(), NetworkError> {
     let Some(network) = allocation.group().own_network() else {
         return Ok(());
     };
     let _turn = lock(allocation.id()).lock().await;
-    let found = Sandbox::load(&node.config, allocation.id());
+    let found = Sandbox::load(config, allocation.id());
     if found.is_some_and(|it| it.connected && it.exists()) {
         return Ok(());
     }
     let mut outcome = Ok(());
     for _ in 0..ATTEMPTS {
-        dismantle(node, allocation.id()).await;
-        outcome = build(node, allocation, network).await;
+        dismantle(config, allocation.id(), owner.as_slice()).await;
+        outcome = build(config, fingerprint, allocation, network, owner).await;
         if outcome.is_ok() {
             break;
         }
     }
-    outcome.map_err(|why| format!("cannot set up the {} network: {why}", network.mode))
+    outcome.map_err(|why| NetworkError::Setup(network.mode.clone(), why))
 }
 
-async fn build(node: &Shared, allocation: &Allocation, network: &Network) -> Result<(), String> {
-    let (config, id) = (&node.config, allocation.id());
-    let fingerprint = node.fingerprint.borrow().clone();
-    let attachment = Attachment::new(config, &fingerprint, allocation, network)?;
-    let mut tasks = allocation.group().tasks.iter();
-    let (namespace, holder) = if tasks.any(|task| task.driver == "docker") {
-        let hostname = names::hostname(config, &fingerprint, allocation);
-        let (holder, namespace) = Engine::new(config, fingerprint.id)
-            .hold_network(id, hostname)
-            .await?;
+async fn build(
+    config: &Config,
+    fingerprint: &Fingerprint,
+    allocation: &Allocation,
+    network: &Network,
+    owner: Option<&dyn NamespaceOwner>,
+) -> Result<(), BuildError> {
+    let id = allocation.id();
+    let attachment = Attachment::new(config, fingerprint, allocation, network)?;
+
+    let (namespace, holder) = if let Some(owner) = owner {
+        let hostname = names::hostname(config, fingerprint, allocation);
+        let (holder, namespace) = owner
+            .create_namespace(id, hostname)
+            .await
+            .map_err(BuildError::Driver)?;
         (namespace, Some(holder))
     } else {
         let namespace = path(config, id, NAMESPACE);
-        create_namespace(&namespace).map_err(|error| error.to_string())?;
+        create_namespace(&namespace)?;
         (namespace, None)
     };
     let mut sandbox = Sandbox {
@@ -124,13 +169,11 @@ async fn build(node: &Shared, allocation: &Allocation, network: &Network) -> Res
         connected: false,
     };
     let record = path(config, id, RECORD);
-    let save = |sandbox: &Sandbox| {
-        files::save(&record, sandbox, Outlast::PowerLoss).map_err(|it| it.to_string())
-    };
+    let save = |sandbox: &Sandbox| files::save(&record, sandbox, Outlast::PowerLoss);
     save(&sandbox)?;
     sandbox.address = sandbox.attachment.add(config, &sandbox.namespace).await?;
     sandbox.connected = true;
-    save(&sandbox)
+    Ok(save(&sandbox)?)
 }
 
 /// A mount keeps the namespace alive after the thread that made it has ended.
@@ -154,36 +197,34 @@ fn create_namespace(path: &Path) -> Result<(), FileError> {
     created.map_err(failed("create a network namespace at", path))
 }
 
-/// Gives everything back. To be called once no task of the allocation runs.
-pub(crate) async fn release(node: &Arc<Shared>, id: AllocId) {
-    secrets::discard(&AllocDir::new(&node.config.alloc_dir, id));
+/// Removes the network, if there is one. To be called once no task of the allocation runs.
+pub(crate) async fn release(config: &Config, id: AllocId, owners: &[&dyn NamespaceOwner]) {
     if [RECORD, NAMESPACE]
         .iter()
-        .any(|name| path(&node.config, id, name).exists())
+        .any(|name| path(config, id, name).exists())
     {
         let _turn = lock(id).lock().await;
-        dismantle(node, id).await;
+        dismantle(config, id, owners).await;
     }
 }
 
-/// Like [`release`], for an allocation whose record is gone. If it was on the bridge, its forwarded ports
+/// Follows [`release`] for an allocation whose record is gone. If it was on the bridge, its forwarded ports
 /// would otherwise hide those of the next allocation that gets them.
-pub(crate) async fn release_unrecorded(node: &Arc<Shared>, id: AllocId) {
-    release(node, id).await;
-    if modes(&node.config).iter().any(|mode| mode == "bridge") {
-        let attachment = Attachment::presumed_on_bridge(&node.config, id);
-        attachment.delete(&node.config, None).await;
+pub(crate) async fn release_unrecorded(config: &Config, id: AllocId) {
+    if modes(config).iter().any(|mode| mode == "bridge") {
+        let attachment = Attachment::presumed_on_bridge(config, id);
+        attachment.delete(config, None).await;
     }
 }
 
-async fn dismantle(node: &Shared, id: AllocId) {
-    let config = &node.config;
+async fn dismantle(config: &Config, id: AllocId, owners: &[&dyn NamespaceOwner]) {
     if let Some(sandbox) = Sandbox::load(config, id) {
         let namespace = sandbox.exists().then_some(sandbox.namespace.as_path());
         sandbox.attachment.delete(config, namespace).await;
         if let Some(holder) = &sandbox.holder {
-            let node_id = node.fingerprint.borrow().id;
-            Engine::new(config, node_id).remove(holder).await;
+            for owner in owners {
+                owner.remove_namespace(holder).await;
+            }
         }
     }
     // Neither need exist.

@@ -12,9 +12,9 @@ use muster_model::node::Fingerprint;
 
 use super::Sandbox;
 use crate::config::Config;
-use crate::driver::{self, Launch, Mount};
-use crate::files::{self, PRIVATE, failed};
+use crate::files::{self, FileError, PRIVATE, failed};
 use crate::host;
+use crate::process::Mount;
 
 const RESOLVER: &str = "/etc/resolv.conf";
 /// The servers behind systemd's stub on the loopback address.
@@ -35,25 +35,26 @@ pub(super) fn hostname(
     allocation: &Allocation,
 ) -> Option<String> {
     let name = &allocation.group().own_network()?.hostname;
-    (!name.is_empty())
-        .then(|| driver::group_environment(config, node, allocation).interpolate(name))
+    (!name.is_empty()).then(|| super::group_environment(config, node, allocation).interpolate(name))
 }
 
 impl Names {
     /// `environment` is the task's. It fills in `dns`, but not the host name, which the group shares.
     pub(crate) fn of(
-        launch: &Launch<'_>,
+        config: &Config,
+        node: &Fingerprint,
+        allocation: &Allocation,
         sandbox: Option<&Sandbox>,
         environment: &Environment<'_>,
     ) -> Self {
-        let mut networks = launch.allocation.group().networks.iter();
+        let mut networks = allocation.group().networks.iter();
         let dns = networks.find_map(|network| network.dns.as_deref());
         let mut dns = dns.cloned().unwrap_or_default();
         for list in [&mut dns.servers, &mut dns.searches, &mut dns.options] {
             list.iter_mut()
                 .for_each(|it| *it = environment.interpolate(it));
         }
-        let hostname = hostname(launch.config, launch.node, launch.allocation);
+        let hostname = hostname(config, node, allocation);
         // The engine names a container after the start of its id.
         let holder = sandbox.and_then(|it| Some(it.holder.as_ref()?.get(..12)?.to_owned()));
         let address = sandbox.and_then(|it| Some(it.address?.to_string()));
@@ -71,7 +72,7 @@ impl Names {
         config: &Config,
         id: AllocId,
         task: &str,
-    ) -> Result<Vec<Mount>, String> {
+    ) -> Result<Vec<Mount>, FileError> {
         let directory = super::path(config, id, "names").join(task);
         let write = |name: &str, text: String| {
             let path = directory.join(name);
@@ -87,8 +88,7 @@ impl Names {
             let local = "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n";
             write("hosts", local.to_owned() + &lines.collect::<String>())
         });
-        let written: Result<_, files::FileError> = resolver.into_iter().chain(hosts).collect();
-        written.map_err(|error| error.to_string())
+        resolver.into_iter().chain(hosts).collect()
     }
 
     fn resolver(&self) -> Option<String> {

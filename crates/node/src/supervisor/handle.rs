@@ -15,12 +15,11 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
 use super::control::{Control, Tether};
-use super::{CONTROL, HIDDEN_MODE, OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
-use crate::driver::command::{self, Session};
-use crate::driver::{Exit, Failure, Process, Usage};
+use super::{CONTROL, OUTCOME, Order, Outcome, SPEC, STARTED, SUPERVISOR_MODE, Spec, Started};
 use crate::files::{self, FileError, Outlast, PRIVATE};
-use crate::supervisor::reserved;
-use crate::{now, processes};
+use crate::process::command::{self, CommandError, Session};
+use crate::process::{Exit, Failure, Process, Usage};
+use crate::{now, procfs, reserved, tree};
 
 pub(crate) struct Supervised {
     allocation: AllocId,
@@ -37,13 +36,13 @@ impl Supervised {
         tether: Tether,
     ) -> Result<Self, Failure> {
         let laid_out = lay_out(directory, spec, tether);
-        let (control, reader) = laid_out.map_err(|error| Failure::Passing(error.to_string()))?;
-        let mut child = own_program(HIDDEN_MODE, directory)
+        let (control, reader) = laid_out.map_err(Failure::transient)?;
+        let mut child = own_program(SUPERVISOR_MODE, directory)
             .stdin(reader)
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
-            .map_err(|error| Failure::Driver(format!("cannot start a supervisor: {error}")))?;
+            .map_err(|error| Failure::driver(format!("cannot start a supervisor: {error}")))?;
         let has_started = match child.stdout.take() {
             Some(mut ready) => ready.read_u8().await.is_ok(),
             None => false,
@@ -57,7 +56,7 @@ impl Supervised {
         if has_started {
             return Ok(supervised);
         }
-        Err(Failure::Driver(match supervised.outcome() {
+        Err(Failure::driver(match supervised.outcome() {
             Some(Outcome::NotStarted(reason)) => reason,
             _ => "the supervisor ended before it started the task".into(),
         }))
@@ -94,8 +93,8 @@ impl Supervised {
         }
         let session = Pid::from_raw(started.task);
         let mark = format!("NOMAD_ALLOC_ID={}", self.allocation);
-        for stray in processes::all().filter(|each| each.session == session) {
-            if processes::has_variable(stray.pid, &mark) {
+        for stray in procfs::all().filter(|each| each.session == session) {
+            if procfs::has_variable(stray.pid, &mark) {
                 let _ = kill(stray.pid, Signal::SIGKILL);
             }
         }
@@ -138,16 +137,16 @@ impl Process for Supervised {
             let started = started?;
             Some(match started.cgroup {
                 Some(cgroup) => cgroup.usage(),
-                None => processes::usage_below(Pid::from_raw(started.supervisor)),
+                None => procfs::usage_below(Pid::from_raw(started.supervisor)),
             })
         };
         let measured = tokio::task::spawn_blocking(measure);
         async { measured.await.ok().flatten().unwrap_or_default() }.boxed()
     }
 
-    fn enter(&self, command: command::Command) -> BoxFuture<'_, Result<Session, String>> {
+    fn enter(&self, command: command::Command) -> BoxFuture<'_, Result<Session, CommandError>> {
         let begun = super::visit::begin(&self.directory, command);
-        let begun = begun.map_err(|error| format!("cannot start the command: {error}"));
+        let begun = begun.map_err(CommandError::Spawn);
         async { begun }.boxed()
     }
 }
@@ -163,7 +162,7 @@ pub(crate) fn own_program(mode: &str, directory: &Path) -> Command {
 
 /// Makes the directory afresh, with room for all that the supervisor will write, and returns both ends of its pipe.
 fn lay_out(directory: &Path, spec: &Spec, tether: Tether) -> Result<(Control, File), FileError> {
-    files::remove_tree(directory)?;
+    tree::remove_tree(directory)?;
     files::create_dir(directory, PRIVATE)?;
     files::save(&directory.join(SPEC), spec, Outlast::Process)?;
     reserved::reserve(&directory.join(STARTED))?;

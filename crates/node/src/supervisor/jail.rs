@@ -19,10 +19,10 @@ use nix::sys::stat::{Mode, SFlag, mkdirat, mknodat};
 use nix::unistd::{chdir, fchdir, pivot_root, sethostname, symlinkat};
 use serde::{Deserialize, Serialize};
 
+use crate::capabilities::Capabilities;
 use crate::cgroup::{Allotment, Cgroup};
-use crate::driver::capabilities::Capabilities;
-use crate::driver::{Mount, Propagation};
 use crate::files::{self, FileError, failed, pinned};
+use crate::process::{Mount, Propagation};
 
 const HARMLESS_DEVICES: [&str; 6] = [
     "/dev/full",

@@ -9,7 +9,7 @@ mod control;
 mod handle;
 mod jail;
 mod launch;
-pub(crate) mod reserved;
+
 mod seccomp;
 mod settle;
 mod strays;
@@ -17,7 +17,7 @@ mod visit;
 mod watch;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use muster_model::time::Timestamp;
@@ -27,14 +27,15 @@ pub(crate) use control::{Control, Tether, is_agent_present};
 pub(crate) use handle::{Supervised, own_program};
 pub(crate) use jail::Jail;
 pub(crate) use strays::strays;
+pub(crate) use visit::guide;
+pub(crate) use watch::supervise;
 
 use crate::cgroup::Cgroup;
-use crate::driver::Exit;
 use crate::log_files::Limits;
+use crate::process::{Account, Exit};
 
-const HIDDEN_MODE: &str = "--supervise-task";
-const GUIDE_MODE: &str = "--enter-task";
-pub(crate) const WITNESS_MODE: &str = "--watch-container";
+pub(crate) const SUPERVISOR_MODE: &str = "--supervise-task";
+pub(crate) const ENTER_MODE: &str = "--enter-task";
 
 /// A shutdown signals processes one by one, so a task may exit before its supervisor hears of it. With
 /// no agent about, the supervisor waits this long for that signal before it calls the exit the task's own.
@@ -48,27 +49,8 @@ const SPEC: &str = "spec";
 const STARTED: &str = "started";
 const OUTCOME: &str = "outcome";
 
-/// Becomes a supervisor, and never returns, if this process was started as one.
-/// Call it first in `main`: every thread and allocation before it is paid for by each task.
-pub fn run_if_requested() {
-    let mut arguments = std::env::args_os().skip(1);
-    let (Some(mode), Some(directory)) = (arguments.next(), arguments.next()) else {
-        return;
-    };
-    if mode == HIDDEN_MODE {
-        watch::supervise(Path::new(&directory));
-        std::process::exit(0);
-    } else if mode == WITNESS_MODE {
-        close_inherited_files();
-        let recorded = crate::driver::docker::witness::run(Path::new(&directory));
-        std::process::exit(i32::from(recorded.is_err()));
-    } else if mode == GUIDE_MODE {
-        std::process::exit(visit::guide(Path::new(&directory), arguments));
-    }
-}
-
 /// Those that the agent's own parent leaked must not reach a task. Before Linux 5.9 they do.
-fn close_inherited_files() {
+pub(crate) fn close_inherited_files() {
     // SAFETY: every mode calls this before anything in the process owns a descriptor.
     unsafe { nix::libc::syscall(nix::libc::SYS_close_range, 3, u32::MAX, 0) };
 }
@@ -93,13 +75,6 @@ pub(crate) struct Spec {
     pub(crate) network: Option<PathBuf>,
     #[serde(default)]
     pub(crate) jail: Option<Jail>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Account {
-    pub(crate) user: u32,
-    pub(crate) group: u32,
-    pub(crate) groups: Vec<u32>,
 }
 
 /// Ids are the host's.

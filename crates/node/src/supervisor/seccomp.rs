@@ -6,7 +6,7 @@
 use nix::errno::Errno;
 use nix::libc::{self, sock_filter};
 
-use crate::driver::capabilities::Capabilities;
+use crate::capabilities::Capabilities;
 
 /// Calls that fail with `EPERM`, unless the task has one of the capabilities on the left.
 const RESTRICTED: [(&str, &str); 12] = [

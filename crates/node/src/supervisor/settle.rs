@@ -15,9 +15,9 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, chdir, setgid, setgroups, setsid, setuid};
 
 use super::{Spec, seccomp};
-use crate::driver::capabilities::Capabilities;
+use crate::capabilities::Capabilities;
 use crate::files::failed;
-use crate::processes;
+use crate::procfs;
 
 const CAPABILITY_VERSION: u32 = 0x2008_0522;
 
@@ -36,7 +36,7 @@ pub(super) fn spawn(mut command: Command, spec: Spec, way: Way) -> Result<(Child
     // The standard library passes back an error's number, but not what was being done.
     let (mut report, mut reporter) = io::pipe().map_err(failure)?;
     let prepare = move || {
-        reporter.write_all(&processes::own_id().as_raw().to_ne_bytes())?;
+        reporter.write_all(&procfs::own_id().as_raw().to_ne_bytes())?;
         settle(&spec, &way).or_else(|problem| {
             reporter.write_all(problem.as_bytes())?;
             Err(Errno::ECANCELED.into())

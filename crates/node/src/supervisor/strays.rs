@@ -11,9 +11,9 @@ use nix::libc;
 use nix::unistd::Uid;
 
 use super::control::Control;
-use super::{CONTROL, HIDDEN_MODE, Order};
-use crate::driver::strays::Stray;
-use crate::runner::Store;
+use super::{CONTROL, Order, SUPERVISOR_MODE};
+use crate::process::Stray;
+use crate::record_dir::RecordDir;
 
 /// The supervisors that were started from `state_dir`, and that cannot be reached through it.
 pub(crate) fn strays(state_dir: &Path) -> Vec<Stray> {
@@ -24,7 +24,7 @@ pub(crate) fn strays(state_dir: &Path) -> Vec<Stray> {
 
 fn examine(process: &Path, state_dir: &Path) -> Option<Stray> {
     let directory = supervised_directory(process)?;
-    let (allocation, task) = Store::run_at(state_dir, &directory)?;
+    let (allocation, task) = RecordDir::run_at(state_dir, &directory)?;
     // An agent in a container may use the same path for another directory.
     let is_ours = is_same_file(&process.join("root"), "/".as_ref())
         && process.metadata().ok()?.uid() == Uid::effective().as_raw();
@@ -57,7 +57,7 @@ fn supervised_directory(process: &Path) -> Option<PathBuf> {
     let line = fs::read(process.join("cmdline")).ok()?;
     let mut arguments = line.split(|byte| *byte == 0).skip(1);
     let (mode, directory) = (arguments.next()?, arguments.next()?);
-    (mode == HIDDEN_MODE.as_bytes()).then(|| OsStr::from_bytes(directory).into())
+    (mode == SUPERVISOR_MODE.as_bytes()).then(|| OsStr::from_bytes(directory).into())
 }
 
 fn is_same_file(first: &Path, second: &Path) -> bool {

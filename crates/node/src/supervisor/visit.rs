@@ -26,10 +26,9 @@ use tokio::process::Child;
 use tokio_util::io::ReaderStream;
 
 use super::settle::{Way, spawn};
-use super::{GUIDE_MODE, SPEC, STARTED, Spec, Started};
-use crate::driver::command::{Command, Piece, Session};
-use crate::supervisor::reserved;
-use crate::{files, processes};
+use super::{ENTER_MODE, SPEC, STARTED, Spec, Started};
+use crate::process::command::{Command, Piece, Session};
+use crate::{files, procfs, reserved};
 
 /// As a shell reports a command that it could not start.
 const NOT_STARTED: i32 = 127;
@@ -40,7 +39,7 @@ const MAX_LAST_PIECES: usize = 1024;
 const TERMINAL: &str = "terminal";
 
 /// Inside the guide. `arguments` are the kind of its streams, then the command.
-pub(super) fn guide(directory: &Path, mut arguments: impl Iterator<Item = OsString>) -> i32 {
+pub(crate) fn guide(directory: &Path, mut arguments: impl Iterator<Item = OsString>) -> i32 {
     let terminal = arguments.next().is_some_and(|kind| kind == TERMINAL);
     let mut command = std::process::Command::new(arguments.next().unwrap_or_default());
     command.args(arguments);
@@ -98,7 +97,7 @@ fn namespaces(spec: &Spec, started: &Started) -> io::Result<Vec<File>> {
     };
     let mut namespaces = kinds.iter().map(open).collect::<io::Result<Vec<_>>>()?;
     // The id may have gone to another process since.
-    let task = processes::find(Pid::from_raw(started.task));
+    let task = procfs::find(Pid::from_raw(started.task));
     if task.is_none_or(|task| task.parent.as_raw() != started.supervisor) {
         return Err(io::Error::other("it has ended"));
     }
@@ -114,7 +113,7 @@ fn code(status: ExitStatus) -> i32 {
 
 /// Inside the agent.
 pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
-    let mut guide = super::handle::own_program(GUIDE_MODE, directory);
+    let mut guide = super::handle::own_program(ENTER_MODE, directory);
     guide.arg(if command.terminal { TERMINAL } else { "pipes" });
     guide.args(command.words).process_group(0);
     let (input, output, control);

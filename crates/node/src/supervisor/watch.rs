@@ -15,13 +15,13 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
 use super::launch::{Flow, Output, launch};
-use super::{LAST_CALL, LONGEST_SHUTDOWN, control};
-use super::{OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
+use super::{
+    LAST_CALL, LONGEST_SHUTDOWN, OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started, control,
+};
 use crate::cgroup::Cgroup;
-use crate::driver::Exit;
 use crate::files::{self, Outlast};
-use crate::supervisor::reserved;
-use crate::{now, processes};
+use crate::process::Exit;
+use crate::{now, procfs, reserved};
 
 /// How long to go on killing leftovers. Only one that is stuck in the kernel, or has become
 /// another user, lasts that long.
@@ -43,7 +43,7 @@ const RELAYED: [Signal; 6] = [
     Signal::SIGUSR2,
 ];
 
-pub(super) fn supervise(directory: &Path) {
+pub(crate) fn supervise(directory: &Path) {
     match Watch::begin(directory) {
         Ok(mut watch) => {
             let exit = watch.run();
@@ -89,7 +89,7 @@ impl Watch {
         let launched = launch(spec).inspect_err(|_| cgroup.iter().for_each(Cgroup::remove));
         let (task, on_host, outputs) = launched?;
         let started = Started {
-            supervisor: processes::own_id().as_raw(),
+            supervisor: procfs::own_id().as_raw(),
             task: on_host,
             time: now(),
             cgroup: cgroup.clone(),
@@ -256,7 +256,7 @@ impl Watch {
                 // `/proc` has the host's ids, which mean nothing here. This names the namespace.
                 let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
             } else {
-                for child in processes::all().filter(|each| each.parent == Pid::this()) {
+                for child in procfs::all().filter(|each| each.parent == Pid::this()) {
                     let _ = kill(child.pid, Signal::SIGKILL);
                 }
             }

@@ -15,4 +15,4 @@ mod value;
 mod watcher;
 
 pub(crate) use render::{Setting, render};
-pub(crate) use watcher::{Templates, Update};
+pub(crate) use watcher::{Update, Watcher};

@@ -37,7 +37,7 @@ pub(crate) enum Update {
     Failed(String),
 }
 
-pub(crate) struct Templates {
+pub(crate) struct Watcher {
     setting: Arc<Setting>,
     files: TaskFiles,
     all: Vec<Watched>,
@@ -62,7 +62,7 @@ struct Watched {
     is_stale: bool,
 }
 
-impl Templates {
+impl Watcher {
     pub(crate) fn new(
         blocks: Vec<Template>,
         mut setting: Setting,
@@ -390,7 +390,7 @@ mod tests {
     const TEXT: &str = r#"{{ (nomadVar "shop").v }}"#;
 
     /// What a new agent makes of `local/out` when the variable has this value.
-    fn take_up(files: &TaskFiles, source: &str, resuming: bool, value: &str) -> Templates {
+    fn take_up(files: &TaskFiles, source: &str, resuming: bool, value: &str) -> Watcher {
         let block = Template {
             source: Some(source.into()),
             destination: Some("local/out".into()),
@@ -412,8 +412,7 @@ mod tests {
         };
         let answers = BTreeMap::from([(query, Arc::new(Answer::Variables(vec![shop])))]);
         let notes_dir = files.dir.root().join("notes");
-        let mut templates =
-            Templates::new(vec![block], setting, files.clone(), &notes_dir, resuming);
+        let mut templates = Watcher::new(vec![block], setting, files.clone(), &notes_dir, resuming);
         templates.refresh(&Arc::new(answers)).unwrap();
         templates
     }

@@ -21,13 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::logs::{Copier, Destination, nanoseconds};
 use super::pins::Pins;
 use super::witness::{self, Verdict};
-use super::{Engine, explain, is_not_found, status};
-use crate::driver::command::{Command, Session};
-use crate::driver::{Exit, Failure, Launch, Process, Usage, is_meant_to_end, signal_number};
+use super::{Engine, EngineError, is_not_found, status};
+use crate::driver::{Launch, is_meant_to_end};
 use crate::files::{self, Outlast, PRIVATE};
+use crate::process::command::{Command, CommandError, Session};
+use crate::process::{Exit, Failure, Process, Usage, signal_number};
 use crate::supervisor::Control;
-use crate::supervisor::reserved;
-use crate::{host, now};
+use crate::{host, now, reserved, tree};
 
 // The files in the run's directory.
 const RECORD: &str = "container";
@@ -70,9 +70,8 @@ impl Container {
         launch: &Launch<'_>,
         definition: ContainerCreateBody,
     ) -> Result<Arc<Self>, Failure> {
-        let unsaved = |error: files::FileError| Failure::Passing(error.to_string());
-        files::remove_tree(launch.run_dir).map_err(unsaved)?;
-        files::create_dir(launch.run_dir, PRIVATE).map_err(unsaved)?;
+        tree::remove_tree(launch.run_dir).map_err(Failure::transient)?;
+        files::create_dir(launch.run_dir, PRIVATE).map_err(Failure::transient)?;
         let id = engine.create(name(launch), definition).await;
         let mut record = Record {
             id: id.map_err(|error| failure("create", error))?,
@@ -94,11 +93,11 @@ impl Container {
             || is_meant_to_end(launch.task, launch.allocation.job().job_type());
         let started = async {
             // A container that the next agent could not find must not start.
-            reserved::reserve(&launch.run_dir.join(OUTCOME)).map_err(unsaved)?;
+            reserved::reserve(&launch.run_dir.join(OUTCOME)).map_err(Failure::transient)?;
             let witness = needs_witness
                 .then(|| witness::start(engine, &record.id, launch.run_dir, launch.tether()));
-            let witness = witness.transpose().map_err(unsaved)?;
-            save(&record).map_err(unsaved)?;
+            let witness = witness.transpose().map_err(Failure::transient)?;
+            save(&record).map_err(Failure::transient)?;
             let start = async { engine.client()?.start_container(&record.id, None).await };
             start.await.map_err(|error| failure("start", error))?;
             Ok(witness)
@@ -106,7 +105,7 @@ impl Container {
         let witness = match started.await {
             Ok(witness) => witness,
             Err(failure) => {
-                let _ = files::remove_tree(launch.run_dir);
+                let _ = tree::remove_tree(launch.run_dir);
                 engine.remove(&record.id).await;
                 return Err(failure);
             }
@@ -206,11 +205,11 @@ fn name(launch: &Launch<'_>) -> String {
 /// The engine answers 400 to a definition that it will never take.
 fn failure(action: &str, error: Error) -> Failure {
     let lasting = status(&error) == Some(400);
-    let why = format!("cannot {action} the container: {}", explain(error));
+    let why = format!("cannot {action} the container: {}", EngineError(error));
     if lasting {
-        Failure::Driver(why)
+        Failure::driver(why)
     } else {
-        Failure::Passing(why)
+        Failure::transient(why)
     }
 }
 
@@ -414,8 +413,9 @@ impl Process for Container {
         (timeout(STATS_TIMEOUT, measure).map(|it| it.ok().flatten().unwrap_or_default())).boxed()
     }
 
-    fn enter(&self, command: Command) -> BoxFuture<'_, Result<Session, String>> {
+    fn enter(&self, command: Command) -> BoxFuture<'_, Result<Session, CommandError>> {
         let begun = super::session::begin(&self.engine, &self.record.id, command);
-        begun.map(|it| it.map_err(explain)).boxed()
+        let failed = |error| CommandError::Driver(Box::new(EngineError(error)));
+        begun.map(move |begun| begun.map_err(failed)).boxed()
     }
 }

@@ -10,9 +10,9 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use super::image::DOCKER_HUB;
-use crate::driver::Failure;
 use crate::driver::settings::Block;
 use crate::plugins;
+use crate::process::Failure;
 
 /// What `docker login` files Docker Hub under.
 const HUB_ADDRESS: &str = "https://index.docker.io/v1/";
@@ -25,13 +25,13 @@ pub(super) async fn find(
     config: &Block,
     registry: &str,
 ) -> Result<Option<DockerCredentials>, Failure> {
-    if let Some(own) = of_task(config).map_err(Failure::Config)? {
+    if let Some(own) = of_task(config).map_err(Failure::config)? {
         return Ok(Some(own));
     }
     match of_node(node, registry).await {
-        Err(_) if config.flag("auth_soft_fail").map_err(Failure::Config)? => Ok(None),
+        Err(_) if config.flag("auth_soft_fail").map_err(Failure::config)? => Ok(None),
         found => found.map_err(|why| {
-            Failure::Passing(format!("cannot find credentials for {registry}: {why}"))
+            Failure::transient(format!("cannot find credentials for {registry}: {why}"))
         }),
     }
 }

@@ -11,13 +11,14 @@ use muster_model::job::{TextMap, matches_glob};
 use super::Engine;
 use super::image::Reference;
 use super::mounts::{self, needs_consent};
+use crate::capabilities::Capabilities;
 use crate::cgroup::CPU_PERIOD_MICROS;
 use crate::devices::Access;
-use crate::driver::capabilities::Capabilities;
+use crate::driver::Launch;
 use crate::driver::settings::Block;
-use crate::driver::{Failure, Launch, Mount};
 use crate::files::PRIVATE;
 use crate::host::MIB;
+use crate::process::{Failure, Mount};
 use crate::sandbox::Sandbox;
 use crate::sandbox::names::Names;
 
@@ -26,17 +27,23 @@ const PRIVILEGE: &str = "allow_privileged = true";
 /// Reads the task's `config`, and sees that the node consents to it. Nothing is changed.
 pub(super) fn check(launch: &Launch<'_>) -> Result<Block, Failure> {
     let (config, mut host) = (launch.plan()?.config, HostConfig::default());
-    privileges(launch, &config, &mut host).map_err(Failure::Config)?;
-    mounts::add_configured(launch, &config, &mut host).map_err(Failure::Config)?;
+    privileges(launch, &config, &mut host).map_err(Failure::config)?;
+    mounts::add_configured(launch, &config, &mut host).map_err(Failure::config)?;
     Ok(config)
 }
 
 pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCreateBody, Failure> {
     let plan = launch.plan()?;
     let (config, sandbox) = (&plan.config, plan.sandbox.as_ref());
-    let mut own_mounts = directories(launch).map_err(Failure::Setup)?;
-    own_mounts.extend(launch.volumes(&plan.environment).map_err(Failure::Setup)?);
-    let names = Names::of(launch, sandbox, &plan.environment);
+    let mut own_mounts = directories(launch).map_err(Failure::setup)?;
+    own_mounts.extend(launch.volumes.iter().cloned());
+    let names = Names::of(
+        launch.config,
+        launch.node,
+        launch.allocation,
+        sandbox,
+        &plan.environment,
+    );
     let mut variables = plan.environment.into_variables();
     let assemble = || -> Result<_, String> {
         let (mut body, mut host) = (process(launch, config)?, HostConfig::default());
@@ -70,7 +77,7 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         body.host_config = Some(host);
         Ok(body)
     };
-    assemble().map_err(Failure::Config)
+    assemble().map_err(Failure::config)
 }
 
 /// An image may run as any user. The directory above keeps the host's users out.
@@ -164,7 +171,7 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
         consent("privileged", "a privileged container")?;
         host.privileged = Some(true);
     } else {
-        let kept = Capabilities::usual().adjusted(config, settings.allowed_capabilities)?;
+        let kept = config.capabilities(Capabilities::usual(), settings.allowed_capabilities)?;
         (host.cap_drop, host.cap_add) = (Some(vec!["ALL".into()]), given(kept.names()));
     }
     for (key, mode) in [
@@ -334,7 +341,9 @@ fn network(
             names.hosts.push((address.into(), name.into()));
         }
         host.network_mode = Some(format!("container:{holder}"));
-        return names.mounts(launch.config, launch.allocation.id(), &launch.task.name);
+        return names
+            .mounts(launch.config, launch.allocation.id(), &launch.task.name)
+            .map_err(|error| error.to_string());
     }
     body.hostname = config.text("hostname")?;
     host.extra_hosts = given(extra_hosts);

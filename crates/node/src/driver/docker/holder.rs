@@ -8,11 +8,14 @@ use std::path::PathBuf;
 use bollard::errors::Error;
 use bollard::models::{ContainerCreateBody, HostConfig};
 use bollard::query_parameters::CreateImageOptions;
-use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryStreamExt};
 use muster_model::id::AllocId;
 use tokio::sync::Mutex;
 
-use super::{Engine, explain};
+use super::{Engine, EngineError};
+use crate::process::Cause;
+use crate::sandbox::NamespaceOwner;
 
 const IMAGE: &str = "muster-network-holder:1";
 const PROGRAM: &str = "pause";
@@ -83,13 +86,27 @@ fn archive() -> io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-impl Engine {
-    /// Returns the container's id, and the path of its namespace, which is not connected to anything.
-    pub(crate) async fn hold_network(
+impl NamespaceOwner for Engine {
+    fn create_namespace(
         &self,
         allocation: AllocId,
         hostname: Option<String>,
-    ) -> Result<(String, PathBuf), String> {
+    ) -> BoxFuture<'_, Result<(String, PathBuf), Cause>> {
+        async move { Ok(self.hold_network(allocation, hostname).await?) }.boxed()
+    }
+
+    fn remove_namespace<'a>(&'a self, holder: &'a str) -> BoxFuture<'a, ()> {
+        self.remove(holder).boxed()
+    }
+}
+
+impl Engine {
+    /// Returns the container's id, and the path of its namespace, which is not connected to anything.
+    async fn hold_network(
+        &self,
+        allocation: AllocId,
+        hostname: Option<String>,
+    ) -> Result<(String, PathBuf), EngineError> {
         let definition = ContainerCreateBody {
             image: Some(IMAGE.into()),
             cmd: Some(vec![format!("/{PROGRAM}")]),
@@ -120,7 +137,7 @@ impl Engine {
                     .into(),
             ))
         };
-        start.await.map_err(explain)
+        start.await.map_err(EngineError)
     }
 
     async fn import_image(&self) -> Result<(), Error> {

@@ -10,15 +10,30 @@ use futures::StreamExt;
 use muster_model::time::Span;
 use tokio::time::{Instant, timeout};
 
-use super::{Engine, credentials, explain};
+use super::{Engine, EngineError, credentials};
 use crate::driver::settings::Block;
-use crate::driver::{Failure, Launch, Notice};
+use crate::driver::{Launch, Notice};
 use crate::host::MIB;
+use crate::process::Failure;
 
 pub(super) const DOCKER_HUB: &str = "docker.io";
 /// A task keeps only its newest few events, so a long pull reports ever less often.
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const LONGEST_BETWEEN_REPORTS: Duration = Duration::from_mins(1);
+
+#[derive(Debug, thiserror::Error)]
+#[error("Failed to pull `{0}`: {1}")]
+struct PullFailed(String, PullError);
+
+#[derive(Debug, thiserror::Error)]
+enum PullError {
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    #[error("nothing happened for {0}")]
+    Stalled(Span),
+    #[error("it took longer than image_pull_timeout, {0}")]
+    TimedOut(Span),
+}
 
 /// An image's name.
 #[derive(Debug)]
@@ -62,16 +77,18 @@ pub(super) async fn fetch(
     let settings = &launch.config.plugins.docker;
     // Nothing is downloaded for a task that this node would then refuse.
     let config = super::definition::check(launch)?;
-    let image = Reference::of(&config).map_err(Failure::Config)?;
-    let limit = match config.text("image_pull_timeout").map_err(Failure::Config)? {
+    let image = Reference::of(&config).map_err(Failure::config)?;
+    let limit = match config.text("image_pull_timeout").map_err(Failure::config)? {
         None => settings.pull_timeout,
         Some(text) => (text.parse().map(Span::to_duration))
-            .map_err(|error| Failure::Config(config.fault("image_pull_timeout", error)))?,
+            .map_err(|error| Failure::config(config.fault("image_pull_timeout", error)))?,
     };
     let always =
-        config.flag("force_pull").map_err(Failure::Config)? || image.name.ends_with(":latest");
-    let failure = |why| Failure::Passing(format!("Failed to pull `{}`: {why}", image.name));
-    let client = engine.client().map_err(|error| failure(explain(error)))?;
+        config.flag("force_pull").map_err(Failure::config)? || image.name.ends_with(":latest");
+    let failure = |cause| Failure::transient(PullFailed(image.name.clone(), cause));
+    let client = engine
+        .client()
+        .map_err(|error| failure(EngineError(error).into()))?;
     if !always && client.inspect_image(&image.name).await.is_ok() {
         return Ok(());
     }
@@ -84,15 +101,10 @@ pub(super) async fn fetch(
         settings.pull_activity_timeout,
         notice,
     );
-    let late = || {
-        Err(format!(
-            "it took longer than image_pull_timeout, {}",
-            Span::from(limit)
-        ))
-    };
+
     timeout(limit, pulled)
         .await
-        .unwrap_or_else(|_| late())
+        .unwrap_or_else(|_| Err(PullError::TimedOut(limit.into())))
         .map_err(failure)
 }
 
@@ -102,16 +114,16 @@ async fn pull(
     credentials: Option<DockerCredentials>,
     patience: Duration,
     notice: Notice<'_>,
-) -> Result<(), String> {
+) -> Result<(), PullError> {
     let options = CreateImageOptions {
         from_image: Some(image.name.clone()),
         ..Default::default()
     };
     let mut messages = client.create_image(Some(options), None, credentials);
     let (mut layers, mut pause, mut reported) = (Layers::default(), FIRST_REPORT, Instant::now());
-    let stalled = |_| format!("nothing happened for {}", Span::from(patience));
+    let stalled = |_| PullError::Stalled(patience.into());
     while let Some(message) = timeout(patience, messages.next()).await.map_err(stalled)? {
-        layers.update(message.map_err(explain)?);
+        layers.update(message.map_err(EngineError)?);
         if reported.elapsed() >= pause {
             notice(layers.describe());
             (pause, reported) = ((pause * 2).min(LONGEST_BETWEEN_REPORTS), Instant::now());

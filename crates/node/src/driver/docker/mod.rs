@@ -13,6 +13,7 @@ mod strays;
 pub(crate) mod witness;
 
 use std::collections::HashMap;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,9 +31,10 @@ use serde::{Deserialize, Serialize};
 
 use self::container::Container;
 use self::pins::Pins;
-use super::health::Health;
-use super::{Driver, Failure, Launch, Notice, Process};
+use super::{Driver, DriverCapabilities, FileSystem, Health, Launch, Notice};
 use crate::config::Config;
+use crate::process::{Failure, Process, Stray};
+use crate::sandbox::NamespaceOwner;
 
 const DEFAULT_ENDPOINT: &str = "unix:///var/run/docker.sock";
 /// Several agents may share an engine. Each touches only the containers that carry its node's id.
@@ -118,7 +120,10 @@ impl Engine {
         };
         match removed.await {
             Err(error) if !is_not_found(&error) => {
-                tracing::warn!("cannot remove container {container}: {}", explain(error));
+                tracing::warn!(
+                    "cannot remove container {container}: {}",
+                    EngineError(error)
+                );
             }
             _ => {}
         }
@@ -137,6 +142,22 @@ impl Engine {
 }
 
 impl Driver for Engine {
+    fn capabilities(&self) -> DriverCapabilities {
+        DriverCapabilities {
+            file_system: FileSystem::Image,
+            mounts_volumes: true,
+            default_user: None,
+        }
+    }
+
+    fn namespace_owner(&self) -> Option<&dyn NamespaceOwner> {
+        Some(self)
+    }
+
+    fn find_strays<'a>(&'a self, alloc_dir: &'a Path) -> BoxFuture<'a, Option<Vec<Stray>>> {
+        self.strays(alloc_dir).boxed()
+    }
+
     fn examine<'a>(&'a self, config: &'a Config) -> BoxFuture<'a, Health> {
         async {
             let (settings, endpoint) = (&config.plugins.docker, &self.endpoint);
@@ -153,7 +174,7 @@ impl Driver for Engine {
                 Ok(Err(Error::SocketNotFoundError(_))) => {
                     Health::Absent(format!("no Docker engine has a socket at {endpoint}"))
                 }
-                Ok(Err(error)) => Health::Unhealthy(format!("{endpoint}: {}", explain(error))),
+                Ok(Err(error)) => Health::Unhealthy(format!("{endpoint}: {}", EngineError(error))),
                 Err(_) => {
                     Health::Unhealthy(format!("{endpoint}: no answer within {HEALTH_TIMEOUT:?}"))
                 }
@@ -221,15 +242,16 @@ fn is_not_found(error: &Error) -> bool {
     status(error) == Some(404)
 }
 
-/// The engine's own words, or else the innermost cause.
-fn explain(error: Error) -> String {
-    match error {
-        Error::DockerResponseServerError { message, .. } => message,
-        Error::DockerStreamError { error } => error,
-        other => {
-            let first: &dyn std::error::Error = &other;
-            let causes = std::iter::successors(Some(first), |error| error.source());
-            causes.last().unwrap_or(first).to_string()
+/// Shows the engine's own words, or else the innermost cause.
+#[derive(Debug, thiserror::Error)]
+struct EngineError(#[from] Error);
+
+impl fmt::Display for EngineError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Error::DockerResponseServerError { message, .. } => out.write_str(message),
+            Error::DockerStreamError { error } => out.write_str(error),
+            other => write!(out, "{}", crate::root_cause(other)),
         }
     }
 }

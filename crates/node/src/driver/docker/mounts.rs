@@ -11,8 +11,9 @@ use bollard::models::{
 use super::Engine;
 use super::pins::{Namespace, Pins};
 use crate::alloc_dir::{SHARED, normalize};
+use crate::driver::Launch;
 use crate::driver::settings::Block;
-use crate::driver::{Launch, Mount, Propagation};
+use crate::process::{Mount, Propagation};
 
 const MOUNT_KEYS: &str = "bind_options readonly source target tmpfs_options type volume_options";
 const HOST_PATHS: &str = "volumes { enabled = true }";

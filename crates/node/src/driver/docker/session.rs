@@ -13,8 +13,8 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 
 use super::Engine;
-use crate::driver::command::{Command, Piece, Session};
 use crate::host;
+use crate::process::command::{Command, Piece, Session};
 
 /// The engine ends the output a moment before it knows the exit status.
 const STATUS_PAUSE: Duration = Duration::from_millis(20);

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use super::container::{inspect, stop_signal};
 use super::{ALLOCATION_LABEL, Engine, HEALTH_TIMEOUT, NODE_LABEL};
 use crate::alloc_dir::AllocDir;
-use crate::driver::strays::Stray;
+use crate::process::Stray;
 
 const TASK_LABEL: &str = "muster.task_name";
 

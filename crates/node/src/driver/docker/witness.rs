@@ -20,8 +20,10 @@ use tokio::time::{Instant, sleep};
 use super::container::{RETRY, inspect, stop_signal};
 use super::{Engine, is_not_found};
 use crate::files::{self, FileError, Outlast, failed};
-use crate::supervisor::reserved;
-use crate::supervisor::{self, Control, LAST_CALL, LONGEST_SHUTDOWN, Tether, WITNESS_MODE};
+use crate::reserved;
+use crate::supervisor::{self, Control, LAST_CALL, LONGEST_SHUTDOWN, Tether};
+
+pub(crate) const WITNESS_MODE: &str = "--watch-container";
 
 // The files in the run's directory.
 const CONTROL: &str = "witness-control";

@@ -9,9 +9,21 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::Process;
+use super::{Cause, Process};
 
 const MAX_OUTPUT_BYTES: usize = 4096;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CommandError {
+    #[error("cannot start the command: {0}")]
+    Spawn(std::io::Error),
+    #[error(transparent)]
+    Driver(Cause),
+    #[error("the command's exit status was lost")]
+    StatusLost,
+    #[error("the command did not end within {0:?}")]
+    TimedOut(Duration),
+}
 
 pub(crate) struct Command {
     /// The program, and its arguments.
@@ -47,7 +59,7 @@ impl dyn Process {
         &self,
         words: Vec<String>,
         timeout: Duration,
-    ) -> Result<Output, String> {
+    ) -> Result<Output, CommandError> {
         let finish = async {
             let terminal = false;
             let mut session = self.enter(Command { words, terminal }).await?;
@@ -65,9 +77,9 @@ impl dyn Process {
                     }
                 }
             }
-            Err("the command's exit status was lost".to_owned())
+            Err(CommandError::StatusLost)
         };
         let outcome = tokio::time::timeout(timeout, finish).await;
-        outcome.map_err(|_| format!("the command did not end within {timeout:?}"))?
+        outcome.map_err(|_| CommandError::TimedOut(timeout))?
     }
 }

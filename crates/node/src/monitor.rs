@@ -6,39 +6,36 @@ use std::time::Duration;
 
 use muster_model::node::{self, NETWORK_ATTRIBUTE};
 
-use super::strays;
-use crate::node::Shared;
-use crate::runner::Store;
+use crate::allocations::{Allocations, strays};
+use crate::context::NodeContext;
+use crate::driver::Health;
+use crate::record_dir::RecordDir;
 use crate::sandbox;
 
 const PERIOD: Duration = Duration::from_secs(15);
 /// Leftovers are looked for once in this many periods.
 const SWEEP_EVERY: usize = 20;
 
-pub(crate) enum Health {
-    /// With the attributes that go under `driver.<name>.`.
-    Healthy(Vec<(&'static str, String)>),
-    Unhealthy(String),
-    /// What it depends on is not installed.
-    Absent(String),
-}
-
 /// Runs beside `connection`, which starts once the node knows what it has to offer.
-pub(crate) async fn monitor(node: Arc<Shared>, connection: impl Future<Output = ()>) {
+pub(crate) async fn run(
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
+    connection: impl Future<Output = ()>,
+) {
     refresh(&node).await;
-    strays::search_engine(&node).await;
+    strays::search_drivers(&allocations).await;
     tokio::join!(
         connection,
-        strays::keep_reviewing(node.clone()),
+        strays::keep_reviewing(&allocations),
         keep_up(node)
     );
 }
 
-async fn keep_up(node: Arc<Shared>) {
+async fn keep_up(node: Arc<NodeContext>) {
     for round in (0..SWEEP_EVERY).cycle() {
         if round == 0 {
-            let live = |id| Store::new(&node.config.state_dir, id).path().exists();
-            for driver in node.drivers.by_name.values() {
+            let live = |id| RecordDir::new(&node.config.state_dir, id).path().exists();
+            for (_, driver) in node.drivers.enabled() {
                 driver.sweep(&live).await;
             }
         }
@@ -48,9 +45,9 @@ async fn keep_up(node: Arc<Shared>) {
 }
 
 /// The node registers again only if something has changed.
-async fn refresh(node: &Arc<Shared>) {
+async fn refresh(node: &Arc<NodeContext>) {
     let (mut drivers, mut attributes) = (BTreeMap::new(), BTreeMap::new());
-    for (name, driver) in &node.drivers.by_name {
+    for (name, driver) in node.drivers.enabled() {
         let (detected, healthy, description) = match driver.examine(&node.config).await {
             Health::Healthy(facts) => {
                 attributes.insert(format!("driver.{name}"), "1".into());
@@ -67,7 +64,7 @@ async fn refresh(node: &Arc<Shared>) {
             healthy,
             description,
         };
-        drivers.insert((*name).to_owned(), driver);
+        drivers.insert(name.to_owned(), driver);
     }
     let modes = sandbox::modes(&node.config).into_iter();
     attributes.extend(modes.map(|mode| (format!("{NETWORK_ATTRIBUTE}{mode}"), "true".into())));

@@ -1,30 +1,58 @@
 //! The table of this node's allocations: what the servers want, and what they have yet to hear.
 
 mod inventory;
+pub(crate) mod strays;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use muster_api::link::{Assignments, Succession};
 use muster_model::allocation::{Allocation, ClientStatus, Report, StopReason};
 use muster_model::id::AllocId;
 use muster_model::recovery::Receipt;
 use muster_model::task_state::TaskState;
+use muster_model::time::Timestamp;
 use tokio::sync::{Notify, mpsc, watch};
 
+use self::strays::Strays;
 use crate::alloc_dir::AllocDir;
-use crate::collection::{Occupant, Phase};
-use crate::node::Shared;
+use crate::clock::Uptime;
+use crate::context::NodeContext;
+use crate::record_dir::RecordDir;
 use crate::results::Results;
-use crate::runner::{Orders, Request, Runner, Standing, Store, Uptime};
-use crate::{files, lock};
+use crate::runner::{self, Agent, Conditions, DesiredState, Request, Runner, Store};
+use crate::{lock, tree};
 
 const MAX_REPORTS_PER_MESSAGE: usize = 512;
 const MAX_QUEUED_REQUESTS: usize = 16;
 
-#[derive(Default)]
+/// An allocation that has a directory on this node.
+pub(crate) struct Occupant {
+    pub(crate) id: AllocId,
+    pub(crate) phase: Phase,
+}
+
+pub(crate) enum Phase {
+    Live {
+        /// Its group's `ephemeral_disk`.
+        requested_mb: i64,
+    },
+    /// It has ended, but its directory must stay.
+    Protected,
+    Finished {
+        has_failed: bool,
+        time: Option<Timestamp>,
+        is_sticky: bool,
+    },
+}
+
 pub(crate) struct Allocations {
+    node: Arc<NodeContext>,
+    pub(crate) strays: Strays,
     table: Mutex<Table>,
     /// There may be reports to send.
     pub(crate) reported: Notify,
@@ -48,7 +76,7 @@ struct Table {
 }
 
 struct Entry {
-    orders: watch::Sender<Orders>,
+    desired: watch::Sender<DesiredState>,
     requests: mpsc::Sender<Request>,
     report: Option<Report>,
     /// The order to stop that it had when it ended.
@@ -73,7 +101,7 @@ impl Entry {
 
     /// The servers have collected it, or an operator has released it.
     fn is_given_up(&self) -> bool {
-        self.removed || self.orders.borrow().allocation.progress().discarded
+        self.removed || self.desired.borrow().allocation.progress().discarded
     }
 
     /// Whether the servers' account lacks what they were told: they have since given the allocation
@@ -92,28 +120,28 @@ impl Entry {
 
     /// Its replacement has to wait, because the servers call that off once they hear of this.
     fn has_unheard_success(&self) -> bool {
-        let allocation = &self.orders.borrow().allocation;
+        let allocation = &self.desired.borrow().allocation;
         (self.delivery != Delivery::Committed && !self.removed)
             && (self.report.as_ref()).is_some_and(|it| it.has_succeeded(allocation.group()))
     }
 
     /// Its tasks may still run, although the servers have given their room away.
     fn is_trespassing(&self) -> bool {
-        !self.has_ended() && (self.removed || self.orders.borrow().allocation.has_ended())
+        !self.has_ended() && (self.removed || self.desired.borrow().allocation.has_ended())
     }
 
     /// Its directory stays, however short the node is of room, until the servers say that nothing
     /// will come for its data.
     fn is_bequeathing(&self) -> bool {
-        let orders = self.orders.borrow();
-        let is_sticky = orders.allocation.group().ephemeral_disk().is_sticky();
-        let is_awaited = is_sticky && !orders.succession.released;
-        (is_awaited || orders.allocation.is_kept_orphan()) && !self.removed
+        let desired = self.desired.borrow();
+        let is_sticky = desired.allocation.group().ephemeral_disk().is_sticky();
+        let is_awaited = is_sticky && !desired.succession.released;
+        (is_awaited || desired.allocation.is_kept_orphan()) && !self.removed
     }
 
     fn phase(&self) -> Phase {
         let is_protected = self.is_bequeathing();
-        let allocation = &self.orders.borrow().allocation;
+        let allocation = &self.desired.borrow().allocation;
         let disk = allocation.group().ephemeral_disk();
         match self.report.as_ref().filter(|_| self.has_ended()) {
             None => Phase::Live {
@@ -132,16 +160,24 @@ impl Entry {
 
 impl Allocations {
     /// Takes up what an earlier agent left, without waiting for a server.
-    pub(crate) fn restore(&self, node: &Arc<Shared>) {
-        let mut table = lock(&self.table);
-        table.cut_off_since = Some(Uptime::now());
+    pub(crate) fn restore(node: Arc<NodeContext>) -> Arc<Self> {
+        let allocations = Arc::new(Self {
+            strays: Strays::find_supervised(&node.config.state_dir),
+            node: node.clone(),
+            table: Mutex::default(),
+            reported: Notify::new(),
+        });
+        let mut table = lock(&allocations.table);
+        table.cut_off_since = Some(node.clock.uptime());
         table.results = Results::new(&node.config.state_dir);
         table.collected = (table.results.read().current.iter())
             .map(Receipt::id)
             .collect();
-        for id in Store::ids(&node.config.state_dir) {
+        for id in RecordDir::ids(&node.config.state_dir) {
             match Store::new(&node.config.state_dir, id).allocation() {
-                Ok(Some(allocation)) => table.admit(node, allocation, Succession::default()),
+                Ok(Some(allocation)) => {
+                    table.admit(&allocations, allocation, Succession::default())
+                }
                 Ok(None) => table.unreadable.push(id),
                 Err(error) => {
                     tracing::warn!("{error}; a server will be asked about this allocation");
@@ -149,9 +185,12 @@ impl Allocations {
                 }
             }
         }
+        drop(table);
+        allocations
     }
 
-    pub(crate) fn assign(&self, node: &Arc<Shared>, assignments: Assignments) {
+    pub(crate) fn assign(self: &Arc<Self>, assignments: Assignments) {
+        let node = &self.node;
         let mut table = lock(&self.table);
         let mut removed = assignments.removed;
         if assignments.complete {
@@ -164,7 +203,7 @@ impl Allocations {
         }
         for (id, status) in assignments.finished {
             if let Some(entry) = table.entries.get(&id) {
-                (entry.orders).send_modify(|it| it.allocation.progress_mut().status = status);
+                (entry.desired).send_modify(|it| it.allocation.progress_mut().status = status);
             }
         }
         table.ended.extend(assignments.ended);
@@ -191,7 +230,7 @@ impl Allocations {
             }
             // An ended one has no runner to store that it is an orphan, which protects its directory.
             if let Some(entry) = table.entries.get(&id).filter(|entry| entry.has_ended())
-                && entry.orders.borrow().allocation.is_orphan() != allocation.is_orphan()
+                && entry.desired.borrow().allocation.is_orphan() != allocation.is_orphan()
                 && let Err(error) =
                     Store::new(&node.config.state_dir, id).save_allocation(&allocation)
             {
@@ -199,9 +238,9 @@ impl Allocations {
             }
             match table.entries.get(&id) {
                 // Both at once, or a stop could be seen without the word to linger.
-                Some(entry) => entry.orders.send_modify(|orders| {
-                    orders.allocation = allocation;
-                    orders.succession = succession.unwrap_or_else(|| orders.succession.clone());
+                Some(entry) => entry.desired.send_modify(|desired| {
+                    desired.allocation = allocation;
+                    desired.succession = succession.unwrap_or_else(|| desired.succession.clone());
                 }),
                 None if (allocation.has_ended() && !is_heirloom)
                     || table.collected.contains(&id) => {}
@@ -211,33 +250,17 @@ impl Allocations {
         for (id, succession) in successions {
             if let Some(entry) = table.entries.get(&id) {
                 entry
-                    .orders
-                    .send_modify(|orders| orders.succession = succession);
+                    .desired
+                    .send_modify(|desired| desired.succession = succession);
             }
         }
         for (allocation, succession) in fresh {
-            table.admit(node, allocation, succession);
+            table.admit(self, allocation, succession);
         }
         if assignments.complete {
             table.discard_unreadable(node);
         }
-        table.settle(node);
-    }
-
-    pub(crate) fn report(&self, node: &Arc<Shared>, report: Report) {
-        let mut table = lock(&self.table);
-        let ended = report.status.has_ended();
-        if let Some(entry) = table.entries.get_mut(&report.id) {
-            if !entry.has_ended() {
-                entry.obeyed = entry.orders.borrow().allocation.progress().stop;
-            }
-            entry.report = Some(report);
-            entry.delivery = Delivery::Due;
-        }
-        if ended {
-            table.settle(node);
-        }
-        self.reported.notify_one();
+        table.settle(&self.node);
     }
 
     pub(crate) fn take_reports(&self) -> Vec<Report> {
@@ -254,37 +277,41 @@ impl Allocations {
     }
 
     /// The reports last taken are durable.
-    pub(crate) fn committed(&self, node: &Arc<Shared>) {
+    pub(crate) fn committed(&self) {
         let mut table = lock(&self.table);
         table.mark_sent(Delivery::Committed);
-        table.settle(node);
+        table.settle(&self.node);
     }
 
     /// `cut_off_since` is `None` while there is a connection.
-    pub(crate) fn set_contact(&self, node: &Arc<Shared>, cut_off_since: Option<Uptime>) {
+    pub(crate) fn set_contact(&self, cut_off_since: Option<Uptime>) {
         let mut table = lock(&self.table);
         table.mark_sent(Delivery::Due);
         table.cut_off_since = cut_off_since;
-        table.settle(node);
+        table.settle(&self.node);
     }
 
     /// Stops every allocation, for a node that will not come back.
-    pub(crate) fn abandon_all(&self, node: &Arc<Shared>) {
+    pub(crate) fn abandon_all(&self) {
         let mut table = lock(&self.table);
         table.closing = true;
-        table.settle(node);
+        table.settle(&self.node);
     }
 
     /// Removes the directory of one finished allocation, or of all. Says whether there was any.
-    pub(crate) async fn collect(&self, node: &Arc<Shared>, only: Option<AllocId>) -> bool {
-        let shared = node.clone();
-        let collect = move || shared.allocations.collect_now(&shared, only);
-        node.tasks.spawn_blocking(collect).await.unwrap_or(false)
+    pub(crate) async fn collect(self: &Arc<Self>, only: Option<AllocId>) -> bool {
+        let allocations = self.clone();
+        let collect = move || allocations.collect_now(only);
+        self.node
+            .tasks
+            .spawn_blocking(collect)
+            .await
+            .unwrap_or(false)
     }
 
     /// Like [`Self::collect`], for a thread that may block.
-    pub(crate) fn collect_now(&self, node: &Arc<Shared>, only: Option<AllocId>) -> bool {
-        let mut paths = Vec::new();
+    pub(crate) fn collect_now(&self, only: Option<AllocId>) -> bool {
+        let (node, mut paths) = (&self.node, Vec::new());
         let closing = lock(&self.table).closing;
         for (id, entry) in &mut lock(&self.table).entries {
             if entry.has_ended()
@@ -320,13 +347,13 @@ impl Allocations {
 
     pub(crate) fn allocation(&self, id: AllocId) -> Option<Allocation> {
         let table = lock(&self.table);
-        Some(table.entries.get(&id)?.orders.borrow().allocation.clone())
+        Some(table.entries.get(&id)?.desired.borrow().allocation.clone())
     }
 
     pub(crate) fn live(&self) -> Vec<Allocation> {
         let table = lock(&self.table);
         let running = table.entries.values().filter(|entry| !entry.has_ended());
-        let all = running.map(|entry| entry.orders.borrow().allocation.clone());
+        let all = running.map(|entry| entry.desired.borrow().allocation.clone());
         all.filter(Allocation::is_live).collect()
     }
 
@@ -351,27 +378,52 @@ impl Allocations {
     pub(crate) fn task_state(&self, id: AllocId, task: &str) -> Option<TaskState> {
         let table = lock(&self.table);
         let entry = table.entries.get(&id)?;
-        entry.orders.borrow().allocation.group().task(task)?;
+        entry.desired.borrow().allocation.group().task(task)?;
         let state = entry.report.as_ref().and_then(|each| each.tasks.get(task));
         Some(state.cloned().unwrap_or_default())
     }
 }
 
+impl Agent for Allocations {
+    fn report(&self, report: Report) {
+        let mut table = lock(&self.table);
+        let ended = report.status.has_ended();
+        if let Some(entry) = table.entries.get_mut(&report.id) {
+            if !entry.has_ended() {
+                entry.obeyed = entry.desired.borrow().allocation.progress().stop;
+            }
+            entry.report = Some(report);
+            entry.delivery = Delivery::Due;
+        }
+        if ended {
+            table.settle(&self.node);
+        }
+        self.reported.notify_one();
+    }
+
+    fn stop_strays(self: Arc<Self>) -> BoxFuture<'static, ()> {
+        strays::stop_unwanted(self).boxed()
+    }
+}
+
 impl Table {
-    fn admit(&mut self, node: &Arc<Shared>, allocation: Allocation, succession: Succession) {
+    fn admit(&mut self, agent: &Arc<Allocations>, allocation: Allocation, succession: Succession) {
         let id = allocation.id();
-        let mut orders = Orders {
+        let mut desired = DesiredState {
             allocation,
             succession,
-            standing: Standing::default(),
+            conditions: Conditions::default(),
             awaited: Vec::new(),
         };
-        (orders.standing, orders.awaited) = self.standing(&orders, false, self.has_trespasser());
-        let (orders, watched) = watch::channel(orders);
+        (desired.conditions, desired.awaited) =
+            self.conditions(&desired, false, self.has_trespasser());
+        let (desired, watched) = watch::channel(desired);
         let (requests, queued) = mpsc::channel(MAX_QUEUED_REQUESTS);
-        node.tasks.spawn(Runner::run(node.clone(), watched, queued));
+        let node = &agent.node;
+        node.tasks
+            .spawn(Runner::run(node.clone(), agent.clone(), watched, queued));
         let entry = Entry {
-            orders,
+            desired,
             requests,
             report: None,
             obeyed: None,
@@ -387,36 +439,37 @@ impl Table {
     }
 
     /// With the allocations that it still waits for.
-    fn standing(
+    fn conditions(
         &self,
-        orders: &Orders,
+        desired: &DesiredState,
         removed: bool,
         trespasser: bool,
-    ) -> (Standing, Vec<AllocId>) {
+    ) -> (Conditions, Vec<AllocId>) {
         let has_ended = |id: AllocId| match self.entries.get(&id) {
             Some(local) => local.has_ended() && !local.has_unheard_success(),
             None => self.ended.contains(&id) || self.collected.contains(&id),
         };
-        let awaited: BTreeSet<_> = awaited(orders).filter(|id| !has_ended(*id)).collect();
-        let standing = Standing {
+        let awaited: BTreeSet<_> = awaited(desired).filter(|id| !has_ended(*id)).collect();
+        let conditions = Conditions {
             confirmed: self.confirmed,
             cleared: !trespasser && awaited.is_empty(),
             abandoned: removed || self.closing,
             cut_off_since: self.cut_off_since,
         };
-        (standing, awaited.into_iter().collect())
+        (conditions, awaited.into_iter().collect())
     }
 
     /// Tells each runner where it now stands.
-    fn settle(&mut self, node: &Arc<Shared>) {
+    fn settle(&mut self, node: &Arc<NodeContext>) {
         let trespasser = self.has_trespasser();
         let mut still_awaited = BTreeSet::new();
         for entry in self.entries.values().filter(|entry| !entry.has_ended()) {
-            let (standing, left) = self.standing(&entry.orders.borrow(), entry.removed, trespasser);
-            entry.orders.send_if_modified(|orders| {
-                let is_news = (orders.standing, &orders.awaited) != (standing, &left);
-                (orders.standing, orders.awaited) = (standing, left);
-                still_awaited.extend(awaited(orders));
+            let (conditions, left) =
+                self.conditions(&entry.desired.borrow(), entry.removed, trespasser);
+            entry.desired.send_if_modified(|desired| {
+                let is_news = (desired.conditions, &desired.awaited) != (conditions, &left);
+                (desired.conditions, desired.awaited) = (conditions, left);
+                still_awaited.extend(awaited(desired));
                 is_news
             });
         }
@@ -437,7 +490,7 @@ impl Table {
 
     /// Removes what finished allocations no longer need. The record of one outlives its directory
     /// until a server has committed its end; otherwise it could be handed out and run again.
-    fn tidy(&mut self, node: &Arc<Shared>) {
+    fn tidy(&mut self, node: &Arc<NodeContext>) {
         let mut paths = Vec::new();
         for (id, entry) in &mut self.entries {
             if entry.has_directory && entry.has_ended() && entry.is_given_up() {
@@ -450,11 +503,18 @@ impl Table {
         };
         let mut forgotten = Vec::new();
         for (id, entry) in self.entries.extract_if(.., spent) {
-            if entry.orders.borrow().allocation.job().job_type().is_batch() {
+            if entry
+                .desired
+                .borrow()
+                .allocation
+                .job()
+                .job_type()
+                .is_batch()
+            {
                 self.results.append(entry.receipt());
                 forgotten.extend(entry.is_given_up().then_some(id));
             }
-            paths.push(Store::new(&node.config.state_dir, id).path().into());
+            paths.push(RecordDir::new(&node.config.state_dir, id).path().into());
             self.collected.extend((!entry.removed).then_some(id));
         }
         self.results.mark_forgotten(forgotten);
@@ -463,7 +523,7 @@ impl Table {
         }
     }
 
-    fn discard_unreadable(&mut self, node: &Arc<Shared>) {
+    fn discard_unreadable(&mut self, node: &Arc<NodeContext>) {
         let unreadable = self.unreadable.drain(..);
         for id in unreadable.filter(|id| !self.entries.contains_key(id)) {
             if self.doubts_servers {
@@ -476,33 +536,47 @@ impl Table {
             }
             let (node, tasks) = (node.clone(), &node.tasks);
             tasks.spawn(async move {
-                let store = Store::new(&node.config.state_dir, id);
-                store.kill_runs(&node.drivers).await;
-                crate::sandbox::release(&node, id).await;
-                let paths = vec![directory(&node, id), store.path().into()];
+                let records = RecordDir::new(&node.config.state_dir, id);
+                kill_runs(&node, id, &records).await;
+                runner::release(&node, id).await;
+                let paths = vec![directory(&node, id), records.path().into()];
                 node.tasks.spawn_blocking(|| remove(paths));
             });
         }
     }
 }
 
-fn awaited(orders: &Orders) -> impl Iterator<Item = AllocId> {
-    let origin = orders.allocation.origin();
+fn awaited(desired: &DesiredState) -> impl Iterator<Item = AllocId> {
+    let origin = desired.allocation.origin();
     origin
         .previous
         .iter()
         .chain(&origin.waits_for)
-        .chain(&orders.succession.earlier)
+        .chain(&desired.succession.earlier)
         .copied()
 }
 
-fn directory(node: &Shared, id: AllocId) -> PathBuf {
+/// Kills whatever still runs of an allocation of which nothing else is known.
+async fn kill_runs(node: &NodeContext, id: AllocId, records: &RecordDir) {
+    for run in records.run_dirs() {
+        let process = node
+            .drivers
+            .enabled()
+            .find_map(|(_, driver)| driver.recover(id, &run));
+        if let Some(process) = process {
+            process.stop(nix::libc::SIGKILL, Duration::ZERO);
+            process.wait().await;
+        }
+    }
+}
+
+fn directory(node: &NodeContext, id: AllocId) -> PathBuf {
     AllocDir::new(&node.config.alloc_dir, id).root().into()
 }
 
 fn remove(paths: Vec<PathBuf>) {
     for path in paths {
-        if let Err(error) = files::remove_tree(&path) {
+        if let Err(error) = tree::remove_tree(&path) {
             tracing::warn!("{error}");
         }
     }

@@ -10,7 +10,8 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use crate::alloc_dir::AllocDir;
 use crate::config::Config;
-use crate::files::{FileError, failed, open_directory, pinned, remove_tree};
+use crate::files::{FileError, failed, open_directory, pinned};
+use crate::tree::remove_tree;
 
 const DEFAULT_MB: i64 = 1;
 
@@ -47,7 +48,7 @@ pub(crate) fn keep_in_memory(
 }
 
 /// Takes away the secrets of every task, whether they are in memory or on disk.
-pub(super) fn discard(dir: &AllocDir) {
+pub(crate) fn discard(dir: &AllocDir) {
     let tasks = fs::read_dir(dir.root()).into_iter().flatten().flatten();
     for task in tasks.filter_map(|entry| entry.file_name().into_string().ok()) {
         if !AllocDir::admits(&task) {

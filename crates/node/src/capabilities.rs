@@ -51,6 +51,10 @@ impl Capabilities {
         Self(self.0 & !other.0)
     }
 
+    pub(crate) fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
     pub(crate) fn has(self, number: usize) -> bool {
         self.0 >> number & 1 == 1
     }
@@ -63,24 +67,5 @@ impl Capabilities {
         let all = NAMES.split_whitespace().enumerate();
         let held = all.filter(|(number, _)| self.has(*number));
         held.map(|(_, name)| name.to_uppercase()).collect()
-    }
-
-    /// What a task gets that starts from `self`, on a node that allows no more than `allowed`.
-    pub(super) fn adjusted(
-        self,
-        config: &super::settings::Block,
-        allowed: Self,
-    ) -> Result<Self, String> {
-        let read = |key| {
-            let names = config.texts(key)?;
-            Self::parse(names.iter().map(String::as_str)).map_err(|why| config.fault(key, why))
-        };
-        let (added, dropped) = (read("cap_add")?, read("cap_drop")?);
-        let refused = added.without(allowed).names().join(", ");
-        if !refused.is_empty() {
-            let why = format!("this node's allow_caps does not include {refused}");
-            return Err(config.fault("cap_add", why));
-        }
-        Ok(Self(self.without(dropped).0 & allowed.0 | added.0))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, BufWriter, ErrorKind, Write};
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, to_bytes};
@@ -16,25 +16,24 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
-use super::send::send;
-use super::{Inventory, TOKEN_HEADER, Wish};
+use super::{NodeState, RouteState};
 use crate::alloc_dir::{AllocDir, MOVED};
-use crate::confined::Dir;
-use crate::node::Shared;
+use crate::disk::{CHUNKS_IN_FLIGHT, Inventory, TOKEN_HEADER, Wish, send};
+use crate::files::Dir;
 
 const MAX_WISH_BYTES: usize = 512 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
-pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
+
 /// A destination that reads nothing for so long would keep a thread here.
 const MAX_STALL: Duration = Duration::from_mins(5);
 
 #[derive(Deserialize)]
-pub(crate) struct Claim {
+pub(super) struct Claim {
     heir: String,
 }
 
-pub(crate) async fn serve(
-    State(node): State<Arc<Shared>>,
+pub(super) async fn serve(
+    State(RouteState { node, allocations }): NodeState,
     Path(id): Path<String>,
     Query(claim): Query<Claim>,
     headers: HeaderMap,
@@ -66,7 +65,7 @@ pub(crate) async fn serve(
     if !wish.tasks.iter().all(|task| AllocDir::admits(task)) {
         return Err(unreadable(&"no task can have such a name"));
     }
-    let is_final = node.allocations.has_let_go(id);
+    let is_final = allocations.has_let_go(id);
     let root = Dir::open(AllocDir::new(&node.config.alloc_dir, id).root());
     let (root, is_final) = match (root, is_final) {
         (Err(error), _) if error.kind() != ErrorKind::NotFound => {
@@ -91,7 +90,7 @@ pub(crate) async fn serve(
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let (onward, mut sent) = mpsc::channel(1);
     spawn_blocking(move || {
-        let is_intact = || node.allocations.has_let_go(id).is_some() && !has_moved(&root);
+        let is_intact = || allocations.has_let_go(id).is_some() && !has_moved(&root);
         send(
             &root,
             wish,

@@ -8,17 +8,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures::future::{BoxFuture, join_all};
+use futures::future::join_all;
 use muster_api::link::{Fate, StrayVerdict};
 use muster_model::id::AllocId;
 use muster_model::job::Task;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::driver::docker::Engine;
-use crate::driver::signal_number;
-use crate::node::Shared;
-use crate::{lock, sandbox, supervisor};
+use super::Allocations;
+use crate::process::{Stray, signal_number};
+use crate::{lock, runner, sandbox, supervisor};
 
 const REVIEW_PERIOD: Duration = Duration::from_secs(2);
 /// Between attempts to list the containers of an engine that is away.
@@ -27,22 +26,11 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long beyond its `kill_timeout` a stray may hold up new tasks.
 const LONGEST_DEATH: Duration = Duration::from_mins(1);
 
-/// Sends the signal, or the driver's default, kills the task after the timeout, and waits for its end.
-pub(crate) type Stop = Box<dyn FnOnce(Option<i32>, Duration) -> BoxFuture<'static, ()> + Send>;
-
-pub(crate) struct Stray {
-    pub(crate) allocation: AllocId,
-    pub(crate) task: String,
-    /// Its files no longer exist anywhere, so no agent can ever take it back.
-    pub(crate) is_wiped: bool,
-    pub(crate) stop: Stop,
-}
-
 #[derive(Default)]
 pub(crate) struct Strays {
     /// Locked while some are being stopped, which new tasks wait for.
     found: tokio::sync::Mutex<BTreeMap<AllocId, Vec<Stray>>>,
-    has_searched_engine: AtomicBool,
+    has_searched_drivers: AtomicBool,
     question: Mutex<Vec<AllocId>>,
     /// There is a question to send.
     pub(crate) asked: Notify,
@@ -88,25 +76,28 @@ fn add(found: &mut BTreeMap<AllocId, Vec<Stray>>, strays: Vec<Stray>) {
     }
 }
 
-/// Adds the stray containers, unless that has been done. Says whether the engine has been searched.
-pub(crate) async fn search_engine(node: &Shared) -> bool {
-    let (strays, config) = (&node.drivers.strays, &node.config);
-    if !strays.has_searched_engine.load(Ordering::Relaxed) {
-        let engine = Engine::new(config, node.fingerprint.borrow().id);
-        let Some(containers) = engine.strays(&config.alloc_dir).await else {
-            return false;
-        };
-        add(&mut *strays.found.lock().await, containers);
-        strays.has_searched_engine.store(true, Ordering::Relaxed);
+/// Adds the strays that drivers find, unless that has been done. Says whether every driver has answered.
+pub(crate) async fn search_drivers(allocations: &Allocations) -> bool {
+    let (strays, node) = (&allocations.strays, &allocations.node);
+    if !strays.has_searched_drivers.load(Ordering::Relaxed) {
+        let mut found = Vec::new();
+        for driver in node.drivers.all() {
+            match driver.find_strays(&node.config.alloc_dir).await {
+                Some(own) => found.extend(own),
+                None => return false,
+            }
+        }
+        add(&mut *strays.found.lock().await, found);
+        strays.has_searched_drivers.store(true, Ordering::Relaxed);
     }
     true
 }
 
 /// Ends when there is no stray, and none can be found any more.
-pub(crate) async fn keep_reviewing(node: Arc<Shared>) {
+pub(crate) async fn keep_reviewing(allocations: &Allocations) {
     loop {
-        let is_complete = search_engine(&node).await;
-        if review(&node).await {
+        let is_complete = search_drivers(allocations).await;
+        if review(allocations).await {
             sleep(REVIEW_PERIOD).await;
         } else if is_complete {
             return;
@@ -117,22 +108,25 @@ pub(crate) async fn keep_reviewing(node: Arc<Shared>) {
 }
 
 /// To be awaited before a task starts, since it may be a stray's replacement and need its ports and devices.
-pub(crate) async fn make_way(node: &Arc<Shared>) {
-    let found = node.drivers.strays.found.try_lock();
-    if !found.map(|found| found.is_empty()).unwrap_or(false) {
+pub(super) async fn stop_unwanted(allocations: Arc<Allocations>) {
+    if !allocations
+        .strays
+        .found
+        .try_lock()
+        .is_ok_and(|found| found.is_empty())
+    {
         // On a task of its own, so that a stop is completed even if the caller is dropped.
-        let node = node.clone();
-        let _ = tokio::spawn(async move { review(&node).await }).await;
+
+        let _ = tokio::spawn(async move { review(&allocations).await }).await;
     }
 }
 
 /// Stops the strays that are not wanted, and says whether any are left.
-async fn review(node: &Arc<Shared>) -> bool {
-    let mut found = node.drivers.strays.found.lock().await;
-    if !found.is_empty() && node.tunnel.borrow().is_some() {
+async fn review(allocations: &Allocations) -> bool {
+    let mut found = allocations.strays.found.lock().await;
+    if !found.is_empty() && allocations.node.tunnel.borrow().is_some() {
         let mut stops = Vec::new();
-        for (id, verdict) in node
-            .drivers
+        for (id, verdict) in allocations
             .strays
             .ask(found.keys().copied().collect())
             .await
@@ -144,7 +138,7 @@ async fn review(node: &Arc<Shared>) -> bool {
                 Fate::Unwanted => true,
             };
             if is_over && let Some(tasks) = found.remove(&id) {
-                stops.push(stop(node, id, tasks, verdict));
+                stops.push(stop(allocations, id, tasks, verdict));
             }
         }
         join_all(stops).await;
@@ -152,18 +146,21 @@ async fn review(node: &Arc<Shared>) -> bool {
     !found.is_empty()
 }
 
-async fn stop(node: &Arc<Shared>, id: AllocId, tasks: Vec<Stray>, verdict: StrayVerdict) {
+async fn stop(allocations: &Allocations, id: AllocId, tasks: Vec<Stray>, verdict: StrayVerdict) {
     tracing::warn!("stopping the stray tasks of allocation {id}");
     let stop_one = |stray: Stray| {
         let terms = verdict.stops.get(&stray.task);
         let signal = terms.and_then(|terms| signal_number(&terms.kill_signal));
         let patience = terms.map_or(Task::default().kill_timeout(), |terms| terms.kill_timeout);
-        let patience = patience.to_duration().min(node.config.max_kill_timeout);
+        let patience = patience
+            .to_duration()
+            .min(allocations.node.config.max_kill_timeout);
         timeout(patience + LONGEST_DEATH, (stray.stop)(signal, patience))
     };
     join_all(tasks.into_iter().map(stop_one)).await;
     // Otherwise its network and its secrets are those of the run that takes its place.
-    if !node.allocations.contains(id) {
-        sandbox::release_unrecorded(node, id).await;
+    if !allocations.contains(id) {
+        runner::release(&allocations.node, id).await;
+        sandbox::release_unrecorded(&allocations.node.config, id).await;
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
-use crate::driver::Usage;
+use crate::process::Usage;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Entry {

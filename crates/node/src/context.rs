@@ -1,0 +1,61 @@
+//! What the parts of a node share. It knows nothing of allocations.
+
+use std::sync::{Arc, Mutex};
+
+use muster_api::link::{Secret, Tunnel};
+use muster_model::node::Fingerprint;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::clock::Clock;
+use crate::config::Config;
+use crate::devices::Devices;
+use crate::driver::Drivers;
+use crate::files::FileError;
+use crate::lookups::Lookups;
+use crate::meta::DynamicMeta;
+
+pub(crate) struct NodeContext {
+    pub(crate) config: Config,
+    pub(crate) secret: Secret,
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) drivers: Drivers,
+    pub(crate) devices: Devices,
+    pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
+    pub(crate) dynamic_meta: DynamicMeta,
+    pub(crate) lookups: Lookups,
+    /// Set while the node is registered over a live connection.
+    pub(crate) tunnel: watch::Sender<Option<Tunnel>>,
+    /// Why the servers turn this node away, until it is next welcomed.
+    pub(crate) refusal: Mutex<Option<String>>,
+    /// Runners, and the removal of directories.
+    pub(crate) tasks: TaskTracker,
+    /// The agent is exiting, and leaves its tasks to the next one.
+    pub(crate) leaving: CancellationToken,
+}
+
+impl NodeContext {
+    pub(crate) fn new(
+        config: Config,
+        secret: Secret,
+        mut fingerprint: Fingerprint,
+        drivers: Drivers,
+        clock: Arc<dyn Clock>,
+    ) -> Result<Self, FileError> {
+        Ok(Self {
+            dynamic_meta: DynamicMeta::load(&config, &mut fingerprint)?,
+            devices: Devices::new(&config),
+            config,
+            secret,
+            clock,
+            drivers,
+            fingerprint: watch::Sender::new(Arc::new(fingerprint)),
+            lookups: Lookups::default(),
+            tunnel: watch::Sender::new(None),
+            refusal: Mutex::default(),
+            tasks: TaskTracker::new(),
+            leaving: CancellationToken::new(),
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! Builds the allocation's and the tasks' directories, and keeps each task's `secrets/` in memory.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use muster_model::id::AllocId;
+use muster_model::job::Task;
+
+use super::{Hook, HookFuture, Readiness};
+use crate::alloc_dir::AllocDir;
+use crate::context::NodeContext;
+use crate::driver::{self, LoginError};
+use crate::files::FileError;
+use crate::process::Failure;
+use crate::runner::events;
+use crate::runner::state::AllocState;
+use crate::secrets;
+
+const PAYLOAD_MODE: u32 = 0o644;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum DirectoryError {
+    #[error("the task needs {0}, which muster's nodes do not provide")]
+    MissingFeature(&'static str),
+    #[error("{0:?} cannot be a directory's name")]
+    BadName(String),
+    #[error("cannot write the payload to {0:?}: {1}")]
+    Payload(String, io::Error),
+    #[error(transparent)]
+    Login(#[from] LoginError),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+#[derive(Default)]
+pub(super) struct Directory {
+    /// The tasks whose `secrets/` this agent has seen to. After a reboot it has to be mounted again.
+    mounted: BTreeSet<String>,
+}
+
+impl Hook for Directory {
+    /// Builds every task's directories before the first task starts, and again after a reboot.
+    fn open(&mut self, state: &mut AllocState) {
+        let allocation = state.allocation();
+        // A task that the next agent could not find again must not start.
+        let unsaved = state.store.save_allocation(&allocation).err();
+        let unsaved = unsaved.filter(|_| !matches!(state.store.allocation(), Ok(Some(_))));
+        let unsaved = unsaved.map(Arc::new);
+        if state.is_stopping() || !state.is_wanted() {
+            return;
+        }
+        let is_first = !std::mem::replace(&mut state.progress.built, true);
+        if state.reattached {
+            return;
+        }
+        for task in &allocation.group().tasks {
+            let built = match &unsaved {
+                Some(error) => Err(Failure::setup(error.clone())),
+                None => build(state, task).map_err(Failure::setup),
+            };
+            if is_first {
+                state.task(&task.name).log(events::setup());
+            }
+            let record = state.record(&task.name);
+            if let Err(failure) = built
+                && !record.is_dead()
+                && !record.is_running()
+            {
+                state.task(&task.name).not_started(&failure, task);
+                state.progress.built = false;
+            }
+        }
+    }
+
+    fn prepare<'a>(
+        &'a mut self,
+        state: &'a mut AllocState,
+        task: &'a Task,
+    ) -> HookFuture<'a, Readiness> {
+        async move {
+            if !self.mounted.contains(&task.name) {
+                secrets::keep_in_memory(&state.node.config, &state.dir, task)
+                    .map_err(Failure::setup)?;
+                self.mounted.insert(task.name.clone());
+            }
+            Ok(Readiness::Ready)
+        }
+        .boxed()
+    }
+
+    fn task_dead(&mut self, _: &mut AllocState, task: &Task) {
+        self.mounted.remove(&task.name);
+    }
+
+    /// The rest of the directory stays until the node collects it.
+    fn stop<'a>(&'a self, node: &'a NodeContext, id: AllocId) -> BoxFuture<'a, ()> {
+        async move { secrets::discard(&AllocDir::new(&node.config.alloc_dir, id)) }.boxed()
+    }
+}
+
+/// Makes whatever is missing of a task's directories, and writes its dispatch payload.
+pub(super) fn build(state: &AllocState, task: &Task) -> Result<(), DirectoryError> {
+    let (node, allocation, dir) = (&state.node, &state.desired.allocation, &state.dir);
+    if let Some(feature) = missing_feature(task) {
+        return Err(DirectoryError::MissingFeature(feature));
+    }
+    if !AllocDir::admits(&task.name) {
+        return Err(DirectoryError::BadName(task.name.clone()));
+    }
+    let account = driver::owner(&node.config, task, node.drivers.capabilities(task))?;
+    let several_users = allocation
+        .group()
+        .tasks
+        .iter()
+        .any(|task| !task.user.is_empty());
+    dir.create(several_users)?;
+    dir.create_task(&task.name, account.as_ref())?;
+    secrets::keep_in_memory(&node.config, dir, task)?;
+    let payload = &allocation.job().payload.0;
+    match &task.dispatch_payload {
+        Some(wanted) if !wanted.file.is_empty() && !payload.is_empty() => {
+            let files = state.task_files(task)?;
+            let place = files.place(&format!("local/{}", wanted.file));
+            let written =
+                place.and_then(|place| files.write(&place, PAYLOAD_MODE, &mut &payload[..]));
+            written.map_err(|error| DirectoryError::Payload(wanted.file.clone(), error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Something that the task's author counts on, and without which it must not run.
+fn missing_feature(task: &Task) -> Option<&'static str> {
+    let needs = [
+        (!task.secrets.is_empty(), "`secret`"),
+        (task.vault.is_some(), "`vault`"),
+        (task.csi_plugin.is_some(), "`csi_plugin`"),
+        (task.schedule.is_some(), "`schedule`"),
+        (
+            task.identities.iter().any(|each| each.env || each.file),
+            "the token of an `identity` with a name",
+        ),
+    ];
+    needs
+        .into_iter()
+        .find_map(|(needed, name)| needed.then_some(name))
+}
