@@ -28,6 +28,7 @@ pub mod service;
 mod small_map;
 pub mod suggest;
 pub mod task_state;
+pub mod text;
 pub mod time;
 pub mod variable;
 mod word;

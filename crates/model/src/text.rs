@@ -1,0 +1,78 @@
+//! Turns what users write into text and into booleans.
+
+use std::borrow::Cow;
+
+use encoding_rs::UTF_8;
+
+/// The place of the first bytes that are not text. Lines and columns count from 1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("this is not UTF-8 text, at line {line} column {column}")]
+pub struct NotText {
+    pub line: usize,
+    pub column: usize,
+}
+
+/// The text of a file: UTF-8, or UTF-16 with a byte order mark. The mark is dropped; line ends stay.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    let (text, _, is_malformed) = UTF_8.decode(bytes);
+    if !is_malformed {
+        return Ok(text);
+    }
+    let before = text.split(char::REPLACEMENT_CHARACTER).next();
+    let lines = before.unwrap_or_default().split('\n');
+    Err(NotText {
+        line: lines.clone().count(),
+        column: lines.last().unwrap_or_default().chars().count() + 1,
+    })
+}
+
+/// [`decode`] for a file that was pasted into a string, byte order mark and all.
+pub fn without_bom(text: &str) -> Cow<'_, str> {
+    decode(text.as_bytes()).unwrap_or(Cow::Borrowed(text))
+}
+
+/// The spellings that Go's `strconv.ParseBool` takes, and so Nomad's flags, queries and templates.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_with_a_byte_order_mark_reads_like_one_without() {
+        let marked = "\u{feff}é\r\n";
+        let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
+        let files: [Vec<u8>; 4] = [
+            "é\r\n".into(),
+            marked.into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ];
+        for bytes in files {
+            assert_eq!(decode(&bytes).unwrap(), "é\r\n");
+        }
+        assert_eq!(without_bom(marked), "é\r\n");
+    }
+
+    #[test]
+    fn bad_bytes_are_refused_with_their_place() {
+        let at = |line, column| Err(NotText { line, column });
+        assert_eq!(decode(b"a\n# caf\xe9\n"), at(2, 6));
+        assert_eq!(decode(b"\xff\xfea\0b"), at(1, 2));
+    }
+
+    #[test]
+    fn booleans_are_spelt_as_in_go() {
+        let read = ["T", "0", "False", "tRUE", "yes", ""].map(parse_bool);
+        assert_eq!(
+            read,
+            [Some(true), Some(false), Some(false), None, None, None]
+        );
+    }
+}
