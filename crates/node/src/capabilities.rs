@@ -16,12 +16,16 @@ const USUAL: &str = "
 /// Those that give a task on the host's files no way to root, to others' files or to others' processes.
 const HARMLESS: &str = "net_bind_service sys_chroot";
 
+#[derive(Debug, thiserror::Error)]
+#[error("there is no capability {0:?}")]
+pub struct UnknownCapability(String);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capabilities(pub(crate) u64);
 
 impl Capabilities {
     /// Takes `NET_ADMIN`, `cap_net_admin` and `all`.
-    pub fn parse<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
+    pub fn parse<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<Self, UnknownCapability> {
         let mut bits = 0;
         for given in names {
             let name = given.to_lowercase();
@@ -29,7 +33,7 @@ impl Capabilities {
             bits |= match NAMES.split_whitespace().position(|each| each == name) {
                 Some(number) => 1 << number,
                 None if name == "all" => (1 << NAMES.split_whitespace().count()) - 1,
-                None => return Err(format!("there is no capability {given:?}")),
+                None => return Err(UnknownCapability(given.into())),
             };
         }
         Ok(Self(bits))

@@ -52,8 +52,18 @@ pub(crate) struct Hierarchy {
     unified: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HierarchyError {
+    #[error("{0} has no {1} controller")]
+    NoController(PathBuf, &'static str),
+    #[error("cannot write to {}: {}", .0.display(), .1.desc())]
+    ReadOnly(PathBuf, nix::Error),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
 impl Hierarchy {
-    pub(crate) fn find(root: &Path) -> Result<Self, String> {
+    pub(crate) fn find(root: &Path) -> Result<Self, HierarchyError> {
         let offered = host::read(root.join("cgroup.controllers"));
         let hierarchy = Self {
             root: root.to_owned(),
@@ -67,15 +77,14 @@ impl Hierarchy {
                 _ => base.join("cgroup.procs").exists(),
             };
             if !present {
-                let root = root.display();
-                return Err(format!("{root} has no {controller} controller"));
+                return Err(HierarchyError::NoController(root.into(), controller));
             }
             access(&base, AccessFlags::W_OK)
-                .map_err(|error| format!("cannot write to {}: {}", base.display(), error.desc()))?;
+                .map_err(|error| HierarchyError::ReadOnly(base.clone(), error))?;
         }
         if hierarchy.unified {
             // This is what fails in a container whose own processes are in that group.
-            delegate(root).map_err(|error| error.to_string())?;
+            delegate(root)?;
         }
         Ok(hierarchy)
     }
@@ -281,7 +290,10 @@ mod tests {
         let offer = |list| fs::write(root.path().join("cgroup.controllers"), list).unwrap();
         offer("cpuset cpu io");
         let lacking = Hierarchy::find(root.path()).unwrap_err();
-        assert!(lacking.ends_with("has no memory controller"), "{lacking}");
+        assert!(
+            lacking.to_string().ends_with("has no memory controller"),
+            "{lacking}"
+        );
         offer("cpuset cpu io memory");
         let cgroup = Cgroup::new(&Hierarchy::find(root.path()).unwrap(), "/parent", "task");
         let allotment = Allotment {

@@ -3,22 +3,45 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::{Request, StatusCode};
-use futures::StreamExt;
+use axum::http::Request;
 use muster_model::job::Check;
+use muster_model::time::Span;
+use reqwest::{Response, StatusCode};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 use url::Url;
 
 use crate::process::Process;
-use crate::web::{self, Trust};
+use crate::process::command::CommandError;
+use crate::web::{self, Route, WebError};
 
 const MAX_OUTPUT_BYTES: usize = 3 << 10;
 /// Until a check first passes it is also tried between its intervals, after pauses that double from this.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// A script that exits with this is only warning.
 const WARNING_CODE: i32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+enum CheckError {
+    #[error(transparent)]
+    NoTarget(#[from] NoTarget),
+    #[error("there was no answer within {0}")]
+    TimedOut(Span),
+    #[error("muster cannot run a check of type {0:?}")]
+    UnknownType(String),
+    #[error("cannot connect to {0}: {1}")]
+    Connect(String, std::io::Error),
+    #[error("the check's URL is not valid: {0}")]
+    Url(#[from] url::ParseError),
+    #[error("the check's request is not valid: {0}")]
+    Request(#[from] axum::http::Error),
+    #[error("the check's task is not running")]
+    NotRunning,
+    #[error(transparent)]
+    Web(#[from] WebError),
+    #[error(transparent)]
+    Script(#[from] CommandError),
+}
 
 /// Why a check has nothing to connect to.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -77,10 +100,9 @@ impl Probe {
             if is_regular {
                 due = Instant::now() + self.check.interval.to_duration();
             }
-            let outcome = self
-                .once()
-                .await
-                .unwrap_or_else(|problem| CheckOutcome::new(CheckStatus::Critical, problem));
+            let outcome = self.once().await.unwrap_or_else(|error| {
+                CheckOutcome::new(CheckStatus::Critical, error.to_string())
+            });
             pause = pause.filter(|_| outcome.status != CheckStatus::Passing);
             report(outcome, is_regular).await;
             sleep_until(pause.map_or(due, |pause| due.min(Instant::now() + pause))).await;
@@ -90,9 +112,9 @@ impl Probe {
         }
     }
 
-    async fn once(&self) -> Result<CheckOutcome, String> {
+    async fn once(&self) -> Result<CheckOutcome, CheckError> {
         let limit = self.check.timeout;
-        let late = |_| format!("there was no answer within {limit}");
+        let late = |_| CheckError::TimedOut(limit);
         match self.check.kind.to_lowercase().as_str() {
             "script" => self.script().await,
             "http" => timeout(limit.to_duration(), self.http())
@@ -101,19 +123,19 @@ impl Probe {
             "tcp" => timeout(limit.to_duration(), self.tcp())
                 .await
                 .map_err(late)?,
-            other => Err(format!("muster cannot run a check of type {other:?}")),
+            other => Err(CheckError::UnknownType(other.into())),
         }
     }
 
-    async fn tcp(&self) -> Result<CheckOutcome, String> {
-        let address = self.address.as_ref().map_err(|error| error.to_string())?;
+    async fn tcp(&self) -> Result<CheckOutcome, CheckError> {
+        let address = self.address.as_ref().map_err(Clone::clone)?;
         let connected = TcpStream::connect(address).await;
-        connected.map_err(|error| format!("cannot connect to {address}: {error}"))?;
+        connected.map_err(|error| CheckError::Connect(address.clone(), error))?;
         Ok(CheckOutcome::new(CheckStatus::Passing, "tcp ok"))
     }
 
-    /// A redirect passes, and is not followed.
-    async fn http(&self) -> Result<CheckOutcome, String> {
+    /// A redirect passes, and is not followed. No proxy is used, as it is the task that is checked.
+    async fn http(&self) -> Result<CheckOutcome, CheckError> {
         let check = &self.check;
         let scheme = if check.protocol.is_empty() {
             "http"
@@ -122,11 +144,10 @@ impl Probe {
         };
         let url = format!(
             "{scheme}://{}/{}",
-            self.address.as_ref().map_err(|error| error.to_string())?,
+            self.address.as_ref().map_err(Clone::clone)?,
             check.path.strip_prefix('/').unwrap_or(&check.path)
         );
-        let url =
-            Url::parse(&url).map_err(|error| format!("the check's URL is not valid: {error}"))?;
+        let url = Url::parse(&url)?;
         let mut request = Request::builder();
         if !check.method.is_empty() {
             request = request.method(check.method.to_uppercase().as_str());
@@ -136,23 +157,26 @@ impl Probe {
                 .iter()
                 .fold(request, |request, value| request.header(name, value));
         }
-        let request = request.body(Body::from(check.body.clone()));
-        let request =
-            request.map_err(|error| format!("the check's request is not valid: {error}"))?;
-        let trust = Trust {
-            skip_verification: check.tls_skip_verify,
-            server_name: Some(check.tls_server_name.as_str()).filter(|name| !name.is_empty()),
-        };
-        let response = web::send(&url, request, trust).await?;
+        let request = request.body(check.body.clone());
+        let (parts, body) = request?.into_parts();
+        let mut request = reqwest::Request::new(parts.method, url);
+        (*request.headers_mut(), *request.body_mut()) = (parts.headers, Some(body.into()));
+        let server_name = Some(check.tls_server_name.as_str()).filter(|name| !name.is_empty());
+        let response = web::send(
+            request,
+            Route::Direct { server_name },
+            check.tls_skip_verify,
+        )
+        .await?;
         let status = response.status();
         let outcome = match status {
             _ if status.is_success() || status.is_redirection() => {
                 CheckOutcome::new(CheckStatus::Passing, "http ok")
             }
             StatusCode::TOO_MANY_REQUESTS => {
-                CheckOutcome::new(CheckStatus::Warning, beginning(response.into_body()).await)
+                CheckOutcome::new(CheckStatus::Warning, beginning(response).await)
             }
-            _ => CheckOutcome::new(CheckStatus::Critical, beginning(response.into_body()).await),
+            _ => CheckOutcome::new(CheckStatus::Critical, beginning(response).await),
         };
         Ok(CheckOutcome {
             status_code: status.as_u16(),
@@ -160,19 +184,15 @@ impl Probe {
         })
     }
 
-    async fn script(&self) -> Result<CheckOutcome, String> {
-        let process = self
-            .process
-            .as_ref()
-            .ok_or("the check's task is not running")?;
+    async fn script(&self) -> Result<CheckOutcome, CheckError> {
+        let process = self.process.as_ref().ok_or(CheckError::NotRunning)?;
         let words = [&self.check.command]
             .into_iter()
             .chain(&self.check.args)
             .cloned();
         let output = process
             .run(words.collect(), self.check.timeout.to_duration())
-            .await
-            .map_err(|error| error.to_string())?;
+            .await?;
         let status = match output.code {
             0 => CheckStatus::Passing,
             WARNING_CODE => CheckStatus::Warning,
@@ -182,10 +202,10 @@ impl Probe {
     }
 }
 
-async fn beginning(body: Body) -> String {
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::<u8>::new());
+async fn beginning(mut response: Response) -> String {
+    let mut bytes = Vec::<u8>::new();
     while bytes.len() < MAX_OUTPUT_BYTES
-        && let Some(Ok(chunk)) = chunks.next().await
+        && let Ok(Some(chunk)) = response.chunk().await
     {
         bytes.extend(chunk.iter().take(MAX_OUTPUT_BYTES - bytes.len()));
     }

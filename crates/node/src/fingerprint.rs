@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use muster_model::id::NodeId;
 use muster_model::node::{DEFAULT_HOST_NETWORK, Fingerprint, HostAddress};
 use muster_model::resources::{Resource, Resources};
@@ -141,7 +142,8 @@ fn host_addresses(config: &Config, found: &[host::Address]) -> Result<Vec<HostAd
 }
 
 fn contains(network: &HostNetwork, address: &host::Address) -> bool {
-    let within = |cidr| host::is_within(address.ip, cidr);
+    let within =
+        |(base, length)| IpNet::new(base, length).is_ok_and(|net| net.contains(&address.ip));
     let on = |interface: &String| *interface == address.interface;
     network.interface.as_ref().is_none_or(on) && network.cidr.is_none_or(within)
 }

@@ -1,5 +1,6 @@
 //! The readers of what others wrote, callable on bytes.
 
+use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,11 +18,8 @@ pub fn render_template(source: &[u8]) -> Option<String> {
 }
 
 /// Applies a disk's stream to `directory`, and must touch nothing outside it.
-pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), String> {
-    let mut staging = Staging::open(directory).map_err(|error| error.to_string())?;
-    staging
-        .receive(stream, &Gauge::default())
-        .map_err(|error| error.to_string())
+pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), impl Error + use<>> {
+    Staging::open(directory)?.receive(stream, &Gauge::default())
 }
 
 /// Makes a stream whose checksums hold from arbitrary frames, which a fuzzer could not do by chance.

@@ -67,16 +67,6 @@ pub(crate) struct Address {
     pub(crate) ip: IpAddr,
 }
 
-/// A network is an address, and how many of its leading bits count.
-pub(crate) fn is_within(ip: IpAddr, (base, length): (IpAddr, u8)) -> bool {
-    let shared_bits = match (base, ip) {
-        (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        _ => return false,
-    };
-    shared_bits >= length.into()
-}
-
 /// Those of interfaces that are up, without link-local ones, which are useless on their own.
 pub(crate) fn addresses() -> Vec<Address> {
     let entries = getifaddrs().into_iter().flatten();

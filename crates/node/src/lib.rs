@@ -56,6 +56,9 @@ pub use config::{Config, HostNetwork, Overrides, Reserved};
 pub use helpers::run_helper_if_requested;
 pub use node::{Node, StartError};
 
+/// An error whose type only the code that made it knows, such as a driver's or a hook's.
+type Cause = Box<dyn Error + Send + Sync>;
+
 fn now() -> Timestamp {
     SystemTime::now().into()
 }

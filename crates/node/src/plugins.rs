@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use muster_model::resources::DeviceModel;
 
-pub use crate::capabilities::Capabilities;
+pub use crate::capabilities::{Capabilities, UnknownCapability};
 
 const SYSTEM_DIRECTORIES: [&str; 9] = [
     "/bin",

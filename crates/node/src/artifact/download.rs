@@ -1,82 +1,129 @@
 //! Downloading over HTTP and HTTPS, to a file that has no name until it has passed its checksum.
 
 use std::fs::File;
-use std::io::Seek;
+use std::io::{self, Seek};
 use std::path::Path;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
-use axum::http::{HeaderMap, HeaderName, HeaderValue, Request, header};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use futures::TryStreamExt;
+use bytes::Bytes;
 use md5::{Digest, Md5};
 use muster_model::job::Artifact;
+use muster_model::text;
 use percent_encoding::percent_decode_str;
+use reqwest::header::{self, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Method, Request, Response, StatusCode};
 use ring::digest;
 use tokio::io::AsyncWriteExt;
 use tokio::time::timeout;
 use url::Url;
 
 use super::{MAX_BYTES, Source};
-use crate::web::{self, Trust};
+use crate::web::{self, Route, WebError};
+use crate::{Cause, root_cause};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_SILENCE: Duration = Duration::from_mins(2);
-const MAX_CHECKSUM_FILE_BYTES: usize = 1 << 20;
+const MAX_CHECKSUM_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DownloadError {
+    #[error(transparent)]
+    Web(#[from] WebError),
+    #[error("cannot store it: {0}")]
+    Store(#[from] io::Error),
+    #[error("the download broke off: {}", root_cause(.0))]
+    BrokeOff(reqwest::Error),
+    #[error("it is longer than {0} bytes")]
+    TooLong(u64),
+    #[error("the server sent nothing for {MAX_SILENCE:?}")]
+    Silent,
+    #[error("the server answered {0}")]
+    Status(StatusCode),
+    #[error("it redirects to no valid URL: {0}")]
+    BadRedirect(url::ParseError),
+    #[error("it redirects away from HTTPS")]
+    InsecureRedirect,
+    #[error("it redirects more than {MAX_REDIRECTS} times")]
+    TooManyRedirects,
+    #[error("header {0:?} is not valid in HTTP")]
+    BadHeader(String),
+    #[error("its checksum is not one of MD5, SHA-1, SHA-256 or SHA-512")]
+    UnknownChecksum,
+    #[error("its checksum is {found}, not {expected}")]
+    WrongChecksum { found: String, expected: String },
+    #[error("its checksum file: {0}")]
+    ChecksumFile(Cause),
+    #[error("its checksum file: it has no line for {0:?}")]
+    NotListed(String),
+}
 
 pub(super) async fn download(
     source: &Source,
     artifact: &Artifact,
     scratch: &Path,
-) -> Result<File, String> {
+) -> Result<File, DownloadError> {
     let mut checksum = match source.option("checksum") {
         Some(written) => Some(Checksum::expected(written.trim(), source, artifact).await?),
         None => None,
     };
-    let unwritable = |error| format!("cannot store it: {error}");
-    let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(scratch).map_err(unwritable)?);
-    let mut chunks = get(&source.url, source, artifact).await?.into_data_stream();
-    let mut length = 0;
-    while let Some(chunk) = patiently(chunks.try_next())
-        .await?
-        .map_err(|error| format!("the download broke off: {error}"))?
-    {
-        length += chunk.len() as u64;
-        if length > MAX_BYTES {
-            return Err(format!("it is longer than {MAX_BYTES} bytes"));
-        }
+    let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(scratch)?);
+    let mut body = get(&source.url, source, artifact, MAX_BYTES).await?;
+    while let Some(chunk) = body.next_chunk().await? {
         checksum
             .iter_mut()
             .for_each(|checksum| checksum.update(&chunk));
-        file.write_all(&chunk).await.map_err(unwritable)?;
+        file.write_all(&chunk).await?;
     }
-    file.flush().await.map_err(unwritable)?;
+    file.flush().await?;
     checksum.map(Checksum::verify).transpose()?;
     let mut file = file.into_std().await;
-    file.rewind().map_err(unwritable)?;
+    file.rewind()?;
     Ok(file)
 }
 
-async fn patiently<F: Future>(future: F) -> Result<F::Output, String> {
-    timeout(MAX_SILENCE, future)
-        .await
-        .map_err(|_| format!("the server sent nothing for {MAX_SILENCE:?}"))
+/// A response's content, within limits on its length and on the server's silence.
+struct Body {
+    response: Response,
+    length: u64,
+    max_bytes: u64,
 }
 
-/// The artifact's headers and credentials go only to its source's own origin.
-async fn get(url: &Url, source: &Source, artifact: &Artifact) -> Result<Body, String> {
-    let trust = Trust {
-        skip_verification: artifact.insecure(),
-        server_name: None,
-    };
+impl Body {
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, DownloadError> {
+        let chunk = unless_silent(self.response.chunk()).await?;
+        let chunk = chunk.map_err(|error| DownloadError::BrokeOff(error.without_url()))?;
+        self.length += chunk.as_ref().map_or(0, Bytes::len) as u64;
+        if self.length > self.max_bytes {
+            return Err(DownloadError::TooLong(self.max_bytes));
+        }
+        Ok(chunk)
+    }
+}
+
+async fn unless_silent<F: Future>(future: F) -> Result<F::Output, DownloadError> {
+    timeout(MAX_SILENCE, future)
+        .await
+        .map_err(|_| DownloadError::Silent)
+}
+
+/// Follows redirects itself, so that the artifact's headers and credentials go only to its source's own
+/// origin. `reqwest` would hold back only the standard ones, such as `Authorization`.
+async fn get(
+    url: &Url,
+    source: &Source,
+    artifact: &Artifact,
+    max_bytes: u64,
+) -> Result<Body, DownloadError> {
     let mut url = url.clone();
     for _ in 0..=MAX_REDIRECTS {
-        let mut request = Request::new(Body::empty());
+        let mut request = Request::new(Method::GET, url.clone());
         if url.origin() == source.url.origin() {
             *request.headers_mut() = headers(&source.url, artifact)?;
         }
-        let response = patiently(web::send(&url, request, trust)).await??;
+        let response =
+            unless_silent(web::send(request, Route::Proxied, artifact.insecure())).await??;
         let status = response.status();
         match response
             .headers()
@@ -85,21 +132,26 @@ async fn get(url: &Url, source: &Source, artifact: &Artifact) -> Result<Body, St
         {
             Some(location) => {
                 let next = url.join(&String::from_utf8_lossy(location.as_bytes()));
-                let next =
-                    next.map_err(|error| format!("it redirects to no valid URL: {error}"))?;
+                let next = next.map_err(DownloadError::BadRedirect)?;
                 if url.scheme() == "https" && next.scheme() != "https" {
-                    return Err("it redirects away from HTTPS".into());
+                    return Err(DownloadError::InsecureRedirect);
                 }
                 url = next;
             }
-            None if status.is_success() => return Ok(response.into_body()),
-            None => return Err(format!("the server answered {status}")),
+            None if status.is_success() => {
+                return Ok(Body {
+                    response,
+                    length: 0,
+                    max_bytes,
+                });
+            }
+            None => return Err(DownloadError::Status(status)),
         }
     }
-    Err(format!("it redirects more than {MAX_REDIRECTS} times"))
+    Err(DownloadError::TooManyRedirects)
 }
 
-fn headers(url: &Url, artifact: &Artifact) -> Result<HeaderMap, String> {
+fn headers(url: &Url, artifact: &Artifact) -> Result<HeaderMap, DownloadError> {
     let mut headers = HeaderMap::new();
     let login = format!("{}:{}", url.username(), url.password().unwrap_or_default());
     let basic = format!(
@@ -115,7 +167,7 @@ fn headers(url: &Url, artifact: &Artifact) -> Result<HeaderMap, String> {
         let pair = HeaderName::try_from(name)
             .ok()
             .zip(HeaderValue::from_bytes(value.as_bytes()).ok());
-        let (name, value) = pair.ok_or_else(|| format!("header {name:?} is not valid in HTTP"))?;
+        let (name, value) = pair.ok_or_else(|| DownloadError::BadHeader(name.into()))?;
         headers.insert(name, value);
     }
     Ok(headers)
@@ -133,18 +185,25 @@ enum Hasher {
 
 impl Checksum {
     /// Takes `kind:digits`, or `file:URL` for a list such as `sha256sum` writes.
-    async fn expected(written: &str, source: &Source, artifact: &Artifact) -> Result<Self, String> {
+    async fn expected(
+        written: &str,
+        source: &Source,
+        artifact: &Artifact,
+    ) -> Result<Self, DownloadError> {
         let (kind, digits) = written.split_once(':').unwrap_or(("", written));
         if kind != "file" {
-            return Self::new(digits)
-                .ok_or_else(|| "its checksum is not one of MD5, SHA-1, SHA-256 or SHA-512".into());
+            return Self::new(digits).ok_or(DownloadError::UnknownChecksum);
         }
-        let problem = |problem| format!("its checksum file: {problem}");
-        let url = Url::parse(digits).map_err(|error| problem(error.to_string()))?;
-        let body = get(&url, source, artifact).await.map_err(problem)?;
-        let list = to_bytes(body, MAX_CHECKSUM_FILE_BYTES)
-            .await
-            .map_err(|error| problem(error.to_string()))?;
+        let read = async {
+            let url = Url::parse(digits)?;
+            let mut body = get(&url, source, artifact, MAX_CHECKSUM_FILE_BYTES).await?;
+            let mut list = Vec::new();
+            while let Some(chunk) = body.next_chunk().await? {
+                list.extend(chunk);
+            }
+            Ok(text::decode(&list)?.into_owned())
+        };
+        let list = read.await.map_err(DownloadError::ChecksumFile)?;
         let wanted = source.file_name();
         let entry = |line: &str| {
             let (digits, name) = line
@@ -154,11 +213,8 @@ impl Checksum {
             let name = name.trim_start_matches([' ', '*']).rsplit('/').next()?;
             Self::new(digits).filter(|_| name == wanted)
         };
-        let found = String::from_utf8_lossy(&list)
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .find_map(entry);
-        found.ok_or_else(|| problem(format!("it has no line for {wanted:?}")))
+        let found = list.lines().find_map(entry);
+        found.ok_or(DownloadError::NotListed(wanted))
     }
 
     /// Each kind has a length of its own.
@@ -184,14 +240,142 @@ impl Checksum {
         }
     }
 
-    fn verify(self) -> Result<(), String> {
+    fn verify(self) -> Result<(), DownloadError> {
         let found = match self.hasher {
             Hasher::Md5(hasher) => crate::hex(&hasher.finalize()),
             Hasher::Sha(hasher) => crate::hex(hasher.finish().as_ref()),
         };
         if found != self.expected {
-            return Err(format!("its checksum is {found}, not {}", self.expected));
+            return Err(DownloadError::WrongChecksum {
+                found,
+                expected: self.expected,
+            });
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use muster_model::job::Check;
+    use muster_model::time::Span;
+    use tokio::sync::mpsc;
+
+    use super::*;
+    use crate::check::{CheckStatus, Probe};
+    use crate::web::tests::{Server, self_signed};
+
+    const IN_CHILD: &str = "MUSTER_TEST_DIRECT_SERVER";
+
+    async fn fetch(url: String) -> Result<String, DownloadError> {
+        let artifact = Artifact {
+            source: Some(url),
+            headers: [("X-Token".into(), "hush".into())].into(),
+            insecure: Some(true),
+            ..Artifact::default()
+        };
+        let (source, scratch) = (
+            Source::parse(&artifact).unwrap(),
+            tempfile::tempdir().unwrap(),
+        );
+        Ok(io::read_to_string(
+            download(&source, &artifact, scratch.path()).await?,
+        )?)
+    }
+
+    fn redirect_to(location: &str) -> String {
+        format!("302 Found\r\nLocation: {location}")
+    }
+
+    #[tokio::test]
+    async fn headers_and_passwords_stay_with_their_origin() {
+        let mut other = Server::start("200 OK".into(), None).await;
+        let location = format!("http://me:word@{}/a", other.address);
+        let mut own = Server::start(redirect_to(&location), None).await;
+        assert_eq!(
+            fetch(format!("http://me:word@{}/a", own.address))
+                .await
+                .unwrap(),
+            "text"
+        );
+        let (first, second) = (&own.requests()[0], &other.requests()[0]);
+        for secret in ["x-token: hush", "authorization: basic"] {
+            assert!(
+                first.contains(secret) && !second.contains(secret),
+                "{first}{second}"
+            );
+        }
+        assert!(!second.contains("referer"), "{second}");
+    }
+
+    #[tokio::test]
+    async fn redirects_are_limited_and_do_not_leave_https() {
+        let mut plain = Server::start(redirect_to("/again"), None).await;
+        let url = format!("http://{}/a", plain.address);
+        assert!(matches!(
+            fetch(url.clone()).await,
+            Err(DownloadError::TooManyRedirects)
+        ));
+        assert_eq!(plain.requests().len(), MAX_REDIRECTS + 1);
+
+        let secure = Server::start(redirect_to(&url), Some(self_signed(&["localhost"]).0)).await;
+        let fetched = fetch(format!("https://{}/a", secure.address)).await;
+        assert!(matches!(fetched, Err(DownloadError::InsecureRedirect)));
+        assert!(plain.requests().is_empty());
+    }
+
+    /// Variables belong to a whole process, so the test runs itself again as a child that has them.
+    #[tokio::test]
+    async fn downloads_go_through_a_proxy_and_checks_do_not() {
+        if let Ok(address) = std::env::var(IN_CHILD) {
+            return download_and_check(address).await;
+        }
+        let mut direct = Server::start("200 OK".into(), None).await;
+        let mut proxy = Server::start("200 OK".into(), None).await;
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child
+            .arg("downloads_go_through_a_proxy_and_checks_do_not")
+            .env_clear();
+        child.env(IN_CHILD, direct.address.to_string());
+        child.env("HTTP_PROXY", format!("http://{}", proxy.address));
+        let output = tokio::process::Command::from(child).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let first_lines = |server: &mut Server| -> Vec<String> {
+            server
+                .requests()
+                .iter()
+                .filter_map(|head| head.lines().next().map(String::from))
+                .collect()
+        };
+        assert_eq!(
+            first_lines(&mut proxy),
+            [format!("get http://{}/artifact http/1.1", direct.address)]
+        );
+        assert_eq!(first_lines(&mut direct), ["get /health http/1.1"]);
+    }
+
+    async fn download_and_check(address: String) {
+        fetch(format!("http://me:word@{address}/artifact"))
+            .await
+            .unwrap();
+        let check = Check {
+            kind: "http".into(),
+            path: "/health".into(),
+            interval: Span::hours(1),
+            timeout: Span::minutes(1),
+            ..Check::default()
+        };
+        let probe = Probe {
+            check,
+            address: Ok(address),
+            process: None,
+        };
+        let (sender, mut outcomes) = mpsc::unbounded_channel();
+        tokio::select! {
+            () = probe.repeat(|outcome, _| std::future::ready(sender.send(outcome).unwrap())) => {}
+            outcome = outcomes.recv() => assert!(outcome.unwrap().status == CheckStatus::Passing),
+        }
     }
 }

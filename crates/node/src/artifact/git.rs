@@ -1,7 +1,7 @@
 //! Checking a repository out with the machine's `git`, in a directory that no task can reach.
 
 use std::fs::{OpenOptions, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -36,6 +36,22 @@ const INHERITED: [&str; 9] = [
 ];
 const MAX_COMPLAINT_BYTES: u64 = 2048;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum GitError {
+    #[error("cannot store it: {0}")]
+    Store(io::Error),
+    #[error("its sshkey is not base64")]
+    KeyEncoding,
+    #[error("cannot store its sshkey: {0}")]
+    StoreKey(io::Error),
+    #[error("its ref cannot start with a dash")]
+    RefLikeOption,
+    #[error("cannot run git: {0}")]
+    Run(io::Error),
+    #[error("git failed: {0}")]
+    Failed(String),
+}
+
 /// Git's home directory, which is removed when this is dropped. A `TempDir` would recurse to do so.
 pub(super) struct Home(PathBuf);
 
@@ -58,13 +74,13 @@ pub(super) async fn check_out(
     source: &Source,
     insecure: bool,
     scratch: &Path,
-) -> Result<Home, String> {
+) -> Result<Home, GitError> {
     let mut builder = tempfile::Builder::new();
     let home = builder
         .prefix(".git")
         .permissions(Permissions::from_mode(PRIVATE))
         .tempdir_in(scratch);
-    let home = home.map_err(|error| format!("cannot store it: {error}"))?;
+    let home = home.map_err(GitError::Store)?;
     let home = Home(home.keep());
     let git = Git {
         home: home.path(),
@@ -74,21 +90,21 @@ pub(super) async fn check_out(
     if let Some(key) = source.option("sshkey") {
         let key = STANDARD
             .decode(key.trim())
-            .map_err(|_| "its sshkey is not base64")?;
+            .map_err(|_| GitError::KeyEncoding)?;
         let file = OpenOptions::new()
             .write(true)
             .create_new(true)
             .mode(0o600)
             .open(git.home.join(KEY_FILE));
         file.and_then(|mut file| file.write_all(&key))
-            .map_err(|error| format!("cannot store its sshkey: {error}"))?;
+            .map_err(GitError::StoreKey)?;
     }
     let (reference, depth) = (
         source.option("ref"),
         source.option("depth").filter(|depth| *depth != "0"),
     );
     if reference.is_some_and(|reference| reference.starts_with('-')) {
-        return Err("its ref cannot start with a dash".into());
+        return Err(GitError::RefLikeOption);
     }
     let mut clone = vec!["clone", "--quiet"];
     if let Some(depth) = depth {
@@ -136,7 +152,7 @@ impl Drop for ProcessGroup {
 }
 
 impl Git<'_> {
-    async fn run(&self, arguments: &[&str]) -> Result<(), String> {
+    async fn run(&self, arguments: &[&str]) -> Result<(), GitError> {
         let mut command = Command::new("git");
         command.args(arguments).current_dir(self.home).env_clear();
         command.envs(
@@ -162,8 +178,8 @@ impl Git<'_> {
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .process_group(0);
-        let broken = |error| format!("cannot run git: {error}");
-        let mut child = command.spawn().map_err(broken)?;
+
+        let mut child = command.spawn().map_err(GitError::Run)?;
         let mut group = ProcessGroup(
             child
                 .id()
@@ -176,20 +192,24 @@ impl Git<'_> {
                 .take(MAX_COMPLAINT_BYTES)
                 .read_to_end(&mut complaint)
                 .await
-                .map_err(broken)?;
-            if copy(&mut stderr, &mut sink()).await.map_err(broken)? > 0 {
+                .map_err(GitError::Run)?;
+            if copy(&mut stderr, &mut sink())
+                .await
+                .map_err(GitError::Run)?
+                > 0
+            {
                 // The start of a secret would not be recognised.
                 let whole_words = complaint.iter().rposition(u8::is_ascii_whitespace);
                 complaint.truncate(whole_words.unwrap_or(0));
             }
         }
-        let status = child.wait().await.map_err(broken)?;
+        let status = child.wait().await.map_err(GitError::Run)?;
         group.0 = None;
         if status.success() {
             return Ok(());
         }
         let complaint = without_secrets(&String::from_utf8_lossy(&complaint), &self.source.url);
-        Err(format!("git failed: {}", complaint.trim()))
+        Err(GitError::Failed(complaint.trim().into()))
     }
 }
 

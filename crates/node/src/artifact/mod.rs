@@ -6,16 +6,19 @@ mod git;
 mod tests;
 mod unpack;
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use muster_model::job::{Artifact, TextMap};
 use percent_encoding::percent_decode_str;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use self::unpack::{Format, Unpacker};
+use self::download::DownloadError;
+use self::git::GitError;
+use self::unpack::{Format, UnknownFormat, Unpacker};
 use crate::alloc_dir::normalize;
 use crate::confined::TaskFiles;
 
@@ -29,6 +32,44 @@ const FORGES: [&str; 3] = ["github.com/", "gitlab.com/", "bitbucket.org/"];
 /// What is meant for the node, even if it is written in the URL's query.
 const OPTIONS: [&str; 6] = ["archive", "checksum", "filename", "ref", "depth", "sshkey"];
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ArtifactError {
+    #[error("cannot fetch an artifact: {0}")]
+    Source(SourceError),
+    #[error("cannot fetch {shown}: {cause}")]
+    Fetch { shown: String, cause: FetchError },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SourceError {
+    #[error("its source is not a URL: {0}")]
+    Url(#[from] url::ParseError),
+    #[error("muster fetches with HTTP and git, not {0}")]
+    Getter(String),
+    #[error("what follows // in its source leads out of it")]
+    PartEscapes,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum FetchError {
+    #[error("it took more than {TIMEOUT:?}")]
+    TimedOut,
+    #[error("its destination: {0}")]
+    Destination(io::Error),
+    #[error("its URL names no file; set mode = \"file\"")]
+    Nameless,
+    #[error(transparent)]
+    Format(#[from] UnknownFormat),
+    #[error(transparent)]
+    Download(#[from] DownloadError),
+    #[error(transparent)]
+    Git(#[from] GitError),
+    #[error(transparent)]
+    Unpack(io::Error),
+    #[error(transparent)]
+    Panicked(#[from] JoinError),
+}
+
 /// An `artifact` block's `source`, taken apart.
 struct Source {
     url: Url,
@@ -39,7 +80,7 @@ struct Source {
 }
 
 impl Source {
-    fn parse(artifact: &Artifact) -> Result<Self, String> {
+    fn parse(artifact: &Artifact) -> Result<Self, SourceError> {
         let written = artifact.source().trim();
         let (forced, address) = match written.split_once("::") {
             Some((getter, rest)) if getter.chars().all(char::is_alphanumeric) => (getter, rest),
@@ -56,16 +97,15 @@ impl Source {
             None if on_forge => Url::parse(&format!("https://{address}")),
             None => Url::parse(address),
         };
-        let mut url = url.map_err(|error| format!("its source is not a URL: {error}"))?;
+        let mut url = url?;
         let is_git = forced == "git" || on_forge || matches!(url.scheme(), "git" | "ssh");
         if !matches!(forced, "" | "git" | "http" | "https") {
-            return Err(format!("muster fetches with HTTP and git, not {forced}"));
+            return Err(SourceError::Getter(forced.into()));
         }
         let mut part = PathBuf::new();
         if let Some((path, below)) = url.path().to_owned().split_once("//") {
             let below = percent_decode_str(below).decode_utf8_lossy();
-            part = normalize(Path::new(&*below))
-                .ok_or("what follows // in its source leads out of it")?;
+            part = normalize(Path::new(&*below)).ok_or(SourceError::PartEscapes)?;
             url.set_path(path);
         }
         let mut options: TextMap = url.query_pairs().into_owned().collect();
@@ -118,17 +158,19 @@ impl Source {
 }
 
 /// `artifact` has its `${…}` filled in. Dropping the future stops the work.
-pub(crate) async fn fetch(artifact: &Artifact, files: TaskFiles) -> Result<(), String> {
-    let source = Source::parse(artifact)
-        .map_err(|problem| format!("cannot fetch an artifact: {problem}"))?;
+pub(crate) async fn fetch(artifact: &Artifact, files: TaskFiles) -> Result<(), ArtifactError> {
+    let source = Source::parse(artifact).map_err(ArtifactError::Source)?;
     let fetched = tokio::time::timeout(TIMEOUT, install(artifact, &source, files)).await;
-    let fetched = fetched.unwrap_or_else(|_| Err(format!("it took more than {TIMEOUT:?}")));
-    fetched.map_err(|problem| format!("cannot fetch {}: {problem}", source.shown()))
+    let fetched = fetched.unwrap_or(Err(FetchError::TimedOut));
+    fetched.map_err(|cause| ArtifactError::Fetch {
+        shown: source.shown(),
+        cause,
+    })
 }
 
-async fn install(artifact: &Artifact, source: &Source, files: TaskFiles) -> Result<(), String> {
+async fn install(artifact: &Artifact, source: &Source, files: TaskFiles) -> Result<(), FetchError> {
     let destination = files.place(artifact.destination());
-    let destination = destination.map_err(|error| format!("its destination: {error}"))?;
+    let destination = destination.map_err(FetchError::Destination)?;
     let stop = CancellationToken::new();
     let _stop_when_dropped = stop.clone().drop_guard();
     let scratch = files.dir.root().to_owned();
@@ -142,14 +184,12 @@ async fn install(artifact: &Artifact, source: &Source, files: TaskFiles) -> Resu
         let name = match source.option("filename").unwrap_or(stem) {
             _ if artifact.mode() == "file" => None,
             "" if !format.is_archive() => {
-                return Err("its URL names no file; set mode = \"file\"".into());
+                return Err(FetchError::Nameless);
             }
             name => Some(name.to_owned()),
         };
         let file = download::download(source, artifact, &scratch).await?;
         spawn_blocking(move || unpacker.download(file, format, name.as_deref())).await
     };
-    unpacked
-        .map_err(|error| error.to_string())?
-        .map_err(|error| error.to_string())
+    unpacked?.map_err(FetchError::Unpack)
 }

@@ -39,13 +39,11 @@ fn unpacker(files: &TaskFiles, part: &str) -> Unpacker {
     )
 }
 
-fn unpack(mut unpacker: Unpacker, name: &str, bytes: &[u8]) -> Result<(), String> {
+fn unpack(mut unpacker: Unpacker, name: &str, bytes: &[u8]) -> io::Result<()> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-    let (format, stem) = Format::of(name, None)?;
-    unpacker
-        .download(file, format, Some(stem))
-        .map_err(|error| error.to_string())
+    let (format, stem) = Format::of(name, None).unwrap();
+    unpacker.download(file, format, Some(stem))
 }
 
 #[test]
@@ -165,7 +163,9 @@ fn no_archive_reaches_outside_or_exceeds_its_limits() {
         let (base, files) = sample();
         let mut unpacker = unpacker(&files, "");
         (unpacker.bytes_left, unpacker.entries_left) = (10, 3);
-        let error = unpack(unpacker, "a.tar", &tar(entries)).unwrap_err();
+        let error = unpack(unpacker, "a.tar", &tar(entries))
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(problem), "{entries:?}: {error}");
         assert_eq!(fs::read_dir(base.path()).unwrap().count(), 1);
     }

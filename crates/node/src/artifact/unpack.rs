@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use muster_model::text::parse_bool;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use tar::EntryType;
@@ -57,19 +58,27 @@ const ENDINGS: [(&str, Format); 14] = [
     ("zst", Format::Single(Compression::Zstd)),
 ];
 
+#[derive(Debug, thiserror::Error)]
+#[error("muster cannot unpack an archive of kind {0:?}")]
+pub(crate) struct UnknownFormat(String);
+
 impl Format {
     /// Goes by the `archive` option, or else by the name's ending. Also returns the name without that ending.
-    pub(super) fn of<'a>(name: &'a str, option: Option<&str>) -> Result<(Self, &'a str), String> {
+    pub(super) fn of<'a>(
+        name: &'a str,
+        option: Option<&str>,
+    ) -> Result<(Self, &'a str), UnknownFormat> {
         let plain = (Self::Single(Compression::None), name);
         let by_name = |(ending, format): (&str, Self)| {
             Some((format, name.strip_suffix(ending)?.strip_suffix('.')?))
         };
-        match option {
-            None | Some("true" | "1") => Ok(ENDINGS.into_iter().find_map(by_name).unwrap_or(plain)),
-            Some("false" | "0") => Ok(plain),
-            Some(wanted) => (ENDINGS.into_iter().find(|(ending, _)| *ending == wanted))
+        let option = option.unwrap_or("true");
+        match parse_bool(option) {
+            Some(true) => Ok(ENDINGS.into_iter().find_map(by_name).unwrap_or(plain)),
+            Some(false) => Ok(plain),
+            None => (ENDINGS.into_iter().find(|(ending, _)| *ending == option))
                 .map(|found| by_name(found).unwrap_or((found.1, name)))
-                .ok_or_else(|| format!("muster cannot unpack an archive of kind {wanted:?}")),
+                .ok_or_else(|| UnknownFormat(option.into())),
         }
     }
 

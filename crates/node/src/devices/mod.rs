@@ -16,6 +16,10 @@ use self::nvidia::Gpus;
 use crate::config::Config;
 use crate::plugins::DeclaredDevices;
 
+#[derive(Debug, thiserror::Error)]
+#[error("this node no longer has the device {0:?}")]
+pub(crate) struct DeviceGone(String);
+
 pub(crate) struct Devices {
     declared: BTreeMap<DeviceModel, DeclaredDevices>,
     gpus: Arc<Gpus>,
@@ -58,7 +62,11 @@ impl Devices {
             .collect()
     }
 
-    pub(crate) fn access(&self, allocation: &Allocation, task: &Task) -> Result<Access, String> {
+    pub(crate) fn access(
+        &self,
+        allocation: &Allocation,
+        task: &Task,
+    ) -> Result<Access, DeviceGone> {
         let mut access = Access::default();
         let mut add = |variable: &str, id: &str| {
             let ids = access.variables.entry(variable.into()).or_default();
@@ -70,7 +78,7 @@ impl Devices {
         };
         for grant in grants(allocation, &task.name) {
             for id in &grant.instances {
-                let gone = || format!("this node no longer has the device {id:?}");
+                let gone = || DeviceGone(id.clone());
                 if let Some(declared) = self.declared.get(&grant.model) {
                     let file = declared.instances.get(id).ok_or_else(gone)?;
                     access.files.extend((!file.is_empty()).then(|| file.into()));

@@ -9,17 +9,20 @@ use axum::body::{Body, to_bytes};
 use axum::http::{Request, Response, StatusCode, header};
 use bytes::{Buf, Bytes};
 use futures::StreamExt;
+use hyper_util::rt::TokioIo;
 use muster_api::link::DiskSource;
 use muster_model::allocation::Allocation;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::{Instant, interval_at, timeout};
 
-use super::receive::Break;
+use super::frames::StreamError;
+use super::receive::ReceiveError;
 use super::{CHUNKS_IN_FLIGHT, Gauge, Staging, TOKEN_HEADER, Wish};
+use crate::Cause;
 use crate::alloc_dir::AllocDir;
 use crate::context::NodeContext;
-use crate::web;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A source sends something every second unless it waits for its own disk.
@@ -45,7 +48,7 @@ pub(crate) enum Stage {
     /// Nothing more is gained by the predecessor's running on.
     CopiedAhead,
     /// It is being tried again.
-    Interrupted(String),
+    Interrupted(PassError),
     /// All is staged and synced. `last_bytes` of `bytes` were sent after the predecessor's end.
     Arrived {
         files: usize,
@@ -58,7 +61,7 @@ pub(crate) enum Stage {
     /// The source's node says that it no longer has the data.
     Gone(String),
     /// This node cannot store it.
-    Failed(String),
+    Failed(StagingError),
 }
 
 pub(crate) struct Fetch {
@@ -73,10 +76,40 @@ pub(crate) struct Fetch {
     avoids_direct: bool,
 }
 
-enum Setback {
-    Passing(String),
+/// Why one pass did not bring the whole disk.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PassError {
+    #[error("its tasks are still running")]
+    StillRunning,
+    #[error("no server can be reached")]
+    NoServer,
+    #[error("its node does not answer")]
+    Silent,
+    #[error("the connection broke: {0}")]
+    Broken(hyper::Error),
+    #[error(transparent)]
+    Unreachable(Cause),
+    /// With the source's own words.
+    #[error("{0}")]
+    Refused(String),
+    /// The source says that it no longer has the data.
+    #[error("{0}")]
     Gone(String),
-    Disk(String),
+    #[error(transparent)]
+    Stream(StreamError),
+}
+
+/// A failure on this node, which no further pass would mend.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StagingError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Encode(#[from] rmp_serde::encode::Error),
+    #[error(transparent)]
+    Panicked(#[from] JoinError),
+    #[error(transparent)]
+    Cancelled(#[from] watch::error::RecvError),
 }
 
 impl Fetch {
@@ -105,11 +138,9 @@ impl Fetch {
         &mut self,
         mut watched: watch::Receiver<Terms>,
         tell: &impl Fn(Stage) -> F,
-    ) -> Result<Stage, String> {
+    ) -> Result<Stage, StagingError> {
         let path = AllocDir::new(&self.node.config.alloc_dir, self.heir.id()).staging();
-        let mut staging = blocking(move || Staging::open(&path))
-            .await?
-            .map_err(|error| error.to_string())?;
+        let mut staging = spawn_blocking(move || Staging::open(&path)).await??;
         let patience = self.heir.group().ephemeral_disk().migrate_timeout();
         let (mut passes_ahead, mut retry) = (0, FIRST_RETRY);
         // The allocation of which the staged copy is a final one, and since when its node has been down and silent.
@@ -127,7 +158,7 @@ impl Fetch {
             }
             if !settled && (is_whole || passes_ahead >= MAX_PASSES_AHEAD) {
                 tell(Stage::CopiedAhead).await;
-                watched.changed().await.map_err(|error| error.to_string())?;
+                watched.changed().await?;
                 continue;
             }
             let (began, gauge) = (Instant::now(), Arc::new(Gauge::default()));
@@ -152,10 +183,10 @@ impl Fetch {
                     };
                     continue;
                 }
-                Ok(()) => "its tasks are still running".into(),
-                Err(Setback::Disk(problem)) => return Err(problem),
-                Err(Setback::Gone(problem)) if settled => return Ok(Stage::Gone(problem)),
-                Err(Setback::Passing(problem) | Setback::Gone(problem)) => problem,
+                Ok(()) => PassError::StillRunning,
+
+                Err(PassError::Gone(problem)) if settled => return Ok(Stage::Gone(problem)),
+                Err(problem) => problem,
             };
             if is_final && files + bytes > 0 {
                 (stalled, retry) = (Some(Instant::now()), FIRST_RETRY);
@@ -186,7 +217,7 @@ impl Fetch {
         source: &DiskSource,
         gauge: &Arc<Gauge>,
         tell: &impl Fn(Stage) -> F,
-    ) -> Result<(Staging, Result<(), Setback>), String> {
+    ) -> Result<(Staging, Result<(), PassError>), StagingError> {
         let tasks = self
             .heir
             .group()
@@ -203,13 +234,10 @@ impl Fetch {
                 staging,
             )
         };
-        let (wish, mut staging) = blocking(encode).await?;
-        let body = match self
-            .ask(source, wish.map_err(|error| error.to_string())?.into())
-            .await
-        {
+        let (wish, mut staging) = spawn_blocking(encode).await?;
+        let body = match self.ask(source, wish?.into()).await {
             Ok(body) => body,
-            Err(setback) => return Ok((staging, Err(setback))),
+            Err(error) => return Ok((staging, Err(error))),
         };
         let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let silence = self.silence();
@@ -231,7 +259,7 @@ impl Fetch {
             }
         };
         let shared = gauge.clone();
-        let receive = blocking(move || {
+        let receive = spawn_blocking(move || {
             (
                 staging.receive(Chunks(chunks, Bytes::new()), &shared),
                 staging,
@@ -242,13 +270,11 @@ impl Fetch {
             ((), never) = futures::future::join(feed, narrate) => never,
         };
         self.avoids_direct = received.is_err() && !self.relayed;
-        Ok((
-            staging,
-            received.map_err(|broken| match broken {
-                Break::Stream(problem) => Setback::Passing(problem),
-                Break::Disk(error) => Setback::Disk(error.to_string()),
-            }),
-        ))
+        match received {
+            Ok(()) => Ok((staging, Ok(()))),
+            Err(ReceiveError::Stream(error)) => Ok((staging, Err(PassError::Stream(error)))),
+            Err(ReceiveError::Disk(error)) => Err(error.into()),
+        }
     }
 
     fn silence(&self) -> Duration {
@@ -257,7 +283,7 @@ impl Fetch {
     }
 
     /// Straight from the source if it can be reached, or else through a server.
-    async fn ask(&mut self, source: &DiskSource, wish: Bytes) -> Result<Body, Setback> {
+    async fn ask(&mut self, source: &DiskSource, wish: Bytes) -> Result<Body, PassError> {
         let request = || {
             Request::put(format!(
                 "/v1/client/allocation/{}/disk?heir={}",
@@ -267,7 +293,7 @@ impl Fetch {
             .header(header::HOST, &source.address)
             .header(TOKEN_HEADER, source.token.as_bytes())
             .body(Body::from(wish.clone()))
-            .map_err(|error| error.to_string())
+            .map_err(|error| PassError::Unreachable(error.into()))
         };
         let direct = async {
             let dialled = timeout(
@@ -278,8 +304,8 @@ impl Fetch {
             let socket = dialled
                 .map_err(io::Error::from)
                 .flatten()
-                .map_err(|error| error.to_string())?;
-            web::exchange(socket, request()?).await
+                .map_err(|error| PassError::Unreachable(error.into()))?;
+            exchange(socket, request()?).await
         };
         let relayed = async {
             let tunnel = self
@@ -287,11 +313,11 @@ impl Fetch {
                 .tunnel
                 .borrow()
                 .clone()
-                .ok_or("no server can be reached")?;
+                .ok_or(PassError::NoServer)?;
             tunnel
                 .forward(request()?)
                 .await
-                .map_err(|error| error.to_string())
+                .map_err(|error| PassError::Unreachable(error.into()))
         };
         let has_server = self.node.tunnel.borrow().is_some();
         let direct = match self.avoids_direct && has_server {
@@ -308,10 +334,10 @@ impl Fetch {
 
     async fn answer(
         &self,
-        asking: impl Future<Output = Result<Response<Body>, String>>,
-    ) -> Result<Body, Setback> {
+        asking: impl Future<Output = Result<Response<Body>, PassError>>,
+    ) -> Result<Body, PassError> {
         let answered = async {
-            let response = asking.await.map_err(Setback::Passing)?;
+            let response = asking.await?;
             let status = response.status();
             if status == StatusCode::OK {
                 return Ok(response.into_body());
@@ -321,22 +347,27 @@ impl Fetch {
                 .unwrap_or_default();
             let reason = String::from_utf8_lossy(&reason).into_owned();
             Err(if status == StatusCode::GONE {
-                Setback::Gone(reason)
+                PassError::Gone(reason)
             } else {
-                Setback::Passing(reason)
+                PassError::Refused(reason)
             })
         };
         let answered = timeout(self.silence(), answered).await;
-        answered.unwrap_or_else(|_| Err(Setback::Passing("its node does not answer".into())))
+        answered.unwrap_or(Err(PassError::Silent))
     }
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, String> {
-    spawn_blocking(work)
-        .await
-        .map_err(|error| error.to_string())
+/// One request on a socket that the cluster's transport has opened, and so has authenticated.
+async fn exchange(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<Body>,
+) -> Result<Response<Body>, PassError> {
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await.map_err(PassError::Broken)?;
+    // It ends when the answer is read or dropped.
+    tokio::spawn(connection);
+    let response = sender.send_request(request).await;
+    Ok(response.map_err(PassError::Broken)?.map(Body::new))
 }
 
 /// What has arrived, and the rest of the chunk that is being read.

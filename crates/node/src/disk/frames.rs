@@ -14,6 +14,31 @@ use super::{Digest, digest};
 /// Holds the longest path that there can be.
 const MAX_FRAME_BYTES: usize = 128 << 10;
 
+/// Another pass may do better.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StreamError {
+    #[error("the stream broke off")]
+    CutShort(#[source] io::Error),
+    #[error("a frame is too long")]
+    FrameTooLong,
+    #[error("a frame fails its checksum")]
+    FrameChecksum,
+    #[error("a frame cannot be read: {0}")]
+    Unreadable(rmp_serde::decode::Error),
+    #[error("a frame is out of place")]
+    OutOfPlace,
+    #[error("a block is too long")]
+    BlockTooLong,
+    #[error("a block fails its checksum")]
+    BlockChecksum,
+    #[error("the disk has too many entries, or is too deep")]
+    TooLarge,
+    #[error("a name is not valid, or comes twice")]
+    BadName,
+    #[error("the source cannot read {0}")]
+    SourceFault(String),
+}
+
 /// Names are those of entries of the directory that was last entered. What a directory held before,
 /// and is not named between `Enter` and `Leave`, no longer exists.
 #[derive(Debug, Serialize, Deserialize)]
@@ -130,32 +155,43 @@ impl<R: Read> Reader<R> {
         }
     }
 
-    pub(super) fn frame(&mut self) -> Result<Frame, String> {
+    pub(super) fn frame(&mut self) -> Result<Frame, StreamError> {
         let (mut length, mut check) = ([0; size_of::<u32>()], [0; size_of::<Digest>()]);
-        self.stream.read_exact(&mut length).map_err(cut_short)?;
+        self.stream
+            .read_exact(&mut length)
+            .map_err(StreamError::CutShort)?;
         let length = u32::from_be_bytes(length) as usize;
         let body = self.buffer[..MAX_FRAME_BYTES]
             .get_mut(..length)
-            .ok_or("a frame is too long")?;
-        self.stream.read_exact(body).map_err(cut_short)?;
-        self.stream.read_exact(&mut check).map_err(cut_short)?;
+            .ok_or(StreamError::FrameTooLong)?;
+        self.stream
+            .read_exact(body)
+            .map_err(StreamError::CutShort)?;
+        self.stream
+            .read_exact(&mut check)
+            .map_err(StreamError::CutShort)?;
         if digest(self.so_far.update(body).finalize()) != Digest::from_be_bytes(check) {
-            return Err("a frame fails its checksum".into());
+            return Err(StreamError::FrameChecksum);
         }
-        rmp_serde::from_slice(body).map_err(|error| format!("a frame cannot be read: {error}"))
+        rmp_serde::from_slice(body).map_err(StreamError::Unreadable)
     }
 
     /// What follows a [`Frame::Block`].
-    pub(super) fn content(&mut self, length: usize, expected: Digest) -> Result<&[u8], String> {
-        let content = self.buffer.get_mut(..length).ok_or("a block is too long")?;
-        self.stream.read_exact(content).map_err(cut_short)?;
+    pub(super) fn content(
+        &mut self,
+        length: usize,
+        expected: Digest,
+    ) -> Result<&[u8], StreamError> {
+        let content = self
+            .buffer
+            .get_mut(..length)
+            .ok_or(StreamError::BlockTooLong)?;
+        self.stream
+            .read_exact(content)
+            .map_err(StreamError::CutShort)?;
         if digest(blake3::hash(content)) != expected {
-            return Err("a block fails its checksum".into());
+            return Err(StreamError::BlockChecksum);
         }
         Ok(content)
     }
-}
-
-fn cut_short(_: io::Error) -> String {
-    "the stream broke off".into()
 }

@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::fetch::{Fetch, Stage, Terms};
+pub(crate) use self::fetch::{Fetch, Stage, StagingError, Terms};
 pub(crate) use self::frames::Writer;
 pub(crate) use self::install::{Donor, install};
 pub(crate) use self::receive::{Gauge, Staging};

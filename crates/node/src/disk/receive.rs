@@ -23,7 +23,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{Uid, mkfifo, syncfs};
 
 use super::blocks::{BLOCK, each_block, erase_block, write_block};
-use super::frames::{Attributes, Frame, Reader};
+use super::frames::{Attributes, Frame, Reader, StreamError};
 use super::{Digest, Held, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, digest, join, parent, xattrs};
 use crate::files::{self, Dir, PRIVATE};
 use crate::tree::{self, Step, Walk, WayBack};
@@ -36,23 +36,16 @@ const OWN_FILE: u32 = 0o600;
 const MAX_SEPARATE_SYNCS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Break {
-    /// Another pass may do better.
-    #[error("{0}")]
-    Stream(String),
+pub(crate) enum ReceiveError {
+    #[error(transparent)]
+    Stream(#[from] StreamError),
     /// This node's own disk failed, or is full.
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
 
-impl From<String> for Break {
-    fn from(problem: String) -> Self {
-        Self::Stream(problem)
-    }
-}
-
-fn out_of_place() -> Break {
-    Break::Stream("a frame is out of place".into())
+fn out_of_place() -> ReceiveError {
+    ReceiveError::Stream(StreamError::OutOfPlace)
 }
 
 /// How far a pass has got, for another thread to read.
@@ -101,7 +94,7 @@ impl Staging {
     }
 
     /// Once this succeeds, the directory matches the source's as it was sent, even after a power cut.
-    pub(crate) fn receive(&mut self, stream: impl Read, gauge: &Gauge) -> Result<(), Break> {
+    pub(crate) fn receive(&mut self, stream: impl Read, gauge: &Gauge) -> Result<(), ReceiveError> {
         let mut frames = Reader::new(stream);
         let Frame::Begin { is_final } = frames.frame()? else {
             return Err(out_of_place());
@@ -128,16 +121,14 @@ impl Staging {
         frames: &mut Reader<impl Read>,
         level: &mut Level,
         gauge: &Gauge,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ReceiveError> {
         let (mut above, mut entries) = (Vec::<Above>::new(), 0);
         loop {
             let frame = next(frames)?;
             entries +=
                 usize::from(!matches!(frame, Frame::Leave(_) | Frame::End) && !above.is_empty());
             if entries > MAX_ENTRIES || level.path.len() > MAX_PATH_BYTES {
-                return Err(Break::Stream(
-                    "the disk has too many entries, or is too deep".into(),
-                ));
+                return Err(ReceiveError::Stream(StreamError::TooLarge));
             }
             match frame {
                 Frame::Enter(name) => {
@@ -190,7 +181,7 @@ impl Staging {
         }
     }
 
-    fn enter(&mut self, level: &mut Level, name: &[u8]) -> Result<Level, Break> {
+    fn enter(&mut self, level: &mut Level, name: &[u8]) -> Result<Level, ReceiveError> {
         let (name, path) = level.admit(name)?;
         let place = level.dir.at(name);
         if fs::symlink_metadata(&place).is_ok_and(|found| found.is_dir()) {
@@ -210,7 +201,7 @@ impl Staging {
         level: &mut Level,
         name: &[u8],
         gauge: &Gauge,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ReceiveError> {
         let (name, path) = level.admit(name)?;
         let (place, is_known) = (level.dir.at(name), self.inventory.contains_key(&path));
         if is_known {
@@ -258,7 +249,12 @@ impl Staging {
         }
     }
 
-    fn alias(&mut self, level: &mut Level, name: &[u8], original: &[u8]) -> Result<(), Break> {
+    fn alias(
+        &mut self,
+        level: &mut Level,
+        name: &[u8],
+        original: &[u8],
+    ) -> Result<(), ReceiveError> {
         let (name, path) = level.admit(name)?;
         // A path in the inventory leads through directories to a regular file, and holds no `..`.
         if !self.inventory.contains_key(original)
@@ -286,7 +282,7 @@ impl Staging {
         name: &[u8],
         target: &[u8],
         attributes: Attributes,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ReceiveError> {
         let ((name, _), target) = (level.admit(name)?, OsStr::from_bytes(target));
         let place = level.dir.at(name);
         if !fs::read_link(&place).is_ok_and(|found| found.as_os_str() == target) {
@@ -334,12 +330,12 @@ impl Staging {
     }
 }
 
-fn next(frames: &mut Reader<impl Read>) -> Result<Frame, Break> {
+fn next(frames: &mut Reader<impl Read>) -> Result<Frame, ReceiveError> {
     loop {
         match frames.frame()? {
             Frame::Pulse => {}
             Frame::Fault(problem) => {
-                return Err(Break::Stream(format!("the source cannot read {problem}")));
+                return Err(ReceiveError::Stream(StreamError::SourceFault(problem)));
             }
             frame => return Ok(frame),
         }
@@ -357,13 +353,13 @@ impl Level {
     }
 
     /// Checks the name of a new entry, and gives its path too.
-    fn admit<'a>(&mut self, name: &'a [u8]) -> Result<(&'a OsStr, Bytes), Break> {
+    fn admit<'a>(&mut self, name: &'a [u8]) -> Result<(&'a OsStr, Bytes), ReceiveError> {
         let is_plain = !matches!(name, b"" | b"." | b"..")
             && name.len() <= MAX_NAME_BYTES
             && !name.contains(&b'/')
             && !name.contains(&0);
         if !is_plain || !self.named.insert(OsStr::from_bytes(name).into()) {
-            return Err(Break::Stream("a name is not valid, or comes twice".into()));
+            return Err(ReceiveError::Stream(StreamError::BadName));
         }
         Ok((OsStr::from_bytes(name), join(&self.path, name)))
     }

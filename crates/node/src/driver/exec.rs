@@ -10,38 +10,56 @@ use muster_model::id::AllocId;
 use nix::unistd::Uid;
 
 use super::launch::Plan;
+use super::settings::ConfigError;
 use super::{Driver, DriverCapabilities, FileSystem, Health, Launch};
 use crate::alloc_dir::normalize;
 use crate::capabilities::Capabilities;
-use crate::cgroup::{Cgroup, Hierarchy};
+use crate::cgroup::{Cgroup, Hierarchy, HierarchyError};
 use crate::config::Config;
 use crate::process::{Failure, Mount, Process, Propagation};
 use crate::sandbox::names::Names;
-use crate::supervisor::{Jail, Spec, Supervised};
+use crate::supervisor::{Jail, ProbeError, Spec, Supervised};
+
+#[derive(Debug, thiserror::Error)]
+enum CannotIsolate {
+    #[error("cannot isolate tasks: the agent does not run as root")]
+    NotRoot,
+    #[error("cannot isolate tasks: {0}")]
+    Kernel(#[from] ProbeError),
+    #[error("cannot isolate tasks: {0}")]
+    Cgroups(#[from] HierarchyError),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("an exec task's mounts cannot propagate to the host")]
+struct BidirectionalMount;
 
 #[derive(Default)]
 pub(super) struct Exec {
-    hierarchy: OnceLock<Result<Hierarchy, String>>,
+    hierarchy: OnceLock<Result<Hierarchy, Arc<CannotIsolate>>>,
 }
 
 impl Exec {
     /// Also finds out, once, whether tasks can be isolated here.
-    fn hierarchy(&self) -> Result<&Hierarchy, String> {
+    fn hierarchy(&self) -> Result<&Hierarchy, Arc<CannotIsolate>> {
         let probe = || {
             if !Uid::effective().is_root() {
-                return Err("the agent does not run as root".into());
+                return Err(CannotIsolate::NotRoot);
             }
             Jail::probe()?;
-            Hierarchy::find("/sys/fs/cgroup".as_ref())
+            Ok(Hierarchy::find("/sys/fs/cgroup".as_ref())?)
         };
-        let found = self.hierarchy.get_or_init(probe).as_ref();
-        found.map_err(|why| format!("cannot isolate tasks: {why}"))
+        let found = self
+            .hierarchy
+            .get_or_init(|| probe().map_err(Arc::new))
+            .as_ref();
+        found.map_err(Arc::clone)
     }
 
     fn specify(&self, launch: &Launch<'_>) -> Result<Spec, Failure> {
         let hierarchy = self.hierarchy().map_err(Failure::driver)?;
         let plan = launch.plan()?;
-        let mut jail = jail(launch, &plan, hierarchy).map_err(Failure::config)?;
+        let mut jail = jail(launch, &plan, hierarchy)?;
         let names = Names::of(
             launch.config,
             launch.node,
@@ -72,7 +90,7 @@ impl Driver for Exec {
     fn examine<'a>(&'a self, _: &'a Config) -> BoxFuture<'a, Health> {
         let health = match self.hierarchy() {
             Ok(hierarchy) => Health::Healthy(vec![("cgroups", hierarchy.version().into())]),
-            Err(why) => Health::Unhealthy(why),
+            Err(why) => Health::Unhealthy(why.to_string()),
         };
         async { health }.boxed()
     }
@@ -86,7 +104,7 @@ impl Driver for Exec {
     }
 }
 
-fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<Jail, String> {
+fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<Jail, ConfigError> {
     let (config, node) = (&plan.config, &launch.config.plugins.exec);
     let is_private = |key, host_is_default: bool| match config.text(key)?.as_deref() {
         None => Ok(!host_is_default),
@@ -103,12 +121,12 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
     let mut mounts = vec![Mount::new(launch.dir.shared(), "/alloc", false)];
     mounts.extend(launch.volumes.iter().cloned());
     if (mounts.iter()).any(|mount| mount.propagation == Propagation::Bidirectional) {
-        return Err("an exec task's mounts cannot propagate to the host".into());
+        return Err(ConfigError::refused(BidirectionalMount));
     }
     // Nothing limits which devices a task may open, so it must not make files for them.
     let of_root = Capabilities::usual().without(Capabilities::of("mknod"));
     let (basis, allowed) = match super::owner(launch.config, launch.task, launch.capabilities)
-        .map_err(|error| error.to_string())?
+        .map_err(ConfigError::refused)?
     {
         // The node has consented to root, which needs no capability to own the host's files.
         None => (of_root, of_root),

@@ -18,7 +18,7 @@ use crate::alloc_dir::{AllocDir, OPEN_TO_ALL};
 use crate::cgroup::Allotment;
 use crate::config::Config;
 use crate::devices::{Access, Devices};
-use crate::files::failed;
+use crate::files::{FileError, failed};
 use crate::host::MIB;
 use crate::log_files::Limits;
 use crate::process::{Failure, Mount, Process};
@@ -130,7 +130,7 @@ impl<'a> Launch<'a> {
         let devices = devices.map_err(Failure::setup)?;
         environment.extend(devices.variables.clone());
         Ok(Plan {
-            config: Block::read(self.task, &environment).map_err(Failure::config)?,
+            config: Block::read(self.task, &environment)?,
             sandbox: Sandbox::of(self.config, self.allocation).map_err(Failure::setup)?,
             environment,
             devices,
@@ -166,18 +166,18 @@ impl<'a> Launch<'a> {
     }
 
     /// Lets any user write to a directory of the allocation's. A link in its place is refused.
-    pub(super) fn open_to_all(&self, path: &Path) -> Result<(), String> {
+    pub(super) fn open_to_all(&self, path: &Path) -> Result<(), FileError> {
         self.set_mode(path, OPEN_TO_ALL)
     }
 
-    pub(super) fn set_mode(&self, path: &Path, mode: u32) -> Result<(), String> {
+    pub(super) fn set_mode(&self, path: &Path, mode: u32) -> Result<(), FileError> {
         let change =
             || crate::files::open_directory(path)?.set_permissions(Permissions::from_mode(mode));
-        change().map_err(|error| failed("set the mode of", path)(error).to_string())
+        change().map_err(failed("set the mode of", path))
     }
 
     /// The group's tasks may run as different users. They may also have removed what is below `alloc/`.
-    pub(super) fn share_alloc_dir(&self) -> Result<(), String> {
+    pub(super) fn share_alloc_dir(&self) -> Result<(), FileError> {
         let shared = self.dir.shared();
         for name in ["data", "logs", "tmp"] {
             let _ = self.open_to_all(&shared.join(name));
@@ -189,15 +189,15 @@ impl<'a> Launch<'a> {
     pub(super) fn spec(&self, plan: Plan<'_>) -> Result<Spec, Failure> {
         Ok(Spec {
             task: self.task.name.clone(),
-            program: (plan.config.required("command").map_err(Failure::config)?).into(),
-            arguments: plan.config.texts("args").map_err(Failure::config)?,
+            program: (plan.config.required("command")?).into(),
+            arguments: plan.config.texts("args")?,
             environment: plan.environment.into_variables().into_iter().collect(),
-            work_dir: (plan.config.absolute_path("work_dir"))
-                .map_err(Failure::config)?
-                .unwrap_or_else(|| match self.capabilities.is_isolated() {
+            work_dir: (plan.config.absolute_path("work_dir"))?.unwrap_or_else(|| {
+                match self.capabilities.is_isolated() {
                     true => "/".into(),
                     false => self.dir.task(&self.task.name),
-                }),
+                }
+            }),
             account: super::owner(self.config, self.task, self.capabilities)
                 .map_err(Failure::setup)?,
             log_dir: self.dir.logs(),

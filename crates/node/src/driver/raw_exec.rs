@@ -14,6 +14,14 @@ use crate::config::Config;
 use crate::process::{Failure, Process};
 use crate::supervisor::{Spec, Supervised};
 
+#[derive(Debug, thiserror::Error)]
+enum RawExecError {
+    #[error("work_dir {0:?} is not a directory")]
+    NoWorkDir(PathBuf),
+    #[error("binary {0:?} could not be found")]
+    NoBinary(OsString),
+}
+
 pub(super) struct RawExec;
 
 impl Driver for RawExec {
@@ -41,15 +49,14 @@ impl Driver for RawExec {
 fn specify(launch: &Launch<'_>) -> Result<Spec, Failure> {
     let plan = launch.plan()?;
     let denied = plan.config.texts("denied_envvars");
-    let denied = denied.map_err(Failure::config)?;
+    let denied = denied?;
     let adjustment = plan.config.number("oom_score_adj", 0..=1000);
     let mut spec = launch.spec(plan)?;
-    spec.oom_score_adjustment = adjustment.map_err(Failure::config)?;
+    spec.oom_score_adjustment = adjustment?;
     spec.environment
         .retain(|(name, _)| !is_denied(name, &denied));
     if !spec.work_dir.is_dir() {
-        let problem = format!("work_dir {:?} is not a directory", spec.work_dir);
-        return Err(Failure::driver(problem));
+        return Err(Failure::driver(RawExecError::NoWorkDir(spec.work_dir)));
     }
     spec.program = locate(launch, &spec.program)?;
     Ok(spec)
@@ -70,5 +77,5 @@ fn locate(launch: &Launch<'_>, command: &OsStr) -> Result<OsString, Failure> {
         .map(|dir| dir.join(command))
         .find(|path| is_bare && runs(path))
         .map(OsString::from)
-        .ok_or_else(|| Failure::driver(format!("binary {command:?} could not be found")))
+        .ok_or_else(|| Failure::driver(RawExecError::NoBinary(command.into())))
 }

@@ -1,16 +1,43 @@
 //! Reading a task's `config`. As in Nomad, a number or a truth value may be written in quotes.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use muster_model::environment::Environment;
+use muster_model::environment::{Environment, UnknownReference};
 use muster_model::job::{Task, check_driver_keys};
 use muster_model::suggest::did_you_mean;
+use muster_model::text::parse_bool;
 use serde_json::{Map, Value};
 
+use crate::Cause;
 use crate::capabilities::Capabilities;
+use crate::process::Failure;
+
+/// Why a driver refuses a task's settings.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ConfigError {
+    #[error("{key}: {cause}")]
+    Invalid { key: String, cause: Cause },
+    #[error("{0} is required")]
+    Missing(String),
+    /// For a reason that is not about one key's value.
+    #[error(transparent)]
+    Refused(Cause),
+}
+
+impl ConfigError {
+    pub(super) fn refused(cause: impl Into<Cause>) -> Self {
+        Self::Refused(cause.into())
+    }
+}
+
+impl From<ConfigError> for Failure {
+    fn from(error: ConfigError) -> Self {
+        Self::config(error)
+    }
+}
 
 /// The `config` block, or one inside it, with every `${…}` filled in.
 #[derive(Default)]
@@ -20,27 +47,33 @@ pub(super) struct Block {
 }
 
 impl Block {
-    pub(super) fn read(task: &Task, environment: &Environment<'_>) -> Result<Self, String> {
-        check_driver_keys(&task.driver, &task.config)?;
+    pub(super) fn read(task: &Task, environment: &Environment<'_>) -> Result<Self, ConfigError> {
+        check_driver_keys(&task.driver, &task.config).map_err(ConfigError::refused)?;
         let mut block = Self {
             path: "config".into(),
             values: task.config.clone().into_iter().collect(),
         };
         for (key, value) in &mut block.values {
-            fill(value, environment).map_err(|why| format!("config.{key}: {why}"))?;
+            fill(value, environment).map_err(|cause| ConfigError::Invalid {
+                key: format!("config.{key}"),
+                cause: cause.into(),
+            })?;
         }
         Ok(block)
     }
 
-    pub(super) fn fault(&self, key: &str, why: impl Display) -> String {
-        format!("{}.{key}: {why}", self.path)
+    pub(super) fn fault(&self, key: &str, cause: impl Into<Cause>) -> ConfigError {
+        ConfigError::Invalid {
+            key: format!("{}.{key}", self.path),
+            cause: cause.into(),
+        }
     }
 
     fn get(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
-    fn scalar(&self, key: &str, value: &Value) -> Result<String, String> {
+    fn scalar(&self, key: &str, value: &Value) -> Result<String, ConfigError> {
         match value {
             Value::String(text) if text.contains('\0') => Err(self.fault(key, "holds a NUL")),
             Value::String(text) => Ok(text.clone()),
@@ -50,22 +83,20 @@ impl Block {
     }
 
     /// Empty text counts as not set.
-    pub(super) fn text(&self, key: &str) -> Result<Option<String>, String> {
+    pub(super) fn text(&self, key: &str) -> Result<Option<String>, ConfigError> {
         let text = self.get(key).map(|value| self.scalar(key, value));
         Ok(text.transpose()?.filter(|text| !text.is_empty()))
     }
 
-    pub(super) fn required(&self, key: &str) -> Result<String, String> {
-        let missing = || format!("{}.{key} is required", self.path);
+    pub(super) fn required(&self, key: &str) -> Result<String, ConfigError> {
+        let missing = || ConfigError::Missing(format!("{}.{key}", self.path));
         self.text(key)?.ok_or_else(missing)
     }
 
-    pub(super) fn flag(&self, key: &str) -> Result<bool, String> {
-        match self.text(key)?.as_deref() {
-            Some("true" | "1") => Ok(true),
-            Some("false" | "0") | None => Ok(false),
-            _ => Err(self.fault(key, "must be true or false")),
-        }
+    pub(super) fn flag(&self, key: &str) -> Result<bool, ConfigError> {
+        self.text(key)?
+            .map_or(Some(false), |text| parse_bool(&text))
+            .ok_or_else(|| self.fault(key, "must be true or false"))
     }
 
     /// Zero counts as not set.
@@ -73,7 +104,7 @@ impl Block {
         &self,
         key: &str,
         range: RangeInclusive<i64>,
-    ) -> Result<Option<i64>, String> {
+    ) -> Result<Option<i64>, ConfigError> {
         match self.text(key)?.map(|text| text.parse()) {
             None | Some(Ok(0)) => Ok(None),
             Some(Ok(number)) if range.contains(&number) => Ok(Some(number)),
@@ -84,14 +115,14 @@ impl Block {
         }
     }
 
-    pub(super) fn absolute_path(&self, key: &str) -> Result<Option<PathBuf>, String> {
+    pub(super) fn absolute_path(&self, key: &str) -> Result<Option<PathBuf>, ConfigError> {
         match self.text(key)?.map(PathBuf::from) {
             Some(path) if !path.is_absolute() => Err(self.fault(key, "must be an absolute path")),
             path => Ok(path),
         }
     }
 
-    pub(super) fn texts(&self, key: &str) -> Result<Vec<String>, String> {
+    pub(super) fn texts(&self, key: &str) -> Result<Vec<String>, ConfigError> {
         match self.get(key) {
             None => Ok(Vec::new()),
             Some(Value::Array(items)) => items.iter().map(|it| self.scalar(key, it)).collect(),
@@ -100,7 +131,7 @@ impl Block {
     }
 
     /// Blocks arrive as a list of objects, and an attribute as one object.
-    fn objects(&self, key: &str) -> Result<Vec<&Map<String, Value>>, String> {
+    fn objects(&self, key: &str) -> Result<Vec<&Map<String, Value>>, ConfigError> {
         let items = match self.get(key) {
             Some(Value::Array(items)) => items.iter().collect(),
             other => Vec::from_iter(other),
@@ -109,7 +140,7 @@ impl Block {
         objects.ok_or_else(|| self.fault(key, "expected a block"))
     }
 
-    pub(super) fn map(&self, key: &str) -> Result<BTreeMap<String, String>, String> {
+    pub(super) fn map(&self, key: &str) -> Result<BTreeMap<String, String>, ConfigError> {
         let entries = self.objects(key)?.into_iter().flatten();
         entries
             .map(|(name, value)| Ok((name.clone(), self.scalar(key, value)?)))
@@ -117,7 +148,7 @@ impl Block {
     }
 
     /// `keys` are what each may hold, separated by spaces.
-    pub(super) fn blocks(&self, key: &str, keys: &str) -> Result<Vec<Self>, String> {
+    pub(super) fn blocks(&self, key: &str, keys: &str) -> Result<Vec<Self>, ConfigError> {
         let checked = |values: &Map<String, Value>| {
             let block = Self {
                 path: format!("{}.{key}", self.path),
@@ -141,7 +172,7 @@ impl Block {
         &self,
         basis: Capabilities,
         allowed: Capabilities,
-    ) -> Result<Capabilities, String> {
+    ) -> Result<Capabilities, ConfigError> {
         let read = |key| {
             let names = self.texts(key)?;
             Capabilities::parse(names.iter().map(String::as_str))
@@ -160,7 +191,7 @@ impl Block {
     }
 
     /// An absent block reads like an empty one.
-    pub(super) fn block(&self, key: &str, keys: &str) -> Result<Self, String> {
+    pub(super) fn block(&self, key: &str, keys: &str) -> Result<Self, ConfigError> {
         let mut blocks = self.blocks(key, keys)?;
         match (blocks.pop(), blocks.is_empty()) {
             (block, true) => Ok(block.unwrap_or_default()),
@@ -169,10 +200,10 @@ impl Block {
     }
 }
 
-fn fill(value: &mut Value, environment: &Environment<'_>) -> Result<(), String> {
+fn fill(value: &mut Value, environment: &Environment<'_>) -> Result<(), UnknownReference> {
     match value {
         Value::String(text) => {
-            *text = (environment.interpolate_strictly(text)).map_err(|error| error.to_string())?;
+            *text = environment.interpolate_strictly(text)?;
             Ok(())
         }
         Value::Array(items) => items.iter_mut().try_for_each(|it| fill(it, environment)),
@@ -204,8 +235,8 @@ mod tests {
             "labels": [{"a": 1}, {"b": "2"}], "sysctl": {"c": "3"},
         }));
         assert_eq!(config.texts("args").unwrap(), ["5", "true", "x"]);
-        assert_eq!(config.flag("tty"), Ok(true));
-        assert_eq!(config.number("shm_size", 1..=99), Ok(Some(64)));
+        assert_eq!(config.flag("tty").ok(), Some(true));
+        assert_eq!(config.number("shm_size", 1..=99).unwrap(), Some(64));
         assert_eq!(config.map("labels").unwrap().len(), 2);
         assert_eq!(config.map("sysctl").unwrap()["c"], "3");
     }
@@ -229,7 +260,7 @@ mod tests {
                 "config.auth.pasword: no such setting; did you mean \"password\"?",
             ),
         ] {
-            assert_eq!(fault.as_deref(), Some(expected));
+            assert_eq!(fault.unwrap().to_string(), expected);
         }
     }
 }

@@ -9,7 +9,8 @@ use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::{Cause, Process};
+use super::Process;
+use crate::Cause;
 
 const MAX_OUTPUT_BYTES: usize = 4096;
 

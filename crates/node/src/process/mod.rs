@@ -2,7 +2,6 @@
 
 pub(crate) mod command;
 
-use std::error::Error;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
 use self::command::{Command, CommandError, Session};
+use crate::Cause;
 
 /// One run of a task.
 pub(crate) trait Process: Send + Sync {
@@ -42,9 +42,6 @@ pub(crate) trait Process: Send + Sync {
     /// Starts a command inside the task: with its user, variables, view of files and limits.
     fn enter(&self, command: Command) -> BoxFuture<'_, Result<Session, CommandError>>;
 }
-
-/// An error of a driver or a hook, whose type only that driver or hook knows.
-pub(crate) type Cause = Box<dyn Error + Send + Sync>;
 
 /// Why a task did not start.
 #[derive(Debug, thiserror::Error)]

@@ -5,16 +5,42 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures::StreamExt;
 use muster_api::exec::{self, Chunk, Frame, Receiver, Sender, Status};
+use muster_model::text::parse_bool;
 use serde::Deserialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::{Answer, Refusal, Target};
+use crate::Cause;
 use crate::process::Process;
-use crate::process::command::{Command, Piece, Session};
+use crate::process::command::{Command, CommandError, Piece, Session};
 use crate::runner::{Request, TaskError};
 
 /// What ends input on a terminal, which cannot be half closed.
 const END_OF_TRANSMISSION: u8 = 4;
+
+#[derive(Debug, thiserror::Error)]
+enum ExecError {
+    #[error(transparent)]
+    Task(#[from] TaskError),
+    #[error("the task has no action {0:?}")]
+    UnknownAction(String),
+    #[error("command must be a JSON list of a program and its arguments")]
+    MalformedCommand,
+    #[error("task {0:?} is not running")]
+    NotRunning(String),
+    #[error(transparent)]
+    Command(#[from] CommandError),
+    #[error(transparent)]
+    Socket(Cause),
+    #[error("contact with the command was lost")]
+    CommandLost,
+    #[error("the task has ended")]
+    TaskEnded,
+}
+
+fn socket_failed(cause: impl Into<Cause>) -> ExecError {
+    ExecError::Socket(cause.into())
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -43,20 +69,21 @@ pub(super) async fn exec(
             return;
         };
         let outcome = attend(&target, wish, &mut sender, &mut receiver).await;
-        sender.close(receiver, outcome.err().as_deref()).await;
+        let problem = outcome.err().map(|error| error.to_string());
+        sender.close(receiver, problem.as_deref()).await;
     });
     Ok(response)
 }
 
-fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, String> {
+fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, ExecError> {
     let allocation = target.allocations.allocation(target.id);
     let task = allocation
         .as_ref()
         .and_then(|it| it.group().task(&wish.task));
-    let task = task.ok_or_else(|| TaskError::UnknownTask(wish.task.clone()).to_string())?;
+    let task = task.ok_or_else(|| TaskError::UnknownTask(wish.task.clone()))?;
     if !wish.action.is_empty() {
         let action = task.actions.iter().find(|it| it.name == wish.action);
-        let action = action.ok_or_else(|| format!("the task has no action {:?}", wish.action))?;
+        let action = action.ok_or_else(|| ExecError::UnknownAction(wish.action.clone()))?;
         return Ok([&action.command]
             .into_iter()
             .chain(&action.args)
@@ -64,8 +91,10 @@ fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, String> {
             .collect());
     }
     let words = serde_json::from_str::<Vec<String>>(&wish.command).ok();
-    let malformed = || "command must be a JSON list of a program and its arguments".into();
-    words.filter(|it| !it.is_empty()).ok_or_else(malformed)
+
+    words
+        .filter(|it| !it.is_empty())
+        .ok_or(ExecError::MalformedCommand)
 }
 
 async fn attend(
@@ -73,20 +102,17 @@ async fn attend(
     wish: Wish,
     sender: &mut Sender,
     receiver: &mut Receiver,
-) -> Result<(), String> {
-    let (words, terminal) = (words(target, &wish)?, matches!(&*wish.tty, "true" | "1"));
+) -> Result<(), ExecError> {
+    let (words, terminal) = (words(target, &wish)?, parse_bool(&wish.tty) == Some(true));
     let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
     let process = processes.remove(&wish.task);
-    let process = process.ok_or_else(|| format!("task {:?} is not running", wish.task))?;
+    let process = process.ok_or_else(|| ExecError::NotRunning(wish.task.clone()))?;
     tracing::info!(
         "running a command in task {:?} of allocation {}",
         wish.task,
         target.id
     );
-    let session = process
-        .enter(Command { words, terminal })
-        .await
-        .map_err(|error| error.to_string())?;
+    let session = process.enter(Command { words, terminal }).await?;
     converse(&*process, session, terminal, sender, receiver).await
 }
 
@@ -96,7 +122,7 @@ async fn converse(
     terminal: bool,
     sender: &mut Sender,
     receiver: &mut Receiver,
-) -> Result<(), String> {
+) -> Result<(), ExecError> {
     let Session {
         input,
         mut output,
@@ -104,7 +130,7 @@ async fn converse(
     } = session;
     let listen = async {
         let mut input = Some(input);
-        while let Some(frame) = receiver.receive().await? {
+        while let Some(frame) = receiver.receive().await.map_err(socket_failed)? {
             if let Some(size) = frame.tty_size {
                 resize(size.height, size.width).await;
             }
@@ -124,18 +150,18 @@ async fn converse(
                     (frame.exited, frame.result) = (true, Some(Status { exit_code }))
                 }
             }
-            sender.send(&frame).await?;
+            sender.send(&frame).await.map_err(socket_failed)?;
             if frame.exited {
                 return Ok(());
             }
         }
-        Err("contact with the command was lost".into())
+        Err(ExecError::CommandLost)
     };
     tokio::select! {
         biased;
         outcome = tell => outcome,
         outcome = listen => outcome,
-        _ = process.wait() => Err("the task has ended".into()),
+        _ = process.wait() => Err(ExecError::TaskEnded),
     }
 }
 

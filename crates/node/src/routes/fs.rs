@@ -12,6 +12,7 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use muster_api::view::{Date, FileInfo};
 use muster_model::task_state::TaskPhase;
+use muster_model::text::parse_bool;
 use serde::Deserialize;
 
 use super::follow::{Cursor, Delivery, Start};
@@ -63,14 +64,13 @@ impl Parameters {
 }
 
 fn flag(name: &str, text: &str) -> Answer<Option<bool>> {
-    match text.to_lowercase().as_str() {
-        "" => Ok(None),
-        "true" | "t" | "1" => Ok(Some(true)),
-        "false" | "f" | "0" => Ok(Some(false)),
-        _ => Err(Refusal::bad_request(format!(
-            "{name} must be true or false"
-        ))),
+    if text.is_empty() {
+        return Ok(None);
     }
+    let invalid = || Refusal::bad_request(format!("{name} must be true or false"));
+    parse_bool(&text.to_lowercase())
+        .map(Some)
+        .ok_or_else(invalid)
 }
 
 pub(super) async fn list(

@@ -12,6 +12,7 @@ use muster_model::allocation::Allocation;
 use muster_model::id::AllocId;
 use muster_model::job::Network;
 use muster_model::node::Fingerprint;
+use muster_model::text::without_bom;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -76,7 +77,7 @@ fn configured(settings: &plugins::Network) -> BTreeMap<String, Value> {
             return None;
         }
         let text = host::read(path);
-        let list: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
+        let list: Value = serde_json::from_str(&without_bom(&text)).ok()?;
         Some((list["name"].as_str()?.to_owned(), list))
     };
     files.into_iter().filter_map(read).collect()

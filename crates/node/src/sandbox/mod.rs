@@ -26,9 +26,9 @@ pub(crate) use environment::group_environment;
 
 use self::cni::{Attachment, CniError};
 
+use crate::Cause;
 use crate::config::Config;
 use crate::files::{self, FileError, Outlast, failed};
-use crate::process::Cause;
 use crate::record_dir::RecordDir;
 
 const RECORD: &str = "network";

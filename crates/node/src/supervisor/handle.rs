@@ -15,6 +15,7 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
 use super::control::{Control, Tether};
+use super::error::LaunchError;
 use super::{CONTROL, OUTCOME, Order, Outcome, SPEC, STARTED, SUPERVISOR_MODE, Spec, Started};
 use crate::files::{self, FileError, Outlast, PRIVATE};
 use crate::process::command::{self, CommandError, Session};
@@ -42,7 +43,7 @@ impl Supervised {
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
-            .map_err(|error| Failure::driver(format!("cannot start a supervisor: {error}")))?;
+            .map_err(|error| Failure::driver(LaunchError::Step("start a supervisor", error)))?;
         let has_started = match child.stdout.take() {
             Some(mut ready) => ready.read_u8().await.is_ok(),
             None => false,
@@ -57,8 +58,8 @@ impl Supervised {
             return Ok(supervised);
         }
         Err(Failure::driver(match supervised.outcome() {
-            Some(Outcome::NotStarted(reason)) => reason,
-            _ => "the supervisor ended before it started the task".into(),
+            Some(Outcome::NotStarted(reason)) => LaunchError::Reported(reason),
+            _ => LaunchError::EndedEarly,
         }))
     }
 

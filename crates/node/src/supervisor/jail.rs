@@ -49,6 +49,18 @@ const NO_DEVICES: u64 = 4;
 const OPEN_TREE_CLONE: libc::c_int = 1;
 const BOTH_BY_DESCRIPTOR: libc::c_uint = 0x44;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ProbeError {
+    #[error("cannot create namespaces: {0}")]
+    Namespaces(Errno),
+    #[error("cannot make a read-only mount, which takes Linux 5.12: {0}")]
+    ReadOnlyMount(io::Error),
+    #[error(transparent)]
+    Thread(io::Error),
+    #[error("the probe failed")]
+    Panicked,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Jail {
     pub(crate) root: PathBuf,
@@ -68,18 +80,16 @@ pub(crate) struct Jail {
 
 impl Jail {
     /// Tries what a jail needs of the kernel, on a thread that then ends and takes it all along.
-    pub(crate) fn probe() -> Result<(), String> {
+    pub(crate) fn probe() -> Result<(), ProbeError> {
         let attempt = || {
             let kinds = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWIPC;
-            leave_the_host(kinds).map_err(|error| format!("cannot create namespaces: {error}"))?;
+            leave_the_host(kinds).map_err(ProbeError::Namespaces)?;
             let copied = copy("/dev/null".as_ref(), READ_ONLY, Propagation::Private);
-            copied.map(drop).map_err(|error| {
-                format!("cannot make a read-only mount, which takes Linux 5.12: {error}")
-            })
+            copied.map(drop).map_err(ProbeError::ReadOnlyMount)
         };
         let thread = std::thread::Builder::new().spawn(attempt);
-        let outcome = thread.map_err(|error| error.to_string())?.join();
-        outcome.map_err(|_| "the probe failed".to_owned())?
+        let outcome = thread.map_err(ProbeError::Thread)?.join();
+        outcome.map_err(|_| ProbeError::Panicked)?
     }
 
     /// Shuts the calling process in.

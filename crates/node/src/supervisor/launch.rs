@@ -9,6 +9,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::unistd::Pid;
 
 use super::Spec;
+use super::error::LaunchError;
 use super::settle::{Way, spawn};
 use crate::log_files::{Rotator, Series};
 
@@ -61,11 +62,10 @@ impl Output {
 }
 
 /// Returns the task's id as the supervisor knows it, and as the host does.
-pub(super) fn launch(spec: Spec) -> Result<(Pid, i32, Vec<Output>), String> {
+pub(super) fn launch(spec: Spec) -> Result<(Pid, i32, Vec<Output>), LaunchError> {
     let mut outputs = Vec::new();
     let mut output = |stream| {
-        Output::open(&spec, stream, &mut outputs)
-            .map_err(|error| format!("cannot open the task's {stream} log: {error}"))
+        Output::open(&spec, stream, &mut outputs).map_err(|error| LaunchError::Log(stream, error))
     };
     let mut command = Command::new(&spec.program);
     command
@@ -76,7 +76,7 @@ pub(super) fn launch(spec: Spec) -> Result<(Pid, i32, Vec<Output>), String> {
     if let Some(jail) = &spec.jail {
         // One that is left from an earlier run has that run's counters.
         jail.cgroup.remove();
-        (jail.cgroup.create(&jail.allotment)).map_err(|error| error.to_string())?;
+        jail.cgroup.create(&jail.allotment)?;
     }
     let (child, on_host) = spawn(command, spec, Way::Create)?;
     Ok((Pid::from_raw(child.id().cast_signed()), on_host, outputs))

@@ -6,6 +6,7 @@
 //! the pipe breaks. No process id is trusted for this, so none can be mistaken after reuse.
 
 mod control;
+mod error;
 mod handle;
 mod jail;
 mod launch;
@@ -25,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use control::{Control, Tether, is_agent_present};
 pub(crate) use handle::{Supervised, own_program};
-pub(crate) use jail::Jail;
+pub(crate) use jail::{Jail, ProbeError};
 pub(crate) use strays::strays;
 pub(crate) use visit::guide;
 pub(crate) use watch::supervise;

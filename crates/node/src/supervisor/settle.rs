@@ -14,6 +14,7 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, chdir, setgid, setgroups, setsid, setuid};
 
+use super::error::{LaunchError, failed_to};
 use super::{Spec, seccomp};
 use crate::capabilities::Capabilities;
 use crate::files::failed;
@@ -29,16 +30,20 @@ pub(super) enum Way {
 }
 
 /// Also returns the process's id on the host, which differs if it has a PID namespace.
-pub(super) fn spawn(mut command: Command, spec: Spec, way: Way) -> Result<(Child, i32), String> {
+pub(super) fn spawn(
+    mut command: Command,
+    spec: Spec,
+    way: Way,
+) -> Result<(Child, i32), LaunchError> {
     let program = command.get_program().to_owned();
-    let failure = |error: io::Error| format!("cannot start {program:?}: {error}");
+    let failure = |error: io::Error| LaunchError::Spawn(program.clone(), error);
     command.env_clear().envs(spec.environment.iter().cloned());
     // The standard library passes back an error's number, but not what was being done.
     let (mut report, mut reporter) = io::pipe().map_err(failure)?;
     let prepare = move || {
         reporter.write_all(&procfs::own_id().as_raw().to_ne_bytes())?;
         settle(&spec, &way).or_else(|problem| {
-            reporter.write_all(problem.as_bytes())?;
+            reporter.write_all(problem.to_string().as_bytes())?;
             Err(Errno::ECANCELED.into())
         })
     };
@@ -50,41 +55,40 @@ pub(super) fn spawn(mut command: Command, spec: Spec, way: Way) -> Result<(Child
     match child {
         Ok(child) => Ok((child, i32::from_ne_bytes(id))),
         Err(error) if problem.is_empty() => Err(failure(error)),
-        Err(_) => Err(problem),
+        Err(_) => Err(LaunchError::Reported(problem)),
     }
 }
 
-fn settle(spec: &Spec, way: &Way) -> Result<(), String> {
-    let doing = |action: &'static str| move |error: io::Error| format!("cannot {action}: {error}");
-    start_afresh(spec, way).map_err(doing("set up the process"))?;
+fn settle(spec: &Spec, way: &Way) -> Result<(), LaunchError> {
+    start_afresh(spec, way).map_err(failed_to("set up the process"))?;
     if let Some(jail) = &spec.jail {
-        jail.cgroup.join().map_err(|error| error.to_string())?;
+        jail.cgroup.join()?;
     }
     let join = |namespace: &File| Ok(setns(namespace, CloneFlags::empty())?);
     match way {
         Way::Join(namespaces, _) => {
-            (namespaces.iter().try_for_each(join)).map_err(doing("enter the task"))?;
+            (namespaces.iter().try_for_each(join)).map_err(failed_to("enter the task"))?;
         }
         Way::Create => {
             if let Some(path) = &spec.network {
-                (File::open(path).and_then(|it| join(&it))).map_err(doing("join the network"))?;
+                (File::open(path).and_then(|it| join(&it)))
+                    .map_err(failed_to("join the network"))?;
             }
             if let Some(jail) = &spec.jail {
                 umask(Mode::from_bits_truncate(0o022));
-                jail.build().map_err(|error| error.to_string())?;
+                jail.build()?;
                 close_directories();
             }
         }
     }
-    give_up_privileges(spec).map_err(doing("become the task's user"))?;
+    give_up_privileges(spec).map_err(failed_to("become the task's user"))?;
     if let Some(jail) = &spec.jail {
         let filtered = seccomp::install(jail.capabilities).map_err(io::Error::from);
-        filtered.map_err(doing("filter the task's system calls"))?;
+        filtered.map_err(failed_to("filter the task's system calls"))?;
     }
-    chdir(&spec.work_dir)
-        .map_err(|error| failed("enter", &spec.work_dir)(error.into()).to_string())?;
+    chdir(&spec.work_dir).map_err(|error| failed("enter", &spec.work_dir)(error.into()))?;
     // Nobody could stop it, or learn its end, without its parent.
-    prctl::set_pdeathsig(Signal::SIGKILL).map_err(|error| error.to_string())
+    Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
 }
 
 /// Until `exec` closes it, each is a way out, which `work_dir` could name as `/proc/self/fd/N`.

@@ -25,6 +25,7 @@ use tokio::net::unix::pipe;
 use tokio::process::Child;
 use tokio_util::io::ReaderStream;
 
+use super::error::{LaunchError, failed_to};
 use super::settle::{Way, spawn};
 use super::{ENTER_MODE, SPEC, STARTED, Spec, Started};
 use crate::process::command::{Command, Piece, Session};
@@ -53,17 +54,14 @@ fn accompany(
     directory: &Path,
     command: std::process::Command,
     terminal: bool,
-) -> Result<i32, String> {
+) -> Result<i32, LaunchError> {
     super::close_inherited_files();
     let awaited: SigSet = [Signal::SIGTERM, Signal::SIGCHLD].into_iter().collect();
-    (awaited.thread_block())
-        .and_then(|()| prctl::set_pdeathsig(Signal::SIGTERM))
-        .map_err(|error| error.to_string())?;
-    let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
+    (awaited.thread_block()).and_then(|()| prctl::set_pdeathsig(Signal::SIGTERM))?;
+    let spec: Option<Spec> = files::load(&directory.join(SPEC))?;
     let started: Option<Started> = reserved::load(&directory.join(STARTED));
-    let (spec, started) = spec.zip(started).ok_or("the task is not running")?;
-    let namespaces =
-        namespaces(&spec, &started).map_err(|e| format!("cannot enter the task: {e}"))?;
+    let (spec, started) = spec.zip(started).ok_or(LaunchError::NotRunning)?;
+    let namespaces = namespaces(&spec, &started).map_err(failed_to("enter the task"))?;
     if let Some(account) = &spec.account {
         // Or else the command could not open `/dev/stdout`.
         for path in ["0", "1", "2"].map(|fd| Path::new("/proc/self/fd").join(fd)) {
@@ -74,7 +72,7 @@ fn accompany(
     let (mut child, _) = spawn(command, spec, Way::Join(namespaces, terminal))?;
     let group = Pid::from_raw(child.id().cast_signed());
     loop {
-        if let Some(status) = child.try_wait().map_err(|error| error.to_string())? {
+        if let Some(status) = child.try_wait().map_err(LaunchError::Wait)? {
             // What it leaves behind goes with the task only if it is in the task's cgroup.
             if !is_jailed {
                 let _ = killpg(group, Signal::SIGKILL);

@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
+use super::error::{LaunchError, failed_to};
 use super::launch::{Flow, Output, launch};
 use super::{
     LAST_CALL, LONGEST_SHUTDOWN, OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started, control,
@@ -50,7 +51,7 @@ pub(crate) fn supervise(directory: &Path) {
             watch.conclude(directory, exit);
         }
         Err(reason) => {
-            record(directory, &Outcome::NotStarted(reason));
+            record(directory, &Outcome::NotStarted(reason.to_string()));
         }
     }
 }
@@ -78,14 +79,14 @@ struct Watch {
 }
 
 impl Watch {
-    fn begin(directory: &Path) -> Result<Self, String> {
+    fn begin(directory: &Path) -> Result<Self, LaunchError> {
         super::close_inherited_files();
-        let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
-        let spec = spec.ok_or("the supervisor was given no task")?;
+        let spec: Option<Spec> = files::load(&directory.join(SPEC))?;
+        let spec = spec.ok_or(LaunchError::NoTask)?;
         let own_pids = spec.jail.as_ref().is_some_and(|jail| jail.own_pids);
         let cgroup = spec.jail.as_ref().map(|jail| jail.cgroup.clone());
         let signals = detach(own_pids);
-        let signals = signals.map_err(|error| format!("cannot set up a supervisor: {error}"))?;
+        let signals = signals.map_err(|error| failed_to("set up a supervisor")(error.into()))?;
         let launched = launch(spec).inspect_err(|_| cgroup.iter().for_each(Cgroup::remove));
         let (task, on_host, outputs) = launched?;
         let started = Started {

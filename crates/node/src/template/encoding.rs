@@ -5,6 +5,7 @@ use base64::engine::GeneralPurpose;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use gotmpl::Value;
 use md5::{Digest, Md5};
+use muster_model::text::parse_bool;
 use serde_json::Value as Json;
 use yaml_rust2::{Yaml, YamlEmitter};
 
@@ -23,9 +24,10 @@ pub(super) const ALL: &[(&str, Function)] = &[
     }),
     ("sha256Hex", sha256),
     ("parseBool", |_, args| match args.text()? {
-        "1" | "t" | "T" | "true" | "True" | "TRUE" => Ok(Value::Bool(true)),
-        "" | "0" | "f" | "F" | "false" | "False" | "FALSE" => Ok(Value::Bool(false)),
-        _ => Err("the text is neither true nor false".into()),
+        "" => Ok(Value::Bool(false)),
+        text => Ok(Value::Bool(
+            parse_bool(text).ok_or("the text is neither true nor false")?,
+        )),
     }),
     ("parseInt", |_, args| number(args).map(Value::Int)),
     ("parseUint", |_, args| number(args).map(Value::Uint)),

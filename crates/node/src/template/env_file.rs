@@ -3,17 +3,25 @@
 use std::str::Chars;
 
 use muster_model::job::TextMap;
+use muster_model::text::without_bom;
 
-pub(super) fn parse(text: &str) -> Result<TextMap, String> {
-    let lines = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .map(str::trim)
-        .zip(1..);
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("line {line} of its output: {problem}")]
+pub(crate) struct BadLine {
+    line: usize,
+    problem: &'static str,
+}
+
+pub(super) fn parse(text: &str) -> Result<TextMap, BadLine> {
+    let text = without_bom(text);
+    let lines = text.lines().map(str::trim).zip(1..);
     lines
         .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
         .map(|(line, number)| {
-            assignment(line).map_err(|problem| format!("line {number} of its output: {problem}"))
+            assignment(line).map_err(|problem| BadLine {
+                line: number,
+                problem,
+            })
         })
         .collect()
 }

@@ -1,9 +1,10 @@
 //! `sockaddr`, which picks among the node's addresses with a pipeline such as
 //! `GetPrivateInterfaces | include "network" "10.0.0.0/8" | attr "name"`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use gotmpl::parse::{CommandNode, Expr, Node};
+use ipnet::{IpNet, Ipv4Net};
 use muster_model::job::Template;
 
 use super::render::Run;
@@ -12,6 +13,7 @@ use crate::host::{self, Address};
 
 /// What asking the kernel is charged.
 const WORK_BYTES: usize = 1 << 20;
+const CARRIER_GRADE_NAT: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
 const UNKNOWN: &str = "muster has GetPrivateIP, GetPublicIP, GetInterfaceIP, and Get…Interfaces for All, Default, \
     Private or Public, piped through include and exclude (by name, network or type) and into attr (address or name)";
 
@@ -72,7 +74,7 @@ fn words(command: &CommandNode) -> Option<Vec<&str>> {
 
 fn is_private(ip: IpAddr) -> bool {
     match ip {
-        IpAddr::V4(v4) => v4.is_private() || host::is_within(ip, ([100, 64, 0, 0].into(), 10)),
+        IpAddr::V4(v4) => v4.is_private() || CARRIER_GRADE_NAT.contains(&v4),
         IpAddr::V6(v6) => v6.is_unique_local(),
     }
 }
@@ -84,10 +86,9 @@ fn filter(run: &Run, chosen: &mut Vec<Address>, by: &str, wanted: &str, keep: bo
             chosen.retain(|it| pattern.is_match(&it.interface) == keep);
         }
         ("network", _) => {
-            let parse = |(base, bits): (&str, &str)| base.parse().ok().zip(bits.parse().ok());
-            let network = wanted.split_once('/').and_then(parse);
+            let network = wanted.parse::<IpNet>().ok();
             let network = network.ok_or("a network is written as in 10.0.0.0/8")?;
-            chosen.retain(|it| host::is_within(it.ip, network) == keep);
+            chosen.retain(|it| network.contains(&it.ip) == keep);
         }
         ("type", "ipv4") => chosen.retain(|it| it.ip.is_ipv4() == keep),
         ("type", "ipv6") => chosen.retain(|it| it.ip.is_ipv6() == keep),

@@ -97,7 +97,9 @@ fn env_files_read_as_people_write_them() {
         Ok(pairs.map(|(key, value)| (key.into(), value.into())).into())
     );
     for bad in ["hush", "1=hush", "A=\"hush", "A=\"\\hush\""] {
-        let problem = env_file::parse(&format!("A=1\n{bad}")).unwrap_err();
+        let problem = env_file::parse(&format!("A=1\n{bad}"))
+            .unwrap_err()
+            .to_string();
         assert!(
             problem.starts_with("line 2") && !problem.contains("hush"),
             "{problem}"

@@ -11,6 +11,7 @@ use super::render::MAX_BYTES;
 
 const MAX_DEPTH: usize = 64;
 
+/// The error is text because that is all that the template engine takes from a function.
 pub(super) type Outcome<T = Value> = Result<T, String>;
 pub(super) type Map = BTreeMap<Arc<str>, Value>;
 

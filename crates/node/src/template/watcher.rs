@@ -10,10 +10,10 @@ use muster_api::link::{Asker, MAX_QUERIES, Query};
 use muster_model::job::{Template, TextMap};
 use muster_model::time::Span;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::env_file;
+use super::env_file::{self, BadLine};
 use super::notes::Notes;
 use super::render::{MAX_BYTES, Obstacle, Setting, render, too_many_queries};
 use crate::alloc_dir::SECRETS;
@@ -25,6 +25,34 @@ const DEFAULT_MODE: u32 = 0o644;
 /// Without a `max`, a `wait` block holds changes back for this many times its `min`.
 const LONGEST_WAIT_FACTOR: u32 = 4;
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TemplateError {
+    #[error("{destination}: {cause}")]
+    Template {
+        destination: String,
+        cause: RefreshError,
+    },
+    #[error("{}", too_many_queries())]
+    TooManyQueries,
+    #[error(transparent)]
+    Panicked(#[from] JoinError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RefreshError {
+    #[error(transparent)]
+    Destination(io::Error),
+    #[error("cannot read its source {0:?}: {1}")]
+    Source(String, io::Error),
+    /// The template engine passes errors on only as text.
+    #[error("{0}")]
+    Render(String),
+    #[error("cannot write it: {0}")]
+    Write(io::Error),
+    #[error(transparent)]
+    Variables(#[from] BadLine),
+}
+
 pub(crate) enum Update {
     /// What a template waits for. Its file, if it has one, stays as it is.
     Missing(String),
@@ -34,7 +62,7 @@ pub(crate) enum Update {
         /// The positions of the templates whose files had other content before.
         changed: Vec<usize>,
     },
-    Failed(String),
+    Failed(TemplateError),
 }
 
 pub(crate) struct Watcher {
@@ -111,7 +139,7 @@ impl Watcher {
             let refreshed =
                 spawn_blocking(move || self.refresh(&answers).map(|queries| (self, queries)));
             let queries;
-            (self, queries) = match refreshed.await.map_err(|error| error.to_string()).flatten() {
+            (self, queries) = match refreshed.await.map_err(TemplateError::from).flatten() {
                 Ok(refreshed) => refreshed,
                 Err(problem) => return tell(Update::Failed(problem)).await,
             };
@@ -157,14 +185,17 @@ impl Watcher {
     }
 
     /// Renders what may have changed, and returns all that the templates now ask.
-    fn refresh(&mut self, answers: &Answers) -> Result<BTreeSet<Query>, String> {
+    fn refresh(&mut self, answers: &Answers) -> Result<BTreeSet<Query>, TemplateError> {
         for each in self
             .all
             .iter_mut()
             .filter(|it| it.content.is_none() || !it.queries.is_empty())
         {
             let refreshed = each.refresh(&self.setting, &self.files, answers, self.resuming);
-            refreshed.map_err(|problem| format!("{}: {problem}", each.block.destination()))?;
+            refreshed.map_err(|cause| TemplateError::Template {
+                destination: each.block.destination().into(),
+                cause,
+            })?;
         }
         let queries: BTreeSet<_> = self
             .all
@@ -172,7 +203,7 @@ impl Watcher {
             .flat_map(|it| it.queries.iter().cloned())
             .collect();
         if queries.len() > MAX_QUERIES {
-            return Err(too_many_queries());
+            return Err(TemplateError::TooManyQueries);
         }
         Ok(queries)
     }
@@ -245,10 +276,10 @@ impl Watched {
         files: &TaskFiles,
         answers: &Answers,
         resuming: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefreshError> {
         let destination = files
             .place(self.block.destination())
-            .map_err(|error| error.to_string())?;
+            .map_err(RefreshError::Destination)?;
         // The file that an earlier agent wrote serves until the servers say otherwise.
         let earlier = (resuming && self.content.is_none())
             .then(|| files.read(&destination, MAX_BYTES).ok())
@@ -288,7 +319,7 @@ impl Watched {
         }
         let text = match rendering.result {
             Ok(text) => text,
-            Err(Obstacle::Failed(problem)) => return Err(problem),
+            Err(Obstacle::Failed(problem)) => return Err(RefreshError::Render(problem)),
             Err(Obstacle::Unanswered) => return Ok(()),
             Err(Obstacle::Missing(what)) => {
                 self.missing = Some(what);
@@ -311,7 +342,7 @@ impl Watched {
                     self.is_stale = true;
                     return Ok(());
                 }
-                Err(error) => return Err(format!("cannot write it: {error}")),
+                Err(error) => return Err(RefreshError::Write(error)),
             }
             self.adopt(&text)?;
         }
@@ -329,7 +360,7 @@ impl Watched {
         files.write(destination, mode, &mut text.as_bytes())
     }
 
-    fn adopt(&mut self, text: &str) -> Result<(), String> {
+    fn adopt(&mut self, text: &str) -> Result<(), RefreshError> {
         if self.block.env() {
             self.variables = env_file::parse(text)?;
         }
@@ -359,7 +390,7 @@ impl Watched {
         files: &TaskFiles,
         destination: &Path,
         resuming: bool,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, RefreshError> {
         let path = self.block.source();
         if path.is_empty() {
             return Ok(self.block.data().into());
@@ -371,7 +402,7 @@ impl Watched {
             copy => place
                 .and_then(|place| files.read(&place, MAX_BYTES))
                 .or_else(|error| copy.ok_or(error))
-                .map_err(|error| format!("cannot read its source {path:?}: {error}")),
+                .map_err(|error| RefreshError::Source(path.into(), error)),
         }
     }
 }

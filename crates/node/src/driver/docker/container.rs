@@ -202,10 +202,20 @@ fn name(launch: &Launch<'_>) -> String {
     format!("task-{id}-{}", launch.position())
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} the container: {cause}")]
+struct ContainerError {
+    action: &'static str,
+    cause: EngineError,
+}
+
 /// The engine answers 400 to a definition that it will never take.
-fn failure(action: &str, error: Error) -> Failure {
+fn failure(action: &'static str, error: Error) -> Failure {
     let lasting = status(&error) == Some(400);
-    let why = format!("cannot {action} the container: {}", EngineError(error));
+    let why = ContainerError {
+        action,
+        cause: EngineError(error),
+    };
     if lasting {
         Failure::driver(why)
     } else {

@@ -1,42 +1,58 @@
 //! What to tell a registry: the task's `auth`, or else the node's file, or else its helper.
 
-use std::path::Path;
-use std::process::Stdio;
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bollard::auth::DockerCredentials;
+use muster_model::text::without_bom;
 use serde_json::Value;
 use tokio::process::Command;
 
 use super::image::DOCKER_HUB;
-use crate::driver::settings::Block;
+use crate::driver::settings::{Block, ConfigError};
 use crate::plugins;
 use crate::process::Failure;
+use crate::program::ProgramError;
 
 /// What `docker login` files Docker Hub under.
 const HUB_ADDRESS: &str = "https://index.docker.io/v1/";
 const HELPER_TIMEOUT: Duration = Duration::from_mins(1);
 
-type Found = Result<Option<DockerCredentials>, String>;
+#[derive(Debug, thiserror::Error)]
+#[error("cannot find credentials for {0}: {1}")]
+struct NoCredentials(String, LookupError);
+
+#[derive(Debug, thiserror::Error)]
+enum LookupError {
+    #[error("cannot read {0}: {1}")]
+    Read(PathBuf, std::io::Error),
+    #[error("{0} is not JSON: {1}")]
+    Malformed(PathBuf, serde_json::Error),
+    #[error("cannot run {0}: {1}")]
+    Helper(String, ProgramError),
+    #[error("{0} gave no credentials ({1})")]
+    NoAnswer(String, ExitStatus),
+}
+
+type Found = Result<Option<DockerCredentials>, LookupError>;
 
 pub(super) async fn find(
     node: &plugins::Docker,
     config: &Block,
     registry: &str,
 ) -> Result<Option<DockerCredentials>, Failure> {
-    if let Some(own) = of_task(config).map_err(Failure::config)? {
+    if let Some(own) = of_task(config)? {
         return Ok(Some(own));
     }
     match of_node(node, registry).await {
-        Err(_) if config.flag("auth_soft_fail").map_err(Failure::config)? => Ok(None),
-        found => found.map_err(|why| {
-            Failure::transient(format!("cannot find credentials for {registry}: {why}"))
-        }),
+        Err(_) if config.flag("auth_soft_fail")? => Ok(None),
+        found => found.map_err(|why| Failure::transient(NoCredentials(registry.into(), why))),
     }
 }
 
-fn of_task(config: &Block) -> Found {
+fn of_task(config: &Block) -> Result<Option<DockerCredentials>, ConfigError> {
     let auth = config.block("auth", "email password server_address username")?;
     let credentials = DockerCredentials {
         username: auth.text("username")?,
@@ -63,11 +79,11 @@ async fn of_node(node: &plugins::Docker, registry: &str) -> Found {
     ask(node.auth_helper.as_deref(), registry).await
 }
 
-async fn read(path: &Path) -> Result<Value, String> {
+async fn read(path: &Path) -> Result<Value, LookupError> {
     let text = tokio::fs::read_to_string(path).await;
-    let text = text.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("{} is not JSON: {error}", path.display()))
+    let text = text.map_err(|error| LookupError::Read(path.into(), error))?;
+    serde_json::from_str(&without_bom(&text))
+        .map_err(|error| LookupError::Malformed(path.into(), error))
 }
 
 /// Keys may be host names or URLs.
@@ -112,7 +128,7 @@ async fn ask(helper: Option<&str>, registry: &str) -> Found {
     let mut command = Command::new(&program);
     command.arg("get").stderr(Stdio::null());
     let output = crate::program::run(command, address, HELPER_TIMEOUT).await;
-    let output = output.map_err(|why| format!("cannot run {program}: {why}"))?;
+    let output = output.map_err(|why| LookupError::Helper(program.clone(), why))?;
     if output.stdout.starts_with(b"credentials not found") {
         return Ok(None);
     }
@@ -120,7 +136,7 @@ async fn ask(helper: Option<&str>, registry: &str) -> Found {
     let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
     let (Some(user), Some(secret)) = (answer["Username"].as_str(), answer["Secret"].as_str())
     else {
-        return Err(format!("{program} gave no credentials ({})", output.status));
+        return Err(LookupError::NoAnswer(program, output.status));
     };
     let is_token = user == "<token>";
     Ok(Some(DockerCredentials {

@@ -10,25 +10,23 @@ use muster_model::job::{TextMap, matches_glob};
 
 use super::Engine;
 use super::image::Reference;
-use super::mounts::{self, needs_consent};
+use super::mounts::{self, MountError, PRIVILEGE, needs_consent};
 use crate::capabilities::Capabilities;
 use crate::cgroup::CPU_PERIOD_MICROS;
 use crate::devices::Access;
 use crate::driver::Launch;
-use crate::driver::settings::Block;
-use crate::files::PRIVATE;
+use crate::driver::settings::{Block, ConfigError};
+use crate::files::{FileError, PRIVATE};
 use crate::host::MIB;
 use crate::process::{Failure, Mount};
 use crate::sandbox::Sandbox;
 use crate::sandbox::names::Names;
 
-const PRIVILEGE: &str = "allow_privileged = true";
-
 /// Reads the task's `config`, and sees that the node consents to it. Nothing is changed.
 pub(super) fn check(launch: &Launch<'_>) -> Result<Block, Failure> {
     let (config, mut host) = (launch.plan()?.config, HostConfig::default());
-    privileges(launch, &config, &mut host).map_err(Failure::config)?;
-    mounts::add_configured(launch, &config, &mut host).map_err(Failure::config)?;
+    privileges(launch, &config, &mut host)?;
+    mounts::add_configured(launch, &config, &mut host)?;
     Ok(config)
 }
 
@@ -45,7 +43,7 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         &plan.environment,
     );
     let mut variables = plan.environment.into_variables();
-    let assemble = || -> Result<_, String> {
+    let assemble = || -> Result<_, ConfigError> {
         let (mut body, mut host) = (process(launch, config)?, HostConfig::default());
         body.labels = Some(
             labels(launch, config)?
@@ -81,7 +79,7 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
 }
 
 /// An image may run as any user. The directory above keeps the host's users out.
-fn directories(launch: &Launch<'_>) -> Result<Vec<Mount>, String> {
+fn directories(launch: &Launch<'_>) -> Result<Vec<Mount>, FileError> {
     let (dir, task) = (launch.dir, &launch.task.name);
     launch.share_alloc_dir()?;
     launch.set_mode(&dir.task(task), PRIVATE)?;
@@ -104,7 +102,7 @@ fn given<T>(list: Vec<T>) -> Option<Vec<T>> {
     (!list.is_empty()).then_some(list)
 }
 
-fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, String> {
+fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, ConfigError> {
     let command = config
         .text("command")?
         .into_iter()
@@ -127,7 +125,7 @@ fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, S
 }
 
 /// Nomad removes containers that have its `alloc_id` label, so its labels come only on request.
-fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, String> {
+fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, ConfigError> {
     let (allocation, patterns) = (
         launch.allocation,
         &launch.config.plugins.docker.extra_labels,
@@ -161,7 +159,11 @@ fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, String> {
     Ok(labels)
 }
 
-fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), String> {
+fn privileges(
+    launch: &Launch<'_>,
+    config: &Block,
+    host: &mut HostConfig,
+) -> Result<(), ConfigError> {
     let settings = &launch.config.plugins.docker;
     let consent = |key, what: &str| match settings.allow_privileged {
         true => Ok(()),
@@ -205,9 +207,7 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
     }
     let mut mounts = launch.task.volume_mounts.iter();
     if !settings.allow_privileged && mounts.any(|it| it.propagation_mode() == "bidirectional") {
-        return Err(format!(
-            "a bidirectional volume_mount needs `{PRIVILEGE}` in this node's docker plugin"
-        ));
+        return Err(MountError::Bidirectional.into());
     }
     host.runtime = config.text("runtime")?;
     if let Some(runtime) = host
@@ -226,7 +226,7 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
     Ok(())
 }
 
-fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), String> {
+fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), ConfigError> {
     let allotment = launch.allotment();
     let hard = config.number("memory_hard_limit", 0..=i64::from(u32::MAX))?;
     let hard = hard.map(|mb| mb * MIB.cast_signed());
@@ -263,7 +263,7 @@ fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<
 }
 
 /// The engine's own copy of the output is what an agent that was away catches up from.
-fn logging(launch: &Launch<'_>, config: &Block) -> Result<HostConfigLogConfig, String> {
+fn logging(launch: &Launch<'_>, config: &Block) -> Result<HostConfigLogConfig, ConfigError> {
     let settings = &launch.config.plugins.docker;
     let block = config.block("logging", "config driver type")?;
     let (driver, mut options) = match block.text("type")?.or(block.text("driver")?) {
@@ -312,7 +312,7 @@ fn network(
     sandbox: Option<&Sandbox>,
     mut names: Names,
     (body, host): Parts<'_>,
-) -> Result<Vec<Mount>, String> {
+) -> Result<Vec<Mount>, ConfigError> {
     for (key, list) in [
         ("dns_servers", &mut names.dns.servers),
         ("dns_search_domains", &mut names.dns.searches),
@@ -343,7 +343,7 @@ fn network(
         host.network_mode = Some(format!("container:{holder}"));
         return names
             .mounts(launch.config, launch.allocation.id(), &launch.task.name)
-            .map_err(|error| error.to_string());
+            .map_err(ConfigError::refused);
     }
     body.hostname = config.text("hostname")?;
     host.extra_hosts = given(extra_hosts);
@@ -376,7 +376,7 @@ fn ports(
     config: &Block,
     variables: &mut TextMap,
     (body, host): Parts<'_>,
-) -> Result<(), String> {
+) -> Result<(), ConfigError> {
     let (named, mapped) = (config.texts("ports")?, config.map("port_map")?);
     let all = launch.allocation.grant().ports.iter();
     let grants: Vec<_> = all

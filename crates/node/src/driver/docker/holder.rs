@@ -14,7 +14,7 @@ use muster_model::id::AllocId;
 use tokio::sync::Mutex;
 
 use super::{Engine, EngineError};
-use crate::process::Cause;
+use crate::Cause;
 use crate::sandbox::NamespaceOwner;
 
 const IMAGE: &str = "muster-network-holder:1";

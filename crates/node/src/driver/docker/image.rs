@@ -11,7 +11,7 @@ use muster_model::time::Span;
 use tokio::time::{Instant, timeout};
 
 use super::{Engine, EngineError, credentials};
-use crate::driver::settings::Block;
+use crate::driver::settings::{Block, ConfigError};
 use crate::driver::{Launch, Notice};
 use crate::host::MIB;
 use crate::process::Failure;
@@ -43,7 +43,7 @@ pub(super) struct Reference {
 }
 
 impl Reference {
-    pub(super) fn of(config: &Block) -> Result<Self, String> {
+    pub(super) fn of(config: &Block) -> Result<Self, ConfigError> {
         let given = config.required("image")?;
         let name = given.trim_start_matches("https://");
         let allowed = |each: char| each.is_ascii_alphanumeric() || "._-:@".contains(each);
@@ -77,14 +77,13 @@ pub(super) async fn fetch(
     let settings = &launch.config.plugins.docker;
     // Nothing is downloaded for a task that this node would then refuse.
     let config = super::definition::check(launch)?;
-    let image = Reference::of(&config).map_err(Failure::config)?;
-    let limit = match config.text("image_pull_timeout").map_err(Failure::config)? {
+    let image = Reference::of(&config)?;
+    let limit = match config.text("image_pull_timeout")? {
         None => settings.pull_timeout,
         Some(text) => (text.parse().map(Span::to_duration))
             .map_err(|error| Failure::config(config.fault("image_pull_timeout", error)))?,
     };
-    let always =
-        config.flag("force_pull").map_err(Failure::config)? || image.name.ends_with(":latest");
+    let always = config.flag("force_pull")? || image.name.ends_with(":latest");
     let failure = |cause| Failure::transient(PullFailed(image.name.clone(), cause));
     let client = engine
         .client()
@@ -209,7 +208,12 @@ mod tests {
             assert_eq!((image.name.as_str(), image.registry()), (name, registry));
         }
         for given in ["a/../b", "a?b", "/a", "a b"] {
-            assert!(read(given).unwrap_err().contains("not an image's name"));
+            assert!(
+                read(given)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("not an image's name")
+            );
         }
     }
 }

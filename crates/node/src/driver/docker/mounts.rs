@@ -1,7 +1,9 @@
 //! What a container sees of the host, and whether the node consents to it.
 
 use std::cell::LazyCell;
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bollard::models::{
     DeviceMapping, HostConfig, Mount as EngineMount, MountBindOptions, MountTmpfsOptions,
@@ -12,13 +14,45 @@ use super::Engine;
 use super::pins::{Namespace, Pins};
 use crate::alloc_dir::{SHARED, normalize};
 use crate::driver::Launch;
-use crate::driver::settings::Block;
+use crate::driver::settings::{Block, ConfigError};
 use crate::process::{Mount, Propagation};
 
 const MOUNT_KEYS: &str = "bind_options readonly source target tmpfs_options type volume_options";
 const HOST_PATHS: &str = "volumes { enabled = true }";
 
-pub(super) fn needs_consent(config: &Block, key: &str, what: &str, setting: &str) -> String {
+pub(super) const PRIVILEGE: &str = "allow_privileged = true";
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum MountError {
+    #[error("a bidirectional volume_mount needs `{PRIVILEGE}` in this node's docker plugin")]
+    Bidirectional,
+    #[error("mounting {0:?} needs `{HOST_PATHS}` in this node's docker plugin: {1}")]
+    Unsafe(String, Hazard),
+    #[error("cannot mount {0:?}: {1}")]
+    Pin(String, io::Error),
+    #[error("cannot mount {0:?} at {1:?}: the engine takes no `:` there")]
+    Colon(String, String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Hazard {
+    #[error("it leads outside")]
+    Outside,
+    #[error("it holds what another task has mounted")]
+    SiblingsMounts,
+    #[error(
+        "another task could swap it for a link, and the agent cannot enter the engine's mount namespace to prevent that ({0})"
+    )]
+    Swappable(Arc<io::Error>),
+}
+
+impl From<MountError> for ConfigError {
+    fn from(error: MountError) -> Self {
+        Self::refused(error)
+    }
+}
+
+pub(super) fn needs_consent(config: &Block, key: &str, what: &str, setting: &str) -> ConfigError {
     config.fault(
         key,
         format!("{what} needs `{setting}` in this node's docker plugin"),
@@ -30,7 +64,7 @@ pub(super) fn add_configured(
     launch: &Launch<'_>,
     config: &Block,
     host: &mut HostConfig,
-) -> Result<(), String> {
+) -> Result<(), ConfigError> {
     let settings = &launch.config.plugins.docker;
     let consent = |key, what: &str| match settings.allow_host_paths {
         true => Ok(()),
@@ -41,7 +75,7 @@ pub(super) fn add_configured(
         if below(launch.dir.root(), &path).is_none() {
             consent(key, &format!("the host's path {given:?}"))?;
         }
-        Ok::<_, String>(path.to_string_lossy().into_owned())
+        Ok::<_, ConfigError>(path.to_string_lossy().into_owned())
     };
     host.volume_driver = config.text("volume_driver")?;
     if host.volume_driver.is_some() {
@@ -92,7 +126,7 @@ pub(super) fn add_configured(
     Ok(())
 }
 
-fn read_mount(block: &Block) -> Result<EngineMount, String> {
+fn read_mount(block: &Block) -> Result<EngineMount, ConfigError> {
     let mut mount = EngineMount {
         target: Some(block.required("target")?),
         read_only: Some(block.flag("readonly")?),
@@ -163,31 +197,27 @@ pub(super) fn secure_sources(
     engine: &Engine,
     launch: &Launch<'_>,
     host: &mut HostConfig,
-) -> Result<(), String> {
+) -> Result<(), ConfigError> {
     let tasks = &launch.allocation.group().tasks;
     if tasks.len() == 1 || launch.config.plugins.docker.allow_host_paths {
         return Ok(());
     }
     let (root, pins) = (launch.dir.root(), Pins::of(launch));
-    let namespace = LazyCell::new(|| Namespace::of_engine(engine.socket()));
+    let namespace = LazyCell::new(|| Namespace::of_engine(engine.socket()).map_err(Arc::new));
     let secure = |source: &str| {
-        let refusal = |why: &str| {
-            format!("mounting {source:?} needs `{HOST_PATHS}` in this node's docker plugin: {why}")
-        };
-        let inside = below(root, source.as_ref()).ok_or_else(|| refusal("it leads outside"))?;
+        let refusal = |hazard| MountError::Unsafe(source.into(), hazard);
+        let inside = below(root, source.as_ref()).ok_or_else(|| refusal(Hazard::Outside))?;
         let is_own = inside.starts_with(&launch.task.name);
         if !is_own && inside.iter().count() == 1 && !inside.starts_with(SHARED) {
-            return Err(refusal("it holds what another task has mounted"));
+            return Err(refusal(Hazard::SiblingsMounts));
         }
         let path = match &*namespace {
             Ok(namespace) => (pins.add(namespace, root, &inside))
-                .map_err(|error| format!("cannot mount {source:?}: {error}"))?,
+                .map_err(|error| MountError::Pin(source.into(), error))?,
             // Such an agent gives no sibling a way into this task's own directory.
             Err(_) if is_own || inside == Path::new(SHARED) => root.join(inside),
             Err(error) => {
-                return Err(refusal(&format!(
-                    "another task could swap it for a link, and the agent cannot enter the engine's mount namespace to prevent that ({error})"
-                )));
+                return Err(refusal(Hazard::Swappable(error.clone())));
             }
         };
         Ok(path.to_string_lossy().into_owned())
@@ -204,7 +234,7 @@ pub(super) fn secure_sources(
 }
 
 /// Adds a mount of the node's own choosing, unless the task's `config` already uses its target.
-pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), String> {
+pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), ConfigError> {
     let is_target = |path: &str| Path::new(path) == mount.target;
     let bound = host
         .binds
@@ -225,9 +255,7 @@ pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), String> {
     );
     // Only this older form can carry an SELinux label.
     if source.contains(':') || target.contains(':') {
-        return Err(format!(
-            "cannot mount {source:?} at {target:?}: the engine takes no `:` there"
-        ));
+        return Err(MountError::Colon(source.into(), target.into()).into());
     }
     let options = [
         if mount.read_only { "ro" } else { "rw" },

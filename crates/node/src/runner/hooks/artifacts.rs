@@ -6,7 +6,7 @@ use muster_model::job::{Artifact, Task, TextMap};
 
 use super::{Hook, HookFuture, Readiness};
 use crate::alloc_dir::SECRETS;
-use crate::artifact;
+use crate::artifact::{self, ArtifactError};
 use crate::confined::{Owner, TaskFiles};
 use crate::process::Failure;
 use crate::runner::background::{Background, Wakeup};
@@ -15,7 +15,7 @@ use crate::runner::state::AllocState;
 
 pub(super) struct Artifacts {
     /// By task.
-    downloads: Background<String, Result<(), String>>,
+    downloads: Background<String, Result<(), ArtifactError>>,
 }
 
 impl Artifacts {
@@ -111,7 +111,7 @@ fn interpolate(block: &Artifact, environment: &Environment<'_>) -> Artifact {
     }
 }
 
-async fn fetch_all(artifacts: Vec<Artifact>, files: TaskFiles) -> Result<(), String> {
+async fn fetch_all(artifacts: Vec<Artifact>, files: TaskFiles) -> Result<(), ArtifactError> {
     for block in &artifacts {
         let mut files = files.clone();
         if !block.chown {

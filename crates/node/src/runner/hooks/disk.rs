@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::Hook;
 use super::directory::{self, DirectoryError};
 use crate::alloc_dir::AllocDir;
-use crate::disk::{self, Donor, Fetch, Stage, Terms};
+use crate::disk::{self, Donor, Fetch, Stage, StagingError, Terms};
 use crate::files::FileError;
 use crate::host::MIB;
 use crate::process::Failure;
@@ -26,7 +26,7 @@ enum DiskError {
     #[error("the disk of {origin} cannot be had: {reason}")]
     Unavailable { origin: String, reason: String },
     #[error("cannot store the disk of {0}: {1}")]
-    Store(String, String),
+    Store(String, StagingError),
     #[error("cannot put the inherited disk in place: {0}")]
     Install(io::Error),
     #[error(transparent)]

@@ -10,9 +10,10 @@ use muster_model::job::{Task, Template};
 use muster_model::time::Span;
 
 use super::{Hook, HookFuture, Readiness};
+use crate::Cause;
 use crate::clock::Uptime;
 use crate::driver::LoginError;
-use crate::process::{Cause, Failure, Process, signal_number};
+use crate::process::{Failure, Process, signal_number};
 use crate::runner::background::{Background, Wakeup};
 use crate::runner::events;
 use crate::runner::state::AllocState;
