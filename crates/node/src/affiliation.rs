@@ -11,7 +11,7 @@ use muster_model::Index;
 use muster_model::id::ClusterId;
 use muster_model::recovery::{Affiliation, LogPosition};
 
-use crate::files::{self, FileError, Outlast, failed};
+use crate::files::{self, Durability, FileError, failed};
 
 const CLUSTER_FILE: &str = "cluster";
 const POSITION_FILE: &str = "position";
@@ -55,7 +55,7 @@ impl AffiliationFiles {
     pub(crate) fn join(&mut self, cluster: ClusterId, position: LogPosition) {
         if self.cluster != Some(cluster) {
             tracing::info!(%cluster, "this node now belongs to a cluster");
-            match files::save(&self.cluster_path, &cluster, Outlast::PowerLoss) {
+            match files::save(&self.cluster_path, &cluster, Durability::PowerLoss) {
                 Ok(()) => self.cluster = Some(cluster),
                 Err(error) => tracing::error!("{error}"),
             }

@@ -163,7 +163,11 @@ pub(crate) fn normalize(path: &Path) -> Option<PathBuf> {
     for component in path.components() {
         match component {
             Component::Normal(name) => relative.push(name),
-            Component::ParentDir => relative.pop().then_some(())?,
+            Component::ParentDir => {
+                if !relative.pop() {
+                    return None;
+                }
+            }
             _ => {}
         }
     }

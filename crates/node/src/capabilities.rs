@@ -55,6 +55,10 @@ impl Capabilities {
         Self(self.0 & !other.0)
     }
 
+    pub(crate) fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
     pub(crate) fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }

@@ -20,7 +20,7 @@ const REMOVAL_PAUSE: Duration = Duration::from_millis(10);
 
 /// A task's share of the machine. Memory is in bytes.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Allotment {
+pub(crate) struct ResourceLimits {
     pub(crate) mhz: i64,
     pub(crate) mhz_per_core: i64,
     /// It gets no more than `mhz` even while the machine is idle.
@@ -30,7 +30,7 @@ pub(crate) struct Allotment {
     pub(crate) memory_limit: Option<i64>,
 }
 
-impl Allotment {
+impl ResourceLimits {
     pub(crate) fn shares(&self) -> i64 {
         self.mhz.clamp(2, 262_144)
     }
@@ -73,7 +73,7 @@ impl Hierarchy {
             let base = hierarchy.base(controller);
             let present = match controller {
                 "cpuacct" if hierarchy.unified => true,
-                _ if hierarchy.unified => offered.split_whitespace().any(|it| it == controller),
+                _ if hierarchy.unified => offered.split_whitespace().any(|name| name == controller),
                 _ => base.join("cgroup.procs").exists(),
             };
             if !present {
@@ -147,10 +147,10 @@ impl Cgroup {
         } else {
             host::field(&text, key, ' ')
         };
-        value.and_then(|it| it.parse().ok()).unwrap_or(0)
+        value.and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
-    pub(crate) fn create(&self, allotment: &Allotment) -> Result<(), FileError> {
+    pub(crate) fn create(&self, resource_limits: &ResourceLimits) -> Result<(), FileError> {
         for (controller, _) in self.directories() {
             let mut above = self.hierarchy.base(controller);
             for name in &self.path {
@@ -169,42 +169,49 @@ impl Cgroup {
                 above = directory;
             }
         }
-        if let Some(cores) = allotment.core_list() {
+        if let Some(cores) = resource_limits.core_list() {
             self.set("cpuset.cpus", cores)?;
         }
         if self.hierarchy.unified {
-            self.limit_v2(allotment)
+            self.limit_v2(resource_limits)
         } else {
-            self.limit_v1(allotment)
+            self.limit_v1(resource_limits)
         }
     }
 
-    fn limit_v2(&self, allotment: &Allotment) -> Result<(), FileError> {
+    fn limit_v2(&self, resource_limits: &ResourceLimits) -> Result<(), FileError> {
         // The mapping that runc 1.1 uses, so that tasks and containers weigh alike.
-        self.set("cpu.weight", 1 + (allotment.shares() - 2) * 9999 / 262_142)?;
-        if allotment.hard_cpu {
-            let quota = allotment.quota(CPU_PERIOD_MICROS);
+        self.set(
+            "cpu.weight",
+            1 + (resource_limits.shares() - 2) * 9999 / 262_142,
+        )?;
+        if resource_limits.hard_cpu {
+            let quota = resource_limits.quota(CPU_PERIOD_MICROS);
             self.set("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))?;
         }
-        if allotment.memory_limit != Some(allotment.memory_reserved) {
-            self.set("memory.low", allotment.memory_reserved)?;
+        if resource_limits.memory_limit != Some(resource_limits.memory_reserved) {
+            self.set("memory.low", resource_limits.memory_reserved)?;
         }
         // A kernel without swap accounting has no such file.
         let _ = self.set("memory.swap.max", 0);
-        (allotment.memory_limit).map_or(Ok(()), |limit| self.set("memory.max", limit))
+        (resource_limits.memory_limit).map_or(Ok(()), |limit| self.set("memory.max", limit))
     }
 
-    fn limit_v1(&self, allotment: &Allotment) -> Result<(), FileError> {
-        self.set("cpu.shares", allotment.shares())?;
-        if allotment.hard_cpu {
+    fn limit_v1(&self, resource_limits: &ResourceLimits) -> Result<(), FileError> {
+        self.set("cpu.shares", resource_limits.shares())?;
+        if resource_limits.hard_cpu {
             self.set("cpu.cfs_period_us", CPU_PERIOD_MICROS)?;
-            self.set("cpu.cfs_quota_us", allotment.quota(CPU_PERIOD_MICROS))?;
+            self.set("cpu.cfs_quota_us", resource_limits.quota(CPU_PERIOD_MICROS))?;
         }
-        if allotment.memory_limit != Some(allotment.memory_reserved) {
-            self.set("memory.soft_limit_in_bytes", allotment.memory_reserved)?;
+        if resource_limits.memory_limit != Some(resource_limits.memory_reserved) {
+            self.set(
+                "memory.soft_limit_in_bytes",
+                resource_limits.memory_reserved,
+            )?;
         }
         let _ = self.set("memory.swappiness", 0);
-        (allotment.memory_limit).map_or(Ok(()), |limit| self.set("memory.limit_in_bytes", limit))
+        (resource_limits.memory_limit)
+            .map_or(Ok(()), |limit| self.set("memory.limit_in_bytes", limit))
     }
 
     /// Moves the calling process in.
@@ -296,7 +303,7 @@ mod tests {
         );
         offer("cpuset cpu io memory");
         let cgroup = Cgroup::new(&Hierarchy::find(root.path()).unwrap(), "/parent", "task");
-        let allotment = Allotment {
+        let resource_limits = ResourceLimits {
             mhz: 500,
             mhz_per_core: 2000,
             hard_cpu: true,
@@ -304,7 +311,7 @@ mod tests {
             memory_reserved: 1000,
             memory_limit: Some(3000),
         };
-        cgroup.create(&allotment).unwrap();
+        cgroup.create(&resource_limits).unwrap();
         for (file, expected) in [
             ("cgroup.subtree_control", "+cpu +cpuset +memory"),
             ("parent/cgroup.subtree_control", "+cpu +cpuset +memory"),

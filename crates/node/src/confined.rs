@@ -38,7 +38,7 @@ pub(crate) struct TaskFiles {
 }
 
 /// A name in a directory, both inside the allocation's.
-pub(crate) struct Spot {
+pub(crate) struct Location {
     pub(crate) parent: Dir,
     pub(crate) name: OsString,
     /// How many directories lie between the allocation's and the name.
@@ -66,7 +66,7 @@ impl TaskFiles {
     }
 
     /// Makes the directories on the way, but neither makes nor follows the last name.
-    pub(crate) fn reach(&self, path: &Path) -> io::Result<Spot> {
+    pub(crate) fn reach(&self, path: &Path) -> io::Result<Location> {
         self.walk(path, true)
     }
 
@@ -75,9 +75,10 @@ impl TaskFiles {
     }
 
     pub(crate) fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        let (spot, mut bytes) = (self.walk(path, false)?, Vec::new());
-        spot.parent
-            .read(&spot.name)?
+        let (location, mut bytes) = (self.walk(path, false)?, Vec::new());
+        location
+            .parent
+            .read(&location.name)?
             .take(limit as u64 + 1)
             .read_to_end(&mut bytes)?;
         if bytes.len() > limit {
@@ -88,7 +89,7 @@ impl TaskFiles {
 
     /// The file appears whole or not at all, in place of whatever file or link had its name.
     pub(crate) fn write(&self, path: &Path, mode: u32, content: &mut dyn Read) -> io::Result<()> {
-        let Spot { parent, name, .. } = self.reach(path)?;
+        let Location { parent, name, .. } = self.reach(path)?;
         let mut draft = tempfile::Builder::new()
             .prefix(".draft")
             .tempfile_in(parent.at("."))
@@ -104,7 +105,7 @@ impl TaskFiles {
             .map_err(|failure| failure.error)
     }
 
-    fn walk(&self, path: &Path, writing: bool) -> io::Result<Spot> {
+    fn walk(&self, path: &Path, writing: bool) -> io::Result<Location> {
         let mut current = Dir::open(self.dir.root())?;
         // The directories above `current`, each with the name that was taken from it.
         let mut trail = Vec::<(Dir, OsString)>::new();
@@ -134,7 +135,7 @@ impl TaskFiles {
                 }
                 ahead.extend(steps(&target)?);
             } else if is_last {
-                return Ok(Spot {
+                return Ok(Location {
                     parent: current,
                     name,
                     depth: trail.len(),

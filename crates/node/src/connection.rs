@@ -29,7 +29,7 @@ const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
 
 #[derive(Debug, thiserror::Error)]
-enum Break {
+enum ConnectionError {
     #[error(transparent)]
     Link(#[from] link::Error),
     #[error("it refused this node: {0}")]
@@ -37,7 +37,7 @@ enum Break {
     #[error("it is in region {0:?}, and this node is not")]
     Region(String),
     #[error("it has no cluster identity, so it is not of the cluster that this node belongs to")]
-    Nameless,
+    NoClusterId,
     #[error("it did not answer in time")]
     Silent,
 }
@@ -68,22 +68,22 @@ pub(crate) async fn maintain(
         retry: FIRST_RETRY,
         learnt: Vec::new(),
     };
-    let mut complaints = BTreeMap::new();
+    let mut last_errors = BTreeMap::new();
     for turn in usize::from(rand::random::<u16>()).. {
         let servers: BTreeSet<_> = node.config.servers.iter().chain(&contact.learnt).collect();
         let Some(server) = servers.iter().cycle().nth(turn % servers.len().max(1)) else {
             return;
         };
         let server = String::clone(server);
-        let Err(problem) = contact.converse(&server, router.clone()).await;
+        let Err(problem) = contact.run_session(&server, router.clone()).await;
         if node.tunnel.send_replace(None).is_some() {
             allocations.set_contact(Some(contact.heartbeat_due.min(node.clock.uptime())));
-            complaints.clear();
+            last_errors.clear();
         }
-        if let Break::Refused(reason) = &problem {
+        if let ConnectionError::Refused(reason) = &problem {
             *lock(&node.refusal) = Some(reason.clone());
         }
-        if complaints.insert(server.clone(), problem.to_string()) != Some(problem.to_string()) {
+        if last_errors.insert(server.clone(), problem.to_string()) != Some(problem.to_string()) {
             tracing::warn!("no contact with the servers through {server}: {problem}");
         }
         sleep(contact.retry.mul_f64(rand::random_range(0.5..1.0))).await;
@@ -97,24 +97,24 @@ struct Session {
     /// When to send the next heartbeat or, while `awaiting`, to give up on the server.
     deadline: Instant,
     awaiting: bool,
-    patience: Duration,
+    answer_timeout: Duration,
     sequence: u64,
     /// Reports that arise while others are in flight go together in the next message.
     in_flight: bool,
 }
 
 impl Contact {
-    async fn converse(
+    async fn run_session(
         &mut self,
         address: &str,
         router: Router,
-    ) -> Result<std::convert::Infallible, Break> {
+    ) -> Result<std::convert::Infallible, ConnectionError> {
         let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
         self.learnt = servers;
         let mut session = Session {
             link,
-            patience: ANSWER_TIMEOUT,
+            answer_timeout: ANSWER_TIMEOUT,
             deadline: Instant::now() + ANSWER_TIMEOUT,
             awaiting: true,
             sequence: 0,
@@ -134,9 +134,9 @@ impl Contact {
                     };
                     session.send(&ToServer::Register(registration)).await?;
                 }
-                () = sleep_until(session.deadline), if !session.awaiting => session.beat().await?,
-                message = session.link.receiver.receive() => self.hear(message?, &mut session).await?,
-                () = sleep_until(session.deadline), if session.awaiting => return Err(Break::Silent),
+                () = sleep_until(session.deadline), if !session.awaiting => session.send_heartbeat().await?,
+                message = session.link.receiver.receive() => self.receive(message?, &mut session).await?,
+                () = sleep_until(session.deadline), if session.awaiting => return Err(ConnectionError::Silent),
                 () = allocations.reported.notified() => {}
                 () = node.lookups.changed.notified() => {}
                 () = allocations.strays.asked.notified() => {}
@@ -156,17 +156,21 @@ impl Contact {
         }
     }
 
-    async fn hear(&mut self, message: ToNode, session: &mut Session) -> Result<(), Break> {
+    async fn receive(
+        &mut self,
+        message: ToNode,
+        session: &mut Session,
+    ) -> Result<(), ConnectionError> {
         let (node, allocations) = (&self.node, &self.allocations);
         match message {
-            ToNode::Refused { reason } => return Err(Break::Refused(reason)),
+            ToNode::Refused { reason } => return Err(ConnectionError::Refused(reason)),
             ToNode::Welcome { region, .. } if region != node.config.region => {
-                return Err(Break::Region(region));
+                return Err(ConnectionError::Region(region));
             }
             ToNode::Welcome { identity: None, .. } if self.affiliation.has_cluster() => {
-                return Err(Break::Nameless);
+                return Err(ConnectionError::NoClusterId);
             }
-            ToNode::TakeInventory => session.list_holdings(node, allocations.clone()).await?,
+            ToNode::TakeInventory => session.send_inventory(node, allocations.clone()).await?,
             ToNode::Welcome {
                 heartbeat,
                 identity,
@@ -192,8 +196,8 @@ impl Contact {
                 allocations.committed();
             }
             ToNode::Committed { .. } => {}
-            ToNode::Answers(asker, answers) => node.lookups.hear(&asker, answers),
-            ToNode::Strays(verdicts) => allocations.strays.hear(verdicts),
+            ToNode::Answers(asker, answers) => node.lookups.receive(&asker, answers),
+            ToNode::Strays(verdicts) => allocations.strays.receive(verdicts),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 self.affiliation.advance(assignments.index);
@@ -205,16 +209,16 @@ impl Contact {
 }
 
 impl Session {
-    async fn send(&mut self, message: &ToServer) -> Result<(), Break> {
+    async fn send(&mut self, message: &ToServer) -> Result<(), ConnectionError> {
         let sent = timeout(ANSWER_TIMEOUT, self.link.send(message)).await;
-        Ok(sent.map_err(|_| Break::Silent)??)
+        Ok(sent.map_err(|_| ConnectionError::Silent)??)
     }
 
-    async fn list_holdings(
+    async fn send_inventory(
         &mut self,
         node: &NodeContext,
         allocations: Arc<Allocations>,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ConnectionError> {
         tracing::info!("the servers may not know all that this node holds, and are told");
 
         let take = move || allocations.inventory();
@@ -234,18 +238,18 @@ impl Session {
             .to_duration()
             .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
         self.deadline = Instant::now() + interval;
-        self.patience = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
+        self.answer_timeout = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
         self.awaiting = false;
         now + interval.into()
     }
 
-    async fn beat(&mut self) -> Result<(), Break> {
-        self.deadline = Instant::now() + self.patience;
+    async fn send_heartbeat(&mut self) -> Result<(), ConnectionError> {
+        self.deadline = Instant::now() + self.answer_timeout;
         self.awaiting = true;
         self.send(&ToServer::Heartbeat).await
     }
 
-    async fn look_up(&mut self, node: &NodeContext) -> Result<(), Break> {
+    async fn look_up(&mut self, node: &NodeContext) -> Result<(), ConnectionError> {
         let changes = node.lookups.take_changes();
         if changes.is_empty() {
             return Ok(());
@@ -253,7 +257,7 @@ impl Session {
         self.send(&ToServer::Lookups(changes)).await
     }
 
-    async fn ask_about_strays(&mut self, allocations: &Allocations) -> Result<(), Break> {
+    async fn ask_about_strays(&mut self, allocations: &Allocations) -> Result<(), ConnectionError> {
         let ids = allocations.strays.take_question();
         if ids.is_empty() {
             return Ok(());
@@ -261,9 +265,16 @@ impl Session {
         self.send(&ToServer::Strays(ids)).await
     }
 
-    async fn report(&mut self, allocations: &Allocations, is_upgraded: bool) -> Result<(), Break> {
+    async fn report(
+        &mut self,
+        allocations: &Allocations,
+        is_upgraded: bool,
+    ) -> Result<(), ConnectionError> {
         let mut reports = allocations.take_reports();
-        for hand_over in reports.iter_mut().filter_map(|it| it.hand_over.as_mut()) {
+        for hand_over in reports
+            .iter_mut()
+            .filter_map(|report| report.hand_over.as_mut())
+        {
             if hand_over.disk == DiskStage::StartedEmpty && !is_upgraded {
                 hand_over.disk = DiskStage::Inherited;
             }

@@ -38,7 +38,7 @@ pub(crate) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error
 
 /// What a write has to outlast.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Outlast {
+pub(crate) enum Durability {
     Process,
     PowerLoss,
 }
@@ -55,19 +55,23 @@ pub(crate) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileEr
     }
 }
 
-pub(crate) fn save(path: &Path, value: &impl Serialize, outlast: Outlast) -> Result<(), FileError> {
+pub(crate) fn save(
+    path: &Path,
+    value: &impl Serialize,
+    durability: Durability,
+) -> Result<(), FileError> {
     let replace = || {
         let draft = path.with_added_extension("new");
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(true).mode(0o600);
         let mut file = options.open(&draft)?;
         file.write_all(&rmp_serde::to_vec_named(value).map_err(io::Error::other)?)?;
-        if outlast == Outlast::PowerLoss {
+        if durability == Durability::PowerLoss {
             file.sync_data()?;
         }
         fs::rename(draft, path)?;
         match path.parent() {
-            Some(parent) if outlast == Outlast::PowerLoss => File::open(parent)?.sync_all(),
+            Some(parent) if durability == Durability::PowerLoss => File::open(parent)?.sync_all(),
             _ => Ok(()),
         }
     };
@@ -136,7 +140,7 @@ impl Dir {
     pub(crate) fn names(&self) -> io::Result<Vec<OsString>> {
         let entries = fs::read_dir(self.at("."))?;
         let mut names: Vec<_> = entries
-            .map(|it| Ok(it?.file_name()))
+            .map(|entry| Ok(entry?.file_name()))
             .collect::<io::Result<_>>()?;
         names.sort_unstable();
         Ok(names)
@@ -168,7 +172,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("record");
         assert_eq!(load::<Vec<u32>>(&path).unwrap(), None);
-        save(&path, &[1u32, 2], Outlast::PowerLoss).unwrap();
+        save(&path, &[1u32, 2], Durability::PowerLoss).unwrap();
         assert_eq!(load(&path).unwrap(), Some(vec![1u32, 2]));
         fs::write(&path, "").unwrap();
         let error = load::<Vec<u32>>(&path).unwrap_err().to_string();

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use muster_model::job::Template;
 
-use crate::disk::{Gauge, Staging};
-use crate::template::{Setting, render};
+use crate::disk::{PassProgress, Staging};
+use crate::template::{RenderContext, render};
 
 /// Renders a template that has no variables, files or answers to draw on.
 pub fn render_template(source: &[u8]) -> Option<String> {
-    let setting = Arc::new(Setting::default());
+    let setting = Arc::new(RenderContext::default());
     render(&Template::default(), source, &setting, &Arc::default())
         .result
         .ok()
@@ -19,7 +19,7 @@ pub fn render_template(source: &[u8]) -> Option<String> {
 
 /// Applies a disk's stream to `directory`, and must touch nothing outside it.
 pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), impl Error + use<>> {
-    Staging::open(directory)?.receive(stream, &Gauge::default())
+    Staging::open(directory)?.receive(stream, &PassProgress::default())
 }
 
 /// Makes a stream whose checksums hold from arbitrary frames, which a fuzzer could not do by chance.

@@ -20,6 +20,6 @@ pub fn run_helper_if_requested() {
         let recorded = witness::run(Path::new(&directory));
         std::process::exit(i32::from(recorded.is_err()));
     } else if mode == ENTER_MODE {
-        std::process::exit(supervisor::guide(Path::new(&directory), arguments));
+        std::process::exit(supervisor::enter_task(Path::new(&directory), arguments));
     }
 }

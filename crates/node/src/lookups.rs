@@ -57,7 +57,9 @@ impl Lookups {
             let entry = askers.get(&asker).into_iter();
             (
                 asker,
-                entry.flat_map(|it| it.queries.iter().cloned()).collect(),
+                entry
+                    .flat_map(|entry| entry.queries.iter().cloned())
+                    .collect(),
             )
         };
         std::mem::take(unsent)
@@ -72,18 +74,21 @@ impl Lookups {
         *unsent = askers.keys().cloned().collect();
     }
 
-    pub(crate) fn hear(&self, asker: &Asker, mut answers: Vec<(Query, Answer)>) {
+    pub(crate) fn receive(&self, asker: &Asker, mut answers: Vec<(Query, Answer)>) {
         let table = lock(&self.table);
         let Some(entry) = table.askers.get(asker) else {
             return;
         };
         entry.answers.send_if_modified(|known| {
             answers.retain(|(query, answer)| {
-                entry.queries.contains(query) && known.get(query).is_none_or(|it| **it != *answer)
+                entry.queries.contains(query) && known.get(query).is_none_or(|old| **old != *answer)
             });
             let is_news = !answers.is_empty();
-            Arc::make_mut(known)
-                .extend(answers.into_iter().map(|(query, it)| (query, Arc::new(it))));
+            Arc::make_mut(known).extend(
+                answers
+                    .into_iter()
+                    .map(|(query, answer)| (query, Arc::new(answer))),
+            );
             is_news
         });
     }

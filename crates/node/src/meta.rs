@@ -7,7 +7,7 @@ use muster_model::node::Fingerprint;
 use tokio::sync::watch;
 
 use crate::config::Config;
-use crate::files::{self, FileError, Outlast};
+use crate::files::{self, Durability, FileError};
 use crate::lock;
 
 const META_FILE: &str = "meta";
@@ -58,7 +58,7 @@ impl DynamicMeta {
         files::save(
             &config.state_dir.join(META_FILE),
             &changed,
-            Outlast::PowerLoss,
+            Durability::PowerLoss,
         )?;
         let meta = merged_meta(config, &changed);
         fingerprint.send_modify(|fingerprint| Arc::make_mut(fingerprint).meta = meta.into());

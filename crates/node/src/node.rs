@@ -20,7 +20,7 @@ use crate::clock::SystemClock;
 use crate::config::Config;
 use crate::context::NodeContext;
 use crate::driver::Drivers;
-use crate::files::{self, FileError, Outlast, PRIVATE, failed};
+use crate::files::{self, Durability, FileError, PRIVATE, failed};
 use crate::fingerprint::{self, NoAddress};
 use crate::{collection, connection, lock, monitor, routes};
 
@@ -161,6 +161,6 @@ fn identify(path: &Path) -> Result<Identity, FileError> {
         id: NodeId::from_bits(rand::random()),
         secret: Secret::new(format!("{:032x}{:032x}", halves[0], halves[1])),
     };
-    files::save(path, &identity, Outlast::PowerLoss)?;
+    files::save(path, &identity, Durability::PowerLoss)?;
     Ok(identity)
 }

@@ -21,7 +21,7 @@ impl Entry {
     pub(super) fn receipt(&self) -> Receipt {
         let allocation = &self.desired.borrow().allocation;
         let stop = match self.has_ended() {
-            true => self.obeyed,
+            true => self.stop_reason,
             false => allocation.progress().stop,
         };
         Receipt::new(allocation, stop, self.report.clone())
@@ -44,7 +44,7 @@ impl Allocations {
             let job = entry.desired.borrow().allocation.job().clone();
             let job = Some(job).filter(|_| entry.has_directory || !entry.is_given_up());
             let version =
-                (job.as_ref()).map(|it| (it.job_modify_index(), it.submit_time(), it.key()));
+                (job.as_ref()).map(|job| (job.job_modify_index(), job.submit_time(), job.key()));
             let (_, receipts) = by_job.entry(version).or_insert((job, Vec::new()));
             receipts.push(entry.receipt());
         }
@@ -52,7 +52,7 @@ impl Allocations {
             table.entries.keys().copied().collect(),
             table.unreadable.clone(),
         );
-        table.doubts_servers = true;
+        table.servers_may_lack_history = true;
         drop(table);
 
         let mut journal = Results::new(&self.node.config.state_dir).read();

@@ -31,7 +31,7 @@ const MAX_REPORTS_PER_MESSAGE: usize = 512;
 const MAX_QUEUED_REQUESTS: usize = 16;
 
 /// An allocation that has a directory on this node.
-pub(crate) struct Occupant {
+pub(crate) struct AllocOnDisk {
     pub(crate) id: AllocId,
     pub(crate) phase: Phase,
 }
@@ -68,7 +68,7 @@ struct Table {
     /// Found on disk, but unreadable. The servers' first word decides what becomes of them.
     unreadable: Vec<AllocId>,
     /// Since this agent started, servers have asked for an inventory, so they may not know those either.
-    doubts_servers: bool,
+    servers_may_lack_history: bool,
     results: Results,
     confirmed: bool,
     closing: bool,
@@ -80,7 +80,7 @@ struct Entry {
     requests: mpsc::Sender<Request>,
     report: Option<Report>,
     /// The order to stop that it had when it ended.
-    obeyed: Option<StopReason>,
+    stop_reason: Option<StopReason>,
     delivery: Delivery,
     /// The servers no longer know it.
     removed: bool,
@@ -106,7 +106,7 @@ impl Entry {
 
     /// Whether the servers' account lacks what they were told: they have since given the allocation
     /// up as lost, or gone back to a backup.
-    fn knows_better(&self, theirs: &Allocation) -> bool {
+    fn must_report_again(&self, theirs: &Allocation) -> bool {
         let differs = |own: &Report| match theirs.status() {
             ClientStatus::Lost => own.status.has_ended() == theirs.is_charged(),
             status => {
@@ -119,20 +119,20 @@ impl Entry {
     }
 
     /// Its replacement has to wait, because the servers call that off once they hear of this.
-    fn has_unheard_success(&self) -> bool {
+    fn has_uncommitted_success(&self) -> bool {
         let allocation = &self.desired.borrow().allocation;
         (self.delivery != Delivery::Committed && !self.removed)
-            && (self.report.as_ref()).is_some_and(|it| it.has_succeeded(allocation.group()))
+            && (self.report.as_ref()).is_some_and(|report| report.has_succeeded(allocation.group()))
     }
 
     /// Its tasks may still run, although the servers have given their room away.
-    fn is_trespassing(&self) -> bool {
+    fn uses_reassigned_room(&self) -> bool {
         !self.has_ended() && (self.removed || self.desired.borrow().allocation.has_ended())
     }
 
     /// Its directory stays, however short the node is of room, until the servers say that nothing
     /// will come for its data.
-    fn is_bequeathing(&self) -> bool {
+    fn must_keep_directory(&self) -> bool {
         let desired = self.desired.borrow();
         let is_sticky = desired.allocation.group().ephemeral_disk().is_sticky();
         let is_awaited = is_sticky && !desired.succession.released;
@@ -140,7 +140,7 @@ impl Entry {
     }
 
     fn phase(&self) -> Phase {
-        let is_protected = self.is_bequeathing();
+        let is_protected = self.must_keep_directory();
         let allocation = &self.desired.borrow().allocation;
         let disk = allocation.group().ephemeral_disk();
         match self.report.as_ref().filter(|_| self.has_ended()) {
@@ -203,7 +203,8 @@ impl Allocations {
         }
         for (id, status) in assignments.finished {
             if let Some(entry) = table.entries.get(&id) {
-                (entry.desired).send_modify(|it| it.allocation.progress_mut().status = status);
+                (entry.desired)
+                    .send_modify(|desired| desired.allocation.progress_mut().status = status);
             }
         }
         table.ended.extend(assignments.ended);
@@ -221,10 +222,10 @@ impl Allocations {
                 .remove(&id)
                 .or(assignments.complete.then(Succession::default));
             // Its record was lost, but not its data.
-            let is_heirloom =
+            let has_sticky_data =
                 table.unreadable.contains(&id) && allocation.group().ephemeral_disk().is_sticky();
             if let Some(entry) = table.entries.get_mut(&id)
-                && entry.knows_better(&allocation)
+                && entry.must_report_again(&allocation)
             {
                 entry.delivery = Delivery::Due;
             }
@@ -242,7 +243,7 @@ impl Allocations {
                     desired.allocation = allocation;
                     desired.succession = succession.unwrap_or_else(|| desired.succession.clone());
                 }),
-                None if (allocation.has_ended() && !is_heirloom)
+                None if (allocation.has_ended() && !has_sticky_data)
                     || table.collected.contains(&id) => {}
                 None => fresh.push((allocation, succession.unwrap_or_default())),
             }
@@ -260,7 +261,7 @@ impl Allocations {
         if assignments.complete {
             table.discard_unreadable(node);
         }
-        table.settle(&self.node);
+        table.update_conditions(&self.node);
     }
 
     pub(crate) fn take_reports(&self) -> Vec<Report> {
@@ -280,7 +281,7 @@ impl Allocations {
     pub(crate) fn committed(&self) {
         let mut table = lock(&self.table);
         table.mark_sent(Delivery::Committed);
-        table.settle(&self.node);
+        table.update_conditions(&self.node);
     }
 
     /// `cut_off_since` is `None` while there is a connection.
@@ -288,14 +289,14 @@ impl Allocations {
         let mut table = lock(&self.table);
         table.mark_sent(Delivery::Due);
         table.cut_off_since = cut_off_since;
-        table.settle(&self.node);
+        table.update_conditions(&self.node);
     }
 
     /// Stops every allocation, for a node that will not come back.
     pub(crate) fn abandon_all(&self) {
         let mut table = lock(&self.table);
         table.closing = true;
-        table.settle(&self.node);
+        table.update_conditions(&self.node);
     }
 
     /// Removes the directory of one finished allocation, or of all. Says whether there was any.
@@ -315,7 +316,7 @@ impl Allocations {
         let closing = lock(&self.table).closing;
         for (id, entry) in &mut lock(&self.table).entries {
             if entry.has_ended()
-                && (closing || !entry.is_bequeathing())
+                && (closing || !entry.must_keep_directory())
                 && only.is_none_or(|only| only == *id)
             {
                 entry.has_directory = false;
@@ -324,21 +325,21 @@ impl Allocations {
         }
         let any = !paths.is_empty();
         remove(paths);
-        lock(&self.table).tidy(node);
+        lock(&self.table).remove_finished(node);
         any
     }
 
-    pub(crate) fn occupants(&self) -> Vec<Occupant> {
+    pub(crate) fn on_disk(&self) -> Vec<AllocOnDisk> {
         let table = lock(&self.table);
         let present = table
             .entries
             .iter()
             .filter(|(_, entry)| entry.has_directory);
-        let occupant = |(id, entry): (&AllocId, &Entry)| Occupant {
+        let held = |(id, entry): (&AllocId, &Entry)| AllocOnDisk {
             id: *id,
             phase: entry.phase(),
         };
-        present.map(occupant).collect()
+        present.map(held).collect()
     }
 
     pub(crate) fn contains(&self, id: AllocId) -> bool {
@@ -358,7 +359,7 @@ impl Allocations {
     }
 
     /// Whether an allocation's tasks have ended. `None` if its directory is gone, or going.
-    pub(crate) fn has_let_go(&self, id: AllocId) -> Option<bool> {
+    pub(crate) fn has_stopped_writing(&self, id: AllocId) -> Option<bool> {
         let table = lock(&self.table);
         match table.entries.get(&id) {
             Some(entry) => entry.has_directory.then(|| entry.has_ended()),
@@ -390,13 +391,13 @@ impl Agent for Allocations {
         let ended = report.status.has_ended();
         if let Some(entry) = table.entries.get_mut(&report.id) {
             if !entry.has_ended() {
-                entry.obeyed = entry.desired.borrow().allocation.progress().stop;
+                entry.stop_reason = entry.desired.borrow().allocation.progress().stop;
             }
             entry.report = Some(report);
             entry.delivery = Delivery::Due;
         }
         if ended {
-            table.settle(&self.node);
+            table.update_conditions(&self.node);
         }
         self.reported.notify_one();
     }
@@ -416,7 +417,7 @@ impl Table {
             awaited: Vec::new(),
         };
         (desired.conditions, desired.awaited) =
-            self.conditions(&desired, false, self.has_trespasser());
+            self.conditions(&desired, false, self.is_overcommitted());
         let (desired, watched) = watch::channel(desired);
         let (requests, queued) = mpsc::channel(MAX_QUEUED_REQUESTS);
         let node = &agent.node;
@@ -426,7 +427,7 @@ impl Table {
             desired,
             requests,
             report: None,
-            obeyed: None,
+            stop_reason: None,
             delivery: Delivery::Due,
             removed: false,
             has_directory: true,
@@ -434,8 +435,9 @@ impl Table {
         self.entries.insert(id, entry);
     }
 
-    fn has_trespasser(&self) -> bool {
-        self.entries.values().any(Entry::is_trespassing)
+    /// While this holds, no new allocation starts.
+    fn is_overcommitted(&self) -> bool {
+        self.entries.values().any(Entry::uses_reassigned_room)
     }
 
     /// With the allocations that it still waits for.
@@ -443,29 +445,29 @@ impl Table {
         &self,
         desired: &DesiredState,
         removed: bool,
-        trespasser: bool,
+        is_overcommitted: bool,
     ) -> (Conditions, Vec<AllocId>) {
         let has_ended = |id: AllocId| match self.entries.get(&id) {
-            Some(local) => local.has_ended() && !local.has_unheard_success(),
+            Some(local) => local.has_ended() && !local.has_uncommitted_success(),
             None => self.ended.contains(&id) || self.collected.contains(&id),
         };
         let awaited: BTreeSet<_> = awaited(desired).filter(|id| !has_ended(*id)).collect();
         let conditions = Conditions {
             confirmed: self.confirmed,
-            cleared: !trespasser && awaited.is_empty(),
+            cleared: !is_overcommitted && awaited.is_empty(),
             abandoned: removed || self.closing,
             cut_off_since: self.cut_off_since,
         };
         (conditions, awaited.into_iter().collect())
     }
 
-    /// Tells each runner where it now stands.
-    fn settle(&mut self, node: &Arc<NodeContext>) {
-        let trespasser = self.has_trespasser();
+    /// Gives each runner its current [`Conditions`].
+    fn update_conditions(&mut self, node: &Arc<NodeContext>) {
+        let is_overcommitted = self.is_overcommitted();
         let mut still_awaited = BTreeSet::new();
         for entry in self.entries.values().filter(|entry| !entry.has_ended()) {
             let (conditions, left) =
-                self.conditions(&entry.desired.borrow(), entry.removed, trespasser);
+                self.conditions(&entry.desired.borrow(), entry.removed, is_overcommitted);
             entry.desired.send_if_modified(|desired| {
                 let is_news = (desired.conditions, &desired.awaited) != (conditions, &left);
                 (desired.conditions, desired.awaited) = (conditions, left);
@@ -478,7 +480,7 @@ impl Table {
         let has_ended = |id: &AllocId| self.entries.get(id).is_some_and(Entry::has_ended);
         let ended_here: Vec<_> = still_awaited.into_iter().filter(has_ended).collect();
         self.ended.extend(ended_here);
-        self.tidy(node);
+        self.remove_finished(node);
     }
 
     fn mark_sent(&mut self, delivery: Delivery) {
@@ -490,7 +492,7 @@ impl Table {
 
     /// Removes what finished allocations no longer need. The record of one outlives its directory
     /// until a server has committed its end; otherwise it could be handed out and run again.
-    fn tidy(&mut self, node: &Arc<NodeContext>) {
+    fn remove_finished(&mut self, node: &Arc<NodeContext>) {
         let mut paths = Vec::new();
         for (id, entry) in &mut self.entries {
             if entry.has_directory && entry.has_ended() && entry.is_given_up() {
@@ -526,7 +528,7 @@ impl Table {
     fn discard_unreadable(&mut self, node: &Arc<NodeContext>) {
         let unreadable = self.unreadable.drain(..);
         for id in unreadable.filter(|id| !self.entries.contains_key(id)) {
-            if self.doubts_servers {
+            if self.servers_may_lack_history {
                 let path = directory(node, id);
                 tracing::warn!(
                     "{} has no record that can be read, and is left alone",

@@ -24,7 +24,7 @@ const REVIEW_PERIOD: Duration = Duration::from_secs(2);
 const SEARCH_PERIOD: Duration = Duration::from_secs(15);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long beyond its `kill_timeout` a stray may hold up new tasks.
-const LONGEST_DEATH: Duration = Duration::from_mins(1);
+const STOP_MARGIN: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub(crate) struct Strays {
@@ -49,7 +49,7 @@ impl Strays {
         std::mem::take(&mut lock(&self.question))
     }
 
-    pub(crate) fn hear(&self, verdicts: Vec<(AllocId, StrayVerdict)>) {
+    pub(crate) fn receive(&self, verdicts: Vec<(AllocId, StrayVerdict)>) {
         self.answers.send_replace(verdicts);
     }
 
@@ -151,11 +151,14 @@ async fn stop(allocations: &Allocations, id: AllocId, tasks: Vec<Stray>, verdict
     let stop_one = |stray: Stray| {
         let terms = verdict.stops.get(&stray.task);
         let signal = terms.and_then(|terms| signal_number(&terms.kill_signal));
-        let patience = terms.map_or(Task::default().kill_timeout(), |terms| terms.kill_timeout);
-        let patience = patience
+        let kill_timeout = terms.map_or(Task::default().kill_timeout(), |terms| terms.kill_timeout);
+        let kill_timeout = kill_timeout
             .to_duration()
             .min(allocations.node.config.max_kill_timeout);
-        timeout(patience + LONGEST_DEATH, (stray.stop)(signal, patience))
+        timeout(
+            kill_timeout + STOP_MARGIN,
+            (stray.stop)(signal, kill_timeout),
+        )
     };
     join_all(tasks.into_iter().map(stop_one)).await;
     // Otherwise its network and its secrets are those of the run that takes its place.

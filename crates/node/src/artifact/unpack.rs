@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{MAX_BYTES, MAX_ENTRIES};
 use crate::alloc_dir::normalize;
-use crate::confined::{Spot, TaskFiles, escapes};
+use crate::confined::{Location, TaskFiles, escapes};
 
 const FILE_MODE: u32 = 0o644;
 /// Without set-user-id and its kin.
@@ -369,11 +369,11 @@ impl Unpacker {
                 self.metered(content, |content| files.write(path, mode, content))
             }
             Entry::Link(target) => {
-                let spot = files.reach(path)?;
-                check_link(&target, spot.depth)?;
-                symlink(target, vacate(&spot)?)?;
+                let location = files.reach(path)?;
+                check_link(&target, location.depth)?;
+                symlink(target, vacate(&location)?)?;
                 lchown(
-                    spot.parent.at(&spot.name),
+                    location.parent.at(&location.name),
                     files.owner.user,
                     files.owner.group,
                 )
@@ -381,15 +381,15 @@ impl Unpacker {
             Entry::Alias(original) => {
                 let original = files.reach(&self.place(&original)?.ok_or(ErrorKind::NotFound)?)?;
                 original.parent.read(&original.name)?;
-                let spot = files.reach(path)?;
-                fs::hard_link(original.parent.at(&original.name), vacate(&spot)?)
+                let location = files.reach(path)?;
+                fs::hard_link(original.parent.at(&original.name), vacate(&location)?)
             }
         }
     }
 }
 
-fn vacate(spot: &Spot) -> io::Result<PathBuf> {
-    let path = spot.parent.at(&spot.name);
+fn vacate(location: &Location) -> io::Result<PathBuf> {
+    let path = location.parent.at(&location.name);
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
         _ => Ok(path),
@@ -405,7 +405,7 @@ fn check_link(target: &Path, depth: usize) -> io::Result<()> {
         .peekable();
     let climb = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     let stays = climb <= depth && parts.all(|part| matches!(part, Component::Normal(_)));
-    stays.then_some(()).ok_or_else(escapes)
+    if stays { Ok(()) } else { Err(escapes()) }
 }
 
 /// Fails, rather than ends, when its allowance is used up or its work is called off.

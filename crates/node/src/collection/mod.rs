@@ -25,7 +25,7 @@ use self::budget::{Finished, Footprint, Others, Removal};
 use self::pending::Pending;
 use self::room::{Room, Unit};
 use crate::alloc_dir::{AllocDir, SHARED};
-use crate::allocations::{Allocations, Occupant, Phase};
+use crate::allocations::{AllocOnDisk, Allocations, Phase};
 use crate::context::NodeContext;
 use crate::files::Dir;
 use crate::host::MIB;
@@ -101,8 +101,8 @@ struct Collector {
 
 impl Collector {
     fn pass(&mut self, node: &NodeContext, allocations: &Allocations) {
-        let occupants = allocations.occupants();
-        let has_collected = self.collect(node, allocations, &occupants);
+        let on_disk = allocations.on_disk();
+        let has_collected = self.collect(node, allocations, &on_disk);
         let room = self.room(node);
         let began = Instant::now();
         self.next_eviction = match (room.shortage(), self.next_eviction) {
@@ -114,7 +114,7 @@ impl Collector {
             }
             (Some(_), Some(_)) if has_collected => Some(began + EVICTION_DELAY),
             (Some(unit), Some(due)) if due <= began => {
-                evict(node, allocations, room, unit, &occupants);
+                evict(node, allocations, room, unit, &on_disk);
                 Some(Instant::now() + began.elapsed() * REST_FACTOR)
             }
             (Some(_), due) => due,
@@ -131,11 +131,11 @@ impl Collector {
         &mut self,
         node: &NodeContext,
         allocations: &Allocations,
-        occupants: &[Occupant],
+        on_disk: &[AllocOnDisk],
     ) -> bool {
         let mut measured = std::mem::take(&mut self.footprints);
         let (mut finished, mut requested_bytes) = (Vec::new(), 0u64);
-        for &Occupant { id, ref phase } in occupants {
+        for &AllocOnDisk { id, ref phase } in on_disk {
             match *phase {
                 Phase::Live { requested_mb } => {
                     requested_bytes = requested_bytes.saturating_add(bytes_of(requested_mb));
@@ -160,7 +160,7 @@ impl Collector {
         }
         let room = self.room(node);
         let others = Others {
-            count: occupants.len() - finished.len(),
+            count: on_disk.len() - finished.len(),
             requested: room.request(requested_bytes, offered_bytes(node)),
         };
         let budget = budget::budget(&node.config, room, &finished, others);
@@ -244,16 +244,16 @@ fn evict(
     allocations: &Allocations,
     room: Room,
     unit: Unit,
-    occupants: &[Occupant],
+    on_disk: &[AllocOnDisk],
 ) {
-    let excesses = occupants.iter().filter_map(|occupant| {
-        let Phase::Live { requested_mb } = occupant.phase else {
+    let excesses = on_disk.iter().filter_map(|held| {
+        let Phase::Live { requested_mb } = held.phase else {
             return None;
         };
-        let dir = AllocDir::new(&node.config.alloc_dir, occupant.id);
+        let dir = AllocDir::new(&node.config.alloc_dir, held.id);
         let used = unit.of(tree::measure(dir.root()));
         let allowed = unit.of(room.request(bytes_of(requested_mb), offered_bytes(node)));
-        (used > allowed).then(|| (used - allowed, allowed, occupant.id))
+        (used > allowed).then(|| (used - allowed, allowed, held.id))
     });
     // Measuring takes time, in which room may have been freed.
     if let Some((excess, allowed, id)) = excesses.max()

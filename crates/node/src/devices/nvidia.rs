@@ -83,7 +83,10 @@ impl Gpus {
 
     pub(super) fn files(&self, id: &str) -> Option<Vec<PathBuf>> {
         let (.., gpu) = self.present().into_iter().find(|(own, ..)| own == id)?;
-        let own = gpu.minor_number().ok().map(|it| format!("/dev/nvidia{it}"));
+        let own = gpu
+            .minor_number()
+            .ok()
+            .map(|minor| format!("/dev/nvidia{minor}"));
         let all = SHARED_FILES
             .map(PathBuf::from)
             .into_iter()
@@ -110,13 +113,13 @@ fn attributes(gpu: &Device<'_>) -> BTreeMap<String, String> {
         (
             "memory",
             gpu.memory_info()
-                .map(|it| format!("{} MiB", it.total / MIB)),
+                .map(|memory| format!("{} MiB", memory.total / MIB)),
         ),
         ("memory_clock", clock(Clock::Memory)),
         (
             "power",
             gpu.power_management_limit()
-                .map(|it| format!("{} W", it / 1000)),
+                .map(|milliwatts| format!("{} W", milliwatts / 1000)),
         ),
     ];
     let known = all.into_iter();
@@ -136,13 +139,21 @@ fn readings(gpu: &Device<'_>) -> Value {
         gpu.temperature(TemperatureSensor::Gpu),
     );
     let all = [
-        ("GPU utilization", busy.ok().map(|it| reading(it.gpu, "%"))),
+        (
+            "GPU utilization",
+            busy.ok().map(|rates| reading(rates.gpu, "%")),
+        ),
         ("Memory state", memory.clone()),
         (
             "Power usage",
-            gpu.power_usage().ok().map(|it| reading(it / 1000, "W")),
+            gpu.power_usage()
+                .ok()
+                .map(|milliwatts| reading(milliwatts / 1000, "W")),
         ),
-        ("Temperature", heat.ok().map(|it| reading(it, "C"))),
+        (
+            "Temperature",
+            heat.ok().map(|degrees| reading(degrees, "C")),
+        ),
     ];
     let known: Map<_, _> = (all.into_iter())
         .filter_map(|(name, value)| Some((name.into(), value?)))

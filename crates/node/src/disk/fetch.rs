@@ -19,7 +19,7 @@ use tokio::time::{Instant, interval_at, timeout};
 
 use super::frames::StreamError;
 use super::receive::ReceiveError;
-use super::{CHUNKS_IN_FLIGHT, Gauge, Staging, TOKEN_HEADER, Wish};
+use super::{CHUNKS_IN_FLIGHT, PassProgress, PassRequest, Staging, TOKEN_HEADER};
 use crate::Cause;
 use crate::alloc_dir::AllocDir;
 use crate::context::NodeContext;
@@ -36,13 +36,13 @@ const MAX_PASSES_AHEAD: u32 = 3;
 const MAX_REFUSAL_BYTES: usize = 1024;
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct FetchTarget {
     pub(crate) source: DiskSource,
     /// The predecessors have ended, so the source is the right one and should have stopped writing.
     pub(crate) settled: bool,
 }
 
-pub(crate) enum Stage {
+pub(crate) enum FetchEvent {
     /// What has crossed the network so far.
     Moving { files: u64, bytes: u64 },
     /// Nothing more is gained by the predecessor's running on.
@@ -66,7 +66,7 @@ pub(crate) enum Stage {
 
 pub(crate) struct Fetch {
     node: Arc<NodeContext>,
-    heir: Allocation,
+    replacement: Allocation,
     files: u64,
     bytes: u64,
     last_bytes: u64,
@@ -113,10 +113,10 @@ pub(crate) enum StagingError {
 }
 
 impl Fetch {
-    pub(crate) fn new(node: Arc<NodeContext>, heir: Allocation) -> Self {
+    pub(crate) fn new(node: Arc<NodeContext>, replacement: Allocation) -> Self {
         Self {
             node,
-            heir,
+            replacement,
             files: 0,
             bytes: 0,
             last_bytes: 0,
@@ -127,29 +127,29 @@ impl Fetch {
 
     pub(crate) async fn run<F: Future<Output = ()>>(
         mut self,
-        terms: watch::Receiver<Terms>,
-        tell: impl Fn(Stage) -> F,
+        target: watch::Receiver<FetchTarget>,
+        report: impl Fn(FetchEvent) -> F,
     ) {
-        let end = self.persist(terms, &tell).await;
-        tell(end.unwrap_or_else(Stage::Failed)).await;
+        let end = self.fetch_until_final(target, &report).await;
+        report(end.unwrap_or_else(FetchEvent::Failed)).await;
     }
 
-    async fn persist<F: Future<Output = ()>>(
+    async fn fetch_until_final<F: Future<Output = ()>>(
         &mut self,
-        mut watched: watch::Receiver<Terms>,
-        tell: &impl Fn(Stage) -> F,
-    ) -> Result<Stage, StagingError> {
-        let path = AllocDir::new(&self.node.config.alloc_dir, self.heir.id()).staging();
+        mut watched: watch::Receiver<FetchTarget>,
+        report: &impl Fn(FetchEvent) -> F,
+    ) -> Result<FetchEvent, StagingError> {
+        let path = AllocDir::new(&self.node.config.alloc_dir, self.replacement.id()).staging();
         let mut staging = spawn_blocking(move || Staging::open(&path)).await??;
-        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
+        let migrate_timeout = self.replacement.group().ephemeral_disk().migrate_timeout();
         let (mut passes_ahead, mut retry) = (0, FIRST_RETRY);
         // The allocation of which the staged copy is a final one, and since when its node has been down and silent.
         let (mut whole, mut stalled) = (None, None);
         loop {
-            let Terms { source, settled } = watched.borrow_and_update().clone();
+            let FetchTarget { source, settled } = watched.borrow_and_update().clone();
             let is_whole = whole == Some(source.allocation);
             if settled && is_whole {
-                return Ok(Stage::Arrived {
+                return Ok(FetchEvent::Arrived {
                     files: staging.inventory.len(),
                     bytes: self.bytes,
                     last_bytes: self.last_bytes,
@@ -157,17 +157,17 @@ impl Fetch {
                 });
             }
             if !settled && (is_whole || passes_ahead >= MAX_PASSES_AHEAD) {
-                tell(Stage::CopiedAhead).await;
+                report(FetchEvent::CopiedAhead).await;
                 watched.changed().await?;
                 continue;
             }
-            let (began, gauge) = (Instant::now(), Arc::new(Gauge::default()));
+            let (began, progress) = (Instant::now(), Arc::new(PassProgress::default()));
             let result;
-            (staging, result) = self.pass(staging, &source, &gauge, tell).await?;
+            (staging, result) = self.pass(staging, &source, &progress, report).await?;
             let (is_final, files, bytes) = (
-                gauge.is_final.load(Relaxed),
-                gauge.files.load(Relaxed),
-                gauge.bytes.load(Relaxed),
+                progress.is_final.load(Relaxed),
+                progress.files.load(Relaxed),
+                progress.bytes.load(Relaxed),
             );
             self.files += files;
             self.bytes += bytes;
@@ -185,7 +185,7 @@ impl Fetch {
                 }
                 Ok(()) => PassError::StillRunning,
 
-                Err(PassError::Gone(problem)) if settled => return Ok(Stage::Gone(problem)),
+                Err(PassError::Gone(problem)) if settled => return Ok(FetchEvent::Gone(problem)),
                 Err(problem) => problem,
             };
             if is_final && files + bytes > 0 {
@@ -198,13 +198,15 @@ impl Fetch {
             }
             if !settled {
                 // The predecessor is not kept running for a copy that does not work.
-                tell(Stage::CopiedAhead).await;
-            } else if !is_up && stalled.get_or_insert(began).elapsed() >= patience.to_duration() {
-                return Ok(Stage::Unavailable(format!(
-                    "its node is down, and nothing came within the migrate_timeout of {patience}: {problem}"
+                report(FetchEvent::CopiedAhead).await;
+            } else if !is_up
+                && stalled.get_or_insert(began).elapsed() >= migrate_timeout.to_duration()
+            {
+                return Ok(FetchEvent::Unavailable(format!(
+                    "its node is down, and nothing came within the migrate_timeout of {migrate_timeout}: {problem}"
                 )));
             } else {
-                tell(Stage::Interrupted(problem)).await;
+                report(FetchEvent::Interrupted(problem)).await;
             }
             let _ = timeout(retry, watched.changed()).await;
             retry = (retry * 2).min(LONGEST_RETRY);
@@ -215,11 +217,11 @@ impl Fetch {
         &mut self,
         staging: Staging,
         source: &DiskSource,
-        gauge: &Arc<Gauge>,
-        tell: &impl Fn(Stage) -> F,
+        progress: &Arc<PassProgress>,
+        report: &impl Fn(FetchEvent) -> F,
     ) -> Result<(Staging, Result<(), PassError>), StagingError> {
         let tasks = self
-            .heir
+            .replacement
             .group()
             .tasks
             .iter()
@@ -227,15 +229,15 @@ impl Fetch {
             .collect();
         let encode = move || {
             (
-                rmp_serde::to_vec_named(&Wish {
+                rmp_serde::to_vec_named(&PassRequest {
                     tasks,
                     inventory: &staging.inventory,
                 }),
                 staging,
             )
         };
-        let (wish, mut staging) = spawn_blocking(encode).await?;
-        let body = match self.ask(source, wish?.into()).await {
+        let (pass_request, mut staging) = spawn_blocking(encode).await?;
+        let body = match self.ask(source, pass_request?.into()).await {
             Ok(body) => body,
             Err(error) => return Ok((staging, Err(error))),
         };
@@ -247,18 +249,18 @@ impl Fetch {
                 && sender.send(chunk).await.is_ok()
             {}
         };
-        let narrate = async {
+        let report_progress = async {
             let mut ticks = interval_at(Instant::now() + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
             loop {
                 ticks.tick().await;
                 let (files, bytes) = (
-                    self.files + gauge.files.load(Relaxed),
-                    self.bytes + gauge.bytes.load(Relaxed),
+                    self.files + progress.files.load(Relaxed),
+                    self.bytes + progress.bytes.load(Relaxed),
                 );
-                tell(Stage::Moving { files, bytes }).await;
+                report(FetchEvent::Moving { files, bytes }).await;
             }
         };
-        let shared = gauge.clone();
+        let shared = progress.clone();
         let receive = spawn_blocking(move || {
             (
                 staging.receive(Chunks(chunks, Bytes::new()), &shared),
@@ -267,7 +269,7 @@ impl Fetch {
         });
         let (received, staging) = tokio::select! {
             received = receive => received?,
-            ((), never) = futures::future::join(feed, narrate) => never,
+            ((), never) = futures::future::join(feed, report_progress) => never,
         };
         self.avoids_direct = received.is_err() && !self.relayed;
         match received {
@@ -278,21 +280,23 @@ impl Fetch {
     }
 
     fn silence(&self) -> Duration {
-        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
-        patience.to_duration().clamp(CONNECT_TIMEOUT, MAX_SILENCE)
+        let migrate_timeout = self.replacement.group().ephemeral_disk().migrate_timeout();
+        migrate_timeout
+            .to_duration()
+            .clamp(CONNECT_TIMEOUT, MAX_SILENCE)
     }
 
     /// Straight from the source if it can be reached, or else through a server.
-    async fn ask(&mut self, source: &DiskSource, wish: Bytes) -> Result<Body, PassError> {
+    async fn ask(&mut self, source: &DiskSource, pass_request: Bytes) -> Result<Body, PassError> {
         let request = || {
             Request::put(format!(
                 "/v1/client/allocation/{}/disk?heir={}",
                 source.allocation,
-                self.heir.id()
+                self.replacement.id()
             ))
             .header(header::HOST, &source.address)
             .header(TOKEN_HEADER, source.token.as_bytes())
-            .body(Body::from(wish.clone()))
+            .body(Body::from(pass_request.clone()))
             .map_err(|error| PassError::Unreachable(error.into()))
         };
         let direct = async {

@@ -14,7 +14,7 @@ use crate::tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Donor {
+pub(crate) enum DiskOrigin {
     /// A whole copy from another node.
     Staging,
     /// An allocation on this node whose tasks have ended.
@@ -24,31 +24,32 @@ pub(crate) enum Donor {
 /// If this is cut short, calling it again finishes it. `base` holds the allocations' directories.
 pub(crate) fn install(
     base: &Path,
-    donor: Donor,
-    heir: &AllocDir,
+    disk_origin: DiskOrigin,
+    replacement: &AllocDir,
     tasks: &[String],
 ) -> io::Result<()> {
-    let from = match donor {
-        Donor::Staging => Dir::open(&heir.staging()),
-        Donor::Neighbour(id) => Dir::open(AllocDir::new(base, id).root()),
+    let from = match disk_origin {
+        DiskOrigin::Staging => Dir::open(&replacement.staging()),
+        DiskOrigin::Neighbour(id) => Dir::open(AllocDir::new(base, id).root()),
     };
     let from = match from {
-        Err(error) if error.kind() == ErrorKind::NotFound && donor == Donor::Staging => {
+        Err(error) if error.kind() == ErrorKind::NotFound && disk_origin == DiskOrigin::Staging => {
             return Ok(());
         }
         from => from?,
     };
-    if donor != Donor::Staging {
+    if disk_origin != DiskOrigin::Staging {
         let _ = File::create_new(from.at(MOVED));
     }
-    let root = Dir::open(heir.root())?;
+    let root = Dir::open(replacement.root())?;
     for (owner, name) in parts(tasks) {
-        let (holder, entry) = match donor {
-            Donor::Staging => (from.enter(".".as_ref()), owner),
-            Donor::Neighbour(_) => (from.enter(owner.as_ref()), name),
+        let (holder, entry) = match disk_origin {
+            DiskOrigin::Staging => (from.enter(".".as_ref()), owner),
+            DiskOrigin::Neighbour(_) => (from.enter(owner.as_ref()), name),
         };
-        let is_there =
-            |holder: &Dir| fs::symlink_metadata(holder.at(entry)).is_ok_and(|it| it.is_dir());
+        let is_there = |holder: &Dir| {
+            fs::symlink_metadata(holder.at(entry)).is_ok_and(|metadata| metadata.is_dir())
+        };
         let holder = match holder {
             Ok(holder) if is_there(&holder) => holder,
             Err(error)

@@ -20,10 +20,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::fetch::{Fetch, Stage, StagingError, Terms};
+pub(crate) use self::fetch::{Fetch, FetchEvent, FetchTarget, StagingError};
 pub(crate) use self::frames::Writer;
-pub(crate) use self::install::{Donor, install};
-pub(crate) use self::receive::{Gauge, Staging};
+pub(crate) use self::install::{DiskOrigin, install};
+pub(crate) use self::receive::{PassProgress, Staging};
 pub(crate) use self::send::send;
 use crate::alloc_dir::SHARED;
 
@@ -46,12 +46,12 @@ fn digest(hash: blake3::Hash) -> Digest {
 }
 
 /// By each file's path in the stream.
-pub(crate) type Inventory = BTreeMap<Bytes, Held>;
+pub(crate) type Inventory = BTreeMap<Bytes, StagedFile>;
 
 /// What the destination has of one file.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Held {
+pub(crate) struct StagedFile {
     /// The source's name for the version that it has whole, if the source can tell when that changes.
     stamp: Option<Digest>,
     /// By position, without those that hold only zeros.
@@ -60,7 +60,7 @@ pub(crate) struct Held {
 
 /// The request for a pass.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Wish<I> {
+pub(crate) struct PassRequest<I> {
     pub(crate) tasks: Vec<String>,
     inventory: I,
 }

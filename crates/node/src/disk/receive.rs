@@ -24,7 +24,9 @@ use nix::unistd::{Uid, mkfifo, syncfs};
 
 use super::blocks::{BLOCK, each_block, erase_block, write_block};
 use super::frames::{Attributes, Frame, Reader, StreamError};
-use super::{Digest, Held, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, digest, join, parent, xattrs};
+use super::{
+    Digest, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, StagedFile, digest, join, parent, xattrs,
+};
 use crate::files::{self, Dir, PRIVATE};
 use crate::tree::{self, Step, Walk, WayBack};
 
@@ -50,7 +52,7 @@ fn out_of_place() -> ReceiveError {
 
 /// How far a pass has got, for another thread to read.
 #[derive(Default)]
-pub(crate) struct Gauge {
+pub(crate) struct PassProgress {
     pub(super) is_final: AtomicBool,
     /// Those that had to be looked into, which leaves out the unchanged ones.
     pub(super) files: AtomicU64,
@@ -94,14 +96,18 @@ impl Staging {
     }
 
     /// Once this succeeds, the directory matches the source's as it was sent, even after a power cut.
-    pub(crate) fn receive(&mut self, stream: impl Read, gauge: &Gauge) -> Result<(), ReceiveError> {
+    pub(crate) fn receive(
+        &mut self,
+        stream: impl Read,
+        progress: &PassProgress,
+    ) -> Result<(), ReceiveError> {
         let mut frames = Reader::new(stream);
         let Frame::Begin { is_final } = frames.frame()? else {
             return Err(out_of_place());
         };
-        gauge.is_final.store(is_final, Relaxed);
+        progress.is_final.store(is_final, Relaxed);
         let mut level = Level::new(self.root.enter(".".as_ref())?, Bytes::new());
-        let received = self.tree(&mut frames, &mut level, gauge);
+        let received = self.tree(&mut frames, &mut level, progress);
         if received.is_err() {
             // The directories that were open have changes that are not on the list.
             self.unsynced = None;
@@ -120,7 +126,7 @@ impl Staging {
         &mut self,
         frames: &mut Reader<impl Read>,
         level: &mut Level,
-        gauge: &Gauge,
+        progress: &PassProgress,
     ) -> Result<(), ReceiveError> {
         let (mut above, mut entries) = (Vec::<Above>::new(), 0);
         loop {
@@ -163,7 +169,7 @@ impl Staging {
                         .ok_or_else(out_of_place)?;
                 }
                 Frame::Xattr { name, value } => xattrs::set(level.dir.file(), &name, &value)?,
-                Frame::Open(name) => self.file(frames, level, &name, gauge)?,
+                Frame::Open(name) => self.file(frames, level, &name, progress)?,
                 Frame::Alias { name, path } => self.alias(level, &name, &path)?,
                 Frame::Link {
                     name,
@@ -200,7 +206,7 @@ impl Staging {
         frames: &mut Reader<impl Read>,
         level: &mut Level,
         name: &[u8],
-        gauge: &Gauge,
+        progress: &PassProgress,
     ) -> Result<(), ReceiveError> {
         let (name, path) = level.admit(name)?;
         let (place, is_known) = (level.dir.at(name), self.inventory.contains_key(&path));
@@ -228,7 +234,7 @@ impl Staging {
                 } if index < MAX_FILE_BYTES / BLOCK => {
                     let content = frames.content(length, digest)?;
                     held.replace(&file, index, Some((content, digest)))?;
-                    gauge.bytes.fetch_add(length as u64, Relaxed);
+                    progress.bytes.fetch_add(length as u64, Relaxed);
                 }
                 Frame::Xattr { name, value } => xattrs::set(&file, &name, &value)?,
                 Frame::Erase(index) => held.replace(&file, index, None)?,
@@ -240,7 +246,7 @@ impl Staging {
                     file.set_len(size)?;
                     dress(&place, attributes, true)?;
                     held.stamp = stamp;
-                    gauge.files.fetch_add(1, Relaxed);
+                    progress.files.fetch_add(1, Relaxed);
                     self.will_sync(file);
                     return Ok(());
                 }
@@ -365,7 +371,7 @@ impl Level {
     }
 }
 
-impl Held {
+impl StagedFile {
     fn replace(
         &mut self,
         file: &File,

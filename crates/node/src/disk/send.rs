@@ -16,7 +16,7 @@ use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, fstatfs};
 use super::blocks::each_block;
 use super::frames::{Attributes, Frame, Writer};
 use super::{
-    Digest, Inventory, MAX_ALL_PATHS_BYTES, MAX_ENTRIES, MAX_PATH_BYTES, Wish, digest, join,
+    Digest, Inventory, MAX_ALL_PATHS_BYTES, MAX_ENTRIES, MAX_PATH_BYTES, PassRequest, digest, join,
     parent, parts, xattrs,
 };
 use crate::files::Dir;
@@ -34,14 +34,14 @@ const NANOSECONDS: i64 = 1_000_000_000;
 /// `is_intact` is asked at the end, as a tree that was being deleted would pass for a smaller one.
 pub(crate) fn send(
     root: &Dir,
-    wish: Wish<Inventory>,
+    pass_request: PassRequest<Inventory>,
     is_final: bool,
     is_intact: impl Fn() -> bool,
     stream: impl Write,
 ) -> io::Result<()> {
     let mut sender = Sender {
         out: Writer::new(stream),
-        inventory: wish.inventory,
+        inventory: pass_request.inventory,
         is_final,
         first_names: HashMap::new(),
         entries: 0,
@@ -51,7 +51,7 @@ pub(crate) fn send(
         current: Bytes::new(),
     };
     sender.out.frame(&Frame::Begin { is_final })?;
-    let sent = parts(&wish.tasks).try_for_each(|(owner, name)| {
+    let sent = parts(&pass_request.tasks).try_for_each(|(owner, name)| {
         let mut walk = Walk::new(root.enter(".".as_ref())?)?;
         match (walk.enter(owner.as_ref())).and_then(|()| walk.enter(name.as_ref())) {
             Err(error) if has_vanished(&error) || is_mount(&error) => Ok(()),

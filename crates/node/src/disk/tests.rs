@@ -52,15 +52,16 @@ impl Pair {
     }
 
     fn stream(&self, is_final: bool) -> Vec<u8> {
-        let wish = Wish {
+        let pass_request = PassRequest {
             tasks: vec!["absent".into()],
             inventory: &self.staging.inventory,
         };
-        let wish = rmp_serde::from_slice(&rmp_serde::to_vec_named(&wish).unwrap()).unwrap();
+        let pass_request =
+            rmp_serde::from_slice(&rmp_serde::to_vec_named(&pass_request).unwrap()).unwrap();
         let mut stream = Vec::new();
         send(
             &Dir::open(&self.base.path().join("source")).unwrap(),
-            wish,
+            pass_request,
             is_final,
             || true,
             &mut stream,
@@ -72,12 +73,12 @@ impl Pair {
     /// Checks that the copy matches afterwards, and returns how many files were read and bytes sent.
     #[track_caller]
     fn pass(&mut self, is_final: bool) -> (u64, u64) {
-        let gauge = Gauge::default();
+        let progress = PassProgress::default();
         self.staging
-            .receive(&self.stream(is_final)[..], &gauge)
+            .receive(&self.stream(is_final)[..], &progress)
             .unwrap();
         assert_eq!(describe(&self.copy()), describe(&self.source("")));
-        (gauge.files.load(Relaxed), gauge.bytes.load(Relaxed))
+        (progress.files.load(Relaxed), progress.bytes.load(Relaxed))
     }
 }
 
@@ -167,8 +168,8 @@ fn no_file_arrives_with_a_set_user_id_bit() {
     let mut pair = Pair::new();
     fs::write(pair.source("tool"), "text").unwrap();
     fs::set_permissions(pair.source("tool"), Permissions::from_mode(0o6755)).unwrap();
-    let (stream, gauge) = (pair.stream(true), Gauge::default());
-    pair.staging.receive(&stream[..], &gauge).unwrap();
+    let (stream, progress) = (pair.stream(true), PassProgress::default());
+    pair.staging.receive(&stream[..], &progress).unwrap();
     let copy = fs::metadata(pair.copy().join("tool")).unwrap();
     assert_eq!(copy.mode() & 0o7777, 0o755);
 }
@@ -199,9 +200,9 @@ fn a_very_deep_disk_arrives() {
     fs::write(bottom.at("file"), "deep").unwrap();
     fs::hard_link(bottom.at("file"), pair.source("twin")).unwrap();
     for bytes_sent in [4, 0] {
-        let (stream, gauge) = (pair.stream(true), Gauge::default());
-        pair.staging.receive(&stream[..], &gauge).unwrap();
-        assert_eq!(gauge.bytes.load(Relaxed), bytes_sent);
+        let (stream, progress) = (pair.stream(true), PassProgress::default());
+        pair.staging.receive(&stream[..], &progress).unwrap();
+        assert_eq!(progress.bytes.load(Relaxed), bytes_sent);
         pair.restart();
     }
     let top = Dir::open(&pair.copy()).unwrap();
@@ -218,7 +219,7 @@ fn only_what_is_missing_or_has_changed_is_sent() {
     let stream = pair.stream(false);
     assert!(
         pair.staging
-            .receive(&stream[..5 * BLOCK_BYTES / 2], &Gauge::default())
+            .receive(&stream[..5 * BLOCK_BYTES / 2], &PassProgress::default())
             .is_err()
     );
     // As after a power cut, which tore the first block.
@@ -285,7 +286,7 @@ fn the_copy_converges_whatever_changes_between_broken_passes() {
             }
             let stream = pair.stream(false);
             let cut = &stream[..random.random_range(0..stream.len())];
-            assert!(pair.staging.receive(cut, &Gauge::default()).is_err());
+            assert!(pair.staging.receive(cut, &PassProgress::default()).is_err());
             match random.random_range(0..3) {
                 0 => pair.restart(),
                 1 => drop(pair.pass(false)),
@@ -330,7 +331,7 @@ fn a_damaged_stream_is_never_taken_for_whole() {
         damaged[position] ^= 0x10;
         assert!(
             pair.staging
-                .receive(&damaged[..], &Gauge::default())
+                .receive(&damaged[..], &PassProgress::default())
                 .is_err(),
             "byte {position}"
         );
@@ -397,7 +398,7 @@ fn no_stream_reaches_outside_the_staging_directory() {
             .for_each(|frame| writer.frame(frame).unwrap());
         assert!(
             pair.staging
-                .receive(&writer.stream[..], &Gauge::default())
+                .receive(&writer.stream[..], &PassProgress::default())
                 .is_err()
         );
         assert_eq!(describe(&pair.source("")), before, "{frames:?}");

@@ -135,8 +135,8 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
             Capabilities::harmless(),
         ),
     };
-    let mut allotment = launch.allotment();
-    allotment.hard_cpu = config.flag("cpu_hard_limit")?;
+    let mut resource_limits = launch.resource_limits();
+    resource_limits.hard_cpu = config.flag("cpu_hard_limit")?;
     let name = format!("{}.{}", launch.allocation.id(), launch.position());
     let system = node.system.iter().filter(|(source, _)| source.exists());
     Ok(Jail {
@@ -156,7 +156,7 @@ fn jail(launch: &Launch<'_>, plan: &Plan<'_>, hierarchy: &Hierarchy) -> Result<J
         hostname: None,
         capabilities: config.capabilities(basis, node.allowed_capabilities.unwrap_or(allowed))?,
         cgroup: Cgroup::new(hierarchy, &node.cgroup_parent, &name),
-        allotment,
+        resource_limits,
     })
 }
 

@@ -15,7 +15,7 @@ use super::login::login;
 use super::settings::Block;
 use super::{DriverCapabilities, FileSystem};
 use crate::alloc_dir::{AllocDir, OPEN_TO_ALL};
-use crate::cgroup::Allotment;
+use crate::cgroup::ResourceLimits;
 use crate::config::Config;
 use crate::devices::{Access, Devices};
 use crate::files::{FileError, failed};
@@ -23,7 +23,7 @@ use crate::host::MIB;
 use crate::log_files::Limits;
 use crate::process::{Failure, Mount, Process};
 use crate::sandbox::Sandbox;
-use crate::supervisor::{Spec, Supervised, Tether};
+use crate::supervisor::{Lifetime, Spec, Supervised};
 
 pub(crate) struct Launch<'a> {
     pub(crate) config: &'a Config,
@@ -137,7 +137,7 @@ impl<'a> Launch<'a> {
         })
     }
 
-    pub(super) fn allotment(&self) -> Allotment {
+    pub(super) fn resource_limits(&self) -> ResourceLimits {
         let resources = self.task.resources();
         let mut grants = self.allocation.grant().cores.iter();
         let own = grants.find(|grant| grant.task == self.task.name);
@@ -147,7 +147,7 @@ impl<'a> Launch<'a> {
             most if most != 0 && self.allocation.template.oversubscribed => most,
             _ => reserved,
         };
-        Allotment {
+        ResourceLimits {
             mhz: own.map_or(resources.cpu(), |grant| grant.mhz),
             mhz_per_core: self.node.mhz_per_core(),
             hard_cpu: false,
@@ -209,11 +209,11 @@ impl<'a> Launch<'a> {
         })
     }
 
-    pub(super) fn tether(&self) -> Tether {
+    pub(super) fn lifetime(&self) -> Lifetime {
         if self.config.ephemeral {
-            Tether::DieWithAgent
+            Lifetime::DieWithAgent
         } else {
-            Tether::Outlive
+            Lifetime::Outlive
         }
     }
 
@@ -224,7 +224,7 @@ impl<'a> Launch<'a> {
     }
 
     pub(super) async fn supervise(&self, spec: &Spec) -> Result<Arc<dyn Process>, Failure> {
-        let started = Supervised::start(self.allocation.id(), self.run_dir, spec, self.tether());
+        let started = Supervised::start(self.allocation.id(), self.run_dir, spec, self.lifetime());
         Ok(Arc::new(started.await?))
     }
 
@@ -237,7 +237,10 @@ impl<'a> Launch<'a> {
         let Ok(file) = self.dir.find(inside).and_then(|found| found.open()) else {
             return false;
         };
-        if file.metadata().is_ok_and(|it| !is_executable(&it)) {
+        if file
+            .metadata()
+            .is_ok_and(|metadata| !is_executable(&metadata))
+        {
             let _ = file.set_permissions(Permissions::from_mode(0o755));
         }
         true

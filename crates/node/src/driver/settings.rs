@@ -125,7 +125,7 @@ impl Block {
     pub(super) fn texts(&self, key: &str) -> Result<Vec<String>, ConfigError> {
         match self.get(key) {
             None => Ok(Vec::new()),
-            Some(Value::Array(items)) => items.iter().map(|it| self.scalar(key, it)).collect(),
+            Some(Value::Array(items)) => items.iter().map(|item| self.scalar(key, item)).collect(),
             Some(_) => Err(self.fault(key, "expected a list")),
         }
     }
@@ -184,10 +184,7 @@ impl Block {
             let why = format!("this node's allow_caps does not include {refused}");
             return Err(self.fault("cap_add", why));
         }
-        Ok(basis
-            .without(dropped)
-            .without(basis.without(allowed))
-            .with(added))
+        Ok(basis.without(dropped).within(allowed).with(added))
     }
 
     /// An absent block reads like an empty one.
@@ -206,8 +203,12 @@ fn fill(value: &mut Value, environment: &Environment<'_>) -> Result<(), UnknownR
             *text = environment.interpolate_strictly(text)?;
             Ok(())
         }
-        Value::Array(items) => items.iter_mut().try_for_each(|it| fill(it, environment)),
-        Value::Object(map) => map.values_mut().try_for_each(|it| fill(it, environment)),
+        Value::Array(items) => items
+            .iter_mut()
+            .try_for_each(|item| fill(item, environment)),
+        Value::Object(map) => map
+            .values_mut()
+            .try_for_each(|item| fill(item, environment)),
         _ => Ok(()),
     }
 }

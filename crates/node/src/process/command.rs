@@ -36,12 +36,12 @@ pub(crate) struct Session {
     /// Shut it down and drop it to end the command's input.
     pub(crate) input: Pin<Box<dyn AsyncWrite + Send>>,
     /// Dropping this kills the command.
-    pub(crate) output: BoxStream<'static, Piece>,
+    pub(crate) output: BoxStream<'static, OutputChunk>,
     /// Takes the terminal's rows and columns.
     pub(crate) resize: Box<dyn Fn(u16, u16) -> BoxFuture<'static, ()> + Send + Sync>,
 }
 
-pub(crate) enum Piece {
+pub(crate) enum OutputChunk {
     Stdout(Bytes),
     Stderr(Bytes),
     /// The last piece, unless contact with the command was lost.
@@ -69,10 +69,10 @@ impl dyn Process {
             let mut text = Vec::new();
             while let Some(piece) = session.output.next().await {
                 match piece {
-                    Piece::Stdout(bytes) | Piece::Stderr(bytes) => {
+                    OutputChunk::Stdout(bytes) | OutputChunk::Stderr(bytes) => {
                         text.extend(bytes.iter().take(MAX_OUTPUT_BYTES - text.len()));
                     }
-                    Piece::Exited(code) => {
+                    OutputChunk::Exited(code) => {
                         let text = String::from_utf8_lossy(&text).into();
                         return Ok(Output { code, text });
                     }

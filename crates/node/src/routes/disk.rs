@@ -18,31 +18,31 @@ use tokio::task::spawn_blocking;
 
 use super::{NodeState, RouteState};
 use crate::alloc_dir::{AllocDir, MOVED};
-use crate::disk::{CHUNKS_IN_FLIGHT, Inventory, TOKEN_HEADER, Wish, send};
+use crate::disk::{CHUNKS_IN_FLIGHT, Inventory, PassRequest, TOKEN_HEADER, send};
 use crate::files::Dir;
 
-const MAX_WISH_BYTES: usize = 512 << 20;
+const MAX_REQUEST_BYTES: usize = 512 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// A destination that reads nothing for so long would keep a thread here.
 const MAX_STALL: Duration = Duration::from_mins(5);
 
 #[derive(Deserialize)]
-pub(super) struct Claim {
+pub(super) struct DiskQuery {
     heir: String,
 }
 
 pub(super) async fn serve(
     State(RouteState { node, allocations }): NodeState,
     Path(id): Path<String>,
-    Query(claim): Query<Claim>,
+    Query(query): Query<DiskQuery>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Body, (StatusCode, String)> {
     let token = headers
         .get(TOKEN_HEADER)
         .map_or(&[][..], |token| token.as_bytes());
-    let pair: Option<(AllocId, AllocId)> = id.parse().ok().zip(claim.heir.parse().ok());
+    let pair: Option<(AllocId, AllocId)> = id.parse().ok().zip(query.heir.parse().ok());
     let grant = pair.map(|(source, heir)| DiskGrant {
         key: hash_secret(node.secret.as_bytes()),
         source,
@@ -55,17 +55,18 @@ pub(super) async fn serve(
         .source;
 
     let unreadable = |error: &dyn ToString| refusal(StatusCode::BAD_REQUEST, error);
-    let body = to_bytes(body, MAX_WISH_BYTES)
+    let body = to_bytes(body, MAX_REQUEST_BYTES)
         .await
         .map_err(|error| unreadable(&error))?;
-    let wish = spawn_blocking(move || rmp_serde::from_slice::<Wish<Inventory>>(&body)).await;
-    let wish = wish
+    let pass_request =
+        spawn_blocking(move || rmp_serde::from_slice::<PassRequest<Inventory>>(&body)).await;
+    let pass_request = pass_request
         .map_err(|error| unreadable(&error))?
         .map_err(|error| unreadable(&error))?;
-    if !wish.tasks.iter().all(|task| AllocDir::admits(task)) {
+    if !pass_request.tasks.iter().all(|task| AllocDir::admits(task)) {
         return Err(unreadable(&"no task can have such a name"));
     }
-    let is_final = allocations.has_let_go(id);
+    let is_final = allocations.has_stopped_writing(id);
     let root = Dir::open(AllocDir::new(&node.config.alloc_dir, id).root());
     let (root, is_final) = match (root, is_final) {
         (Err(error), _) if error.kind() != ErrorKind::NotFound => {
@@ -90,10 +91,10 @@ pub(super) async fn serve(
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
     let (onward, mut sent) = mpsc::channel(1);
     spawn_blocking(move || {
-        let is_intact = || allocations.has_let_go(id).is_some() && !has_moved(&root);
+        let is_intact = || allocations.has_stopped_writing(id).is_some() && !has_moved(&root);
         send(
             &root,
-            wish,
+            pass_request,
             is_final,
             is_intact,
             BufWriter::with_capacity(CHUNK_BYTES, Chunks(sender)),

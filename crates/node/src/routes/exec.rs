@@ -9,10 +9,10 @@ use muster_model::text::parse_bool;
 use serde::Deserialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::{Answer, Refusal, Target};
+use super::{HttpError, HttpResult, Target};
 use crate::Cause;
 use crate::process::Process;
-use crate::process::command::{Command, CommandError, Piece, Session};
+use crate::process::command::{Command, CommandError, OutputChunk, Session};
 use crate::runner::{Request, TaskError};
 
 /// What ends input on a terminal, which cannot be half closed.
@@ -44,7 +44,7 @@ fn socket_failed(cause: impl Into<Cause>) -> ExecError {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Wish {
+pub(super) struct ExecQuery {
     task: String,
     /// A JSON list.
     command: String,
@@ -55,68 +55,71 @@ pub(super) struct Wish {
 
 pub(super) async fn exec(
     target: Target,
-    Query(wish): Query<Wish>,
+    Query(query): Query<ExecQuery>,
     mut request: HttpRequest,
-) -> Answer<Response> {
+) -> HttpResult<Response> {
     if target.node.config.plugins.no_remote_exec {
         let message = "this node has client.disable_remote_exec set";
-        return Err(Refusal(StatusCode::FORBIDDEN, message.into()));
+        return Err(HttpError(StatusCode::FORBIDDEN, message.into()));
     }
-    let (response, socket) = exec::accept(&mut request).map_err(Refusal::bad_request)?;
+    let (response, socket) = exec::accept(&mut request).map_err(HttpError::bad_request)?;
     // Nomad's command line shows why a session was closed, but not why a handshake was refused.
     tokio::spawn(async move {
         let Ok((mut sender, mut receiver)) = socket.await else {
             return;
         };
-        let outcome = attend(&target, wish, &mut sender, &mut receiver).await;
+        let outcome = run_session(&target, query, &mut sender, &mut receiver).await;
         let problem = outcome.err().map(|error| error.to_string());
         sender.close(receiver, problem.as_deref()).await;
     });
     Ok(response)
 }
 
-fn words(target: &Target, wish: &Wish) -> Result<Vec<String>, ExecError> {
+fn words(target: &Target, query: &ExecQuery) -> Result<Vec<String>, ExecError> {
     let allocation = target.allocations.allocation(target.id);
     let task = allocation
         .as_ref()
-        .and_then(|it| it.group().task(&wish.task));
-    let task = task.ok_or_else(|| TaskError::UnknownTask(wish.task.clone()))?;
-    if !wish.action.is_empty() {
-        let action = task.actions.iter().find(|it| it.name == wish.action);
-        let action = action.ok_or_else(|| ExecError::UnknownAction(wish.action.clone()))?;
+        .and_then(|allocation| allocation.group().task(&query.task));
+    let task = task.ok_or_else(|| TaskError::UnknownTask(query.task.clone()))?;
+    if !query.action.is_empty() {
+        let action = task
+            .actions
+            .iter()
+            .find(|action| action.name == query.action);
+        let action = action.ok_or_else(|| ExecError::UnknownAction(query.action.clone()))?;
         return Ok([&action.command]
             .into_iter()
             .chain(&action.args)
             .cloned()
             .collect());
     }
-    let words = serde_json::from_str::<Vec<String>>(&wish.command).ok();
+    let words = serde_json::from_str::<Vec<String>>(&query.command).ok();
 
     words
-        .filter(|it| !it.is_empty())
+        .filter(|words| !words.is_empty())
         .ok_or(ExecError::MalformedCommand)
 }
 
-async fn attend(
+async fn run_session(
     target: &Target,
-    wish: Wish,
+    query: ExecQuery,
     sender: &mut Sender,
     receiver: &mut Receiver,
 ) -> Result<(), ExecError> {
-    let (words, terminal) = (words(target, &wish)?, parse_bool(&wish.tty) == Some(true));
+    let (words, terminal) = (words(target, &query)?, parse_bool(&query.tty) == Some(true));
     let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
-    let process = processes.remove(&wish.task);
-    let process = process.ok_or_else(|| ExecError::NotRunning(wish.task.clone()))?;
+    let process = processes.remove(&query.task);
+    let process = process.ok_or_else(|| ExecError::NotRunning(query.task.clone()))?;
     tracing::info!(
         "running a command in task {:?} of allocation {}",
-        wish.task,
+        query.task,
         target.id
     );
     let session = process.enter(Command { words, terminal }).await?;
-    converse(&*process, session, terminal, sender, receiver).await
+    relay(&*process, session, terminal, sender, receiver).await
 }
 
-async fn converse(
+async fn relay(
     process: &dyn Process,
     session: Session,
     terminal: bool,
@@ -128,7 +131,7 @@ async fn converse(
         mut output,
         resize,
     } = session;
-    let listen = async {
+    let from_client = async {
         let mut input = Some(input);
         while let Some(frame) = receiver.receive().await.map_err(socket_failed)? {
             if let Some(size) = frame.tty_size {
@@ -140,13 +143,13 @@ async fn converse(
         }
         Ok(())
     };
-    let tell = async {
-        while let Some(piece) = output.next().await {
+    let to_client = async {
+        while let Some(chunk) = output.next().await {
             let mut frame = Frame::default();
-            match piece {
-                Piece::Stdout(bytes) => frame.stdout = Some(Chunk::of(&bytes)),
-                Piece::Stderr(bytes) => frame.stderr = Some(Chunk::of(&bytes)),
-                Piece::Exited(exit_code) => {
+            match chunk {
+                OutputChunk::Stdout(bytes) => frame.stdout = Some(Chunk::of(&bytes)),
+                OutputChunk::Stderr(bytes) => frame.stderr = Some(Chunk::of(&bytes)),
+                OutputChunk::Exited(exit_code) => {
                     (frame.exited, frame.result) = (true, Some(Status { exit_code }))
                 }
             }
@@ -159,8 +162,8 @@ async fn converse(
     };
     tokio::select! {
         biased;
-        outcome = tell => outcome,
-        outcome = listen => outcome,
+        outcome = to_client => outcome,
+        outcome = from_client => outcome,
         _ = process.wait() => Err(ExecError::TaskEnded),
     }
 }

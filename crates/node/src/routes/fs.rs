@@ -16,7 +16,7 @@ use muster_model::text::parse_bool;
 use serde::Deserialize;
 
 use super::follow::{Cursor, Delivery, Start};
-use super::{Answer, Refusal, Target, blocking};
+use super::{HttpError, HttpResult, Target, blocking};
 use crate::alloc_dir::Found;
 use crate::log_files::Series;
 use crate::runner::TaskError;
@@ -39,22 +39,22 @@ pub(super) struct Parameters {
 }
 
 impl Parameters {
-    fn start(&self) -> Answer<Start> {
+    fn start(&self) -> HttpResult<Start> {
         match self.origin.as_str() {
             "" | "start" => Ok(Start::After(self.offset)),
             "end" => Ok(Start::BeforeEnd(self.offset)),
-            _ => Err(Refusal::bad_request("origin must be start or end")),
+            _ => Err(HttpError::bad_request("origin must be start or end")),
         }
     }
 
-    fn file(&self) -> Answer<&Path> {
+    fn file(&self) -> HttpResult<&Path> {
         if self.path.as_os_str().is_empty() {
-            return Err(Refusal::bad_request("must provide a file name"));
+            return Err(HttpError::bad_request("must provide a file name"));
         }
         Ok(&self.path)
     }
 
-    fn delivery(&self, follow_by_default: bool) -> Answer<Delivery> {
+    fn delivery(&self, follow_by_default: bool) -> HttpResult<Delivery> {
         Ok(Delivery {
             follow: flag("follow", &self.follow)?.unwrap_or(follow_by_default),
             framed: flag("plain", &self.plain)? != Some(true),
@@ -63,11 +63,11 @@ impl Parameters {
     }
 }
 
-fn flag(name: &str, text: &str) -> Answer<Option<bool>> {
+fn flag(name: &str, text: &str) -> HttpResult<Option<bool>> {
     if text.is_empty() {
         return Ok(None);
     }
-    let invalid = || Refusal::bad_request(format!("{name} must be true or false"));
+    let invalid = || HttpError::bad_request(format!("{name} must be true or false"));
     parse_bool(&text.to_lowercase())
         .map(Some)
         .ok_or_else(invalid)
@@ -76,13 +76,13 @@ fn flag(name: &str, text: &str) -> Answer<Option<bool>> {
 pub(super) async fn list(
     target: Target,
     Query(query): Query<Parameters>,
-) -> Answer<Json<Vec<FileInfo>>> {
+) -> HttpResult<Json<Vec<FileInfo>>> {
     blocking(move || {
         let entries = target.dir().find(&query.path)?.list()?.flatten();
         let mut entries: Vec<_> = entries.take(MAX_LISTED + 1).collect();
         if entries.len() > MAX_LISTED {
             let message = format!("the directory holds more than {MAX_LISTED} entries");
-            return Err(Refusal::bad_request(message));
+            return Err(HttpError::bad_request(message));
         }
         entries.sort_by_cached_key(|entry| entry.file_name());
         let entries = entries.iter();
@@ -95,7 +95,7 @@ pub(super) async fn list(
 pub(super) async fn stat(
     target: Target,
     Query(query): Query<Parameters>,
-) -> Answer<Json<FileInfo>> {
+) -> HttpResult<Json<FileInfo>> {
     blocking(move || {
         let found = target.dir().find(query.file()?)?;
         let root = target.id.to_string();
@@ -108,7 +108,7 @@ pub(super) async fn stat(
 }
 
 /// `cat` and `readat`.
-pub(super) async fn read(target: Target, Query(query): Query<Parameters>) -> Answer<Response> {
+pub(super) async fn read(target: Target, Query(query): Query<Parameters>) -> HttpResult<Response> {
     let delivery = Delivery {
         follow: false,
         framed: false,
@@ -117,12 +117,15 @@ pub(super) async fn read(target: Target, Query(query): Query<Parameters>) -> Ans
     send_file(target, query, delivery).await
 }
 
-pub(super) async fn stream(target: Target, Query(query): Query<Parameters>) -> Answer<Response> {
+pub(super) async fn stream(
+    target: Target,
+    Query(query): Query<Parameters>,
+) -> HttpResult<Response> {
     let delivery = query.delivery(true)?;
     send_file(target, query, delivery).await
 }
 
-async fn send_file(target: Target, query: Parameters, delivery: Delivery) -> Answer<Response> {
+async fn send_file(target: Target, query: Parameters, delivery: Delivery) -> HttpResult<Response> {
     let open = move || {
         Ok(Cursor::in_file(
             target.dir(),
@@ -133,13 +136,13 @@ async fn send_file(target: Target, query: Parameters, delivery: Delivery) -> Ans
     Ok(blocking(open).await?.respond(delivery))
 }
 
-pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> Answer<Response> {
+pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> HttpResult<Response> {
     let (task, delivery, start) = (&query.task, query.delivery(false)?, query.start()?);
     if task.is_empty() {
-        return Err(Refusal::bad_request("must provide task name"));
+        return Err(HttpError::bad_request("must provide task name"));
     }
     if !matches!(query.r#type.as_str(), "stdout" | "stderr") {
-        return Err(Refusal::bad_request(
+        return Err(HttpError::bad_request(
             "must provide log type (stdout/stderr)",
         ));
     }
@@ -147,7 +150,7 @@ pub(super) async fn logs(target: Target, Query(query): Query<Parameters>) -> Ans
     let state = state.ok_or_else(|| TaskError::UnknownTask(task.clone()))?;
     if state.started.is_none() && !delivery.follow {
         let message = format!("task {task:?} not started yet. No logs available");
-        return Err(Refusal(StatusCode::NOT_FOUND, message));
+        return Err(HttpError(StatusCode::NOT_FOUND, message));
     }
     let series = Series::new(&target.dir().logs(), task, &query.r#type);
     let dir = target.dir();

@@ -36,7 +36,7 @@ struct RouteState {
 }
 
 type NodeState = State<RouteState>;
-type Answer<T = Json<Value>> = Result<T, Refusal>;
+type HttpResult<T = Json<Value>> = Result<T, HttpError>;
 
 pub(crate) fn router(node: Arc<NodeContext>, allocations: Arc<Allocations>) -> Router {
     let routes = Router::new()
@@ -74,9 +74,9 @@ pub(crate) fn is_local(node: &NodeContext, allocations: &Allocations, uri: &Uri)
     named.is_none_or(|id| id.parse() == Ok(node.fingerprint.borrow().id))
 }
 
-struct Refusal(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-impl Refusal {
+impl HttpError {
     fn bad_request(message: impl ToString) -> Self {
         Self(StatusCode::BAD_REQUEST, message.to_string())
     }
@@ -86,19 +86,19 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }
 }
 
-impl From<TaskError> for Refusal {
+impl From<TaskError> for HttpError {
     fn from(error: TaskError) -> Self {
         Self::bad_request(error)
     }
 }
 
-impl From<MetaError> for Refusal {
+impl From<MetaError> for HttpError {
     fn from(error: MetaError) -> Self {
         match error {
             MetaError::TooLarge => Self::bad_request(error),
@@ -107,7 +107,7 @@ impl From<MetaError> for Refusal {
     }
 }
 
-impl From<AccessError> for Refusal {
+impl From<AccessError> for HttpError {
     fn from(error: AccessError) -> Self {
         let status = match error {
             AccessError::Escapes | AccessError::Secret(_) => StatusCode::FORBIDDEN,
@@ -126,14 +126,14 @@ struct Target {
 }
 
 impl FromRequestParts<RouteState> for Target {
-    type Rejection = Refusal;
+    type Rejection = HttpError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &RouteState) -> Answer<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &RouteState) -> HttpResult<Self> {
         let path = Path::<String>::from_request_parts(parts, state).await;
-        let Path(text) = path.map_err(Refusal::bad_request)?;
+        let Path(text) = path.map_err(HttpError::bad_request)?;
         let id = text.parse().ok();
         let unknown = || {
-            Refusal(
+            HttpError(
                 StatusCode::NOT_FOUND,
                 format!("Unknown allocation {text:?}"),
             )
@@ -162,35 +162,35 @@ impl Target {
     async fn order(
         &self,
         request: impl FnOnce(oneshot::Sender<Result<(), TaskError>>) -> Request,
-    ) -> Answer {
+    ) -> HttpResult {
         self.ask(request).await.ok_or(TaskError::NotRunning)??;
         Ok(Json(json!({"Index": 0})))
     }
 }
 
 /// A request's body. It is JSON whatever its content type says, and an empty one means the defaults.
-struct Given<T>(T);
+struct JsonBody<T>(T);
 
-impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for Given<T> {
-    type Rejection = Refusal;
+impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for JsonBody<T> {
+    type Rejection = HttpError;
 
-    async fn from_request(request: axum::extract::Request, state: &S) -> Answer<Self> {
+    async fn from_request(request: axum::extract::Request, state: &S) -> HttpResult<Self> {
         let bytes = Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|error| Refusal(error.status(), error.body_text()))?;
-        let invalid = |error| Refusal::bad_request(format!("cannot read the request: {error}"));
+        let bytes = bytes.map_err(|error| HttpError(error.status(), error.body_text()))?;
+        let invalid = |error| HttpError::bad_request(format!("cannot read the request: {error}"));
         let given = muster_model::json::from_body(&bytes).map_err(invalid)?;
         Ok(Self(given.unwrap_or_default()))
     }
 }
 
 async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Answer<T> + Send + 'static,
-) -> Answer<T> {
+    work: impl FnOnce() -> HttpResult<T> + Send + 'static,
+) -> HttpResult<T> {
     let finished = tokio::task::spawn_blocking(work).await;
-    finished.map_err(Refusal::internal)?
+    finished.map_err(HttpError::internal)?
 }
 
-async fn signal(target: Target, Given(body): Given<SignalRequest>) -> Answer {
+async fn signal(target: Target, JsonBody(body): JsonBody<SignalRequest>) -> HttpResult {
     let SignalRequest { task, mut signal } = body;
     if signal.is_empty() {
         signal = "SIGKILL".into();
@@ -204,12 +204,16 @@ async fn signal(target: Target, Given(body): Given<SignalRequest>) -> Answer {
     target.order(request).await
 }
 
-async fn restart(target: Target, Given(body): Given<RestartRequest>) -> Answer {
+async fn restart(target: Target, JsonBody(body): JsonBody<RestartRequest>) -> HttpResult {
     let scope = match (body.task_name.is_empty(), body.all_tasks) {
         (true, true) => RestartScope::All,
         (true, false) => RestartScope::Running,
         (false, false) => RestartScope::Task(body.task_name),
-        (false, true) => return Err(Refusal::bad_request("give TaskName or AllTasks, not both")),
+        (false, true) => {
+            return Err(HttpError::bad_request(
+                "give TaskName or AllTasks, not both",
+            ));
+        }
     };
     target
         .order(|reply| Request::Restart { scope, reply })
@@ -220,14 +224,13 @@ async fn checks(target: Target) -> Json<Value> {
     Json(json!(target.ask(Request::Checks).await.unwrap_or_default()))
 }
 
-async fn collect_one(target: Target) -> Answer<()> {
-    let collected = target.allocations.collect(Some(target.id)).await;
-    let refusal = || {
-        Refusal::bad_request(
-            "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
-        )
-    };
-    collected.then_some(()).ok_or_else(refusal)
+async fn collect_one(target: Target) -> HttpResult<()> {
+    if target.allocations.collect(Some(target.id)).await {
+        return Ok(());
+    }
+    Err(HttpError::bad_request(
+        "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
+    ))
 }
 
 async fn collect_all(State(state): NodeState) {
@@ -245,14 +248,14 @@ async fn meta(State(RouteState { node, .. }): NodeState) -> Json<NodeMeta> {
 
 async fn apply_meta(
     State(state): NodeState,
-    Given(body): Given<NodeMetaRequest>,
-) -> Answer<Json<NodeMeta>> {
+    JsonBody(body): JsonBody<NodeMetaRequest>,
+) -> HttpResult<Json<NodeMeta>> {
     let changes = body.meta;
     if changes.is_empty() {
-        return Err(Refusal::bad_request("missing required Meta object"));
+        return Err(HttpError::bad_request("missing required Meta object"));
     }
     if let Some(key) = changes.keys().find(|key| !is_meta_key(key)) {
-        return Err(Refusal::bad_request(format!(
+        return Err(HttpError::bad_request(format!(
             "{key:?} is invalid; metadata keys must be valid dotted hcl identifiers"
         )));
     }

@@ -18,15 +18,15 @@ pub(super) async fn measure(State(RouteState { node, allocations }): NodeState) 
     let owners = allocations
         .live()
         .into_iter()
-        .filter(|it| !it.job().revocable);
-    let each = owners.map(|it| {
+        .filter(|allocation| !allocation.job().revocable);
+    let each = owners.map(|allocation| {
         idle(
             Target {
                 node: node.clone(),
                 allocations: allocations.clone(),
-                id: it.id(),
+                id: allocation.id(),
             },
-            it,
+            allocation,
         )
     });
     Json(join_all(each).await.into_iter().sum())
@@ -40,10 +40,10 @@ async fn idle(target: Target, allocation: Allocation) -> f64 {
         .filter_map(|name| allocation.group().task(name));
     let given: i64 = tasks.map(|task| task.resources().cpu()).sum();
     let used = async || {
-        let usages = join_all(processes.values().map(|it| it.usage())).await;
+        let usages = join_all(processes.values().map(|process| process.usage())).await;
         usages
             .iter()
-            .map(|it| it.user + it.system)
+            .map(|usage| usage.user + usage.system)
             .sum::<Duration>()
     };
     let (before, began) = (used().await, Instant::now());

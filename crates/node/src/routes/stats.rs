@@ -10,7 +10,7 @@ use muster_model::time::Span;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, NodeState, RouteState, Target, blocking};
+use super::{HttpResult, NodeState, RouteState, Target, blocking};
 use crate::context::NodeContext;
 use crate::process::Usage;
 use crate::runner::{Request, TaskError};
@@ -40,10 +40,10 @@ fn describe(parts: &[Usage], window: Duration, core_mhz: f64, devices: Vec<Value
     let time = |field: fn(&Usage) -> Duration| parts.iter().map(field).sum::<Duration>();
     let count = |field: fn(&Usage) -> u64| parts.iter().map(field).sum::<u64>();
     let share = |field| 100.0 * time(field).div_duration_f64(window);
-    let (user, system) = (share(|it| it.user), share(|it| it.system));
+    let (user, system) = (share(|usage| usage.user), share(|usage| usage.system));
     let mut of_cpu = vec!["System Mode", "User Mode", "Percent"];
     let mut of_memory = vec!["RSS"];
-    if count(|it| it.charged) > 0 {
+    if count(|usage| usage.charged) > 0 {
         of_cpu.extend(["Throttled Periods", "Throttled Time"]);
         of_memory.extend(["Cache", "Usage"]);
     }
@@ -51,12 +51,12 @@ fn describe(parts: &[Usage], window: Duration, core_mhz: f64, devices: Vec<Value
         "CpuStats": {
             "Measured": of_cpu, "SystemMode": system, "UserMode": user,
             "Percent": user + system, "TotalTicks": (user + system) / 100.0 * core_mhz,
-            "ThrottledPeriods": count(|it| it.throttled_periods),
-            "ThrottledTime": Span::from(time(|it| it.throttled)).0,
+            "ThrottledPeriods": count(|usage| usage.throttled_periods),
+            "ThrottledTime": Span::from(time(|usage| usage.throttled)).0,
         },
         "MemoryStats": {
-            "Measured": of_memory, "RSS": count(|it| it.resident),
-            "Cache": count(|it| it.cache), "Usage": count(|it| it.charged),
+            "Measured": of_memory, "RSS": count(|usage| usage.resident),
+            "Cache": count(|usage| usage.cache), "Usage": count(|usage| usage.charged),
         },
         "DeviceStats": devices,
     });
@@ -69,7 +69,7 @@ pub(super) struct Selection {
     task: String,
 }
 
-pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) -> Answer {
+pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) -> HttpResult {
     let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
     if !only.task.is_empty() {
         let known = target.allocations.task_state(target.id, &only.task);
@@ -93,12 +93,14 @@ pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) ->
         let of = |names: &[String], used: &[Usage]| {
             let tasks = allocation
                 .iter()
-                .flat_map(|it| names.iter().map(move |name| (it, name)));
+                .flat_map(|allocation| names.iter().map(move |name| (allocation, name)));
             let grants = tasks.flat_map(|(allocation, name)| devices::grants(allocation, name));
             let ids: Vec<_> = grants.flat_map(|grant| &grant.instances).collect();
             let devices = match ids.is_empty() {
                 true => Vec::new(),
-                false => node.devices.statistics(|id| ids.iter().any(|it| *it == id)),
+                false => node
+                    .devices
+                    .statistics(|id| ids.iter().any(|granted| *granted == id)),
             };
             describe(used, window, core_mhz(&node), devices)
         };
@@ -150,7 +152,7 @@ fn describe_disk(path: &Path) -> Value {
     })
 }
 
-pub(super) async fn host(State(RouteState { node, .. }): NodeState) -> Answer {
+pub(super) async fn host(State(RouteState { node, .. }): NodeState) -> HttpResult {
     blocking(move || {
         let before = core_times();
         std::thread::sleep(WINDOW);

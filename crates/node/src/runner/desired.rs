@@ -15,6 +15,7 @@ pub(crate) struct DesiredState {
     pub(crate) awaited: Vec<AllocId>,
 }
 
+/// What the node knows, beyond the allocation itself, that decides whether it may run.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Conditions {
     /// A server has vouched for the allocation since the agent started.

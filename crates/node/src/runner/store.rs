@@ -17,8 +17,8 @@ use super::health::HealthTracker;
 use super::lifecycle::Records;
 use super::record::TaskRecord;
 use crate::clock::{Clock, Uptime};
-use crate::disk::Donor;
-use crate::files::{self, FileError, Outlast, PRIVATE};
+use crate::disk::DiskOrigin;
+use crate::files::{self, Durability, FileError, PRIVATE};
 use crate::record_dir::RecordDir;
 use crate::reserved;
 
@@ -42,7 +42,7 @@ pub(super) struct Progress {
     pub(super) prepared: bool,
     pub(super) hand_over: HandOver,
     /// Set while an inherited disk is being put in place.
-    pub(super) installing: Option<Donor>,
+    pub(super) installing: Option<DiskOrigin>,
     pub(super) services: Vec<Instance>,
     /// Set once the allocation is ending: when its tasks may be stopped.
     pub(super) teardown: Option<Uptime>,
@@ -124,7 +124,7 @@ impl Store {
             &self.dir.path().join(ALLOCATION),
             &stored,
             spare,
-            Outlast::Process,
+            Durability::Process,
         )
     }
 
@@ -133,17 +133,17 @@ impl Store {
     }
 
     pub(super) fn save_progress(&self, progress: &Progress) -> Result<(), FileError> {
-        self.save(progress, Outlast::Process)
+        self.save(progress, Durability::Process)
     }
 
     /// For what has to be finished even after a power cut.
     pub(super) fn save_intent(&self, progress: &Progress) -> Result<(), FileError> {
-        self.save(progress, Outlast::PowerLoss)
+        self.save(progress, Durability::PowerLoss)
     }
 
-    fn save(&self, progress: &Progress, outlast: Outlast) -> Result<(), FileError> {
+    fn save(&self, progress: &Progress, durability: Durability) -> Result<(), FileError> {
         let spare = SPARE_BYTES_PER_TASK * progress.tasks.len();
-        reserved::save(&self.dir.path().join(PROGRESS), progress, spare, outlast)
+        reserved::save(&self.dir.path().join(PROGRESS), progress, spare, durability)
     }
 }
 

@@ -199,7 +199,7 @@ impl Attachment {
             admit_forwarded(&config.plugins.network).await?;
         }
         let addresses = self.result["ips"].as_array().into_iter().flatten();
-        let address = |it: &Value| it["address"].as_str()?.split('/').next()?.parse().ok();
+        let address = |ip: &Value| ip["address"].as_str()?.split('/').next()?.parse().ok();
         Ok(addresses.filter_map(address).min_by_key(IpAddr::is_ipv6))
     }
 

@@ -28,7 +28,7 @@ use self::cni::{Attachment, CniError};
 
 use crate::Cause;
 use crate::config::Config;
-use crate::files::{self, FileError, Outlast, failed};
+use crate::files::{self, Durability, FileError, failed};
 use crate::record_dir::RecordDir;
 
 const RECORD: &str = "network";
@@ -90,7 +90,7 @@ impl Sandbox {
         if allocation.group().own_network().is_none() {
             return Ok(None);
         }
-        let found = Self::load(config, allocation.id()).filter(|it| it.connected);
+        let found = Self::load(config, allocation.id()).filter(|sandbox| sandbox.connected);
         found.map(Some).ok_or(NetworkError::NotSetUp)
     }
 
@@ -100,7 +100,7 @@ impl Sandbox {
 
     /// It goes with the machine, and with the engine that runs its holder.
     fn exists(&self) -> bool {
-        statfs(&self.namespace).is_ok_and(|it| it.filesystem_type() == NSFS_MAGIC)
+        statfs(&self.namespace).is_ok_and(|mount| mount.filesystem_type() == NSFS_MAGIC)
     }
 }
 
@@ -125,7 +125,7 @@ pub(crate) async fn establish(
     };
     let _turn = lock(allocation.id()).lock().await;
     let found = Sandbox::load(config, allocation.id());
-    if found.is_some_and(|it| it.connected && it.exists()) {
+    if found.is_some_and(|sandbox| sandbox.connected && sandbox.exists()) {
         return Ok(());
     }
     let mut outcome = Ok(());
@@ -169,7 +169,7 @@ async fn build(
         connected: false,
     };
     let record = path(config, id, RECORD);
-    let save = |sandbox: &Sandbox| files::save(&record, sandbox, Outlast::PowerLoss);
+    let save = |sandbox: &Sandbox| files::save(&record, sandbox, Durability::PowerLoss);
     save(&sandbox)?;
     sandbox.address = sandbox.attachment.add(config, &sandbox.namespace).await?;
     sandbox.connected = true;

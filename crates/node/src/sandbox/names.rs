@@ -52,12 +52,13 @@ impl Names {
         let mut dns = dns.cloned().unwrap_or_default();
         for list in [&mut dns.servers, &mut dns.searches, &mut dns.options] {
             list.iter_mut()
-                .for_each(|it| *it = environment.interpolate(it));
+                .for_each(|text| *text = environment.interpolate(text));
         }
         let hostname = hostname(config, node, allocation);
         // The engine names a container after the start of its id.
-        let holder = sandbox.and_then(|it| Some(it.holder.as_ref()?.get(..12)?.to_owned()));
-        let address = sandbox.and_then(|it| Some(it.address?.to_string()));
+        let holder =
+            sandbox.and_then(|sandbox| Some(sandbox.holder.as_ref()?.get(..12)?.to_owned()));
+        let address = sandbox.and_then(|sandbox| Some(sandbox.address?.to_string()));
         Self {
             hosts: Vec::from_iter(address.zip(hostname.clone().or(holder))),
             hostname,
@@ -97,7 +98,7 @@ impl Names {
             let servers = values(text, "nameserver");
             servers
                 .iter()
-                .all(|it| it.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
+                .all(|server| server.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
         };
         if self.own_network && is_local(&of_host) && !is_local(&host::read(UPSTREAM_RESOLVER)) {
             of_host = host::read(UPSTREAM_RESOLVER);
@@ -121,7 +122,9 @@ fn resolver(dns: &Dns, of_host: &str) -> String {
         false => given.clone(),
     };
     let servers = chosen(&dns.servers, "nameserver").into_iter();
-    let mut text: String = servers.map(|it| format!("nameserver {it}\n")).collect();
+    let mut text: String = servers
+        .map(|server| format!("nameserver {server}\n"))
+        .collect();
     for (given, key) in [(&dns.searches, "search"), (&dns.options, "options")] {
         let words = chosen(given, key);
         if !words.is_empty() {

@@ -21,7 +21,7 @@ use crate::files::{FileError, failed, pinned};
 
 /// What becomes of a task whose agent dies.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Tether {
+pub(crate) enum Lifetime {
     Outlive,
     DieWithAgent,
 }
@@ -31,13 +31,13 @@ pub(crate) struct Control(AsyncFd<File>);
 
 impl Control {
     /// Also returns the other end.
-    pub(crate) fn create(path: &Path, tether: Tether) -> Result<(Self, File), FileError> {
+    pub(crate) fn create(path: &Path, lifetime: Lifetime) -> Result<(Self, File), FileError> {
         let open_ends = || {
             mkfifo(path, Mode::S_IRUSR | Mode::S_IWUSR)?;
             // A reader that is also a writer never sees the pipe close.
             let reader = nonblocking()
                 .read(true)
-                .write(tether == Tether::Outlive)
+                .write(lifetime == Lifetime::Outlive)
                 .open(path)?;
             Ok((Self::open(path)?, reader))
         };

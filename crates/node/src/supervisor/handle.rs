@@ -14,10 +14,10 @@ use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 
-use super::control::{Control, Tether};
+use super::control::{Control, Lifetime};
 use super::error::LaunchError;
 use super::{CONTROL, OUTCOME, Order, Outcome, SPEC, STARTED, SUPERVISOR_MODE, Spec, Started};
-use crate::files::{self, FileError, Outlast, PRIVATE};
+use crate::files::{self, Durability, FileError, PRIVATE};
 use crate::process::command::{self, CommandError, Session};
 use crate::process::{Exit, Failure, Process, Usage};
 use crate::{now, procfs, reserved, tree};
@@ -34,9 +34,9 @@ impl Supervised {
         allocation: AllocId,
         directory: &Path,
         spec: &Spec,
-        tether: Tether,
+        lifetime: Lifetime,
     ) -> Result<Self, Failure> {
-        let laid_out = lay_out(directory, spec, tether);
+        let laid_out = lay_out(directory, spec, lifetime);
         let (control, reader) = laid_out.map_err(Failure::transient)?;
         let mut child = own_program(SUPERVISOR_MODE, directory)
             .stdin(reader)
@@ -146,7 +146,7 @@ impl Process for Supervised {
     }
 
     fn enter(&self, command: command::Command) -> BoxFuture<'_, Result<Session, CommandError>> {
-        let begun = super::visit::begin(&self.directory, command);
+        let begun = super::exec::begin(&self.directory, command);
         let begun = begun.map_err(CommandError::Spawn);
         async { begun }.boxed()
     }
@@ -162,11 +162,15 @@ pub(crate) fn own_program(mode: &str, directory: &Path) -> Command {
 }
 
 /// Makes the directory afresh, with room for all that the supervisor will write, and returns both ends of its pipe.
-fn lay_out(directory: &Path, spec: &Spec, tether: Tether) -> Result<(Control, File), FileError> {
+fn lay_out(
+    directory: &Path,
+    spec: &Spec,
+    lifetime: Lifetime,
+) -> Result<(Control, File), FileError> {
     tree::remove_tree(directory)?;
     files::create_dir(directory, PRIVATE)?;
-    files::save(&directory.join(SPEC), spec, Outlast::Process)?;
+    files::save(&directory.join(SPEC), spec, Durability::Process)?;
     reserved::reserve(&directory.join(STARTED))?;
     reserved::reserve(&directory.join(OUTCOME))?;
-    Control::create(&directory.join(CONTROL), tether)
+    Control::create(&directory.join(CONTROL), lifetime)
 }

@@ -20,7 +20,7 @@ use nix::unistd::{chdir, fchdir, pivot_root, sethostname, symlinkat};
 use serde::{Deserialize, Serialize};
 
 use crate::capabilities::Capabilities;
-use crate::cgroup::{Allotment, Cgroup};
+use crate::cgroup::{Cgroup, ResourceLimits};
 use crate::files::{self, FileError, failed, pinned};
 use crate::process::{Mount, Propagation};
 
@@ -75,7 +75,8 @@ pub(crate) struct Jail {
     pub(crate) hostname: Option<String>,
     pub(crate) capabilities: Capabilities,
     pub(crate) cgroup: Cgroup,
-    pub(crate) allotment: Allotment,
+    #[serde(rename = "allotment")]
+    pub(crate) resource_limits: ResourceLimits,
 }
 
 impl Jail {

@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 
 use super::Spec;
 use super::error::LaunchError;
-use super::settle::{Way, spawn};
+use super::spawn::{NamespaceEntry, spawn};
 use crate::log_files::{Rotator, Series};
 
 const READ_BYTES: usize = 16 * 1024;
@@ -76,8 +76,8 @@ pub(super) fn launch(spec: Spec) -> Result<(Pid, i32, Vec<Output>), LaunchError>
     if let Some(jail) = &spec.jail {
         // One that is left from an earlier run has that run's counters.
         jail.cgroup.remove();
-        jail.cgroup.create(&jail.allotment)?;
+        jail.cgroup.create(&jail.resource_limits)?;
     }
-    let (child, on_host) = spawn(command, spec, Way::Create)?;
+    let (child, on_host) = spawn(command, spec, NamespaceEntry::Create)?;
     Ok((Pid::from_raw(child.id().cast_signed()), on_host, outputs))
 }

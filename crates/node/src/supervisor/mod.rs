@@ -11,10 +11,10 @@ mod handle;
 mod jail;
 mod launch;
 
+mod exec;
 mod seccomp;
-mod settle;
+mod spawn;
 mod strays;
-mod visit;
 mod watch;
 
 use std::ffi::OsString;
@@ -24,11 +24,11 @@ use std::time::Duration;
 use muster_model::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use control::{Control, Tether, is_agent_present};
+pub(crate) use control::{Control, Lifetime, is_agent_present};
+pub(crate) use exec::enter_task;
 pub(crate) use handle::{Supervised, own_program};
 pub(crate) use jail::{Jail, ProbeError};
 pub(crate) use strays::strays;
-pub(crate) use visit::guide;
 pub(crate) use watch::supervise;
 
 use crate::cgroup::Cgroup;
@@ -40,7 +40,7 @@ pub(crate) const ENTER_MODE: &str = "--enter-task";
 
 /// A shutdown signals processes one by one, so a task may exit before its supervisor hears of it. With
 /// no agent about, the supervisor waits this long for that signal before it calls the exit the task's own.
-pub(crate) const LAST_CALL: Duration = Duration::from_millis(500);
+pub(crate) const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
 /// A task that runs on for this long after being asked to end has ignored the request.
 pub(crate) const LONGEST_SHUTDOWN: Duration = Duration::from_mins(10);
 

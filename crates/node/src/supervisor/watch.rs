@@ -17,10 +17,11 @@ use nix::unistd::{self, ForkResult, Pid};
 use super::error::{LaunchError, failed_to};
 use super::launch::{Flow, Output, launch};
 use super::{
-    LAST_CALL, LONGEST_SHUTDOWN, OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started, control,
+    LONGEST_SHUTDOWN, OUTCOME, Order, Outcome, SHUTDOWN_GRACE, SPEC, STARTED, Spec, Started,
+    control,
 };
 use crate::cgroup::Cgroup;
-use crate::files::{self, Outlast};
+use crate::files::{self, Durability};
 use crate::process::Exit;
 use crate::{now, procfs, reserved};
 
@@ -59,7 +60,7 @@ pub(crate) fn supervise(directory: &Path) {
 /// Says whether the outcome is on disk.
 fn record(directory: &Path, outcome: &Outcome) -> bool {
     let path = directory.join(OUTCOME);
-    reserved::save(&path, outcome, reserved::SMALL, Outlast::PowerLoss).is_ok()
+    reserved::save(&path, outcome, reserved::SMALL, Durability::PowerLoss).is_ok()
 }
 
 struct Watch {
@@ -96,7 +97,7 @@ impl Watch {
             cgroup: cgroup.clone(),
         };
         // The task runs by now. Without this record it can only not be entered or measured.
-        let _ = reserved::save(&directory.join(STARTED), &started, 0, Outlast::Process);
+        let _ = reserved::save(&directory.join(STARTED), &started, 0, Durability::Process);
         // This wakes the agent, which may have died meanwhile.
         let _ = io::stdout().write_all(b"\n");
         Ok(Self {
@@ -142,7 +143,7 @@ impl Watch {
 
     /// Returns once the exit is on disk or in the agent's hands, or nobody will ever ask for it.
     fn conclude(&mut self, directory: &Path, mut exit: Exit) {
-        let deadline = Instant::now() + LAST_CALL;
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
         // Finished work must not run again, even after a power cut during the wait below.
         let mut is_recorded = record(directory, &Outcome::Exited(exit));
         while !exit.interrupted {

@@ -8,7 +8,7 @@ use gotmpl::Value;
 use muster_api::link::{Answer, MAX_QUERIES, Query};
 use muster_api::view::{ServiceRegistration, Variable, choose_instances};
 
-use super::render::{Function, Obstacle, Run};
+use super::render::{Blocker, Function, Run};
 use super::value::{Args, Outcome, address, list, map, text, weigh};
 use crate::lookups::Answers;
 
@@ -26,7 +26,7 @@ pub(super) const ALL: &[(&str, Function)] = &[
         if !found.is_truthy() {
             obstruct(
                 run,
-                Obstacle::Missing("any variable for nomadVarListSafe".into()),
+                Blocker::Missing("any variable for nomadVarListSafe".into()),
             );
         }
         Ok(found)
@@ -39,8 +39,8 @@ pub(super) const ALL: &[(&str, Function)] = &[
 ];
 
 /// What follows the first obstacle may be only its consequence.
-fn obstruct(run: &Run, obstacle: Obstacle) {
-    run.notes().obstacle.get_or_insert(obstacle);
+fn obstruct(run: &Run, blocker: Blocker) {
+    run.notes().blocker.get_or_insert(blocker);
 }
 
 /// `name` is what the template called the thing.
@@ -50,9 +50,9 @@ fn ask<'a>(run: &'a Run, query: Query, name: &str) -> Outcome<Option<&'a Answer>
     }
     let answer = run.answers.get(&query).map(Arc::as_ref);
     match answer {
-        None => obstruct(run, Obstacle::Unanswered),
+        None => obstruct(run, Blocker::Unanswered),
         Some(Answer::Refused(reason)) => {
-            obstruct(run, Obstacle::Missing(format!("{name:?} ({reason})")))
+            obstruct(run, Blocker::Missing(format!("{name:?} ({reason})")))
         }
         Some(_) => {}
     }
@@ -134,7 +134,7 @@ fn metadata(variable: &Variable) -> Vec<(&'static str, Value)> {
 fn variable(run: &Run, args: Args<'_>) -> Outcome {
     let name = args.text()?;
     let Some(variable) = find_variable(run, name)? else {
-        obstruct(run, Obstacle::Missing(format!("variable {name:?}")));
+        obstruct(run, Blocker::Missing(format!("variable {name:?}")));
         return Ok(with_methods(run, Value::Map(Arc::default()), Value::Nil));
     };
     let item = |(key, value): (&String, &String)| {
@@ -206,9 +206,9 @@ fn instances(run: &Run, selector: &str) -> Outcome<Vec<ServiceRegistration>> {
             }]);
         }
     };
-    let is_selected = |it: &&ServiceRegistration| {
-        (tag.is_empty() || it.tags.iter().any(|each| each == tag))
-            && [&it.datacenter, &run.setting.region, ""].contains(&datacenter)
+    let is_selected = |instance: &&ServiceRegistration| {
+        (tag.is_empty() || instance.tags.iter().any(|each| each == tag))
+            && [&instance.datacenter, &run.setting.region, ""].contains(&datacenter)
     };
     Ok(all.iter().filter(is_selected).cloned().collect())
 }
@@ -240,13 +240,13 @@ fn native_service(run: &Run, args: Args<'_>) -> Outcome {
         choose_instances(&mut found, count, key);
         found
     };
-    Ok(list(found.iter().map(|it| {
+    Ok(list(found.iter().map(|instance| {
         let own = [
-            ("Node", text(&it.node_id)),
-            ("JobID", text(&it.job_id)),
-            ("AllocID", text(&it.alloc_id)),
+            ("Node", text(&instance.node_id)),
+            ("JobID", text(&instance.job_id)),
+            ("AllocID", text(&instance.alloc_id)),
         ];
-        map(common_fields(it).into_iter().chain(own))
+        map(common_fields(instance).into_iter().chain(own))
     })))
 }
 
@@ -258,25 +258,31 @@ fn consul_service(run: &Run, args: Args<'_>) -> Outcome {
             .map(|whole| whole.split_once('|').unwrap_or((whole, "passing")))?,
         _ => args.take()?,
     };
-    let status = |it: &ServiceRegistration| if it.healthy { "passing" } else { "critical" };
+    let status = |instance: &ServiceRegistration| {
+        if instance.healthy {
+            "passing"
+        } else {
+            "critical"
+        }
+    };
     let mut found = instances(run, selector)?;
-    found.retain(|it| {
+    found.retain(|instance| {
         filter
             .split(',')
-            .any(|wanted| ["any", status(it)].contains(&wanted.trim()))
+            .any(|wanted| ["any", status(instance)].contains(&wanted.trim()))
     });
-    Ok(list(found.iter().map(|it| {
+    Ok(list(found.iter().map(|instance| {
         let own = [
-            ("Node", text(&it.node_name)),
-            ("NodeID", text(&it.node_id)),
-            ("NodeAddress", text(&it.address)),
-            ("Status", text(status(it))),
+            ("Node", text(&instance.node_name)),
+            ("NodeID", text(&instance.node_id)),
+            ("NodeAddress", text(&instance.address)),
+            ("Status", text(status(instance))),
             (
                 "ServiceMeta",
-                map(it.meta.iter().map(|(key, value)| (key, text(value)))),
+                map(instance.meta.iter().map(|(key, value)| (key, text(value)))),
             ),
         ];
-        map(common_fields(it).into_iter().chain(own))
+        map(common_fields(instance).into_iter().chain(own))
     })))
 }
 
@@ -284,8 +290,11 @@ fn services(run: &Run) -> Outcome {
     let Some(Answer::Services(all)) = ask(run, Query::Services, "services")? else {
         return Ok(list([]));
     };
-    Ok(list(all.iter().map(|it| {
-        map([("Name", text(&it.service_name)), ("Tags", tags(&it.tags))])
+    Ok(list(all.iter().map(|service| {
+        map([
+            ("Name", text(&service.service_name)),
+            ("Tags", tags(&service.tags)),
+        ])
     })))
 }
 

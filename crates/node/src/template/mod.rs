@@ -14,5 +14,5 @@ mod tests;
 mod value;
 mod watcher;
 
-pub(crate) use render::{Setting, render};
+pub(crate) use render::{RenderContext, render};
 pub(crate) use watcher::{Update, Watcher};

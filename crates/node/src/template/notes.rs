@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::render::MAX_BYTES;
 use crate::alloc_dir::SECRETS;
 use crate::confined::{Owner, TaskFiles};
-use crate::files::{self, Outlast, PRIVATE};
+use crate::files::{self, Durability, PRIVATE};
 
 const SOURCE: &str = "source";
 const SECRET_SOURCE: &str = "secret-source";
@@ -84,7 +84,7 @@ impl Notes {
 
     fn save(&self, kind: &str, value: &impl Serialize) {
         let saved = files::create_dir(&self.directory, PRIVATE)
-            .and_then(|_| files::save(&self.path(kind), value, Outlast::Process));
+            .and_then(|_| files::save(&self.path(kind), value, Durability::Process));
         if let Err(error) = saved {
             tracing::warn!("{error}");
         }

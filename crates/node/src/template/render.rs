@@ -34,7 +34,7 @@ pub(super) type Function = fn(&Run, Args<'_>) -> Outcome;
 
 /// What a template can see, apart from the servers' answers.
 #[derive(Default)]
-pub(crate) struct Setting {
+pub(crate) struct RenderContext {
     pub(crate) variables: TextMap,
     pub(crate) namespace: String,
     pub(crate) region: String,
@@ -44,11 +44,11 @@ pub(crate) struct Setting {
 
 pub(crate) struct Rendering {
     pub(crate) queries: BTreeSet<Query>,
-    pub(crate) result: Result<String, Obstacle>,
+    pub(crate) result: Result<String, Blocker>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Obstacle {
+pub(crate) enum Blocker {
     /// One of the queries has no answer yet.
     Unanswered,
     /// Something that it needs does not exist, or may not be read. That can change.
@@ -58,7 +58,7 @@ pub(crate) enum Obstacle {
 
 /// One rendering, as its functions see it.
 pub(super) struct Run {
-    pub(super) setting: Arc<Setting>,
+    pub(super) setting: Arc<RenderContext>,
     pub(super) answers: Answers,
     pub(super) rejects_missing_keys: bool,
     template: OnceLock<Weak<gotmpl::Template>>,
@@ -69,7 +69,7 @@ pub(super) struct Run {
 pub(super) struct Notes {
     pub(super) line: i64,
     pub(super) queries: BTreeSet<Query>,
-    pub(super) obstacle: Option<Obstacle>,
+    pub(super) blocker: Option<Blocker>,
     pub(super) scratch: BTreeMap<Arc<str>, Value>,
     /// What Go would offer as a value's methods, by the value's address. The value is kept with
     /// them, so that no other can come to have that address.
@@ -119,7 +119,7 @@ impl Run {
     /// on finds the remaining queries now, instead of one in each exchange with the servers.
     pub(super) fn overlook(&self, outcome: Outcome) -> Outcome {
         match outcome {
-            Err(_) if self.notes().obstacle.is_some() => Ok(Value::Nil),
+            Err(_) if self.notes().blocker.is_some() => Ok(Value::Nil),
             outcome => outcome,
         }
     }
@@ -183,7 +183,7 @@ fn library() -> impl Iterator<Item = &'static (&'static str, Function)> + Clone 
 pub(crate) fn render(
     block: &job::Template,
     source: &[u8],
-    setting: &Arc<Setting>,
+    setting: &Arc<RenderContext>,
     answers: &Answers,
 ) -> Rendering {
     let run = Arc::new(Run {
@@ -203,14 +203,14 @@ pub(crate) fn render(
     });
     let mut notes = std::mem::take(&mut *run.notes());
     if notes.queries.len() > MAX_QUERIES {
-        notes.obstacle = Some(Obstacle::Failed(too_many_queries()));
-    } else if result.is_err() && notes.obstacle.is_some() {
+        notes.blocker = Some(Blocker::Failed(too_many_queries()));
+    } else if result.is_err() && notes.blocker.is_some() {
         cluster::ask_ahead(&mut notes.queries, answers);
     }
     Rendering {
         queries: notes.queries,
         // An error may only be the consequence of what is not known.
-        result: notes.obstacle.map_or(result.map_err(Obstacle::Failed), Err),
+        result: notes.blocker.map_or(result.map_err(Blocker::Failed), Err),
     }
 }
 

@@ -26,9 +26,9 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         return Err(UNKNOWN.into());
     };
     let default = host::default_route_interface();
-    let is_default = |it: &Address| Some(&it.interface) == default.as_ref();
+    let is_default = |address: &Address| Some(&address.interface) == default.as_ref();
     let mut chosen = host::addresses();
-    chosen.sort_by_key(|it| (!is_default(it), it.ip.is_ipv6()));
+    chosen.sort_by_key(|address| (!is_default(address), address.ip.is_ipv6()));
     let mut attribute = None;
     for command in &action.pipe.commands {
         let words = words(command)
@@ -37,9 +37,11 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         match words[..] {
             ["GetAllInterfaces"] => {}
             ["GetDefaultInterfaces"] => chosen.retain(is_default),
-            ["GetPrivateInterfaces" | "GetPrivateIP"] => chosen.retain(|it| is_private(it.ip)),
+            ["GetPrivateInterfaces" | "GetPrivateIP"] => {
+                chosen.retain(|address| is_private(address.ip))
+            }
             ["GetPublicInterfaces" | "GetPublicIP"] => {
-                chosen.retain(|it| !is_private(it.ip) && !it.ip.is_loopback())
+                chosen.retain(|address| !is_private(address.ip) && !address.ip.is_loopback())
             }
             ["GetInterfaceIP", name] => filter(run, &mut chosen, "name", name, true)?,
             [verb @ ("include" | "exclude"), by, wanted] => {
@@ -54,10 +56,12 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         Some("address") => Ok(text(
             chosen
                 .first()
-                .map(|it| it.ip.to_string())
+                .map(|address| address.ip.to_string())
                 .unwrap_or_default(),
         )),
-        Some("name") => Ok(text(chosen.first().map_or("", |it| &it.interface))),
+        Some("name") => Ok(text(
+            chosen.first().map_or("", |address| &address.interface),
+        )),
         _ => Err(UNKNOWN.into()),
     }
 }
@@ -83,15 +87,15 @@ fn filter(run: &Run, chosen: &mut Vec<Address>, by: &str, wanted: &str, keep: bo
     match (by, wanted.to_lowercase().as_str()) {
         ("name", _) => {
             let pattern = super::functions::regex(run, wanted)?;
-            chosen.retain(|it| pattern.is_match(&it.interface) == keep);
+            chosen.retain(|address| pattern.is_match(&address.interface) == keep);
         }
         ("network", _) => {
             let network = wanted.parse::<IpNet>().ok();
             let network = network.ok_or("a network is written as in 10.0.0.0/8")?;
-            chosen.retain(|it| network.contains(&it.ip) == keep);
+            chosen.retain(|address| network.contains(&address.ip) == keep);
         }
-        ("type", "ipv4") => chosen.retain(|it| it.ip.is_ipv4() == keep),
-        ("type", "ipv6") => chosen.retain(|it| it.ip.is_ipv6() == keep),
+        ("type", "ipv4") => chosen.retain(|address| address.ip.is_ipv4() == keep),
+        ("type", "ipv6") => chosen.retain(|address| address.ip.is_ipv6() == keep),
         _ => return Err(UNKNOWN.into()),
     }
     Ok(())

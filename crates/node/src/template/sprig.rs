@@ -67,7 +67,7 @@ pub(super) const ALL: &[(&str, Function)] = &[
         Ok(args
             .0
             .iter()
-            .find(|it| it.is_truthy())
+            .find(|value| value.is_truthy())
             .cloned()
             .unwrap_or(Value::Nil))
     }),

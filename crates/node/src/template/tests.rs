@@ -5,7 +5,7 @@ use muster_api::link::{Answer, MAX_QUERIES, Query};
 use muster_api::view::{ServiceRegistration, ServiceStub, Variable};
 use muster_model::job::Template;
 
-use super::render::Obstacle;
+use super::render::Blocker;
 use super::*;
 
 fn variable(path: &str) -> Query {
@@ -16,10 +16,10 @@ fn variable(path: &str) -> Query {
 }
 
 fn rendering(source: &str) -> super::render::Rendering {
-    let setting = Setting {
+    let setting = RenderContext {
         variables: [("WORD".into(), "hello".into())].into(),
         namespace: "default".into(),
-        ..Setting::default()
+        ..RenderContext::default()
     };
     let shop = Variable {
         namespace: "default".into(),
@@ -61,7 +61,7 @@ fn templates_render_as_the_cases_say() {
     for (source, expected) in cases.filter_map(|line| line.split_once("  =>  ")) {
         let found = rendering(source).result;
         let is_right = match (&found, expected.strip_prefix("error: ")) {
-            (Err(Obstacle::Failed(problem)), Some(part)) => problem.contains(part),
+            (Err(Blocker::Failed(problem)), Some(part)) => problem.contains(part),
             (Ok(text), None) => text.replace('\n', "\\n") == expected,
             _ => false,
         };
@@ -73,12 +73,12 @@ fn templates_render_as_the_cases_say() {
 #[test]
 fn what_is_not_known_is_asked_for_and_hides_the_errors_that_follow() {
     let found = rendering(r#"{{ nomadVar "new" }}{{ index (nomadService "web") 0 }}"#);
-    assert_eq!(found.result, Err(Obstacle::Unanswered));
+    assert_eq!(found.result, Err(Blocker::Unanswered));
     assert_eq!(
         found.queries,
         [variable("new"), Query::Service("web".into())].into()
     );
-    let missing = Obstacle::Missing("variable \"absent\"".into());
+    let missing = Blocker::Missing("variable \"absent\"".into());
     assert_eq!(rendering(r#"{{ nomadVar "absent" }}"#).result, Err(missing));
 }
 
@@ -109,7 +109,7 @@ fn env_files_read_as_people_write_them() {
 
 /// Answers each query as the servers would, until the template renders. Gives the number of
 /// exchanges too.
-fn render_with_services(source: &str, count: usize) -> (Result<String, Obstacle>, usize) {
+fn render_with_services(source: &str, count: usize) -> (Result<String, Blocker>, usize) {
     let answer = |query: &Query| match query {
         Query::Service(name) => Answer::Service(vec![ServiceRegistration {
             service_name: name.clone(),
@@ -125,7 +125,7 @@ fn render_with_services(source: &str, count: usize) -> (Result<String, Obstacle>
     let (mut answers, setting) = (Arc::default(), Arc::default());
     for exchanges in 0..5 {
         let found = render(&Template::default(), source.as_bytes(), &setting, &answers);
-        if found.result != Err(Obstacle::Unanswered) {
+        if found.result != Err(Blocker::Unanswered) {
             return (found.result, exchanges);
         }
         let queries = found.queries.into_iter();
@@ -162,6 +162,6 @@ fn a_template_that_reads_too_many_things_fails_and_says_so() {
     let (result, _) = render_with_services(source, MAX_QUERIES);
     assert_eq!(
         result,
-        Err(Obstacle::Failed(super::render::too_many_queries()))
+        Err(Blocker::Failed(super::render::too_many_queries()))
     );
 }

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::env_file::{self, BadLine};
 use super::notes::Notes;
-use super::render::{MAX_BYTES, Obstacle, Setting, render, too_many_queries};
+use super::render::{Blocker, MAX_BYTES, RenderContext, render, too_many_queries};
 use crate::alloc_dir::SECRETS;
 use crate::confined::TaskFiles;
 use crate::lookups::{Answers, Lookups};
@@ -66,7 +66,7 @@ pub(crate) enum Update {
 }
 
 pub(crate) struct Watcher {
-    setting: Arc<Setting>,
+    setting: Arc<RenderContext>,
     files: TaskFiles,
     all: Vec<Watched>,
     /// The files that are there already were rendered for this run of the task.
@@ -93,7 +93,7 @@ struct Watched {
 impl Watcher {
     pub(crate) fn new(
         blocks: Vec<Template>,
-        mut setting: Setting,
+        mut setting: RenderContext,
         files: TaskFiles,
         notes_dir: &Path,
         resuming: bool,
@@ -123,7 +123,7 @@ impl Watcher {
         mut self,
         lookups: &Lookups,
         asker: Asker,
-        tell: impl Fn(Update) -> F,
+        report: impl Fn(Update) -> F,
     ) {
         let mut subscription = lookups.subscribe(asker);
         let (mut announced, mut last_missing) = (false, String::new());
@@ -141,7 +141,7 @@ impl Watcher {
             let queries;
             (self, queries) = match refreshed.await.map_err(TemplateError::from).flatten() {
                 Ok(refreshed) => refreshed,
-                Err(problem) => return tell(Update::Failed(problem)).await,
+                Err(problem) => return report(Update::Failed(problem)).await,
             };
             let is_final = queries.is_empty();
             if queries.iter().any(|query| !used.contains_key(query)) {
@@ -153,21 +153,23 @@ impl Watcher {
             let missing: Vec<_> = self
                 .all
                 .iter()
-                .filter_map(|it| it.missing.as_deref())
+                .filter_map(|template| template.missing.as_deref())
                 .collect();
             let missing = missing.join(", ");
             if std::mem::replace(&mut last_missing, missing.clone()) != missing
                 && !missing.is_empty()
             {
-                tell(Update::Missing(missing)).await;
+                report(Update::Missing(missing)).await;
             }
-            let is_news = !announced || self.all.iter().any(|it| it.changed);
-            if is_news && self.all.iter().all(|it| it.content.is_some()) {
+            let is_news = !announced || self.all.iter().any(|template| template.changed);
+            if is_news && self.all.iter().all(|template| template.content.is_some()) {
                 if announced {
                     sleep(self.splay()).await;
                 }
-                tell(self.take_update()).await;
-                self.all.iter().for_each(|it| it.notes.forget_change());
+                report(self.take_update()).await;
+                self.all
+                    .iter()
+                    .for_each(|template| template.notes.forget_change());
                 announced = true;
             }
             if self.all.iter().any(|template| template.is_stale) {
@@ -178,8 +180,8 @@ impl Watcher {
                 return;
             }
             if announced {
-                let (min, max) = self.patience();
-                let _ = timeout(max, calm(&mut subscription.answers, min)).await;
+                let (min, max) = self.wait_bounds();
+                let _ = timeout(max, wait_until_quiet(&mut subscription.answers, min)).await;
             }
         }
     }
@@ -189,7 +191,7 @@ impl Watcher {
         for each in self
             .all
             .iter_mut()
-            .filter(|it| it.content.is_none() || !it.queries.is_empty())
+            .filter(|template| template.content.is_none() || !template.queries.is_empty())
         {
             let refreshed = each.refresh(&self.setting, &self.files, answers, self.resuming);
             refreshed.map_err(|cause| TemplateError::Template {
@@ -200,7 +202,7 @@ impl Watcher {
         let queries: BTreeSet<_> = self
             .all
             .iter()
-            .flat_map(|it| it.queries.iter().cloned())
+            .flat_map(|template| template.queries.iter().cloned())
             .collect();
         if queries.len() > MAX_QUERIES {
             return Err(TemplateError::TooManyQueries);
@@ -212,11 +214,12 @@ impl Watcher {
         let variables = self
             .all
             .iter()
-            .flat_map(|it| it.variables.clone())
+            .flat_map(|template| template.variables.clone())
             .collect();
         let all = self.all.iter_mut().enumerate();
-        let changed =
-            all.filter_map(|(position, it)| std::mem::take(&mut it.changed).then_some(position));
+        let changed = all.filter_map(|(position, template)| {
+            std::mem::take(&mut template.changed).then_some(position)
+        });
         Update::Rendered {
             variables,
             changed: changed.collect(),
@@ -228,14 +231,21 @@ impl Watcher {
         let acting = self
             .all
             .iter()
-            .filter(|it| it.changed && it.block.change_mode() != "noop");
-        let longest = acting.map(|it| it.block.splay()).max().unwrap_or_default();
+            .filter(|template| template.changed && template.block.change_mode() != "noop");
+        let longest = acting
+            .map(|template| template.block.splay())
+            .max()
+            .unwrap_or_default();
         longest.to_duration().mul_f64(rand::random())
     }
 
     /// How long the answers should be still before files change, and how long to wait for that at most.
-    fn patience(&self) -> (Duration, Duration) {
-        let waits = || self.all.iter().filter_map(|it| it.block.wait.as_ref());
+    fn wait_bounds(&self) -> (Duration, Duration) {
+        let waits = || {
+            self.all
+                .iter()
+                .filter_map(|template| template.block.wait.as_ref())
+        };
         let min = waits()
             .filter_map(|wait| wait.min)
             .max()
@@ -265,14 +275,14 @@ fn with_lists_of(earlier: &Answers, latest: &Answers) -> Option<Answers> {
     held
 }
 
-async fn calm(answers: &mut watch::Receiver<Answers>, span: Duration) {
+async fn wait_until_quiet(answers: &mut watch::Receiver<Answers>, span: Duration) {
     while let Ok(Ok(())) = timeout(span, answers.changed()).await {}
 }
 
 impl Watched {
     fn refresh(
         &mut self,
-        setting: &Arc<Setting>,
+        setting: &Arc<RenderContext>,
         files: &TaskFiles,
         answers: &Answers,
         resuming: bool,
@@ -319,9 +329,9 @@ impl Watched {
         }
         let text = match rendering.result {
             Ok(text) => text,
-            Err(Obstacle::Failed(problem)) => return Err(RefreshError::Render(problem)),
-            Err(Obstacle::Unanswered) => return Ok(()),
-            Err(Obstacle::Missing(what)) => {
+            Err(Blocker::Failed(problem)) => return Err(RefreshError::Render(problem)),
+            Err(Blocker::Unanswered) => return Ok(()),
+            Err(Blocker::Missing(what)) => {
                 self.missing = Some(what);
                 return Ok(());
             }
@@ -396,7 +406,9 @@ impl Watched {
             return Ok(self.block.data().into());
         }
         let place = files.place(path);
-        let is_overwritten = place.as_ref().is_ok_and(|it| it.as_path() == destination);
+        let is_overwritten = place
+            .as_ref()
+            .is_ok_and(|place| place.as_path() == destination);
         match self.notes.source(files) {
             Some(copy) if resuming || is_overwritten => Ok(copy),
             copy => place
@@ -427,9 +439,9 @@ mod tests {
             destination: Some("local/out".into()),
             ..Template::default()
         };
-        let setting = Setting {
+        let setting = RenderContext {
             namespace: "default".into(),
-            ..Setting::default()
+            ..RenderContext::default()
         };
         let query = Query::Variable {
             namespace: "default".into(),

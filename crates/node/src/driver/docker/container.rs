@@ -20,10 +20,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::logs::{Copier, Destination, nanoseconds};
 use super::pins::Pins;
-use super::witness::{self, Verdict};
+use super::witness::{self, EndCause};
 use super::{Engine, EngineError, is_not_found, status};
 use crate::driver::{Launch, is_meant_to_end};
-use crate::files::{self, Outlast, PRIVATE};
+use crate::files::{self, Durability, PRIVATE};
 use crate::process::command::{Command, CommandError, Session};
 use crate::process::{Exit, Failure, Process, Usage, signal_number};
 use crate::supervisor::Control;
@@ -88,14 +88,14 @@ impl Container {
         };
         let path = launch.run_dir.join(RECORD);
         let save =
-            |record: &Record| reserved::save(&path, record, reserved::SMALL, Outlast::Process);
+            |record: &Record| reserved::save(&path, record, reserved::SMALL, Durability::Process);
         let needs_witness = launch.config.ephemeral
             || is_meant_to_end(launch.task, launch.allocation.job().job_type());
         let started = async {
             // A container that the next agent could not find must not start.
             reserved::reserve(&launch.run_dir.join(OUTCOME)).map_err(Failure::transient)?;
             let witness = needs_witness
-                .then(|| witness::start(engine, &record.id, launch.run_dir, launch.tether()));
+                .then(|| witness::start(engine, &record.id, launch.run_dir, launch.lifetime()));
             let witness = witness.transpose().map_err(Failure::transient)?;
             save(&record).map_err(Failure::transient)?;
             let start = async { engine.client()?.start_container(&record.id, None).await };
@@ -137,9 +137,10 @@ impl Container {
             witness,
             was_signalled: was_signalled.clone(),
         };
-        let watching = run.see_through();
-        let watcher =
-            tokio::spawn(watching.map(move |exit| announce.send_modify(|it| *it = Some(exit))));
+        let watching = run.run_to_end();
+        let watcher = tokio::spawn(
+            watching.map(move |exit| announce.send_modify(|ended| *ended = Some(exit))),
+        );
         Arc::new(Self {
             engine: engine.clone(),
             record,
@@ -179,9 +180,13 @@ impl Container {
 impl Record {
     fn learn(&mut self, found: ContainerInspectResponse) {
         self.stop_signal = stop_signal(&found);
-        let networks = found.network_settings.and_then(|it| it.networks);
+        let networks = found
+            .network_settings
+            .and_then(|settings| settings.networks);
         let addresses = networks.unwrap_or_default().into_values();
-        self.address = addresses.filter_map(|it| it.ip_address?.parse().ok()).min();
+        self.address = addresses
+            .filter_map(|network| network.ip_address?.parse().ok())
+            .min();
     }
 }
 
@@ -238,13 +243,13 @@ struct Run {
 
 impl Run {
     /// Keeps the container's output and its exit status, and then removes it.
-    async fn see_through(self) -> Option<Exit> {
+    async fn run_to_end(self) -> Option<Exit> {
         let outcome = self.directory.join(OUTCOME);
         let mut exit = reserved::load(&outcome);
         if exit.is_none() {
             exit = self.follow().await;
             // Finished work must not run again, even after a power cut.
-            let save = move || reserved::save(&outcome, &exit, 0, Outlast::PowerLoss);
+            let save = move || reserved::save(&outcome, &exit, 0, Durability::PowerLoss);
             if let Ok(Err(error)) = tokio::task::spawn_blocking(save).await {
                 tracing::error!("{error}; the container is kept as the record of its exit");
                 return exit;
@@ -284,9 +289,9 @@ impl Run {
         if let Some(witness) = self.witness.as_ref().filter(|_| exit.is_some()) {
             let _ = timeout(WITNESS_TIMEOUT, witness.closed()).await;
         }
-        let interrupted = match witness::verdict(&self.directory) {
-            Some(Verdict::Interrupted) => !self.was_signalled.load(Ordering::Relaxed),
-            Some(Verdict::EndedByItself) => false,
+        let interrupted = match witness::end_cause(&self.directory) {
+            Some(EndCause::Interrupted) => !self.was_signalled.load(Ordering::Relaxed),
+            Some(EndCause::EndedByItself) => false,
             None => !is_same_boot,
         };
         exit.map(|exit| Exit {
@@ -329,7 +334,7 @@ async fn end(engine: &Engine, id: &str, may_start: bool) -> Option<Exit> {
         if state.running != Some(true) && state.status != Some(ContainerStateStatusEnum::CREATED) {
             let code = state
                 .exit_code
-                .and_then(|it| it.try_into().ok())
+                .and_then(|code| code.try_into().ok())
                 .unwrap_or(-1);
             let finished = state.finished_at.as_deref().and_then(nanoseconds);
             return Some(Exit {
@@ -380,7 +385,11 @@ impl Process for Container {
     fn wait(&self) -> BoxFuture<'_, Option<Exit>> {
         let mut ended = self.ended.clone();
         async move {
-            match ended.wait_for(Option::is_some).await.map(|it| it.flatten()) {
+            match ended
+                .wait_for(Option::is_some)
+                .await
+                .map(|ended| ended.flatten())
+            {
                 Ok(exit) => exit,
                 // The runtime is shutting down, which says nothing about the task.
                 Err(_) => std::future::pending().await,
@@ -408,7 +417,7 @@ impl Process for Container {
             let part = |names: [&str; 2]| {
                 names
                     .iter()
-                    .find_map(|it| memory.stats.as_ref()?.get(*it).copied())
+                    .find_map(|name| memory.stats.as_ref()?.get(*name).copied())
             };
             Some(Usage {
                 user: span(time.usage_in_usermode),
@@ -420,7 +429,8 @@ impl Process for Container {
                 charged: memory.usage?,
             })
         };
-        (timeout(STATS_TIMEOUT, measure).map(|it| it.ok().flatten().unwrap_or_default())).boxed()
+        (timeout(STATS_TIMEOUT, measure).map(|usage| usage.ok().flatten().unwrap_or_default()))
+            .boxed()
     }
 
     fn enter(&self, command: Command) -> BoxFuture<'_, Result<Session, CommandError>> {

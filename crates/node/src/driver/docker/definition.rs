@@ -67,7 +67,7 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         ports(launch, config, &mut variables, (&mut body, &mut host))?;
         own_mounts
             .iter()
-            .try_for_each(|it| mounts::add(it, &mut host))?;
+            .try_for_each(|mount| mounts::add(mount, &mut host))?;
         let variables = variables
             .iter()
             .map(|(name, value)| format!("{name}={value}"));
@@ -151,7 +151,7 @@ fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, ConfigError> {
         labels.insert(format!("muster.{name}"), value.into());
         if patterns
             .iter()
-            .any(|it| name == "alloc_id" || matches_glob(it, name))
+            .any(|pattern| name == "alloc_id" || matches_glob(pattern, name))
         {
             labels.insert(format!("com.hashicorp.nomad.{name}"), value.into());
         }
@@ -201,19 +201,20 @@ fn privileges(
     let options = config.texts("security_opt")?;
     if let Some(option) = options
         .iter()
-        .find(|it| !it.starts_with("no-new-privileges"))
+        .find(|option| !option.starts_with("no-new-privileges"))
     {
         consent("security_opt", &format!("{option:?}"))?;
     }
     let mut mounts = launch.task.volume_mounts.iter();
-    if !settings.allow_privileged && mounts.any(|it| it.propagation_mode() == "bidirectional") {
+    if !settings.allow_privileged && mounts.any(|mount| mount.propagation_mode() == "bidirectional")
+    {
         return Err(MountError::Bidirectional.into());
     }
     host.runtime = config.text("runtime")?;
     if let Some(runtime) = host
         .runtime
         .as_ref()
-        .filter(|it| !settings.allowed_runtimes.contains(it))
+        .filter(|runtime| !settings.allowed_runtimes.contains(runtime))
     {
         let why = format!("this node's allow_runtimes does not include {runtime:?}");
         return Err(config.fault("runtime", why));
@@ -227,21 +228,22 @@ fn privileges(
 }
 
 fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), ConfigError> {
-    let allotment = launch.allotment();
+    let resource_limits = launch.resource_limits();
     let hard = config.number("memory_hard_limit", 0..=i64::from(u32::MAX))?;
     let hard = hard.map(|mb| mb * MIB.cast_signed());
-    host.memory = allotment
+    host.memory = resource_limits
         .memory_limit
         .map(|limit| limit.max(hard.unwrap_or(0)));
     // The same figure for memory and swap together leaves no swap.
     host.memory_swap = host.memory;
-    host.memory_reservation = Some(allotment.memory_reserved).filter(|it| Some(*it) != host.memory);
-    host.cpu_shares = Some(allotment.shares());
-    host.cpuset_cpus = allotment.core_list().or(config.text("cpuset_cpus")?);
+    host.memory_reservation =
+        Some(resource_limits.memory_reserved).filter(|bytes| Some(*bytes) != host.memory);
+    host.cpu_shares = Some(resource_limits.shares());
+    host.cpuset_cpus = resource_limits.core_list().or(config.text("cpuset_cpus")?);
     if config.flag("cpu_hard_limit")? {
         let period = config.number("cpu_cfs_period", 1000..=1_000_000)?;
         let period = period.unwrap_or(CPU_PERIOD_MICROS);
-        (host.cpu_period, host.cpu_quota) = (Some(period), Some(allotment.quota(period)));
+        (host.cpu_period, host.cpu_quota) = (Some(period), Some(resource_limits.quota(period)));
     }
     let most = Some(launch.config.plugins.docker.pids_limit).filter(|limit| *limit > 0);
     host.pids_limit = config
@@ -323,7 +325,7 @@ fn network(
     let extra_hosts = config.texts("extra_hosts")?;
     host.network_mode = config.text("network_mode")?;
     if let Some(holder) = sandbox
-        .and_then(|it| it.holder.as_ref())
+        .and_then(|sandbox| sandbox.holder.as_ref())
         .filter(|_| host.network_mode.is_none())
     {
         for key in ["hostname", "mac_address", "ipv4_address", "ipv6_address"] {
@@ -356,7 +358,7 @@ fn network(
         link_local_ips: None,
     };
     let endpoint = EndpointSettings {
-        ipam_config: Some(addresses).filter(|it| *it != Default::default()),
+        ipam_config: Some(addresses).filter(|addresses| *addresses != Default::default()),
         aliases: given(config.texts("network_aliases")?),
         mac_address: config.text("mac_address")?,
         ..Default::default()
@@ -380,15 +382,16 @@ fn ports(
     let (named, mapped) = (config.texts("ports")?, config.map("port_map")?);
     let all = launch.allocation.grant().ports.iter();
     let grants: Vec<_> = all
-        .filter(|it| {
-            it.task
+        .filter(|grant| {
+            grant
+                .task
                 .as_ref()
                 .is_none_or(|task| *task == launch.task.name)
         })
         .collect();
     if let Some(label) = named
         .iter()
-        .find(|label| grants.iter().all(|it| it.label != **label))
+        .find(|label| grants.iter().all(|grant| grant.label != **label))
     {
         return Err(config.fault(
             "ports",
@@ -422,6 +425,7 @@ fn ports(
                 });
         }
     }
-    body.exposed_ports = (host.port_bindings.as_ref()).map(|it| it.keys().cloned().collect());
+    body.exposed_ports =
+        (host.port_bindings.as_ref()).map(|bindings| bindings.keys().cloned().collect());
     Ok(())
 }

@@ -132,7 +132,7 @@ impl Engine {
             Ok((
                 id,
                 network
-                    .and_then(|it| it.sandbox_key)
+                    .and_then(|settings| settings.sandbox_key)
                     .unwrap_or_default()
                     .into(),
             ))

@@ -169,7 +169,7 @@ impl Layers {
     fn describe(&self) -> String {
         let layers = || self.0.values();
         let mebibytes = |field: fn(&Layer) -> i64| {
-            layers().map(|it| field(it) as f64).sum::<f64>() / MIB as f64
+            layers().map(|layer| field(layer) as f64).sum::<f64>() / MIB as f64
         };
         format!(
             "Docker image pull progress: pulled {}/{} layers, {:.1}/{:.1} MiB",

@@ -55,7 +55,7 @@ impl Engine {
         let from_environment = || {
             std::env::var("DOCKER_HOST")
                 .ok()
-                .filter(|it| !it.is_empty())
+                .filter(|host| !host.is_empty())
         };
         let endpoint = config
             .plugins
@@ -94,7 +94,10 @@ impl Engine {
     async fn create(&self, name: String, definition: ContainerCreateBody) -> Result<String, Error> {
         let client = self.client()?;
         if let Ok(old) = client.inspect_container(&name, None).await {
-            let labels = old.config.and_then(|it| it.labels).unwrap_or_default();
+            let labels = old
+                .config
+                .and_then(|config| config.labels)
+                .unwrap_or_default();
             if labels.get(NODE_LABEL) == Some(&self.node.to_string()) {
                 self.remove(&name).await;
             }

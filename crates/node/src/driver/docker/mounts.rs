@@ -245,7 +245,7 @@ pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), ConfigErro
         .mounts
         .iter()
         .flatten()
-        .filter_map(|it| it.target.as_deref());
+        .filter_map(|mount| mount.target.as_deref());
     if bound.chain(mounted).any(is_target) {
         return Ok(());
     }
@@ -266,7 +266,10 @@ pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), ConfigErro
         },
         &mount.selinux_label,
     ];
-    let options: Vec<_> = options.into_iter().filter(|it| !it.is_empty()).collect();
+    let options: Vec<_> = options
+        .into_iter()
+        .filter(|option| !option.is_empty())
+        .collect();
     let bind = format!("{source}:{target}:{}", options.join(","));
     host.binds.get_or_insert_default().push(bind);
     Ok(())

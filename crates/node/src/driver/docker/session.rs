@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 
 use super::Engine;
 use crate::host;
-use crate::process::command::{Command, Piece, Session};
+use crate::process::command::{Command, OutputChunk, Session};
 
 /// The engine ends the output a moment before it knows the exit status.
 const STATUS_PAUSE: Duration = Duration::from_millis(20);
@@ -51,8 +51,8 @@ pub(super) async fn begin(
     };
     let pieces = output.scan((), |(), read| {
         std::future::ready(read.ok().map(|each| match each {
-            LogOutput::StdErr { message } => Piece::Stderr(message),
-            other => Piece::Stdout(other.into_bytes()),
+            LogOutput::StdErr { message } => OutputChunk::Stderr(message),
+            other => OutputChunk::Stdout(other.into_bytes()),
         }))
     });
     let end = stream::once(running.status()).filter_map(std::future::ready);
@@ -75,12 +75,12 @@ struct Running {
 }
 
 impl Running {
-    async fn status(mut self) -> Option<Piece> {
+    async fn status(mut self) -> Option<OutputChunk> {
         for _ in 0..STATUS_ATTEMPTS {
             let found = self.client.inspect_exec(&self.id).await.ok()?;
             if let (Some(false), Some(code)) = (found.running, found.exit_code) {
                 self.container = None;
-                return Some(Piece::Exited(code.try_into().ok()?));
+                return Some(OutputChunk::Exited(code.try_into().ok()?));
             }
             tokio::time::sleep(STATUS_PAUSE).await;
         }

@@ -19,16 +19,16 @@ use tokio::time::{Instant, sleep};
 
 use super::container::{RETRY, inspect, stop_signal};
 use super::{Engine, is_not_found};
-use crate::files::{self, FileError, Outlast, failed};
+use crate::files::{self, Durability, FileError, failed};
 use crate::reserved;
-use crate::supervisor::{self, Control, LAST_CALL, LONGEST_SHUTDOWN, Tether};
+use crate::supervisor::{self, Control, LONGEST_SHUTDOWN, Lifetime, SHUTDOWN_GRACE};
 
 pub(crate) const WITNESS_MODE: &str = "--watch-container";
 
 // The files in the run's directory.
 const CONTROL: &str = "witness-control";
 const SUBJECT: &str = "witness-subject";
-const VERDICT: &str = "witness-verdict";
+const END_CAUSE: &str = "witness-verdict";
 
 #[derive(Serialize, Deserialize)]
 struct Subject {
@@ -37,7 +37,7 @@ struct Subject {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) enum Verdict {
+pub(super) enum EndCause {
     EndedByItself,
     Interrupted,
 }
@@ -47,15 +47,15 @@ pub(super) fn start(
     engine: &Engine,
     container: &str,
     run_dir: &Path,
-    tether: Tether,
+    lifetime: Lifetime,
 ) -> Result<Control, FileError> {
     let subject = Subject {
         engine: engine.clone(),
         container: container.into(),
     };
-    files::save(&run_dir.join(SUBJECT), &subject, Outlast::Process)?;
-    reserved::reserve(&run_dir.join(VERDICT))?;
-    let (control, reader) = Control::create(&run_dir.join(CONTROL), tether)?;
+    files::save(&run_dir.join(SUBJECT), &subject, Durability::Process)?;
+    reserved::reserve(&run_dir.join(END_CAUSE))?;
+    let (control, reader) = Control::create(&run_dir.join(CONTROL), lifetime)?;
     let mut child = supervisor::own_program(WITNESS_MODE, run_dir)
         .stdin(reader)
         .stdout(Stdio::null())
@@ -72,11 +72,11 @@ pub(super) fn find(run_dir: &Path) -> Option<Control> {
 }
 
 /// `None` if there was no witness, or it was killed before the container ended.
-pub(super) fn verdict(run_dir: &Path) -> Option<Verdict> {
-    reserved::load(&run_dir.join(VERDICT))
+pub(super) fn end_cause(run_dir: &Path) -> Option<EndCause> {
+    reserved::load(&run_dir.join(END_CAUSE))
 }
 
-/// Inside the witness. It handles no signal: one that a shutdown kills leaves no verdict.
+/// Inside the witness. It handles no signal: one that a shutdown kills records nothing.
 pub(crate) fn run(run_dir: &Path) -> io::Result<()> {
     nix::unistd::setsid()?;
     nix::unistd::chdir("/")?;
@@ -84,11 +84,11 @@ pub(crate) fn run(run_dir: &Path) -> io::Result<()> {
     let subject: Option<Subject> = files::load(&run_dir.join(SUBJECT)).map_err(io::Error::other)?;
     let subject = subject.ok_or(io::ErrorKind::NotFound)?;
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let verdict = runtime.enable_all().build()?.block_on(async {
+    let end_cause = runtime.enable_all().build()?.block_on(async {
         // SAFETY: standard input stays open, and the same, for as long as the process runs.
         let control = unsafe { AsyncFd::register_with_interest(io::stdin(), Interest::READABLE) }?;
         tokio::select! {
-            verdict = subject.observe(run_dir) => io::Result::Ok(verdict),
+            end_cause = subject.observe(run_dir) => io::Result::Ok(end_cause),
             // Nothing is ever sent, so this is the end of a tethered witness's pipe.
             _ = control.readable() => {
                 subject.engine.remove(&subject.container).await;
@@ -96,15 +96,15 @@ pub(crate) fn run(run_dir: &Path) -> io::Result<()> {
             }
         }
     })?;
-    if verdict == Some(Verdict::EndedByItself) && !supervisor::is_agent_present() {
-        std::thread::sleep(LAST_CALL);
+    if end_cause == Some(EndCause::EndedByItself) && !supervisor::is_agent_present() {
+        std::thread::sleep(SHUTDOWN_GRACE);
     }
-    let path = run_dir.join(VERDICT);
-    reserved::save(&path, &verdict, 0, Outlast::PowerLoss).map_err(io::Error::other)
+    let path = run_dir.join(END_CAUSE);
+    reserved::save(&path, &end_cause, 0, Durability::PowerLoss).map_err(io::Error::other)
 }
 
 impl Subject {
-    async fn observe(&self, run_dir: &Path) -> Option<Verdict> {
+    async fn observe(&self, run_dir: &Path) -> Option<EndCause> {
         let mut asked_at = None;
         let mut was_cut_off = false;
         loop {
@@ -122,8 +122,8 @@ impl Subject {
                 // An engine that goes away takes its containers along, unless it is set not to.
                 let spares = client.info().await.ok()?.live_restore_enabled == Some(true);
                 return Some(match spares && !is_recent(asked_at) {
-                    true => Verdict::EndedByItself,
-                    false => Verdict::Interrupted,
+                    true => EndCause::EndedByItself,
+                    false => EndCause::Interrupted,
                 });
             }
             let filter = |key: &str, values: &[&str]| {
@@ -148,8 +148,8 @@ impl Subject {
                             asked_at = Some(Instant::now());
                         }
                     }
-                    Some("die") if is_recent(asked_at) => return Some(Verdict::Interrupted),
-                    Some("die") => return Some(Verdict::EndedByItself),
+                    Some("die") if is_recent(asked_at) => return Some(EndCause::Interrupted),
+                    Some("die") => return Some(EndCause::EndedByItself),
                     _ => return None,
                 }
             }

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::Hook;
 use super::directory::{self, DirectoryError};
 use crate::alloc_dir::AllocDir;
-use crate::disk::{self, Donor, Fetch, Stage, StagingError, Terms};
+use crate::disk::{self, DiskOrigin, Fetch, FetchEvent, FetchTarget, StagingError};
 use crate::files::FileError;
 use crate::host::MIB;
 use crate::process::Failure;
@@ -37,12 +37,12 @@ enum DiskError {
 
 pub(super) struct Disk {
     transfer: Option<Transfer>,
-    fetch: Background<(), Stage>,
+    fetch: Background<(), FetchEvent>,
 }
 
 /// A disk that is on its way from another node.
 struct Transfer {
-    terms: watch::Sender<Terms>,
+    target: watch::Sender<FetchTarget>,
     /// How it is going, as the end of a sentence.
     progress: String,
     is_interrupted: bool,
@@ -65,8 +65,8 @@ fn origin(source: &DiskSource) -> String {
 
 impl Hook for Disk {
     fn poll(&mut self, state: &mut AllocState) {
-        while let Some(((), stage)) = self.fetch.take_message() {
-            self.transfer_progressed(state, stage);
+        while let Some(((), event)) = self.fetch.take_message() {
+            self.transfer_progressed(state, event);
         }
         self.take_over(state);
     }
@@ -81,8 +81,8 @@ impl Disk {
     }
 
     fn take_over(&mut self, state: &mut AllocState) {
-        if let Some(donor) = state.progress.installing {
-            self.install(state, donor);
+        if let Some(disk_origin) = state.progress.installing {
+            self.install(state, disk_origin);
         }
         let is_active = state.progress.built && !state.is_stopping() && state.is_wanted();
         if !is_active || state.has_disk() {
@@ -109,7 +109,7 @@ impl Disk {
         let transfer = transfer.map(|transfer| {
             format!(
                 "the disk of {}{}",
-                origin(&transfer.terms.borrow().source),
+                origin(&transfer.target.borrow().source),
                 transfer.progress
             )
         });
@@ -137,7 +137,7 @@ impl Disk {
         {
             return self.transfer_from(
                 state,
-                Terms {
+                FetchTarget {
                     source: source.clone(),
                     settled,
                 },
@@ -151,48 +151,48 @@ impl Disk {
             Estate::Forgotten(id) => {
                 let what = format!("allocation {}", id.short());
                 let reason = "the servers no longer know it, or its node";
-                self.go_without(state, &what, reason, Some(id));
+                self.start_without_disk(state, &what, reason, Some(id));
             }
             Estate::At(source) if source.node != allocation.node() => {
                 let reason = "it is sticky, but does not migrate";
-                self.go_without(state, &origin(&source), reason, Some(source.allocation));
+                self.start_without_disk(state, &origin(&source), reason, Some(source.allocation));
             }
             Estate::At(source) => {
-                let donor = AllocDir::new(&state.node.config.alloc_dir, source.allocation);
-                if !donor.root().exists() {
+                let dir = AllocDir::new(&state.node.config.alloc_dir, source.allocation);
+                if !dir.root().exists() {
                     let reason = "its directory is gone";
-                    return self.go_without(state, &origin(&source), reason, None);
+                    return self.start_without_disk(state, &origin(&source), reason, None);
                 }
                 let message = format!("Took over the disk of {}", origin(&source));
                 self.accept(
                     state,
-                    Donor::Neighbour(source.allocation),
+                    DiskOrigin::Neighbour(source.allocation),
                     &events::disk_arrived(&message),
                 );
             }
         }
     }
 
-    fn transfer_from(&mut self, state: &mut AllocState, terms: Terms) {
+    fn transfer_from(&mut self, state: &mut AllocState, target: FetchTarget) {
         if let Some(transfer) = &self.transfer {
             transfer
-                .terms
-                .send_if_modified(|old| std::mem::replace(old, terms.clone()) != terms);
+                .target
+                .send_if_modified(|old| std::mem::replace(old, target.clone()) != target);
             return;
         }
         state.log_to_live_tasks(&events::migrating(&format!(
             "Copying the disk of {}",
-            origin(&terms.source)
+            origin(&target.source)
         )));
-        let (terms, watched) = watch::channel(terms);
+        let (target, watched) = watch::channel(target);
         self.transfer = Some(Transfer {
-            terms,
+            target,
             progress: String::new(),
             is_interrupted: false,
         });
         let fetch = Fetch::new(state.node.clone(), state.allocation());
         self.fetch.start((), |outbox| async move {
-            fetch.run(watched, |stage| outbox.send(stage)).await;
+            fetch.run(watched, |event| outbox.send(event)).await;
         });
     }
 
@@ -212,19 +212,19 @@ impl Disk {
         }
     }
 
-    fn transfer_progressed(&mut self, state: &mut AllocState, stage: Stage) {
+    fn transfer_progressed(&mut self, state: &mut AllocState, event: FetchEvent) {
         let is_wanted = state.is_wanted();
         let Some(transfer) = self.transfer.as_mut().filter(|_| is_wanted) else {
             return;
         };
-        let source = transfer.terms.borrow().source.clone();
+        let source = transfer.target.borrow().source.clone();
         let origin = origin(&source);
-        match stage {
-            Stage::Moving { files, bytes } => {
+        match event {
+            FetchEvent::Moving { files, bytes } => {
                 transfer.progress = format!(": {files} files and {} so far", amount(bytes))
             }
-            Stage::CopiedAhead => state.progress.hand_over.disk = DiskStage::CopiedAhead,
-            Stage::Interrupted(problem) => {
+            FetchEvent::CopiedAhead => state.progress.hand_over.disk = DiskStage::CopiedAhead,
+            FetchEvent::Interrupted(problem) => {
                 transfer.progress = format!(", which is held up: {problem}");
                 if !std::mem::replace(&mut transfer.is_interrupted, true) {
                     let message = format!(
@@ -233,7 +233,7 @@ impl Disk {
                     state.log_to_live_tasks(&events::migrating(&message));
                 }
             }
-            Stage::Arrived {
+            FetchEvent::Arrived {
                 files,
                 bytes,
                 last_bytes,
@@ -248,22 +248,22 @@ impl Disk {
                 let message = format!(
                     "Received {files} files {route} from {origin}: {bytes} were sent, {last_bytes} of them after it ended"
                 );
-                self.accept(state, Donor::Staging, &events::disk_arrived(&message));
+                self.accept(state, DiskOrigin::Staging, &events::disk_arrived(&message));
             }
-            Stage::Unavailable(problem) => {
-                self.go_without(state, &origin, &problem, Some(source.allocation))
+            FetchEvent::Unavailable(problem) => {
+                self.start_without_disk(state, &origin, &problem, Some(source.allocation))
             }
-            Stage::Gone(problem) => self.go_without(state, &origin, &problem, None),
-            Stage::Failed(problem) => self.fail_all(state, DiskError::Store(origin, problem)),
+            FetchEvent::Gone(problem) => self.start_without_disk(state, &origin, &problem, None),
+            FetchEvent::Failed(problem) => self.fail_all(state, DiskError::Store(origin, problem)),
         }
     }
 
     /// Once the first directory has moved the rest must follow, whatever else happens, so the intent is saved first.
-    fn accept(&mut self, state: &mut AllocState, donor: Donor, event: &TaskEvent) {
-        state.progress.installing = Some(donor);
+    fn accept(&mut self, state: &mut AllocState, disk_origin: DiskOrigin, event: &TaskEvent) {
+        state.progress.installing = Some(disk_origin);
         state.log_to_live_tasks(event);
         match state.store.save_intent(&state.progress) {
-            Ok(()) => self.install(state, donor),
+            Ok(()) => self.install(state, disk_origin),
             Err(error) => {
                 state.progress.installing = None;
                 self.fail_all(state, DiskError::Intent(error));
@@ -271,11 +271,11 @@ impl Disk {
         }
     }
 
-    fn install(&mut self, state: &mut AllocState, donor: Donor) {
+    fn install(&mut self, state: &mut AllocState, disk_origin: DiskOrigin) {
         let allocation = state.allocation();
         let (config, tasks) = (&state.node.config, &allocation.group().tasks);
         let names: Vec<_> = tasks.iter().map(|task| task.name.clone()).collect();
-        let installed = disk::install(&config.alloc_dir, donor, &state.dir, &names);
+        let installed = disk::install(&config.alloc_dir, disk_origin, &state.dir, &names);
         let installed = installed.map_err(DiskError::Install);
         state.progress.installing = None;
         if installed.is_ok() {
@@ -294,7 +294,7 @@ impl Disk {
     }
 
     /// `keeper` is the allocation that has the data, unless that is known to be gone.
-    fn go_without(
+    fn start_without_disk(
         &mut self,
         state: &mut AllocState,
         origin: &str,

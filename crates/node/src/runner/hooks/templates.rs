@@ -17,7 +17,7 @@ use crate::process::{Failure, Process, signal_number};
 use crate::runner::background::{Background, Wakeup};
 use crate::runner::events;
 use crate::runner::state::AllocState;
-use crate::template::{Setting, Update, Watcher};
+use crate::template::{RenderContext, Update, Watcher};
 
 /// How long a poststop task waits for its templates. Others wait for the end of an allocation that is no
 /// longer wanted, and the servers may have stopped answering for it.
@@ -135,7 +135,7 @@ impl Templates {
             )
         });
         let (node, allocation) = (state.node.clone(), state.allocation());
-        let setting = Setting {
+        let setting = RenderContext {
             variables,
             namespace: allocation.key().namespace().into(),
             region: node.config.region.clone(),

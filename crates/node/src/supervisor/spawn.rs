@@ -23,7 +23,7 @@ use crate::procfs;
 const CAPABILITY_VERSION: u32 = 0x2008_0522;
 
 /// How the process gets into the task's namespaces.
-pub(super) enum Way {
+pub(super) enum NamespaceEntry {
     Create,
     /// Those of a task that runs, and whether standard input is to be its terminal.
     Join(Vec<File>, bool),
@@ -33,7 +33,7 @@ pub(super) enum Way {
 pub(super) fn spawn(
     mut command: Command,
     spec: Spec,
-    way: Way,
+    entry: NamespaceEntry,
 ) -> Result<(Child, i32), LaunchError> {
     let program = command.get_program().to_owned();
     let failure = |error: io::Error| LaunchError::Spawn(program.clone(), error);
@@ -42,7 +42,7 @@ pub(super) fn spawn(
     let (mut report, mut reporter) = io::pipe().map_err(failure)?;
     let prepare = move || {
         reporter.write_all(&procfs::own_id().as_raw().to_ne_bytes())?;
-        settle(&spec, &way).or_else(|problem| {
+        prepare_process(&spec, &entry).or_else(|problem| {
             reporter.write_all(problem.to_string().as_bytes())?;
             Err(Errno::ECANCELED.into())
         })
@@ -59,19 +59,19 @@ pub(super) fn spawn(
     }
 }
 
-fn settle(spec: &Spec, way: &Way) -> Result<(), LaunchError> {
-    start_afresh(spec, way).map_err(failed_to("set up the process"))?;
+fn prepare_process(spec: &Spec, entry: &NamespaceEntry) -> Result<(), LaunchError> {
+    start_afresh(spec, entry).map_err(failed_to("set up the process"))?;
     if let Some(jail) = &spec.jail {
         jail.cgroup.join()?;
     }
     let join = |namespace: &File| Ok(setns(namespace, CloneFlags::empty())?);
-    match way {
-        Way::Join(namespaces, _) => {
+    match entry {
+        NamespaceEntry::Join(namespaces, _) => {
             (namespaces.iter().try_for_each(join)).map_err(failed_to("enter the task"))?;
         }
-        Way::Create => {
+        NamespaceEntry::Create => {
             if let Some(path) = &spec.network {
-                (File::open(path).and_then(|it| join(&it)))
+                (File::open(path).and_then(|namespace| join(&namespace)))
                     .map_err(failed_to("join the network"))?;
             }
             if let Some(jail) = &spec.jail {
@@ -97,19 +97,22 @@ fn close_directories() {
         .into_iter()
         .flatten()
         .flatten()
-        .map(|it| it.path())
+        .map(|entry| entry.path())
         .collect();
     for path in open.iter().filter(|path| path.is_dir()) {
-        if let Some(number) = path.file_name().and_then(|it| it.to_str()?.parse().ok()) {
+        if let Some(number) = path
+            .file_name()
+            .and_then(|name| name.to_str()?.parse().ok())
+        {
             // SAFETY: this process is about to be replaced or to exit, and no owner is dropped first.
             unsafe { libc::close(number) };
         }
     }
 }
 
-fn start_afresh(spec: &Spec, way: &Way) -> io::Result<()> {
+fn start_afresh(spec: &Spec, entry: &NamespaceEntry) -> io::Result<()> {
     setsid()?;
-    if matches!(way, Way::Join(_, true)) {
+    if matches!(entry, NamespaceEntry::Join(_, true)) {
         // SAFETY: this request takes a number, and touches no memory.
         Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) })?;
     }
@@ -126,8 +129,8 @@ fn start_afresh(spec: &Spec, way: &Way) -> io::Result<()> {
     }
     // An agent is often shielded from the kernel's killer. A task that has a limit must not be.
     let adjustment = (spec.oom_score_adjustment).or(spec.jail.as_ref().map(|_| 0));
-    adjustment.map_or(Ok(()), |it| {
-        fs::write("/proc/self/oom_score_adj", it.to_string())
+    adjustment.map_or(Ok(()), |adjustment| {
+        fs::write("/proc/self/oom_score_adj", adjustment.to_string())
     })
 }
 

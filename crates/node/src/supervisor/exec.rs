@@ -1,7 +1,7 @@
 //! Running a command inside a supervised task.
 //!
 //! The agent has threads, so it cannot change namespaces. It starts this program in a hidden mode,
-//! as a guide that takes the command in, waits for it, and exits with its status.
+//! as a helper that takes the command in, waits for it, and exits with its status.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -26,31 +26,31 @@ use tokio::process::Child;
 use tokio_util::io::ReaderStream;
 
 use super::error::{LaunchError, failed_to};
-use super::settle::{Way, spawn};
+use super::spawn::{NamespaceEntry, spawn};
 use super::{ENTER_MODE, SPEC, STARTED, Spec, Started};
-use crate::process::command::{Command, Piece, Session};
+use crate::process::command::{Command, OutputChunk, Session};
 use crate::{files, procfs, reserved};
 
 /// As a shell reports a command that it could not start.
 const NOT_STARTED: i32 = 127;
 /// Once the command has ended, how long to wait for output, which what it left behind may keep open.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 /// More than its pipes can hold.
-const MAX_LAST_PIECES: usize = 1024;
+const MAX_CHUNKS_AFTER_EXIT: usize = 1024;
 const TERMINAL: &str = "terminal";
 
-/// Inside the guide. `arguments` are the kind of its streams, then the command.
-pub(crate) fn guide(directory: &Path, mut arguments: impl Iterator<Item = OsString>) -> i32 {
+/// Inside the helper. `arguments` are the kind of its streams, then the command.
+pub(crate) fn enter_task(directory: &Path, mut arguments: impl Iterator<Item = OsString>) -> i32 {
     let terminal = arguments.next().is_some_and(|kind| kind == TERMINAL);
     let mut command = std::process::Command::new(arguments.next().unwrap_or_default());
     command.args(arguments);
-    accompany(directory, command, terminal).unwrap_or_else(|problem| {
+    run_in_task(directory, command, terminal).unwrap_or_else(|problem| {
         let _ = writeln!(io::stderr(), "{problem}");
         NOT_STARTED
     })
 }
 
-fn accompany(
+fn run_in_task(
     directory: &Path,
     command: std::process::Command,
     terminal: bool,
@@ -69,7 +69,7 @@ fn accompany(
         }
     }
     let is_jailed = spec.jail.is_some();
-    let (mut child, _) = spawn(command, spec, Way::Join(namespaces, terminal))?;
+    let (mut child, _) = spawn(command, spec, NamespaceEntry::Join(namespaces, terminal))?;
     let group = Pid::from_raw(child.id().cast_signed());
     loop {
         if let Some(status) = child.try_wait().map_err(LaunchError::Wait)? {
@@ -111,20 +111,20 @@ fn code(status: ExitStatus) -> i32 {
 
 /// Inside the agent.
 pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
-    let mut guide = super::handle::own_program(ENTER_MODE, directory);
-    guide.arg(if command.terminal { TERMINAL } else { "pipes" });
-    guide.args(command.words).process_group(0);
+    let mut helper = super::handle::own_program(ENTER_MODE, directory);
+    helper.arg(if command.terminal { TERMINAL } else { "pipes" });
+    helper.args(command.words).process_group(0);
     let (input, output, control);
     if command.terminal {
         let (near, far) = open_terminal(directory)?;
-        guide
+        helper
             .stdin(far.try_clone()?)
             .stdout(far.try_clone()?)
             .stderr(far);
         input = pipe::Sender::from_owned_fd_unchecked(near.try_clone()?)?;
         output = pieces(
             pipe::Receiver::from_owned_fd_unchecked(near.try_clone()?)?,
-            Piece::Stdout,
+            OutputChunk::Stdout,
         )
         .boxed();
         control = Some(near);
@@ -134,24 +134,24 @@ pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
             (from_stdout, stdout),
             (from_stderr, stderr),
         ] = [io::pipe()?, io::pipe()?, io::pipe()?];
-        guide
+        helper
             .stdin(Stdio::from(stdin))
             .stdout(stdout)
             .stderr(stderr);
         input = pipe::Sender::from_owned_fd(to_stdin.into())?;
         let stdout = pieces(
             pipe::Receiver::from_owned_fd(from_stdout.into())?,
-            Piece::Stdout,
+            OutputChunk::Stdout,
         );
         let stderr = pieces(
             pipe::Receiver::from_owned_fd(from_stderr.into())?,
-            Piece::Stderr,
+            OutputChunk::Stderr,
         );
         output = stream::select(stdout, stderr).boxed();
         control = None;
     }
-    let visit = Visit {
-        guide: guide.spawn()?,
+    let session = ExecSession {
+        helper: helper.spawn()?,
         output: output.fuse(),
         last_pieces: 0,
     };
@@ -170,7 +170,7 @@ pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
     };
     Ok(Session {
         input: Box::pin(input),
-        output: stream::unfold(Some(visit), Visit::next).boxed(),
+        output: stream::unfold(Some(session), ExecSession::next).boxed(),
         resize: Box::new(resize),
     })
 }
@@ -178,7 +178,7 @@ pub(super) fn begin(directory: &Path, command: Command) -> io::Result<Session> {
 /// A task that is shut in has terminals of its own, and programs look there for their terminal's name.
 fn open_terminal(directory: &Path) -> io::Result<(OwnedFd, OwnedFd)> {
     let started: Option<Started> = reserved::load(&directory.join(STARTED));
-    let source = match started.filter(|it| it.cgroup.is_some()) {
+    let source = match started.filter(|started| started.cgroup.is_some()) {
         Some(started) => format!("/proc/{}/root/dev/pts/ptmx", started.task),
         None => "/dev/ptmx".into(),
     };
@@ -196,37 +196,39 @@ fn open_terminal(directory: &Path) -> io::Result<(OwnedFd, OwnedFd)> {
 /// A terminal says that its other side has closed with an error.
 fn pieces(
     source: pipe::Receiver,
-    kind: fn(bytes::Bytes) -> Piece,
-) -> impl futures::Stream<Item = Piece> {
+    kind: fn(bytes::Bytes) -> OutputChunk,
+) -> impl futures::Stream<Item = OutputChunk> {
     ReaderStream::new(source).filter_map(move |read| std::future::ready(read.ok().map(kind)))
 }
 
-struct Visit {
-    guide: Child,
-    output: stream::Fuse<stream::BoxStream<'static, Piece>>,
+struct ExecSession {
+    helper: Child,
+    output: stream::Fuse<stream::BoxStream<'static, OutputChunk>>,
     last_pieces: usize,
 }
 
-impl Visit {
-    async fn next(visit: Option<Self>) -> Option<(Piece, Option<Self>)> {
-        let mut visit = visit?;
+impl ExecSession {
+    async fn next(session: Option<Self>) -> Option<(OutputChunk, Option<Self>)> {
+        let mut session = session?;
         let status = tokio::select! {
             biased;
-            status = visit.guide.wait() => status.ok()?,
-            Some(piece) = visit.output.next() => return Some((piece, Some(visit))),
+            status = session.helper.wait() => status.ok()?,
+            Some(piece) = session.output.next() => return Some((piece, Some(session))),
         };
-        visit.last_pieces += 1;
-        match tokio::time::timeout(LAST_WORDS, visit.output.next()).await {
-            Ok(Some(piece)) if visit.last_pieces <= MAX_LAST_PIECES => Some((piece, Some(visit))),
-            _ => Some((Piece::Exited(code(status)), None)),
+        session.last_pieces += 1;
+        match tokio::time::timeout(OUTPUT_GRACE, session.output.next()).await {
+            Ok(Some(piece)) if session.last_pieces <= MAX_CHUNKS_AFTER_EXIT => {
+                Some((piece, Some(session)))
+            }
+            _ => Some((OutputChunk::Exited(code(status)), None)),
         }
     }
 }
 
-impl Drop for Visit {
+impl Drop for ExecSession {
     fn drop(&mut self) {
         // It has an id only until it has been waited for.
-        if let Some(id) = self.guide.id() {
+        if let Some(id) = self.helper.id() {
             let _ = kill(Pid::from_raw(id.cast_signed()), Signal::SIGTERM);
         }
     }
