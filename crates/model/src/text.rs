@@ -18,11 +18,15 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     if !is_malformed {
         return Ok(text);
     }
-    let before = text.split(char::REPLACEMENT_CHARACTER).next();
-    let lines = before.unwrap_or_default().split('\n');
+    let before = &text[..text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0)];
     Err(NotText {
-        line: lines.clone().count(),
-        column: lines.last().unwrap_or_default().chars().count() + 1,
+        line: before.matches('\n').count() + 1,
+        column: before
+            .chars()
+            .rev()
+            .take_while(|each| *each != '\n')
+            .count()
+            + 1,
     })
 }
 
