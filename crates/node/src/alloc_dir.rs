@@ -163,11 +163,7 @@ pub(crate) fn normalize(path: &Path) -> Option<PathBuf> {
     for component in path.components() {
         match component {
             Component::Normal(name) => relative.push(name),
-            Component::ParentDir => {
-                if !relative.pop() {
-                    return None;
-                }
-            }
+            Component::ParentDir if !relative.pop() => return None,
             _ => {}
         }
     }

@@ -83,7 +83,7 @@ pub(crate) mod tests {
         pub(crate) fn advance(&self, span: Span) {
             let mut readings = lock(&self.0);
             readings.uptime = readings.uptime + span;
-            readings.wall = readings.wall + span;
+            readings.wall += span;
         }
 
         pub(crate) fn set_wall(&self, time: Timestamp) {

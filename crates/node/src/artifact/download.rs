@@ -374,7 +374,7 @@ mod tests {
         };
         let (sender, mut outcomes) = mpsc::unbounded_channel();
         tokio::select! {
-            () = probe.repeat(|outcome, _| std::future::ready(sender.send(outcome).unwrap())) => {}
+            () = probe.repeat(|outcome, _| { sender.send(outcome).unwrap(); async {} }) => {}
             outcome = outcomes.recv() => assert!(outcome.unwrap().status == CheckStatus::Passing),
         }
     }

@@ -36,7 +36,6 @@ enum Assessment {
 
 impl HealthTracker {
     /// Brings the health up to date. Returns when to look again, if it is still open.
-
     pub(super) fn review(
         &mut self,
         allocation: &Allocation,
