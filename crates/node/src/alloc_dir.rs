@@ -9,7 +9,7 @@ use muster_model::id::AllocId;
 use nix::libc;
 
 use crate::files::{FileError, PRIVATE, create_dir, failed, pinned};
-use crate::supervisor::Account;
+use crate::process::Account;
 
 pub(crate) const SHARED: &str = "alloc";
 pub(crate) const SECRETS: &str = "secrets";
@@ -163,7 +163,7 @@ pub(crate) fn normalize(path: &Path) -> Option<PathBuf> {
     for component in path.components() {
         match component {
             Component::Normal(name) => relative.push(name),
-            Component::ParentDir => relative.pop().then_some(())?,
+            Component::ParentDir if !relative.pop() => return None,
             _ => {}
         }
     }

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::{Request, StatusCode};
-use futures::StreamExt;
+use axum::http::Request;
 use muster_model::job::Check;
+use muster_model::time::Span;
+use reqwest::{Response, StatusCode};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout};
 use url::Url;
 
-use crate::driver::Process;
-use crate::web::{self, Trust};
+use crate::process::Process;
+use crate::process::command::CommandError;
+use crate::web::{self, Route, WebError};
 
 const MAX_OUTPUT_BYTES: usize = 3 << 10;
 /// Until a check first passes it is also tried between its intervals, after pauses that double from this.
@@ -20,24 +21,58 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// A script that exits with this is only warning.
 const WARNING_CODE: i32 = 1;
 
+#[derive(Debug, thiserror::Error)]
+enum CheckError {
+    #[error(transparent)]
+    NoTarget(#[from] NoTarget),
+    #[error("there was no answer within {0}")]
+    TimedOut(Span),
+    #[error("muster cannot run a check of type {0:?}")]
+    UnknownType(String),
+    #[error("cannot connect to {0}: {1}")]
+    Connect(String, std::io::Error),
+    #[error("the check's URL is not valid: {0}")]
+    Url(#[from] url::ParseError),
+    #[error("the check's request is not valid: {0}")]
+    Request(#[from] axum::http::Error),
+    #[error("the check's task is not running")]
+    NotRunning,
+    #[error(transparent)]
+    Web(#[from] WebError),
+    #[error(transparent)]
+    Script(#[from] CommandError),
+}
+
+/// Why a check has nothing to connect to.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum NoTarget {
+    #[error("no network has a port labelled {0:?}")]
+    UnknownPort(String),
+    #[error("the node has no address")]
+    NoAddress,
+    /// With the sentence that says why its service is not registered.
+    #[error("{0}")]
+    Unregistered(String),
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Verdict {
+pub(crate) enum CheckStatus {
     Passing,
     Warning,
     Critical,
 }
 
 #[derive(Clone)]
-pub(crate) struct Finding {
-    pub(crate) verdict: Verdict,
+pub(crate) struct CheckOutcome {
+    pub(crate) status: CheckStatus,
     pub(crate) status_code: u16,
     pub(crate) output: String,
 }
 
-impl Finding {
-    fn new(verdict: Verdict, output: impl Into<String>) -> Self {
+impl CheckOutcome {
+    fn new(status: CheckStatus, output: impl Into<String>) -> Self {
         Self {
-            verdict,
+            status,
             status_code: 0,
             output: output.into(),
         }
@@ -48,26 +83,28 @@ pub(crate) struct Probe {
     /// With its `${…}` filled in.
     pub(crate) check: Check,
     /// `host:port`, or why there is none.
-    pub(crate) address: Result<String, String>,
+    pub(crate) address: Result<String, NoTarget>,
     /// Where a script runs.
     pub(crate) process: Option<Arc<dyn Process>>,
 }
 
 impl Probe {
-    /// `tell` also hears whether the try was one of those at the check's interval.
-    pub(crate) async fn repeat<F: Future<Output = ()>>(self, tell: impl Fn(Finding, bool) -> F) {
+    /// `report` also hears whether the try was one of those at the check's interval.
+    pub(crate) async fn repeat<F: Future<Output = ()>>(
+        self,
+        report: impl Fn(CheckOutcome, bool) -> F,
+    ) {
         let (mut due, mut pause) = (Instant::now(), Some(FIRST_PAUSE));
         loop {
             let is_regular = Instant::now() >= due;
             if is_regular {
                 due = Instant::now() + self.check.interval.to_duration();
             }
-            let finding = self
-                .once()
-                .await
-                .unwrap_or_else(|problem| Finding::new(Verdict::Critical, problem));
-            pause = pause.filter(|_| finding.verdict != Verdict::Passing);
-            tell(finding, is_regular).await;
+            let outcome = self.once().await.unwrap_or_else(|error| {
+                CheckOutcome::new(CheckStatus::Critical, error.to_string())
+            });
+            pause = pause.filter(|_| outcome.status != CheckStatus::Passing);
+            report(outcome, is_regular).await;
             sleep_until(pause.map_or(due, |pause| due.min(Instant::now() + pause))).await;
             pause = pause
                 .map(|pause| pause * 2)
@@ -75,9 +112,9 @@ impl Probe {
         }
     }
 
-    async fn once(&self) -> Result<Finding, String> {
+    async fn once(&self) -> Result<CheckOutcome, CheckError> {
         let limit = self.check.timeout;
-        let late = |_| format!("there was no answer within {limit}");
+        let late = |_| CheckError::TimedOut(limit);
         match self.check.kind.to_lowercase().as_str() {
             "script" => self.script().await,
             "http" => timeout(limit.to_duration(), self.http())
@@ -86,19 +123,19 @@ impl Probe {
             "tcp" => timeout(limit.to_duration(), self.tcp())
                 .await
                 .map_err(late)?,
-            other => Err(format!("muster cannot run a check of type {other:?}")),
+            other => Err(CheckError::UnknownType(other.into())),
         }
     }
 
-    async fn tcp(&self) -> Result<Finding, String> {
-        let address = self.address.as_ref()?;
+    async fn tcp(&self) -> Result<CheckOutcome, CheckError> {
+        let address = self.address.as_ref().map_err(Clone::clone)?;
         let connected = TcpStream::connect(address).await;
-        connected.map_err(|error| format!("cannot connect to {address}: {error}"))?;
-        Ok(Finding::new(Verdict::Passing, "tcp ok"))
+        connected.map_err(|error| CheckError::Connect(address.clone(), error))?;
+        Ok(CheckOutcome::new(CheckStatus::Passing, "tcp ok"))
     }
 
-    /// A redirect passes, and is not followed.
-    async fn http(&self) -> Result<Finding, String> {
+    /// A redirect passes, and is not followed. No proxy is used, as it is the task that is checked.
+    async fn http(&self) -> Result<CheckOutcome, CheckError> {
         let check = &self.check;
         let scheme = if check.protocol.is_empty() {
             "http"
@@ -107,11 +144,10 @@ impl Probe {
         };
         let url = format!(
             "{scheme}://{}/{}",
-            self.address.as_ref()?,
+            self.address.as_ref().map_err(Clone::clone)?,
             check.path.strip_prefix('/').unwrap_or(&check.path)
         );
-        let url =
-            Url::parse(&url).map_err(|error| format!("the check's URL is not valid: {error}"))?;
+        let url = Url::parse(&url)?;
         let mut request = Request::builder();
         if !check.method.is_empty() {
             request = request.method(check.method.to_uppercase().as_str());
@@ -121,35 +157,35 @@ impl Probe {
                 .iter()
                 .fold(request, |request, value| request.header(name, value));
         }
-        let request = request.body(Body::from(check.body.clone()));
-        let request =
-            request.map_err(|error| format!("the check's request is not valid: {error}"))?;
-        let trust = Trust {
-            skip_verification: check.tls_skip_verify,
-            server_name: Some(check.tls_server_name.as_str()).filter(|name| !name.is_empty()),
-        };
-        let response = web::send(&url, request, trust).await?;
+        let request = request.body(check.body.clone());
+        let (parts, body) = request?.into_parts();
+        let mut request = reqwest::Request::new(parts.method, url);
+        (*request.headers_mut(), *request.body_mut()) = (parts.headers, Some(body.into()));
+        let server_name = Some(check.tls_server_name.as_str()).filter(|name| !name.is_empty());
+        let response = web::send(
+            request,
+            Route::Direct { server_name },
+            check.tls_skip_verify,
+        )
+        .await?;
         let status = response.status();
-        let finding = match status {
+        let outcome = match status {
             _ if status.is_success() || status.is_redirection() => {
-                Finding::new(Verdict::Passing, "http ok")
+                CheckOutcome::new(CheckStatus::Passing, "http ok")
             }
             StatusCode::TOO_MANY_REQUESTS => {
-                Finding::new(Verdict::Warning, beginning(response.into_body()).await)
+                CheckOutcome::new(CheckStatus::Warning, beginning(response).await)
             }
-            _ => Finding::new(Verdict::Critical, beginning(response.into_body()).await),
+            _ => CheckOutcome::new(CheckStatus::Critical, beginning(response).await),
         };
-        Ok(Finding {
+        Ok(CheckOutcome {
             status_code: status.as_u16(),
-            ..finding
+            ..outcome
         })
     }
 
-    async fn script(&self) -> Result<Finding, String> {
-        let process = self
-            .process
-            .as_ref()
-            .ok_or("the check's task is not running")?;
+    async fn script(&self) -> Result<CheckOutcome, CheckError> {
+        let process = self.process.as_ref().ok_or(CheckError::NotRunning)?;
         let words = [&self.check.command]
             .into_iter()
             .chain(&self.check.args)
@@ -157,19 +193,19 @@ impl Probe {
         let output = process
             .run(words.collect(), self.check.timeout.to_duration())
             .await?;
-        let verdict = match output.code {
-            0 => Verdict::Passing,
-            WARNING_CODE => Verdict::Warning,
-            _ => Verdict::Critical,
+        let status = match output.code {
+            0 => CheckStatus::Passing,
+            WARNING_CODE => CheckStatus::Warning,
+            _ => CheckStatus::Critical,
         };
-        Ok(Finding::new(verdict, output.text))
+        Ok(CheckOutcome::new(status, output.text))
     }
 }
 
-async fn beginning(body: Body) -> String {
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::<u8>::new());
+async fn beginning(mut response: Response) -> String {
+    let mut bytes = Vec::<u8>::new();
     while bytes.len() < MAX_OUTPUT_BYTES
-        && let Some(Ok(chunk)) = chunks.next().await
+        && let Ok(Some(chunk)) = response.chunk().await
     {
         bytes.extend(chunk.iter().take(MAX_OUTPUT_BYTES - bytes.len()));
     }

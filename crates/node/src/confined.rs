@@ -3,75 +3,21 @@
 //! Every step is taken from an open directory, and the kernel is never left to follow a link.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
+use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use nix::libc;
 
 use crate::alloc_dir::{AllocDir, READABLE, SECRETS, SHARED, normalize};
-use crate::files::pinned;
+use crate::files::Dir;
 
 /// A job chooses a file's content and its owner, so a set-user-id or set-group-id bit would let it be anyone.
 const PERMISSION_BITS: u32 = 0o777;
 const MAX_LINKS: usize = 40;
 /// Each level keeps a directory open.
 pub(crate) const MAX_DEPTH: usize = 256;
-
-/// An open directory.
-pub(crate) struct Dir(File);
-
-impl Dir {
-    /// Fails if the last part of `path` is a link.
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
-        OpenOptions::new()
-            .read(true)
-            .custom_flags(flags)
-            .open(path)
-            .map(Self)
-    }
-
-    pub(crate) fn file(&self) -> &File {
-        &self.0
-    }
-
-    /// A path to one of this very directory's entries, for calls that do not follow a final link.
-    pub(crate) fn at(&self, name: impl AsRef<OsStr>) -> PathBuf {
-        pinned(&self.0).join(name.as_ref())
-    }
-
-    pub(crate) fn enter(&self, name: &OsStr) -> io::Result<Self> {
-        Self::open(&self.at(name))
-    }
-
-    /// In order.
-    pub(crate) fn names(&self) -> io::Result<Vec<OsString>> {
-        let entries = fs::read_dir(self.at("."))?;
-        let mut names: Vec<_> = entries
-            .map(|it| Ok(it?.file_name()))
-            .collect::<io::Result<_>>()?;
-        names.sort_unstable();
-        Ok(names)
-    }
-
-    /// Opens a regular file. Opening a pipe or a device could block, or worse.
-    pub(crate) fn read(&self, name: &OsStr) -> io::Result<File> {
-        let flags = libc::O_PATH | libc::O_NOFOLLOW;
-        let handle = OpenOptions::new()
-            .read(true)
-            .custom_flags(flags)
-            .open(self.at(name))?;
-        if !handle.metadata()?.is_file() {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                "it is not a regular file",
-            ));
-        }
-        File::open(pinned(&handle))
-    }
-}
 
 /// Whom a new file belongs to, as far as that is not the agent.
 #[derive(Clone, Copy, Default)]
@@ -92,7 +38,7 @@ pub(crate) struct TaskFiles {
 }
 
 /// A name in a directory, both inside the allocation's.
-pub(crate) struct Spot {
+pub(crate) struct Location {
     pub(crate) parent: Dir,
     pub(crate) name: OsString,
     /// How many directories lie between the allocation's and the name.
@@ -120,7 +66,7 @@ impl TaskFiles {
     }
 
     /// Makes the directories on the way, but neither makes nor follows the last name.
-    pub(crate) fn reach(&self, path: &Path) -> io::Result<Spot> {
+    pub(crate) fn reach(&self, path: &Path) -> io::Result<Location> {
         self.walk(path, true)
     }
 
@@ -129,9 +75,10 @@ impl TaskFiles {
     }
 
     pub(crate) fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        let (spot, mut bytes) = (self.walk(path, false)?, Vec::new());
-        spot.parent
-            .read(&spot.name)?
+        let (location, mut bytes) = (self.walk(path, false)?, Vec::new());
+        location
+            .parent
+            .read(&location.name)?
             .take(limit as u64 + 1)
             .read_to_end(&mut bytes)?;
         if bytes.len() > limit {
@@ -142,7 +89,7 @@ impl TaskFiles {
 
     /// The file appears whole or not at all, in place of whatever file or link had its name.
     pub(crate) fn write(&self, path: &Path, mode: u32, content: &mut dyn Read) -> io::Result<()> {
-        let Spot { parent, name, .. } = self.reach(path)?;
+        let Location { parent, name, .. } = self.reach(path)?;
         let mut draft = tempfile::Builder::new()
             .prefix(".draft")
             .tempfile_in(parent.at("."))
@@ -158,7 +105,7 @@ impl TaskFiles {
             .map_err(|failure| failure.error)
     }
 
-    fn walk(&self, path: &Path, writing: bool) -> io::Result<Spot> {
+    fn walk(&self, path: &Path, writing: bool) -> io::Result<Location> {
         let mut current = Dir::open(self.dir.root())?;
         // The directories above `current`, each with the name that was taken from it.
         let mut trail = Vec::<(Dir, OsString)>::new();
@@ -188,7 +135,7 @@ impl TaskFiles {
                 }
                 ahead.extend(steps(&target)?);
             } else if is_last {
-                return Ok(Spot {
+                return Ok(Location {
                     parent: current,
                     name,
                     depth: trail.len(),

@@ -11,9 +11,10 @@ use muster_model::time::Span;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::affiliation::AffiliationFiles;
+use crate::allocations::Allocations;
+use crate::clock::Uptime;
+use crate::context::NodeContext;
 use crate::lock;
-use crate::node::Shared;
-use crate::runner::Uptime;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
@@ -28,7 +29,7 @@ const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(50);
 const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
 
 #[derive(Debug, thiserror::Error)]
-enum Break {
+enum ConnectionError {
     #[error(transparent)]
     Link(#[from] link::Error),
     #[error("it refused this node: {0}")]
@@ -36,14 +37,15 @@ enum Break {
     #[error("it is in region {0:?}, and this node is not")]
     Region(String),
     #[error("it has no cluster identity, so it is not of the cluster that this node belongs to")]
-    Nameless,
+    NoClusterId,
     #[error("it did not answer in time")]
     Silent,
 }
 
 /// What is remembered from one connection to the next.
 struct Contact {
-    node: Arc<Shared>,
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
     affiliation: AffiliationFiles,
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Uptime,
@@ -52,31 +54,36 @@ struct Contact {
     learnt: Vec<String>,
 }
 
-pub(crate) async fn maintain(node: Arc<Shared>, affiliation: AffiliationFiles, router: Router) {
+pub(crate) async fn maintain(
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
+    affiliation: AffiliationFiles,
+    router: Router,
+) {
     let mut contact = Contact {
         node: node.clone(),
+        allocations: allocations.clone(),
         affiliation,
-        heartbeat_due: Uptime::now(),
+        heartbeat_due: node.clock.uptime(),
         retry: FIRST_RETRY,
         learnt: Vec::new(),
     };
-    let mut complaints = BTreeMap::new();
+    let mut last_errors = BTreeMap::new();
     for turn in usize::from(rand::random::<u16>()).. {
         let servers: BTreeSet<_> = node.config.servers.iter().chain(&contact.learnt).collect();
         let Some(server) = servers.iter().cycle().nth(turn % servers.len().max(1)) else {
             return;
         };
         let server = String::clone(server);
-        let Err(problem) = contact.converse(&server, router.clone()).await;
+        let Err(problem) = contact.run_session(&server, router.clone()).await;
         if node.tunnel.send_replace(None).is_some() {
-            node.allocations
-                .set_contact(&node, Some(contact.heartbeat_due.min(Uptime::now())));
-            complaints.clear();
+            allocations.set_contact(Some(contact.heartbeat_due.min(node.clock.uptime())));
+            last_errors.clear();
         }
-        if let Break::Refused(reason) = &problem {
+        if let ConnectionError::Refused(reason) = &problem {
             *lock(&node.refusal) = Some(reason.clone());
         }
-        if complaints.insert(server.clone(), problem.to_string()) != Some(problem.to_string()) {
+        if last_errors.insert(server.clone(), problem.to_string()) != Some(problem.to_string()) {
             tracing::warn!("no contact with the servers through {server}: {problem}");
         }
         sleep(contact.retry.mul_f64(rand::random_range(0.5..1.0))).await;
@@ -90,24 +97,24 @@ struct Session {
     /// When to send the next heartbeat or, while `awaiting`, to give up on the server.
     deadline: Instant,
     awaiting: bool,
-    patience: Duration,
+    answer_timeout: Duration,
     sequence: u64,
     /// Reports that arise while others are in flight go together in the next message.
     in_flight: bool,
 }
 
 impl Contact {
-    async fn converse(
+    async fn run_session(
         &mut self,
         address: &str,
         router: Router,
-    ) -> Result<std::convert::Infallible, Break> {
-        let node = self.node.clone();
+    ) -> Result<std::convert::Infallible, ConnectionError> {
+        let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
         self.learnt = servers;
         let mut session = Session {
             link,
-            patience: ANSWER_TIMEOUT,
+            answer_timeout: ANSWER_TIMEOUT,
             deadline: Instant::now() + ANSWER_TIMEOUT,
             awaiting: true,
             sequence: 0,
@@ -123,16 +130,16 @@ impl Contact {
                         fingerprint: fingerprint.borrow_and_update().clone(),
                         secret: node.secret.clone(),
                         open_api: false,
-                        affiliation: Some(self.affiliation.affiliation(node.allocations.is_empty())),
+                        affiliation: Some(self.affiliation.affiliation(allocations.is_empty())),
                     };
                     session.send(&ToServer::Register(registration)).await?;
                 }
-                () = sleep_until(session.deadline), if !session.awaiting => session.beat().await?,
-                message = session.link.receiver.receive() => self.hear(message?, &mut session).await?,
-                () = sleep_until(session.deadline), if session.awaiting => return Err(Break::Silent),
-                () = node.allocations.reported.notified() => {}
+                () = sleep_until(session.deadline), if !session.awaiting => session.send_heartbeat().await?,
+                message = session.link.receiver.receive() => self.receive(message?, &mut session).await?,
+                () = sleep_until(session.deadline), if session.awaiting => return Err(ConnectionError::Silent),
+                () = allocations.reported.notified() => {}
                 () = node.lookups.changed.notified() => {}
-                () = node.drivers.strays.asked.notified() => {}
+                () = allocations.strays.asked.notified() => {}
             }
             if node.tunnel.borrow().is_some() {
                 session.look_up(&node).await?;
@@ -141,25 +148,29 @@ impl Contact {
             // strays nor disks that start empty, and that stops at what it cannot read.
             let is_upgraded = self.affiliation.has_cluster();
             if node.tunnel.borrow().is_some() && is_upgraded {
-                session.ask_about_strays(&node).await?;
+                session.ask_about_strays(&allocations).await?;
             }
             if !session.in_flight && node.tunnel.borrow().is_some() {
-                session.report(&node, is_upgraded).await?;
+                session.report(&allocations, is_upgraded).await?;
             }
         }
     }
 
-    async fn hear(&mut self, message: ToNode, session: &mut Session) -> Result<(), Break> {
-        let node = &self.node;
+    async fn receive(
+        &mut self,
+        message: ToNode,
+        session: &mut Session,
+    ) -> Result<(), ConnectionError> {
+        let (node, allocations) = (&self.node, &self.allocations);
         match message {
-            ToNode::Refused { reason } => return Err(Break::Refused(reason)),
+            ToNode::Refused { reason } => return Err(ConnectionError::Refused(reason)),
             ToNode::Welcome { region, .. } if region != node.config.region => {
-                return Err(Break::Region(region));
+                return Err(ConnectionError::Region(region));
             }
             ToNode::Welcome { identity: None, .. } if self.affiliation.has_cluster() => {
-                return Err(Break::Nameless);
+                return Err(ConnectionError::NoClusterId);
             }
-            ToNode::TakeInventory => session.list_holdings(node).await?,
+            ToNode::TakeInventory => session.send_inventory(node, allocations.clone()).await?,
             ToNode::Welcome {
                 heartbeat,
                 identity,
@@ -169,26 +180,28 @@ impl Contact {
                     self.affiliation.join(cluster, position);
                 }
                 *lock(&node.refusal) = None;
-                self.heartbeat_due = session.schedule(heartbeat);
+                self.heartbeat_due = session.schedule(heartbeat, node.clock.uptime());
                 if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
                     tracing::info!("node is registered");
-                    node.allocations.set_contact(node, None);
+                    allocations.set_contact(None);
                     node.lookups.reconnected();
                 }
             }
-            ToNode::Alive { heartbeat } => self.heartbeat_due = session.schedule(heartbeat),
+            ToNode::Alive { heartbeat } => {
+                self.heartbeat_due = session.schedule(heartbeat, node.clock.uptime())
+            }
             ToNode::Committed { sequence, index } if sequence == session.sequence => {
                 self.affiliation.advance(index);
                 session.in_flight = false;
-                node.allocations.committed(node);
+                allocations.committed();
             }
             ToNode::Committed { .. } => {}
-            ToNode::Answers(asker, answers) => node.lookups.hear(&asker, answers),
-            ToNode::Strays(verdicts) => node.drivers.strays.hear(verdicts),
+            ToNode::Answers(asker, answers) => node.lookups.receive(&asker, answers),
+            ToNode::Strays(verdicts) => allocations.strays.receive(verdicts),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 self.affiliation.advance(assignments.index);
-                node.allocations.assign(node, assignments);
+                allocations.assign(assignments);
             }
         }
         Ok(())
@@ -196,15 +209,19 @@ impl Contact {
 }
 
 impl Session {
-    async fn send(&mut self, message: &ToServer) -> Result<(), Break> {
+    async fn send(&mut self, message: &ToServer) -> Result<(), ConnectionError> {
         let sent = timeout(ANSWER_TIMEOUT, self.link.send(message)).await;
-        Ok(sent.map_err(|_| Break::Silent)??)
+        Ok(sent.map_err(|_| ConnectionError::Silent)??)
     }
 
-    async fn list_holdings(&mut self, node: &Arc<Shared>) -> Result<(), Break> {
+    async fn send_inventory(
+        &mut self,
+        node: &NodeContext,
+        allocations: Arc<Allocations>,
+    ) -> Result<(), ConnectionError> {
         tracing::info!("the servers may not know all that this node holds, and are told");
-        let shared = node.clone();
-        let take = move || shared.allocations.inventory(&shared.config.state_dir);
+
+        let take = move || allocations.inventory();
         let inventory = node.tasks.spawn_blocking(take).await;
         let inventory = inventory.map_err(|panic| link::Error::Io(panic.into()))?;
         for holding in inventory.holdings {
@@ -216,23 +233,23 @@ impl Session {
     }
 
     /// Returns when the next heartbeat is due.
-    fn schedule(&mut self, heartbeat: Span) -> Uptime {
+    fn schedule(&mut self, heartbeat: Span, now: Uptime) -> Uptime {
         let interval = heartbeat
             .to_duration()
             .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT);
         self.deadline = Instant::now() + interval;
-        self.patience = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
+        self.answer_timeout = interval.clamp(SHORTEST_ANSWER_TIMEOUT, ANSWER_TIMEOUT);
         self.awaiting = false;
-        Uptime::now() + interval.into()
+        now + interval.into()
     }
 
-    async fn beat(&mut self) -> Result<(), Break> {
-        self.deadline = Instant::now() + self.patience;
+    async fn send_heartbeat(&mut self) -> Result<(), ConnectionError> {
+        self.deadline = Instant::now() + self.answer_timeout;
         self.awaiting = true;
         self.send(&ToServer::Heartbeat).await
     }
 
-    async fn look_up(&mut self, node: &Shared) -> Result<(), Break> {
+    async fn look_up(&mut self, node: &NodeContext) -> Result<(), ConnectionError> {
         let changes = node.lookups.take_changes();
         if changes.is_empty() {
             return Ok(());
@@ -240,17 +257,24 @@ impl Session {
         self.send(&ToServer::Lookups(changes)).await
     }
 
-    async fn ask_about_strays(&mut self, node: &Shared) -> Result<(), Break> {
-        let allocations = node.drivers.strays.take_question();
-        if allocations.is_empty() {
+    async fn ask_about_strays(&mut self, allocations: &Allocations) -> Result<(), ConnectionError> {
+        let ids = allocations.strays.take_question();
+        if ids.is_empty() {
             return Ok(());
         }
-        self.send(&ToServer::Strays(allocations)).await
+        self.send(&ToServer::Strays(ids)).await
     }
 
-    async fn report(&mut self, node: &Shared, is_upgraded: bool) -> Result<(), Break> {
-        let mut reports = node.allocations.take_reports();
-        for hand_over in reports.iter_mut().filter_map(|it| it.hand_over.as_mut()) {
+    async fn report(
+        &mut self,
+        allocations: &Allocations,
+        is_upgraded: bool,
+    ) -> Result<(), ConnectionError> {
+        let mut reports = allocations.take_reports();
+        for hand_over in reports
+            .iter_mut()
+            .filter_map(|report| report.hand_over.as_mut())
+        {
             if hand_over.disk == DiskStage::StartedEmpty && !is_upgraded {
                 hand_over.disk = DiskStage::Inherited;
             }

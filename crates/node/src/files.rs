@@ -1,11 +1,13 @@
 //! The node's own files: written whole or not at all, and named in every error.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::libc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -36,7 +38,7 @@ pub(crate) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error
 
 /// What a write has to outlast.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Outlast {
+pub(crate) enum Durability {
     Process,
     PowerLoss,
 }
@@ -53,19 +55,23 @@ pub(crate) fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, FileEr
     }
 }
 
-pub(crate) fn save(path: &Path, value: &impl Serialize, outlast: Outlast) -> Result<(), FileError> {
+pub(crate) fn save(
+    path: &Path,
+    value: &impl Serialize,
+    durability: Durability,
+) -> Result<(), FileError> {
     let replace = || {
         let draft = path.with_added_extension("new");
         let mut options = OpenOptions::new();
         options.write(true).create(true).truncate(true).mode(0o600);
         let mut file = options.open(&draft)?;
         file.write_all(&rmp_serde::to_vec_named(value).map_err(io::Error::other)?)?;
-        if outlast == Outlast::PowerLoss {
+        if durability == Durability::PowerLoss {
             file.sync_data()?;
         }
         fs::rename(draft, path)?;
         match path.parent() {
-            Some(parent) if outlast == Outlast::PowerLoss => File::open(parent)?.sync_all(),
+            Some(parent) if durability == Durability::PowerLoss => File::open(parent)?.sync_all(),
             _ => Ok(()),
         }
     };
@@ -96,16 +102,65 @@ pub(crate) fn pinned(file: &impl AsRawFd) -> PathBuf {
 /// Opens a directory that a task could have replaced. No part of `path` may be a link.
 pub(crate) fn open_directory(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
-    let directory = (options.read(true).custom_flags(nix::libc::O_DIRECTORY)).open(path)?;
+    let directory = (options.read(true).custom_flags(libc::O_DIRECTORY)).open(path)?;
     if fs::read_link(pinned(&directory))? != path {
         return Err(io::Error::other("a link has taken its place"));
     }
     Ok(directory)
 }
 
-/// Removes a tree, read-only directories included. One that is already gone is no error.
-pub(crate) fn remove_tree(path: &Path) -> Result<(), FileError> {
-    crate::tree::remove(path).map_err(failed("remove", path))
+/// An open directory.
+pub(crate) struct Dir(File);
+
+impl Dir {
+    /// Fails if the last part of `path` is a link.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let flags = libc::O_DIRECTORY | libc::O_NOFOLLOW;
+        OpenOptions::new()
+            .read(true)
+            .custom_flags(flags)
+            .open(path)
+            .map(Self)
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.0
+    }
+
+    /// A path to one of this very directory's entries, for calls that do not follow a final link.
+    pub(crate) fn at(&self, name: impl AsRef<OsStr>) -> PathBuf {
+        pinned(&self.0).join(name.as_ref())
+    }
+
+    pub(crate) fn enter(&self, name: &OsStr) -> io::Result<Self> {
+        Self::open(&self.at(name))
+    }
+
+    /// In order.
+    pub(crate) fn names(&self) -> io::Result<Vec<OsString>> {
+        let entries = fs::read_dir(self.at("."))?;
+        let mut names: Vec<_> = entries
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<io::Result<_>>()?;
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Opens a regular file. Opening a pipe or a device could block, or worse.
+    pub(crate) fn read(&self, name: &OsStr) -> io::Result<File> {
+        let flags = libc::O_PATH | libc::O_NOFOLLOW;
+        let handle = OpenOptions::new()
+            .read(true)
+            .custom_flags(flags)
+            .open(self.at(name))?;
+        if !handle.metadata()?.is_file() {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "it is not a regular file",
+            ));
+        }
+        File::open(pinned(&handle))
+    }
 }
 
 #[cfg(test)]
@@ -117,7 +172,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("record");
         assert_eq!(load::<Vec<u32>>(&path).unwrap(), None);
-        save(&path, &[1u32, 2], Outlast::PowerLoss).unwrap();
+        save(&path, &[1u32, 2], Durability::PowerLoss).unwrap();
         assert_eq!(load(&path).unwrap(), Some(vec![1u32, 2]));
         fs::write(&path, "").unwrap();
         let error = load::<Vec<u32>>(&path).unwrap_err().to_string();

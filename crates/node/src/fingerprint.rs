@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use muster_model::id::NodeId;
 use muster_model::node::{DEFAULT_HOST_NETWORK, Fingerprint, HostAddress};
 use muster_model::resources::{Resource, Resources};
@@ -9,17 +10,22 @@ use nix::sys::signal::Signal;
 
 use crate::config::{Config, HostNetwork};
 use crate::host::{self, MIB};
-use crate::node::StartError;
 
 /// Job files constrain on this, so it names the release whose behaviour muster follows.
 const NOMAD_VERSION: &str = "1.11.3";
 const ASSUMED_CORE_MHZ: i64 = 1000;
 const ASSUMED_MBITS: i64 = 1000;
 
+#[derive(Debug, thiserror::Error)]
+#[error("network interface {interface:?} is down, has no address or does not exist")]
+pub struct NoAddress {
+    interface: String,
+}
+
 type Attributes = BTreeMap<String, String>;
 
-/// Drivers and devices come and go, and are filled in by [`crate::driver::health`].
-pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, StartError> {
+/// Drivers and devices come and go, and are filled in by [`crate::monitor`].
+pub(crate) fn take(id: NodeId, config: &Config) -> Result<Fingerprint, NoAddress> {
     let cores = host::cores();
     let total_cores = u16::try_from(cores.len()).unwrap_or(u16::MAX);
     let addresses = host_addresses(config, &host::addresses())?;
@@ -91,10 +97,7 @@ fn reservation(config: &Config, core_mhz: i64) -> Resources {
 }
 
 /// One address for each host network, the default one first.
-fn host_addresses(
-    config: &Config,
-    found: &[host::Address],
-) -> Result<Vec<HostAddress>, StartError> {
+fn host_addresses(config: &Config, found: &[host::Address]) -> Result<Vec<HostAddress>, NoAddress> {
     let loopback = || {
         Some(
             found
@@ -125,7 +128,7 @@ fn host_addresses(
             reserved_ports: network.reserved_ports.clone(),
         })
     };
-    let first = choose(DEFAULT_HOST_NETWORK, default).ok_or_else(|| StartError::NoAddress {
+    let first = choose(DEFAULT_HOST_NETWORK, default).ok_or_else(|| NoAddress {
         interface: default.interface.clone().unwrap_or_default(),
     })?;
     let mut addresses = vec![first];
@@ -139,7 +142,8 @@ fn host_addresses(
 }
 
 fn contains(network: &HostNetwork, address: &host::Address) -> bool {
-    let within = |cidr| host::is_within(address.ip, cidr);
+    let within =
+        |(base, length)| IpNet::new(base, length).is_ok_and(|net| net.contains(&address.ip));
     let on = |interface: &String| *interface == address.interface;
     network.interface.as_ref().is_none_or(on) && network.cidr.is_none_or(within)
 }
@@ -211,7 +215,7 @@ fn derived_attributes(node: &Fingerprint, config: &Config) -> Attributes {
 mod tests {
     use super::*;
 
-    fn chosen(config: &Config) -> Result<Vec<String>, StartError> {
+    fn chosen(config: &Config) -> Result<Vec<String>, NoAddress> {
         let found = [("lo", "::1"), ("lo", "127.0.0.1"), ("lan9", "10.1.2.3")];
         let found = found.map(|(interface, ip)| host::Address {
             interface: interface.into(),

@@ -1,27 +1,25 @@
 //! The readers of what others wrote, callable on bytes.
 
+use std::error::Error;
 use std::path::Path;
 use std::sync::Arc;
 
 use muster_model::job::Template;
 
-use crate::disk::{Gauge, Staging};
-use crate::template::{Setting, render};
+use crate::disk::{PassProgress, Staging};
+use crate::template::{RenderContext, render};
 
 /// Renders a template that has no variables, files or answers to draw on.
 pub fn render_template(source: &[u8]) -> Option<String> {
-    let setting = Arc::new(Setting::default());
+    let setting = Arc::new(RenderContext::default());
     render(&Template::default(), source, &setting, &Arc::default())
         .result
         .ok()
 }
 
 /// Applies a disk's stream to `directory`, and must touch nothing outside it.
-pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), String> {
-    let mut staging = Staging::open(directory).map_err(|error| error.to_string())?;
-    staging
-        .receive(stream, &Gauge::default())
-        .map_err(|error| error.to_string())
+pub fn receive_disk(stream: &[u8], directory: &Path) -> Result<(), impl Error + use<>> {
+    Staging::open(directory)?.receive(stream, &PassProgress::default())
 }
 
 /// Makes a stream whose checksums hold from arbitrary frames, which a fuzzer could not do by chance.

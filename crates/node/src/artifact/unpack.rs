@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
+use muster_model::text::parse_bool;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 use tar::EntryType;
@@ -13,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{MAX_BYTES, MAX_ENTRIES};
 use crate::alloc_dir::normalize;
-use crate::confined::{Spot, TaskFiles, escapes};
+use crate::confined::{Location, TaskFiles, escapes};
 
 const FILE_MODE: u32 = 0o644;
 /// Without set-user-id and its kin.
@@ -57,19 +58,27 @@ const ENDINGS: [(&str, Format); 14] = [
     ("zst", Format::Single(Compression::Zstd)),
 ];
 
+#[derive(Debug, thiserror::Error)]
+#[error("muster cannot unpack an archive of kind {0:?}")]
+pub(crate) struct UnknownFormat(String);
+
 impl Format {
     /// Goes by the `archive` option, or else by the name's ending. Also returns the name without that ending.
-    pub(super) fn of<'a>(name: &'a str, option: Option<&str>) -> Result<(Self, &'a str), String> {
+    pub(super) fn of<'a>(
+        name: &'a str,
+        option: Option<&str>,
+    ) -> Result<(Self, &'a str), UnknownFormat> {
         let plain = (Self::Single(Compression::None), name);
         let by_name = |(ending, format): (&str, Self)| {
             Some((format, name.strip_suffix(ending)?.strip_suffix('.')?))
         };
-        match option {
-            None | Some("true" | "1") => Ok(ENDINGS.into_iter().find_map(by_name).unwrap_or(plain)),
-            Some("false" | "0") => Ok(plain),
-            Some(wanted) => (ENDINGS.into_iter().find(|(ending, _)| *ending == wanted))
+        let option = option.unwrap_or("true");
+        match parse_bool(option) {
+            Some(true) => Ok(ENDINGS.into_iter().find_map(by_name).unwrap_or(plain)),
+            Some(false) => Ok(plain),
+            None => (ENDINGS.into_iter().find(|(ending, _)| *ending == option))
                 .map(|found| by_name(found).unwrap_or((found.1, name)))
-                .ok_or_else(|| format!("muster cannot unpack an archive of kind {wanted:?}")),
+                .ok_or_else(|| UnknownFormat(option.into())),
         }
     }
 
@@ -360,11 +369,11 @@ impl Unpacker {
                 self.metered(content, |content| files.write(path, mode, content))
             }
             Entry::Link(target) => {
-                let spot = files.reach(path)?;
-                check_link(&target, spot.depth)?;
-                symlink(target, vacate(&spot)?)?;
+                let location = files.reach(path)?;
+                check_link(&target, location.depth)?;
+                symlink(target, vacate(&location)?)?;
                 lchown(
-                    spot.parent.at(&spot.name),
+                    location.parent.at(&location.name),
                     files.owner.user,
                     files.owner.group,
                 )
@@ -372,15 +381,15 @@ impl Unpacker {
             Entry::Alias(original) => {
                 let original = files.reach(&self.place(&original)?.ok_or(ErrorKind::NotFound)?)?;
                 original.parent.read(&original.name)?;
-                let spot = files.reach(path)?;
-                fs::hard_link(original.parent.at(&original.name), vacate(&spot)?)
+                let location = files.reach(path)?;
+                fs::hard_link(original.parent.at(&original.name), vacate(&location)?)
             }
         }
     }
 }
 
-fn vacate(spot: &Spot) -> io::Result<PathBuf> {
-    let path = spot.parent.at(&spot.name);
+fn vacate(location: &Location) -> io::Result<PathBuf> {
+    let path = location.parent.at(&location.name);
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
         _ => Ok(path),
@@ -396,7 +405,7 @@ fn check_link(target: &Path, depth: usize) -> io::Result<()> {
         .peekable();
     let climb = std::iter::from_fn(|| parts.next_if_eq(&Component::ParentDir)).count();
     let stays = climb <= depth && parts.all(|part| matches!(part, Component::Normal(_)));
-    stays.then_some(()).ok_or_else(escapes)
+    if stays { Ok(()) } else { Err(escapes()) }
 }
 
 /// Fails, rather than ends, when its allowance is used up or its work is called off.

@@ -9,18 +9,20 @@ use axum::body::{Body, to_bytes};
 use axum::http::{Request, Response, StatusCode, header};
 use bytes::{Buf, Bytes};
 use futures::StreamExt;
+use hyper_util::rt::TokioIo;
 use muster_api::link::DiskSource;
 use muster_model::allocation::Allocation;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::{Instant, interval_at, timeout};
 
-use super::receive::Break;
-use super::serve::CHUNKS_IN_FLIGHT;
-use super::{Gauge, Staging, TOKEN_HEADER, Wish};
+use super::frames::StreamError;
+use super::receive::ReceiveError;
+use super::{CHUNKS_IN_FLIGHT, PassProgress, PassRequest, Staging, TOKEN_HEADER};
+use crate::Cause;
 use crate::alloc_dir::AllocDir;
-use crate::node::Shared;
-use crate::web;
+use crate::context::NodeContext;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A source sends something every second unless it waits for its own disk.
@@ -34,19 +36,19 @@ const MAX_PASSES_AHEAD: u32 = 3;
 const MAX_REFUSAL_BYTES: usize = 1024;
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct FetchTarget {
     pub(crate) source: DiskSource,
     /// The predecessors have ended, so the source is the right one and should have stopped writing.
     pub(crate) settled: bool,
 }
 
-pub(crate) enum Stage {
+pub(crate) enum FetchEvent {
     /// What has crossed the network so far.
     Moving { files: u64, bytes: u64 },
     /// Nothing more is gained by the predecessor's running on.
     CopiedAhead,
     /// It is being tried again.
-    Interrupted(String),
+    Interrupted(PassError),
     /// All is staged and synced. `last_bytes` of `bytes` were sent after the predecessor's end.
     Arrived {
         files: usize,
@@ -59,12 +61,12 @@ pub(crate) enum Stage {
     /// The source's node says that it no longer has the data.
     Gone(String),
     /// This node cannot store it.
-    Failed(String),
+    Failed(StagingError),
 }
 
 pub(crate) struct Fetch {
-    node: Arc<Shared>,
-    heir: Allocation,
+    node: Arc<NodeContext>,
+    replacement: Allocation,
     files: u64,
     bytes: u64,
     last_bytes: u64,
@@ -74,17 +76,47 @@ pub(crate) struct Fetch {
     avoids_direct: bool,
 }
 
-enum Setback {
-    Passing(String),
+/// Why one pass did not bring the whole disk.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PassError {
+    #[error("its tasks are still running")]
+    StillRunning,
+    #[error("no server can be reached")]
+    NoServer,
+    #[error("its node does not answer")]
+    Silent,
+    #[error("the connection broke: {0}")]
+    Broken(hyper::Error),
+    #[error(transparent)]
+    Unreachable(Cause),
+    /// With the source's own words.
+    #[error("{0}")]
+    Refused(String),
+    /// The source says that it no longer has the data.
+    #[error("{0}")]
     Gone(String),
-    Disk(String),
+    #[error(transparent)]
+    Stream(StreamError),
+}
+
+/// A failure on this node, which no further pass would mend.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StagingError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Encode(#[from] rmp_serde::encode::Error),
+    #[error(transparent)]
+    Panicked(#[from] JoinError),
+    #[error(transparent)]
+    Cancelled(#[from] watch::error::RecvError),
 }
 
 impl Fetch {
-    pub(crate) fn new(node: Arc<Shared>, heir: Allocation) -> Self {
+    pub(crate) fn new(node: Arc<NodeContext>, replacement: Allocation) -> Self {
         Self {
             node,
-            heir,
+            replacement,
             files: 0,
             bytes: 0,
             last_bytes: 0,
@@ -95,31 +127,29 @@ impl Fetch {
 
     pub(crate) async fn run<F: Future<Output = ()>>(
         mut self,
-        terms: watch::Receiver<Terms>,
-        tell: impl Fn(Stage) -> F,
+        target: watch::Receiver<FetchTarget>,
+        report: impl Fn(FetchEvent) -> F,
     ) {
-        let end = self.persist(terms, &tell).await;
-        tell(end.unwrap_or_else(Stage::Failed)).await;
+        let end = self.fetch_until_final(target, &report).await;
+        report(end.unwrap_or_else(FetchEvent::Failed)).await;
     }
 
-    async fn persist<F: Future<Output = ()>>(
+    async fn fetch_until_final<F: Future<Output = ()>>(
         &mut self,
-        mut watched: watch::Receiver<Terms>,
-        tell: &impl Fn(Stage) -> F,
-    ) -> Result<Stage, String> {
-        let path = AllocDir::new(&self.node.config.alloc_dir, self.heir.id()).staging();
-        let mut staging = blocking(move || Staging::open(&path))
-            .await?
-            .map_err(|error| error.to_string())?;
-        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
+        mut watched: watch::Receiver<FetchTarget>,
+        report: &impl Fn(FetchEvent) -> F,
+    ) -> Result<FetchEvent, StagingError> {
+        let path = AllocDir::new(&self.node.config.alloc_dir, self.replacement.id()).staging();
+        let mut staging = spawn_blocking(move || Staging::open(&path)).await??;
+        let migrate_timeout = self.replacement.group().ephemeral_disk().migrate_timeout();
         let (mut passes_ahead, mut retry) = (0, FIRST_RETRY);
         // The allocation of which the staged copy is a final one, and since when its node has been down and silent.
         let (mut whole, mut stalled) = (None, None);
         loop {
-            let Terms { source, settled } = watched.borrow_and_update().clone();
+            let FetchTarget { source, settled } = watched.borrow_and_update().clone();
             let is_whole = whole == Some(source.allocation);
             if settled && is_whole {
-                return Ok(Stage::Arrived {
+                return Ok(FetchEvent::Arrived {
                     files: staging.inventory.len(),
                     bytes: self.bytes,
                     last_bytes: self.last_bytes,
@@ -127,17 +157,17 @@ impl Fetch {
                 });
             }
             if !settled && (is_whole || passes_ahead >= MAX_PASSES_AHEAD) {
-                tell(Stage::CopiedAhead).await;
-                watched.changed().await.map_err(|error| error.to_string())?;
+                report(FetchEvent::CopiedAhead).await;
+                watched.changed().await?;
                 continue;
             }
-            let (began, gauge) = (Instant::now(), Arc::new(Gauge::default()));
+            let (began, progress) = (Instant::now(), Arc::new(PassProgress::default()));
             let result;
-            (staging, result) = self.pass(staging, &source, &gauge, tell).await?;
+            (staging, result) = self.pass(staging, &source, &progress, report).await?;
             let (is_final, files, bytes) = (
-                gauge.is_final.load(Relaxed),
-                gauge.files.load(Relaxed),
-                gauge.bytes.load(Relaxed),
+                progress.is_final.load(Relaxed),
+                progress.files.load(Relaxed),
+                progress.bytes.load(Relaxed),
             );
             self.files += files;
             self.bytes += bytes;
@@ -153,10 +183,10 @@ impl Fetch {
                     };
                     continue;
                 }
-                Ok(()) => "its tasks are still running".into(),
-                Err(Setback::Disk(problem)) => return Err(problem),
-                Err(Setback::Gone(problem)) if settled => return Ok(Stage::Gone(problem)),
-                Err(Setback::Passing(problem) | Setback::Gone(problem)) => problem,
+                Ok(()) => PassError::StillRunning,
+
+                Err(PassError::Gone(problem)) if settled => return Ok(FetchEvent::Gone(problem)),
+                Err(problem) => problem,
             };
             if is_final && files + bytes > 0 {
                 (stalled, retry) = (Some(Instant::now()), FIRST_RETRY);
@@ -168,13 +198,15 @@ impl Fetch {
             }
             if !settled {
                 // The predecessor is not kept running for a copy that does not work.
-                tell(Stage::CopiedAhead).await;
-            } else if !is_up && stalled.get_or_insert(began).elapsed() >= patience.to_duration() {
-                return Ok(Stage::Unavailable(format!(
-                    "its node is down, and nothing came within the migrate_timeout of {patience}: {problem}"
+                report(FetchEvent::CopiedAhead).await;
+            } else if !is_up
+                && stalled.get_or_insert(began).elapsed() >= migrate_timeout.to_duration()
+            {
+                return Ok(FetchEvent::Unavailable(format!(
+                    "its node is down, and nothing came within the migrate_timeout of {migrate_timeout}: {problem}"
                 )));
             } else {
-                tell(Stage::Interrupted(problem)).await;
+                report(FetchEvent::Interrupted(problem)).await;
             }
             let _ = timeout(retry, watched.changed()).await;
             retry = (retry * 2).min(LONGEST_RETRY);
@@ -185,11 +217,11 @@ impl Fetch {
         &mut self,
         staging: Staging,
         source: &DiskSource,
-        gauge: &Arc<Gauge>,
-        tell: &impl Fn(Stage) -> F,
-    ) -> Result<(Staging, Result<(), Setback>), String> {
+        progress: &Arc<PassProgress>,
+        report: &impl Fn(FetchEvent) -> F,
+    ) -> Result<(Staging, Result<(), PassError>), StagingError> {
         let tasks = self
-            .heir
+            .replacement
             .group()
             .tasks
             .iter()
@@ -197,20 +229,17 @@ impl Fetch {
             .collect();
         let encode = move || {
             (
-                rmp_serde::to_vec_named(&Wish {
+                rmp_serde::to_vec_named(&PassRequest {
                     tasks,
                     inventory: &staging.inventory,
                 }),
                 staging,
             )
         };
-        let (wish, mut staging) = blocking(encode).await?;
-        let body = match self
-            .ask(source, wish.map_err(|error| error.to_string())?.into())
-            .await
-        {
+        let (pass_request, mut staging) = spawn_blocking(encode).await?;
+        let body = match self.ask(source, pass_request?.into()).await {
             Ok(body) => body,
-            Err(setback) => return Ok((staging, Err(setback))),
+            Err(error) => return Ok((staging, Err(error))),
         };
         let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let silence = self.silence();
@@ -220,19 +249,19 @@ impl Fetch {
                 && sender.send(chunk).await.is_ok()
             {}
         };
-        let narrate = async {
+        let report_progress = async {
             let mut ticks = interval_at(Instant::now() + PROGRESS_INTERVAL, PROGRESS_INTERVAL);
             loop {
                 ticks.tick().await;
                 let (files, bytes) = (
-                    self.files + gauge.files.load(Relaxed),
-                    self.bytes + gauge.bytes.load(Relaxed),
+                    self.files + progress.files.load(Relaxed),
+                    self.bytes + progress.bytes.load(Relaxed),
                 );
-                tell(Stage::Moving { files, bytes }).await;
+                report(FetchEvent::Moving { files, bytes }).await;
             }
         };
-        let shared = gauge.clone();
-        let receive = blocking(move || {
+        let shared = progress.clone();
+        let receive = spawn_blocking(move || {
             (
                 staging.receive(Chunks(chunks, Bytes::new()), &shared),
                 staging,
@@ -240,35 +269,35 @@ impl Fetch {
         });
         let (received, staging) = tokio::select! {
             received = receive => received?,
-            ((), never) = futures::future::join(feed, narrate) => never,
+            ((), never) = futures::future::join(feed, report_progress) => never,
         };
         self.avoids_direct = received.is_err() && !self.relayed;
-        Ok((
-            staging,
-            received.map_err(|broken| match broken {
-                Break::Stream(problem) => Setback::Passing(problem),
-                Break::Disk(error) => Setback::Disk(error.to_string()),
-            }),
-        ))
+        match received {
+            Ok(()) => Ok((staging, Ok(()))),
+            Err(ReceiveError::Stream(error)) => Ok((staging, Err(PassError::Stream(error)))),
+            Err(ReceiveError::Disk(error)) => Err(error.into()),
+        }
     }
 
     fn silence(&self) -> Duration {
-        let patience = self.heir.group().ephemeral_disk().migrate_timeout();
-        patience.to_duration().clamp(CONNECT_TIMEOUT, MAX_SILENCE)
+        let migrate_timeout = self.replacement.group().ephemeral_disk().migrate_timeout();
+        migrate_timeout
+            .to_duration()
+            .clamp(CONNECT_TIMEOUT, MAX_SILENCE)
     }
 
     /// Straight from the source if it can be reached, or else through a server.
-    async fn ask(&mut self, source: &DiskSource, wish: Bytes) -> Result<Body, Setback> {
+    async fn ask(&mut self, source: &DiskSource, pass_request: Bytes) -> Result<Body, PassError> {
         let request = || {
             Request::put(format!(
                 "/v1/client/allocation/{}/disk?heir={}",
                 source.allocation,
-                self.heir.id()
+                self.replacement.id()
             ))
             .header(header::HOST, &source.address)
             .header(TOKEN_HEADER, source.token.as_bytes())
-            .body(Body::from(wish.clone()))
-            .map_err(|error| error.to_string())
+            .body(Body::from(pass_request.clone()))
+            .map_err(|error| PassError::Unreachable(error.into()))
         };
         let direct = async {
             let dialled = timeout(
@@ -279,8 +308,8 @@ impl Fetch {
             let socket = dialled
                 .map_err(io::Error::from)
                 .flatten()
-                .map_err(|error| error.to_string())?;
-            web::exchange(socket, request()?).await
+                .map_err(|error| PassError::Unreachable(error.into()))?;
+            exchange(socket, request()?).await
         };
         let relayed = async {
             let tunnel = self
@@ -288,11 +317,11 @@ impl Fetch {
                 .tunnel
                 .borrow()
                 .clone()
-                .ok_or("no server can be reached")?;
+                .ok_or(PassError::NoServer)?;
             tunnel
                 .forward(request()?)
                 .await
-                .map_err(|error| error.to_string())
+                .map_err(|error| PassError::Unreachable(error.into()))
         };
         let has_server = self.node.tunnel.borrow().is_some();
         let direct = match self.avoids_direct && has_server {
@@ -309,10 +338,10 @@ impl Fetch {
 
     async fn answer(
         &self,
-        asking: impl Future<Output = Result<Response<Body>, String>>,
-    ) -> Result<Body, Setback> {
+        asking: impl Future<Output = Result<Response<Body>, PassError>>,
+    ) -> Result<Body, PassError> {
         let answered = async {
-            let response = asking.await.map_err(Setback::Passing)?;
+            let response = asking.await?;
             let status = response.status();
             if status == StatusCode::OK {
                 return Ok(response.into_body());
@@ -322,22 +351,27 @@ impl Fetch {
                 .unwrap_or_default();
             let reason = String::from_utf8_lossy(&reason).into_owned();
             Err(if status == StatusCode::GONE {
-                Setback::Gone(reason)
+                PassError::Gone(reason)
             } else {
-                Setback::Passing(reason)
+                PassError::Refused(reason)
             })
         };
         let answered = timeout(self.silence(), answered).await;
-        answered.unwrap_or_else(|_| Err(Setback::Passing("its node does not answer".into())))
+        answered.unwrap_or(Err(PassError::Silent))
     }
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, String> {
-    spawn_blocking(work)
-        .await
-        .map_err(|error| error.to_string())
+/// One request on a socket that the cluster's transport has opened, and so has authenticated.
+async fn exchange(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request<Body>,
+) -> Result<Response<Body>, PassError> {
+    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
+    let (mut sender, connection) = handshake.await.map_err(PassError::Broken)?;
+    // It ends when the answer is read or dropped.
+    tokio::spawn(connection);
+    let response = sender.send_request(request).await;
+    Ok(response.map_err(PassError::Broken)?.map(Body::new))
 }
 
 /// What has arrived, and the rest of the chunk that is being read.

@@ -23,11 +23,12 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{Uid, mkfifo, syncfs};
 
 use super::blocks::{BLOCK, each_block, erase_block, write_block};
-use super::frames::{Attributes, Frame, Reader};
-use super::{Digest, Held, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, digest, join, parent, xattrs};
-use crate::confined::Dir;
-use crate::files::{self, PRIVATE};
-use crate::tree::{Step, Walk, WayBack};
+use super::frames::{Attributes, Frame, Reader, StreamError};
+use super::{
+    Digest, Inventory, MAX_ENTRIES, MAX_PATH_BYTES, StagedFile, digest, join, parent, xattrs,
+};
+use crate::files::{self, Dir, PRIVATE};
+use crate::tree::{self, Step, Walk, WayBack};
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_FILE_BYTES: u64 = 1 << 60;
@@ -37,28 +38,21 @@ const OWN_FILE: u32 = 0o600;
 const MAX_SEPARATE_SYNCS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Break {
-    /// Another pass may do better.
-    #[error("{0}")]
-    Stream(String),
+pub(crate) enum ReceiveError {
+    #[error(transparent)]
+    Stream(#[from] StreamError),
     /// This node's own disk failed, or is full.
     #[error(transparent)]
     Disk(#[from] io::Error),
 }
 
-impl From<String> for Break {
-    fn from(problem: String) -> Self {
-        Self::Stream(problem)
-    }
-}
-
-fn out_of_place() -> Break {
-    Break::Stream("a frame is out of place".into())
+fn out_of_place() -> ReceiveError {
+    ReceiveError::Stream(StreamError::OutOfPlace)
 }
 
 /// How far a pass has got, for another thread to read.
 #[derive(Default)]
-pub(crate) struct Gauge {
+pub(crate) struct PassProgress {
     pub(super) is_final: AtomicBool,
     /// Those that had to be looked into, which leaves out the unchanged ones.
     pub(super) files: AtomicU64,
@@ -102,14 +96,18 @@ impl Staging {
     }
 
     /// Once this succeeds, the directory matches the source's as it was sent, even after a power cut.
-    pub(crate) fn receive(&mut self, stream: impl Read, gauge: &Gauge) -> Result<(), Break> {
+    pub(crate) fn receive(
+        &mut self,
+        stream: impl Read,
+        progress: &PassProgress,
+    ) -> Result<(), ReceiveError> {
         let mut frames = Reader::new(stream);
         let Frame::Begin { is_final } = frames.frame()? else {
             return Err(out_of_place());
         };
-        gauge.is_final.store(is_final, Relaxed);
+        progress.is_final.store(is_final, Relaxed);
         let mut level = Level::new(self.root.enter(".".as_ref())?, Bytes::new());
-        let received = self.tree(&mut frames, &mut level, gauge);
+        let received = self.tree(&mut frames, &mut level, progress);
         if received.is_err() {
             // The directories that were open have changes that are not on the list.
             self.unsynced = None;
@@ -128,17 +126,15 @@ impl Staging {
         &mut self,
         frames: &mut Reader<impl Read>,
         level: &mut Level,
-        gauge: &Gauge,
-    ) -> Result<(), Break> {
+        progress: &PassProgress,
+    ) -> Result<(), ReceiveError> {
         let (mut above, mut entries) = (Vec::<Above>::new(), 0);
         loop {
             let frame = next(frames)?;
             entries +=
                 usize::from(!matches!(frame, Frame::Leave(_) | Frame::End) && !above.is_empty());
             if entries > MAX_ENTRIES || level.path.len() > MAX_PATH_BYTES {
-                return Err(Break::Stream(
-                    "the disk has too many entries, or is too deep".into(),
-                ));
+                return Err(ReceiveError::Stream(StreamError::TooLarge));
             }
             match frame {
                 Frame::Enter(name) => {
@@ -173,7 +169,7 @@ impl Staging {
                         .ok_or_else(out_of_place)?;
                 }
                 Frame::Xattr { name, value } => xattrs::set(level.dir.file(), &name, &value)?,
-                Frame::Open(name) => self.file(frames, level, &name, gauge)?,
+                Frame::Open(name) => self.file(frames, level, &name, progress)?,
                 Frame::Alias { name, path } => self.alias(level, &name, &path)?,
                 Frame::Link {
                     name,
@@ -191,7 +187,7 @@ impl Staging {
         }
     }
 
-    fn enter(&mut self, level: &mut Level, name: &[u8]) -> Result<Level, Break> {
+    fn enter(&mut self, level: &mut Level, name: &[u8]) -> Result<Level, ReceiveError> {
         let (name, path) = level.admit(name)?;
         let place = level.dir.at(name);
         if fs::symlink_metadata(&place).is_ok_and(|found| found.is_dir()) {
@@ -210,8 +206,8 @@ impl Staging {
         frames: &mut Reader<impl Read>,
         level: &mut Level,
         name: &[u8],
-        gauge: &Gauge,
-    ) -> Result<(), Break> {
+        progress: &PassProgress,
+    ) -> Result<(), ReceiveError> {
         let (name, path) = level.admit(name)?;
         let (place, is_known) = (level.dir.at(name), self.inventory.contains_key(&path));
         if is_known {
@@ -238,7 +234,7 @@ impl Staging {
                 } if index < MAX_FILE_BYTES / BLOCK => {
                     let content = frames.content(length, digest)?;
                     held.replace(&file, index, Some((content, digest)))?;
-                    gauge.bytes.fetch_add(length as u64, Relaxed);
+                    progress.bytes.fetch_add(length as u64, Relaxed);
                 }
                 Frame::Xattr { name, value } => xattrs::set(&file, &name, &value)?,
                 Frame::Erase(index) => held.replace(&file, index, None)?,
@@ -250,7 +246,7 @@ impl Staging {
                     file.set_len(size)?;
                     dress(&place, attributes, true)?;
                     held.stamp = stamp;
-                    gauge.files.fetch_add(1, Relaxed);
+                    progress.files.fetch_add(1, Relaxed);
                     self.will_sync(file);
                     return Ok(());
                 }
@@ -259,7 +255,12 @@ impl Staging {
         }
     }
 
-    fn alias(&mut self, level: &mut Level, name: &[u8], original: &[u8]) -> Result<(), Break> {
+    fn alias(
+        &mut self,
+        level: &mut Level,
+        name: &[u8],
+        original: &[u8],
+    ) -> Result<(), ReceiveError> {
         let (name, path) = level.admit(name)?;
         // A path in the inventory leads through directories to a regular file, and holds no `..`.
         if !self.inventory.contains_key(original)
@@ -287,7 +288,7 @@ impl Staging {
         name: &[u8],
         target: &[u8],
         attributes: Attributes,
-    ) -> Result<(), Break> {
+    ) -> Result<(), ReceiveError> {
         let ((name, _), target) = (level.admit(name)?, OsStr::from_bytes(target));
         let place = level.dir.at(name);
         if !fs::read_link(&place).is_ok_and(|found| found.as_os_str() == target) {
@@ -321,7 +322,7 @@ impl Staging {
                 // `0` is the character after `/`.
                 let below = join(&path, b"")..Bytes::from([&path[..], b"0"].concat());
                 self.inventory.extract_if(below, |_, _| true).for_each(drop);
-                files::remove_tree(&level.dir.at(name)).map_err(io::Error::other)
+                tree::remove_tree(&level.dir.at(name)).map_err(io::Error::other)
             }
             removed => removed,
         }
@@ -335,12 +336,12 @@ impl Staging {
     }
 }
 
-fn next(frames: &mut Reader<impl Read>) -> Result<Frame, Break> {
+fn next(frames: &mut Reader<impl Read>) -> Result<Frame, ReceiveError> {
     loop {
         match frames.frame()? {
             Frame::Pulse => {}
             Frame::Fault(problem) => {
-                return Err(Break::Stream(format!("the source cannot read {problem}")));
+                return Err(ReceiveError::Stream(StreamError::SourceFault(problem)));
             }
             frame => return Ok(frame),
         }
@@ -358,19 +359,19 @@ impl Level {
     }
 
     /// Checks the name of a new entry, and gives its path too.
-    fn admit<'a>(&mut self, name: &'a [u8]) -> Result<(&'a OsStr, Bytes), Break> {
+    fn admit<'a>(&mut self, name: &'a [u8]) -> Result<(&'a OsStr, Bytes), ReceiveError> {
         let is_plain = !matches!(name, b"" | b"." | b"..")
             && name.len() <= MAX_NAME_BYTES
             && !name.contains(&b'/')
             && !name.contains(&0);
         if !is_plain || !self.named.insert(OsStr::from_bytes(name).into()) {
-            return Err(Break::Stream("a name is not valid, or comes twice".into()));
+            return Err(ReceiveError::Stream(StreamError::BadName));
         }
         Ok((OsStr::from_bytes(name), join(&self.path, name)))
     }
 }
 
-impl Held {
+impl StagedFile {
     fn replace(
         &mut self,
         file: &File,

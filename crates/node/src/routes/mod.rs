@@ -1,5 +1,6 @@
 //! The HTTP routes under `/v1/client/`, which servers reach through the node's link.
 
+mod disk;
 mod exec;
 mod follow;
 mod fs;
@@ -23,14 +24,21 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::alloc_dir::{AccessError, AllocDir};
-use crate::lock;
-use crate::node::{MetaError, Shared};
+use crate::allocations::Allocations;
+use crate::context::NodeContext;
+use crate::meta::MetaError;
 use crate::runner::{Request, RestartScope, TaskError};
 
-type NodeState = State<Arc<Shared>>;
-type Answer<T = Json<Value>> = Result<T, Refusal>;
+#[derive(Clone)]
+struct RouteState {
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
+}
 
-pub(crate) fn router(node: Arc<Shared>) -> Router {
+type NodeState = State<RouteState>;
+type HttpResult<T = Json<Value>> = Result<T, HttpError>;
+
+pub(crate) fn router(node: Arc<NodeContext>, allocations: Arc<Allocations>) -> Router {
     let routes = Router::new()
         .route("/fs/ls/{id}", get(fs::list))
         .route("/fs/stat/{id}", get(fs::stat))
@@ -44,29 +52,31 @@ pub(crate) fn router(node: Arc<Shared>) -> Router {
         .route("/allocation/{id}/restart", post(restart).put(restart))
         .route("/allocation/{id}/gc", any(collect_one))
         .route("/allocation/{id}/exec", any(exec::exec))
-        .route("/allocation/{id}/disk", put(crate::disk::serve))
+        .route("/allocation/{id}/disk", put(disk::serve))
         .route("/stats", get(stats::host))
         .route("/slack", get(slack::measure))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));
-    Router::new().nest("/v1/client", routes).with_state(node)
+    Router::new()
+        .nest("/v1/client", routes)
+        .with_state(RouteState { node, allocations })
 }
 
-pub(crate) fn is_local(node: &Shared, uri: &Uri) -> bool {
+pub(crate) fn is_local(node: &NodeContext, allocations: &Allocations, uri: &Uri) -> bool {
     let Some(route) = uri.path().strip_prefix("/v1/client/") else {
         return false;
     };
     if let Some(id) = route.split('/').find_map(|part| part.parse().ok()) {
-        return node.allocations.contains(id);
+        return allocations.contains(id);
     }
     let Query(query) = Query::<HashMap<String, String>>::try_from_uri(uri).unwrap_or_default();
     let named = query.get("node_id").filter(|id| !id.is_empty());
     named.is_none_or(|id| id.parse() == Ok(node.fingerprint.borrow().id))
 }
 
-struct Refusal(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-impl Refusal {
+impl HttpError {
     fn bad_request(message: impl ToString) -> Self {
         Self(StatusCode::BAD_REQUEST, message.to_string())
     }
@@ -76,19 +86,19 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }
 }
 
-impl From<TaskError> for Refusal {
+impl From<TaskError> for HttpError {
     fn from(error: TaskError) -> Self {
         Self::bad_request(error)
     }
 }
 
-impl From<MetaError> for Refusal {
+impl From<MetaError> for HttpError {
     fn from(error: MetaError) -> Self {
         match error {
             MetaError::TooLarge => Self::bad_request(error),
@@ -97,7 +107,7 @@ impl From<MetaError> for Refusal {
     }
 }
 
-impl From<AccessError> for Refusal {
+impl From<AccessError> for HttpError {
     fn from(error: AccessError) -> Self {
         let status = match error {
             AccessError::Escapes | AccessError::Secret(_) => StatusCode::FORBIDDEN,
@@ -110,26 +120,28 @@ impl From<AccessError> for Refusal {
 
 /// The allocation that a request's path names, which is known to be on this node.
 struct Target {
-    node: Arc<Shared>,
+    node: Arc<NodeContext>,
+    allocations: Arc<Allocations>,
     id: AllocId,
 }
 
-impl FromRequestParts<Arc<Shared>> for Target {
-    type Rejection = Refusal;
+impl FromRequestParts<RouteState> for Target {
+    type Rejection = HttpError;
 
-    async fn from_request_parts(parts: &mut Parts, node: &Arc<Shared>) -> Answer<Self> {
-        let path = Path::<String>::from_request_parts(parts, node).await;
-        let Path(text) = path.map_err(Refusal::bad_request)?;
+    async fn from_request_parts(parts: &mut Parts, state: &RouteState) -> HttpResult<Self> {
+        let path = Path::<String>::from_request_parts(parts, state).await;
+        let Path(text) = path.map_err(HttpError::bad_request)?;
         let id = text.parse().ok();
         let unknown = || {
-            Refusal(
+            HttpError(
                 StatusCode::NOT_FOUND,
                 format!("Unknown allocation {text:?}"),
             )
         };
         Ok(Self {
-            id: (id.filter(|id| node.allocations.contains(*id))).ok_or_else(unknown)?,
-            node: node.clone(),
+            id: (id.filter(|id| state.allocations.contains(*id))).ok_or_else(unknown)?,
+            node: state.node.clone(),
+            allocations: state.allocations.clone(),
         })
     }
 }
@@ -142,7 +154,7 @@ impl Target {
     /// `None` if the allocation has ended.
     async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        let requests = self.node.allocations.requests(self.id)?;
+        let requests = self.allocations.requests(self.id)?;
         requests.send(request(reply)).await.ok()?;
         answer.await.ok()
     }
@@ -150,35 +162,35 @@ impl Target {
     async fn order(
         &self,
         request: impl FnOnce(oneshot::Sender<Result<(), TaskError>>) -> Request,
-    ) -> Answer {
+    ) -> HttpResult {
         self.ask(request).await.ok_or(TaskError::NotRunning)??;
         Ok(Json(json!({"Index": 0})))
     }
 }
 
 /// A request's body. It is JSON whatever its content type says, and an empty one means the defaults.
-struct Given<T>(T);
+struct JsonBody<T>(T);
 
-impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for Given<T> {
-    type Rejection = Refusal;
+impl<T: DeserializeOwned + Default, S: Send + Sync> FromRequest<S> for JsonBody<T> {
+    type Rejection = HttpError;
 
-    async fn from_request(request: axum::extract::Request, state: &S) -> Answer<Self> {
+    async fn from_request(request: axum::extract::Request, state: &S) -> HttpResult<Self> {
         let bytes = Bytes::from_request(request, state).await;
-        let bytes = bytes.map_err(|error| Refusal(error.status(), error.body_text()))?;
-        let invalid = |error| Refusal::bad_request(format!("cannot read the request: {error}"));
+        let bytes = bytes.map_err(|error| HttpError(error.status(), error.body_text()))?;
+        let invalid = |error| HttpError::bad_request(format!("cannot read the request: {error}"));
         let given = muster_model::json::from_body(&bytes).map_err(invalid)?;
         Ok(Self(given.unwrap_or_default()))
     }
 }
 
 async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Answer<T> + Send + 'static,
-) -> Answer<T> {
+    work: impl FnOnce() -> HttpResult<T> + Send + 'static,
+) -> HttpResult<T> {
     let finished = tokio::task::spawn_blocking(work).await;
-    finished.map_err(Refusal::internal)?
+    finished.map_err(HttpError::internal)?
 }
 
-async fn signal(target: Target, Given(body): Given<SignalRequest>) -> Answer {
+async fn signal(target: Target, JsonBody(body): JsonBody<SignalRequest>) -> HttpResult {
     let SignalRequest { task, mut signal } = body;
     if signal.is_empty() {
         signal = "SIGKILL".into();
@@ -192,12 +204,16 @@ async fn signal(target: Target, Given(body): Given<SignalRequest>) -> Answer {
     target.order(request).await
 }
 
-async fn restart(target: Target, Given(body): Given<RestartRequest>) -> Answer {
+async fn restart(target: Target, JsonBody(body): JsonBody<RestartRequest>) -> HttpResult {
     let scope = match (body.task_name.is_empty(), body.all_tasks) {
         (true, true) => RestartScope::All,
         (true, false) => RestartScope::Running,
         (false, false) => RestartScope::Task(body.task_name),
-        (false, true) => return Err(Refusal::bad_request("give TaskName or AllTasks, not both")),
+        (false, true) => {
+            return Err(HttpError::bad_request(
+                "give TaskName or AllTasks, not both",
+            ));
+        }
     };
     target
         .order(|reply| Request::Restart { scope, reply })
@@ -208,22 +224,21 @@ async fn checks(target: Target) -> Json<Value> {
     Json(json!(target.ask(Request::Checks).await.unwrap_or_default()))
 }
 
-async fn collect_one(Target { node, id }: Target) -> Answer<()> {
-    let collected = node.allocations.collect(&node, Some(id)).await;
-    let refusal = || {
-        Refusal::bad_request(
-            "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
-        )
-    };
-    collected.then_some(()).ok_or_else(refusal)
+async fn collect_one(target: Target) -> HttpResult<()> {
+    if target.allocations.collect(Some(target.id)).await {
+        return Ok(());
+    }
+    Err(HttpError::bad_request(
+        "the allocation has not ended, or its disk is still to be handed over, so it is not eligible for GC",
+    ))
 }
 
-async fn collect_all(State(node): NodeState) {
-    node.allocations.collect(&node, None).await;
+async fn collect_all(State(state): NodeState) {
+    state.allocations.collect(None).await;
 }
 
-async fn meta(State(node): NodeState) -> Json<NodeMeta> {
-    let dynamic = lock(&node.dynamic_meta).clone();
+async fn meta(State(RouteState { node, .. }): NodeState) -> Json<NodeMeta> {
+    let dynamic = node.dynamic_meta.changes();
     Json(NodeMeta {
         dynamic,
         meta: node.fingerprint.borrow().meta.to_tree(),
@@ -232,21 +247,26 @@ async fn meta(State(node): NodeState) -> Json<NodeMeta> {
 }
 
 async fn apply_meta(
-    State(node): NodeState,
-    Given(body): Given<NodeMetaRequest>,
-) -> Answer<Json<NodeMeta>> {
+    State(state): NodeState,
+    JsonBody(body): JsonBody<NodeMetaRequest>,
+) -> HttpResult<Json<NodeMeta>> {
     let changes = body.meta;
     if changes.is_empty() {
-        return Err(Refusal::bad_request("missing required Meta object"));
+        return Err(HttpError::bad_request("missing required Meta object"));
     }
     if let Some(key) = changes.keys().find(|key| !is_meta_key(key)) {
-        return Err(Refusal::bad_request(format!(
+        return Err(HttpError::bad_request(format!(
             "{key:?} is invalid; metadata keys must be valid dotted hcl identifiers"
         )));
     }
-    let changing = node.clone();
-    blocking(move || Ok(changing.change_meta(changes)?)).await?;
-    Ok(meta(State(node)).await)
+    let node = state.node.clone();
+    blocking(move || {
+        Ok(node
+            .dynamic_meta
+            .apply(changes, &node.config, &node.fingerprint)?)
+    })
+    .await?;
+    Ok(meta(State(state)).await)
 }
 
 /// A key that `${meta.…}` can name.

@@ -8,25 +8,25 @@ use axum::extract::State;
 use futures::future::join_all;
 use muster_model::allocation::Allocation;
 
-use super::{NodeState, Target};
+use super::{NodeState, RouteState, Target};
 use crate::runner::Request;
 
 const WINDOW: Duration = Duration::from_secs(1);
 
 /// In MHz.
-pub(super) async fn measure(State(node): NodeState) -> Json<f64> {
-    let owners = node
-        .allocations
+pub(super) async fn measure(State(RouteState { node, allocations }): NodeState) -> Json<f64> {
+    let owners = allocations
         .live()
         .into_iter()
-        .filter(|it| !it.job().revocable);
-    let each = owners.map(|it| {
+        .filter(|allocation| !allocation.job().revocable);
+    let each = owners.map(|allocation| {
         idle(
             Target {
                 node: node.clone(),
-                id: it.id(),
+                allocations: allocations.clone(),
+                id: allocation.id(),
             },
-            it,
+            allocation,
         )
     });
     Json(join_all(each).await.into_iter().sum())
@@ -40,10 +40,10 @@ async fn idle(target: Target, allocation: Allocation) -> f64 {
         .filter_map(|name| allocation.group().task(name));
     let given: i64 = tasks.map(|task| task.resources().cpu()).sum();
     let used = async || {
-        let usages = join_all(processes.values().map(|it| it.usage())).await;
+        let usages = join_all(processes.values().map(|process| process.usage())).await;
         usages
             .iter()
-            .map(|it| it.user + it.system)
+            .map(|usage| usage.user + usage.system)
             .sum::<Duration>()
     };
     let (before, began) = (used().await, Instant::now());

@@ -10,9 +10,9 @@ use muster_model::time::Span;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Answer, NodeState, Target, blocking};
-use crate::driver::Usage;
-use crate::node::Shared;
+use super::{HttpResult, NodeState, RouteState, Target, blocking};
+use crate::context::NodeContext;
+use crate::process::Usage;
 use crate::runner::{Request, TaskError};
 use crate::{devices, host, now};
 
@@ -23,7 +23,7 @@ fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }
 
-fn core_mhz(node: &Shared) -> f64 {
+fn core_mhz(node: &NodeContext) -> f64 {
     node.fingerprint.borrow().mhz_per_core() as f64
 }
 
@@ -40,10 +40,10 @@ fn describe(parts: &[Usage], window: Duration, core_mhz: f64, devices: Vec<Value
     let time = |field: fn(&Usage) -> Duration| parts.iter().map(field).sum::<Duration>();
     let count = |field: fn(&Usage) -> u64| parts.iter().map(field).sum::<u64>();
     let share = |field| 100.0 * time(field).div_duration_f64(window);
-    let (user, system) = (share(|it| it.user), share(|it| it.system));
+    let (user, system) = (share(|usage| usage.user), share(|usage| usage.system));
     let mut of_cpu = vec!["System Mode", "User Mode", "Percent"];
     let mut of_memory = vec!["RSS"];
-    if count(|it| it.charged) > 0 {
+    if count(|usage| usage.charged) > 0 {
         of_cpu.extend(["Throttled Periods", "Throttled Time"]);
         of_memory.extend(["Cache", "Usage"]);
     }
@@ -51,12 +51,12 @@ fn describe(parts: &[Usage], window: Duration, core_mhz: f64, devices: Vec<Value
         "CpuStats": {
             "Measured": of_cpu, "SystemMode": system, "UserMode": user,
             "Percent": user + system, "TotalTicks": (user + system) / 100.0 * core_mhz,
-            "ThrottledPeriods": count(|it| it.throttled_periods),
-            "ThrottledTime": Span::from(time(|it| it.throttled)).0,
+            "ThrottledPeriods": count(|usage| usage.throttled_periods),
+            "ThrottledTime": Span::from(time(|usage| usage.throttled)).0,
         },
         "MemoryStats": {
-            "Measured": of_memory, "RSS": count(|it| it.resident),
-            "Cache": count(|it| it.cache), "Usage": count(|it| it.charged),
+            "Measured": of_memory, "RSS": count(|usage| usage.resident),
+            "Cache": count(|usage| usage.cache), "Usage": count(|usage| usage.charged),
         },
         "DeviceStats": devices,
     });
@@ -69,10 +69,10 @@ pub(super) struct Selection {
     task: String,
 }
 
-pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) -> Answer {
+pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) -> HttpResult {
     let mut processes = target.ask(Request::Processes).await.unwrap_or_default();
     if !only.task.is_empty() {
-        let known = target.node.allocations.task_state(target.id, &only.task);
+        let known = target.allocations.task_state(target.id, &only.task);
         known.ok_or_else(|| TaskError::UnknownTask(only.task.clone()))?;
         processes.retain(|name, _| *name == only.task);
     }
@@ -88,17 +88,19 @@ pub(super) async fn allocation(target: Target, Query(only): Query<Selection>) ->
         .map(|(before, after)| between(before, after))
         .collect();
     let (names, node): (Vec<_>, _) = (processes.into_keys().collect(), target.node);
-    let allocation = node.allocations.allocation(target.id);
+    let allocation = target.allocations.allocation(target.id);
     blocking(move || {
         let of = |names: &[String], used: &[Usage]| {
             let tasks = allocation
                 .iter()
-                .flat_map(|it| names.iter().map(move |name| (it, name)));
+                .flat_map(|allocation| names.iter().map(move |name| (allocation, name)));
             let grants = tasks.flat_map(|(allocation, name)| devices::grants(allocation, name));
             let ids: Vec<_> = grants.flat_map(|grant| &grant.instances).collect();
             let devices = match ids.is_empty() {
                 true => Vec::new(),
-                false => node.devices.statistics(|id| ids.iter().any(|it| *it == id)),
+                false => node
+                    .devices
+                    .statistics(|id| ids.iter().any(|granted| *granted == id)),
             };
             describe(used, window, core_mhz(&node), devices)
         };
@@ -150,7 +152,7 @@ fn describe_disk(path: &Path) -> Value {
     })
 }
 
-pub(super) async fn host(State(node): NodeState) -> Answer {
+pub(super) async fn host(State(RouteState { node, .. }): NodeState) -> HttpResult {
     blocking(move || {
         let before = core_times();
         std::thread::sleep(WINDOW);

@@ -12,9 +12,9 @@ use muster_model::node::Fingerprint;
 
 use super::Sandbox;
 use crate::config::Config;
-use crate::driver::{self, Launch, Mount};
-use crate::files::{self, PRIVATE, failed};
+use crate::files::{self, FileError, PRIVATE, failed};
 use crate::host;
+use crate::process::Mount;
 
 const RESOLVER: &str = "/etc/resolv.conf";
 /// The servers behind systemd's stub on the loopback address.
@@ -35,28 +35,30 @@ pub(super) fn hostname(
     allocation: &Allocation,
 ) -> Option<String> {
     let name = &allocation.group().own_network()?.hostname;
-    (!name.is_empty())
-        .then(|| driver::group_environment(config, node, allocation).interpolate(name))
+    (!name.is_empty()).then(|| super::group_environment(config, node, allocation).interpolate(name))
 }
 
 impl Names {
     /// `environment` is the task's. It fills in `dns`, but not the host name, which the group shares.
     pub(crate) fn of(
-        launch: &Launch<'_>,
+        config: &Config,
+        node: &Fingerprint,
+        allocation: &Allocation,
         sandbox: Option<&Sandbox>,
         environment: &Environment<'_>,
     ) -> Self {
-        let mut networks = launch.allocation.group().networks.iter();
+        let mut networks = allocation.group().networks.iter();
         let dns = networks.find_map(|network| network.dns.as_deref());
         let mut dns = dns.cloned().unwrap_or_default();
         for list in [&mut dns.servers, &mut dns.searches, &mut dns.options] {
             list.iter_mut()
-                .for_each(|it| *it = environment.interpolate(it));
+                .for_each(|text| *text = environment.interpolate(text));
         }
-        let hostname = hostname(launch.config, launch.node, launch.allocation);
+        let hostname = hostname(config, node, allocation);
         // The engine names a container after the start of its id.
-        let holder = sandbox.and_then(|it| Some(it.holder.as_ref()?.get(..12)?.to_owned()));
-        let address = sandbox.and_then(|it| Some(it.address?.to_string()));
+        let holder =
+            sandbox.and_then(|sandbox| Some(sandbox.holder.as_ref()?.get(..12)?.to_owned()));
+        let address = sandbox.and_then(|sandbox| Some(sandbox.address?.to_string()));
         Self {
             hosts: Vec::from_iter(address.zip(hostname.clone().or(holder))),
             hostname,
@@ -71,7 +73,7 @@ impl Names {
         config: &Config,
         id: AllocId,
         task: &str,
-    ) -> Result<Vec<Mount>, String> {
+    ) -> Result<Vec<Mount>, FileError> {
         let directory = super::path(config, id, "names").join(task);
         let write = |name: &str, text: String| {
             let path = directory.join(name);
@@ -87,8 +89,7 @@ impl Names {
             let local = "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n";
             write("hosts", local.to_owned() + &lines.collect::<String>())
         });
-        let written: Result<_, files::FileError> = resolver.into_iter().chain(hosts).collect();
-        written.map_err(|error| error.to_string())
+        resolver.into_iter().chain(hosts).collect()
     }
 
     fn resolver(&self) -> Option<String> {
@@ -97,7 +98,7 @@ impl Names {
             let servers = values(text, "nameserver");
             servers
                 .iter()
-                .all(|it| it.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
+                .all(|server| server.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()))
         };
         if self.own_network && is_local(&of_host) && !is_local(&host::read(UPSTREAM_RESOLVER)) {
             of_host = host::read(UPSTREAM_RESOLVER);
@@ -121,7 +122,9 @@ fn resolver(dns: &Dns, of_host: &str) -> String {
         false => given.clone(),
     };
     let servers = chosen(&dns.servers, "nameserver").into_iter();
-    let mut text: String = servers.map(|it| format!("nameserver {it}\n")).collect();
+    let mut text: String = servers
+        .map(|server| format!("nameserver {server}\n"))
+        .collect();
     for (given, key) in [(&dns.searches, "search"), (&dns.options, "options")] {
         let words = chosen(given, key);
         if !words.is_empty() {

@@ -14,14 +14,16 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
+use super::error::{LaunchError, failed_to};
 use super::launch::{Flow, Output, launch};
-use super::{LAST_CALL, LONGEST_SHUTDOWN, control};
-use super::{OUTCOME, Order, Outcome, SPEC, STARTED, Spec, Started};
+use super::{
+    LONGEST_SHUTDOWN, OUTCOME, Order, Outcome, SHUTDOWN_GRACE, SPEC, STARTED, Spec, Started,
+    control,
+};
 use crate::cgroup::Cgroup;
-use crate::driver::Exit;
-use crate::files::{self, Outlast};
-use crate::supervisor::reserved;
-use crate::{now, processes};
+use crate::files::{self, Durability};
+use crate::process::Exit;
+use crate::{now, procfs, reserved};
 
 /// How long to go on killing leftovers. Only one that is stuck in the kernel, or has become
 /// another user, lasts that long.
@@ -43,14 +45,14 @@ const RELAYED: [Signal; 6] = [
     Signal::SIGUSR2,
 ];
 
-pub(super) fn supervise(directory: &Path) {
+pub(crate) fn supervise(directory: &Path) {
     match Watch::begin(directory) {
         Ok(mut watch) => {
             let exit = watch.run();
             watch.conclude(directory, exit);
         }
         Err(reason) => {
-            record(directory, &Outcome::NotStarted(reason));
+            record(directory, &Outcome::NotStarted(reason.to_string()));
         }
     }
 }
@@ -58,7 +60,7 @@ pub(super) fn supervise(directory: &Path) {
 /// Says whether the outcome is on disk.
 fn record(directory: &Path, outcome: &Outcome) -> bool {
     let path = directory.join(OUTCOME);
-    reserved::save(&path, outcome, reserved::SMALL, Outlast::PowerLoss).is_ok()
+    reserved::save(&path, outcome, reserved::SMALL, Durability::PowerLoss).is_ok()
 }
 
 struct Watch {
@@ -78,24 +80,24 @@ struct Watch {
 }
 
 impl Watch {
-    fn begin(directory: &Path) -> Result<Self, String> {
+    fn begin(directory: &Path) -> Result<Self, LaunchError> {
         super::close_inherited_files();
-        let spec: Option<Spec> = files::load(&directory.join(SPEC)).map_err(|e| e.to_string())?;
-        let spec = spec.ok_or("the supervisor was given no task")?;
+        let spec: Option<Spec> = files::load(&directory.join(SPEC))?;
+        let spec = spec.ok_or(LaunchError::NoTask)?;
         let own_pids = spec.jail.as_ref().is_some_and(|jail| jail.own_pids);
         let cgroup = spec.jail.as_ref().map(|jail| jail.cgroup.clone());
         let signals = detach(own_pids);
-        let signals = signals.map_err(|error| format!("cannot set up a supervisor: {error}"))?;
+        let signals = signals.map_err(|error| failed_to("set up a supervisor")(error.into()))?;
         let launched = launch(spec).inspect_err(|_| cgroup.iter().for_each(Cgroup::remove));
         let (task, on_host, outputs) = launched?;
         let started = Started {
-            supervisor: processes::own_id().as_raw(),
+            supervisor: procfs::own_id().as_raw(),
             task: on_host,
             time: now(),
             cgroup: cgroup.clone(),
         };
         // The task runs by now. Without this record it can only not be entered or measured.
-        let _ = reserved::save(&directory.join(STARTED), &started, 0, Outlast::Process);
+        let _ = reserved::save(&directory.join(STARTED), &started, 0, Durability::Process);
         // This wakes the agent, which may have died meanwhile.
         let _ = io::stdout().write_all(b"\n");
         Ok(Self {
@@ -141,7 +143,7 @@ impl Watch {
 
     /// Returns once the exit is on disk or in the agent's hands, or nobody will ever ask for it.
     fn conclude(&mut self, directory: &Path, mut exit: Exit) {
-        let deadline = Instant::now() + LAST_CALL;
+        let deadline = Instant::now() + SHUTDOWN_GRACE;
         // Finished work must not run again, even after a power cut during the wait below.
         let mut is_recorded = record(directory, &Outcome::Exited(exit));
         while !exit.interrupted {
@@ -256,7 +258,7 @@ impl Watch {
                 // `/proc` has the host's ids, which mean nothing here. This names the namespace.
                 let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
             } else {
-                for child in processes::all().filter(|each| each.parent == Pid::this()) {
+                for child in procfs::all().filter(|each| each.parent == Pid::this()) {
                     let _ = kill(child.pid, Signal::SIGKILL);
                 }
             }

@@ -1,9 +1,10 @@
 //! `sockaddr`, which picks among the node's addresses with a pipeline such as
 //! `GetPrivateInterfaces | include "network" "10.0.0.0/8" | attr "name"`.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use gotmpl::parse::{CommandNode, Expr, Node};
+use ipnet::{IpNet, Ipv4Net};
 use muster_model::job::Template;
 
 use super::render::Run;
@@ -12,6 +13,7 @@ use crate::host::{self, Address};
 
 /// What asking the kernel is charged.
 const WORK_BYTES: usize = 1 << 20;
+const CARRIER_GRADE_NAT: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 10);
 const UNKNOWN: &str = "muster has GetPrivateIP, GetPublicIP, GetInterfaceIP, and Get…Interfaces for All, Default, \
     Private or Public, piped through include and exclude (by name, network or type) and into attr (address or name)";
 
@@ -24,9 +26,9 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         return Err(UNKNOWN.into());
     };
     let default = host::default_route_interface();
-    let is_default = |it: &Address| Some(&it.interface) == default.as_ref();
+    let is_default = |address: &Address| Some(&address.interface) == default.as_ref();
     let mut chosen = host::addresses();
-    chosen.sort_by_key(|it| (!is_default(it), it.ip.is_ipv6()));
+    chosen.sort_by_key(|address| (!is_default(address), address.ip.is_ipv6()));
     let mut attribute = None;
     for command in &action.pipe.commands {
         let words = words(command)
@@ -35,9 +37,11 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         match words[..] {
             ["GetAllInterfaces"] => {}
             ["GetDefaultInterfaces"] => chosen.retain(is_default),
-            ["GetPrivateInterfaces" | "GetPrivateIP"] => chosen.retain(|it| is_private(it.ip)),
+            ["GetPrivateInterfaces" | "GetPrivateIP"] => {
+                chosen.retain(|address| is_private(address.ip))
+            }
             ["GetPublicInterfaces" | "GetPublicIP"] => {
-                chosen.retain(|it| !is_private(it.ip) && !it.ip.is_loopback())
+                chosen.retain(|address| !is_private(address.ip) && !address.ip.is_loopback())
             }
             ["GetInterfaceIP", name] => filter(run, &mut chosen, "name", name, true)?,
             [verb @ ("include" | "exclude"), by, wanted] => {
@@ -52,10 +56,12 @@ pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
         Some("address") => Ok(text(
             chosen
                 .first()
-                .map(|it| it.ip.to_string())
+                .map(|address| address.ip.to_string())
                 .unwrap_or_default(),
         )),
-        Some("name") => Ok(text(chosen.first().map_or("", |it| &it.interface))),
+        Some("name") => Ok(text(
+            chosen.first().map_or("", |address| &address.interface),
+        )),
         _ => Err(UNKNOWN.into()),
     }
 }
@@ -72,7 +78,7 @@ fn words(command: &CommandNode) -> Option<Vec<&str>> {
 
 fn is_private(ip: IpAddr) -> bool {
     match ip {
-        IpAddr::V4(v4) => v4.is_private() || host::is_within(ip, ([100, 64, 0, 0].into(), 10)),
+        IpAddr::V4(v4) => v4.is_private() || CARRIER_GRADE_NAT.contains(&v4),
         IpAddr::V6(v6) => v6.is_unique_local(),
     }
 }
@@ -81,16 +87,15 @@ fn filter(run: &Run, chosen: &mut Vec<Address>, by: &str, wanted: &str, keep: bo
     match (by, wanted.to_lowercase().as_str()) {
         ("name", _) => {
             let pattern = super::functions::regex(run, wanted)?;
-            chosen.retain(|it| pattern.is_match(&it.interface) == keep);
+            chosen.retain(|address| pattern.is_match(&address.interface) == keep);
         }
         ("network", _) => {
-            let parse = |(base, bits): (&str, &str)| base.parse().ok().zip(bits.parse().ok());
-            let network = wanted.split_once('/').and_then(parse);
+            let network = wanted.parse::<IpNet>().ok();
             let network = network.ok_or("a network is written as in 10.0.0.0/8")?;
-            chosen.retain(|it| host::is_within(it.ip, network) == keep);
+            chosen.retain(|address| network.contains(&address.ip) == keep);
         }
-        ("type", "ipv4") => chosen.retain(|it| it.ip.is_ipv4() == keep),
-        ("type", "ipv6") => chosen.retain(|it| it.ip.is_ipv6() == keep),
+        ("type", "ipv4") => chosen.retain(|address| address.ip.is_ipv4() == keep),
+        ("type", "ipv6") => chosen.retain(|address| address.ip.is_ipv6() == keep),
         _ => return Err(UNKNOWN.into()),
     }
     Ok(())

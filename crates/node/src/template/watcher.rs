@@ -10,12 +10,12 @@ use muster_api::link::{Asker, MAX_QUERIES, Query};
 use muster_model::job::{Template, TextMap};
 use muster_model::time::Span;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::env_file;
+use super::env_file::{self, BadLine};
 use super::notes::Notes;
-use super::render::{MAX_BYTES, Obstacle, Setting, render, too_many_queries};
+use super::render::{Blocker, MAX_BYTES, RenderContext, render, too_many_queries};
 use crate::alloc_dir::SECRETS;
 use crate::confined::TaskFiles;
 use crate::lookups::{Answers, Lookups};
@@ -24,6 +24,34 @@ const WRITE_RETRY: Duration = Duration::from_secs(2);
 const DEFAULT_MODE: u32 = 0o644;
 /// Without a `max`, a `wait` block holds changes back for this many times its `min`.
 const LONGEST_WAIT_FACTOR: u32 = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TemplateError {
+    #[error("{destination}: {cause}")]
+    Template {
+        destination: String,
+        cause: RefreshError,
+    },
+    #[error("{}", too_many_queries())]
+    TooManyQueries,
+    #[error(transparent)]
+    Panicked(#[from] JoinError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum RefreshError {
+    #[error(transparent)]
+    Destination(io::Error),
+    #[error("cannot read its source {0:?}: {1}")]
+    Source(String, io::Error),
+    /// The template engine passes errors on only as text.
+    #[error("{0}")]
+    Render(String),
+    #[error("cannot write it: {0}")]
+    Write(io::Error),
+    #[error(transparent)]
+    Variables(#[from] BadLine),
+}
 
 pub(crate) enum Update {
     /// What a template waits for. Its file, if it has one, stays as it is.
@@ -34,11 +62,11 @@ pub(crate) enum Update {
         /// The positions of the templates whose files had other content before.
         changed: Vec<usize>,
     },
-    Failed(String),
+    Failed(TemplateError),
 }
 
-pub(crate) struct Templates {
-    setting: Arc<Setting>,
+pub(crate) struct Watcher {
+    setting: Arc<RenderContext>,
     files: TaskFiles,
     all: Vec<Watched>,
     /// The files that are there already were rendered for this run of the task.
@@ -62,10 +90,10 @@ struct Watched {
     is_stale: bool,
 }
 
-impl Templates {
+impl Watcher {
     pub(crate) fn new(
         blocks: Vec<Template>,
-        mut setting: Setting,
+        mut setting: RenderContext,
         files: TaskFiles,
         notes_dir: &Path,
         resuming: bool,
@@ -95,7 +123,7 @@ impl Templates {
         mut self,
         lookups: &Lookups,
         asker: Asker,
-        tell: impl Fn(Update) -> F,
+        report: impl Fn(Update) -> F,
     ) {
         let mut subscription = lookups.subscribe(asker);
         let (mut announced, mut last_missing) = (false, String::new());
@@ -111,9 +139,9 @@ impl Templates {
             let refreshed =
                 spawn_blocking(move || self.refresh(&answers).map(|queries| (self, queries)));
             let queries;
-            (self, queries) = match refreshed.await.map_err(|error| error.to_string()).flatten() {
+            (self, queries) = match refreshed.await.map_err(TemplateError::from).flatten() {
                 Ok(refreshed) => refreshed,
-                Err(problem) => return tell(Update::Failed(problem)).await,
+                Err(problem) => return report(Update::Failed(problem)).await,
             };
             let is_final = queries.is_empty();
             if queries.iter().any(|query| !used.contains_key(query)) {
@@ -125,21 +153,23 @@ impl Templates {
             let missing: Vec<_> = self
                 .all
                 .iter()
-                .filter_map(|it| it.missing.as_deref())
+                .filter_map(|template| template.missing.as_deref())
                 .collect();
             let missing = missing.join(", ");
             if std::mem::replace(&mut last_missing, missing.clone()) != missing
                 && !missing.is_empty()
             {
-                tell(Update::Missing(missing)).await;
+                report(Update::Missing(missing)).await;
             }
-            let is_news = !announced || self.all.iter().any(|it| it.changed);
-            if is_news && self.all.iter().all(|it| it.content.is_some()) {
+            let is_news = !announced || self.all.iter().any(|template| template.changed);
+            if is_news && self.all.iter().all(|template| template.content.is_some()) {
                 if announced {
                     sleep(self.splay()).await;
                 }
-                tell(self.take_update()).await;
-                self.all.iter().for_each(|it| it.notes.forget_change());
+                report(self.take_update()).await;
+                self.all
+                    .iter()
+                    .for_each(|template| template.notes.forget_change());
                 announced = true;
             }
             if self.all.iter().any(|template| template.is_stale) {
@@ -150,29 +180,32 @@ impl Templates {
                 return;
             }
             if announced {
-                let (min, max) = self.patience();
-                let _ = timeout(max, calm(&mut subscription.answers, min)).await;
+                let (min, max) = self.wait_bounds();
+                let _ = timeout(max, wait_until_quiet(&mut subscription.answers, min)).await;
             }
         }
     }
 
     /// Renders what may have changed, and returns all that the templates now ask.
-    fn refresh(&mut self, answers: &Answers) -> Result<BTreeSet<Query>, String> {
+    fn refresh(&mut self, answers: &Answers) -> Result<BTreeSet<Query>, TemplateError> {
         for each in self
             .all
             .iter_mut()
-            .filter(|it| it.content.is_none() || !it.queries.is_empty())
+            .filter(|template| template.content.is_none() || !template.queries.is_empty())
         {
             let refreshed = each.refresh(&self.setting, &self.files, answers, self.resuming);
-            refreshed.map_err(|problem| format!("{}: {problem}", each.block.destination()))?;
+            refreshed.map_err(|cause| TemplateError::Template {
+                destination: each.block.destination().into(),
+                cause,
+            })?;
         }
         let queries: BTreeSet<_> = self
             .all
             .iter()
-            .flat_map(|it| it.queries.iter().cloned())
+            .flat_map(|template| template.queries.iter().cloned())
             .collect();
         if queries.len() > MAX_QUERIES {
-            return Err(too_many_queries());
+            return Err(TemplateError::TooManyQueries);
         }
         Ok(queries)
     }
@@ -181,11 +214,12 @@ impl Templates {
         let variables = self
             .all
             .iter()
-            .flat_map(|it| it.variables.clone())
+            .flat_map(|template| template.variables.clone())
             .collect();
         let all = self.all.iter_mut().enumerate();
-        let changed =
-            all.filter_map(|(position, it)| std::mem::take(&mut it.changed).then_some(position));
+        let changed = all.filter_map(|(position, template)| {
+            std::mem::take(&mut template.changed).then_some(position)
+        });
         Update::Rendered {
             variables,
             changed: changed.collect(),
@@ -197,14 +231,21 @@ impl Templates {
         let acting = self
             .all
             .iter()
-            .filter(|it| it.changed && it.block.change_mode() != "noop");
-        let longest = acting.map(|it| it.block.splay()).max().unwrap_or_default();
+            .filter(|template| template.changed && template.block.change_mode() != "noop");
+        let longest = acting
+            .map(|template| template.block.splay())
+            .max()
+            .unwrap_or_default();
         longest.to_duration().mul_f64(rand::random())
     }
 
     /// How long the answers should be still before files change, and how long to wait for that at most.
-    fn patience(&self) -> (Duration, Duration) {
-        let waits = || self.all.iter().filter_map(|it| it.block.wait.as_ref());
+    fn wait_bounds(&self) -> (Duration, Duration) {
+        let waits = || {
+            self.all
+                .iter()
+                .filter_map(|template| template.block.wait.as_ref())
+        };
         let min = waits()
             .filter_map(|wait| wait.min)
             .max()
@@ -234,21 +275,21 @@ fn with_lists_of(earlier: &Answers, latest: &Answers) -> Option<Answers> {
     held
 }
 
-async fn calm(answers: &mut watch::Receiver<Answers>, span: Duration) {
+async fn wait_until_quiet(answers: &mut watch::Receiver<Answers>, span: Duration) {
     while let Ok(Ok(())) = timeout(span, answers.changed()).await {}
 }
 
 impl Watched {
     fn refresh(
         &mut self,
-        setting: &Arc<Setting>,
+        setting: &Arc<RenderContext>,
         files: &TaskFiles,
         answers: &Answers,
         resuming: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), RefreshError> {
         let destination = files
             .place(self.block.destination())
-            .map_err(|error| error.to_string())?;
+            .map_err(RefreshError::Destination)?;
         // The file that an earlier agent wrote serves until the servers say otherwise.
         let earlier = (resuming && self.content.is_none())
             .then(|| files.read(&destination, MAX_BYTES).ok())
@@ -288,9 +329,9 @@ impl Watched {
         }
         let text = match rendering.result {
             Ok(text) => text,
-            Err(Obstacle::Failed(problem)) => return Err(problem),
-            Err(Obstacle::Unanswered) => return Ok(()),
-            Err(Obstacle::Missing(what)) => {
+            Err(Blocker::Failed(problem)) => return Err(RefreshError::Render(problem)),
+            Err(Blocker::Unanswered) => return Ok(()),
+            Err(Blocker::Missing(what)) => {
                 self.missing = Some(what);
                 return Ok(());
             }
@@ -311,7 +352,7 @@ impl Watched {
                     self.is_stale = true;
                     return Ok(());
                 }
-                Err(error) => return Err(format!("cannot write it: {error}")),
+                Err(error) => return Err(RefreshError::Write(error)),
             }
             self.adopt(&text)?;
         }
@@ -329,7 +370,7 @@ impl Watched {
         files.write(destination, mode, &mut text.as_bytes())
     }
 
-    fn adopt(&mut self, text: &str) -> Result<(), String> {
+    fn adopt(&mut self, text: &str) -> Result<(), RefreshError> {
         if self.block.env() {
             self.variables = env_file::parse(text)?;
         }
@@ -359,19 +400,21 @@ impl Watched {
         files: &TaskFiles,
         destination: &Path,
         resuming: bool,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, RefreshError> {
         let path = self.block.source();
         if path.is_empty() {
             return Ok(self.block.data().into());
         }
         let place = files.place(path);
-        let is_overwritten = place.as_ref().is_ok_and(|it| it.as_path() == destination);
+        let is_overwritten = place
+            .as_ref()
+            .is_ok_and(|place| place.as_path() == destination);
         match self.notes.source(files) {
             Some(copy) if resuming || is_overwritten => Ok(copy),
             copy => place
                 .and_then(|place| files.read(&place, MAX_BYTES))
                 .or_else(|error| copy.ok_or(error))
-                .map_err(|error| format!("cannot read its source {path:?}: {error}")),
+                .map_err(|error| RefreshError::Source(path.into(), error)),
         }
     }
 }
@@ -390,15 +433,15 @@ mod tests {
     const TEXT: &str = r#"{{ (nomadVar "shop").v }}"#;
 
     /// What a new agent makes of `local/out` when the variable has this value.
-    fn take_up(files: &TaskFiles, source: &str, resuming: bool, value: &str) -> Templates {
+    fn take_up(files: &TaskFiles, source: &str, resuming: bool, value: &str) -> Watcher {
         let block = Template {
             source: Some(source.into()),
             destination: Some("local/out".into()),
             ..Template::default()
         };
-        let setting = Setting {
+        let setting = RenderContext {
             namespace: "default".into(),
-            ..Setting::default()
+            ..RenderContext::default()
         };
         let query = Query::Variable {
             namespace: "default".into(),
@@ -412,8 +455,7 @@ mod tests {
         };
         let answers = BTreeMap::from([(query, Arc::new(Answer::Variables(vec![shop])))]);
         let notes_dir = files.dir.root().join("notes");
-        let mut templates =
-            Templates::new(vec![block], setting, files.clone(), &notes_dir, resuming);
+        let mut templates = Watcher::new(vec![block], setting, files.clone(), &notes_dir, resuming);
         templates.refresh(&Arc::new(answers)).unwrap();
         templates
     }

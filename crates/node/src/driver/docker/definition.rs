@@ -10,35 +10,40 @@ use muster_model::job::{TextMap, matches_glob};
 
 use super::Engine;
 use super::image::Reference;
-use super::mounts::{self, needs_consent};
+use super::mounts::{self, MountError, PRIVILEGE, needs_consent};
+use crate::capabilities::Capabilities;
 use crate::cgroup::CPU_PERIOD_MICROS;
 use crate::devices::Access;
-use crate::driver::capabilities::Capabilities;
-use crate::driver::settings::Block;
-use crate::driver::{Failure, Launch, Mount};
-use crate::files::PRIVATE;
+use crate::driver::Launch;
+use crate::driver::settings::{Block, ConfigError};
+use crate::files::{FileError, PRIVATE};
 use crate::host::MIB;
+use crate::process::{Failure, Mount};
 use crate::sandbox::Sandbox;
 use crate::sandbox::names::Names;
-
-const PRIVILEGE: &str = "allow_privileged = true";
 
 /// Reads the task's `config`, and sees that the node consents to it. Nothing is changed.
 pub(super) fn check(launch: &Launch<'_>) -> Result<Block, Failure> {
     let (config, mut host) = (launch.plan()?.config, HostConfig::default());
-    privileges(launch, &config, &mut host).map_err(Failure::Config)?;
-    mounts::add_configured(launch, &config, &mut host).map_err(Failure::Config)?;
+    privileges(launch, &config, &mut host)?;
+    mounts::add_configured(launch, &config, &mut host)?;
     Ok(config)
 }
 
 pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCreateBody, Failure> {
     let plan = launch.plan()?;
     let (config, sandbox) = (&plan.config, plan.sandbox.as_ref());
-    let mut own_mounts = directories(launch).map_err(Failure::Setup)?;
-    own_mounts.extend(launch.volumes(&plan.environment).map_err(Failure::Setup)?);
-    let names = Names::of(launch, sandbox, &plan.environment);
+    let mut own_mounts = directories(launch).map_err(Failure::setup)?;
+    own_mounts.extend(launch.volumes.iter().cloned());
+    let names = Names::of(
+        launch.config,
+        launch.node,
+        launch.allocation,
+        sandbox,
+        &plan.environment,
+    );
     let mut variables = plan.environment.into_variables();
-    let assemble = || -> Result<_, String> {
+    let assemble = || -> Result<_, ConfigError> {
         let (mut body, mut host) = (process(launch, config)?, HostConfig::default());
         body.labels = Some(
             labels(launch, config)?
@@ -62,7 +67,7 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         ports(launch, config, &mut variables, (&mut body, &mut host))?;
         own_mounts
             .iter()
-            .try_for_each(|it| mounts::add(it, &mut host))?;
+            .try_for_each(|mount| mounts::add(mount, &mut host))?;
         let variables = variables
             .iter()
             .map(|(name, value)| format!("{name}={value}"));
@@ -70,11 +75,11 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         body.host_config = Some(host);
         Ok(body)
     };
-    assemble().map_err(Failure::Config)
+    assemble().map_err(Failure::config)
 }
 
 /// An image may run as any user. The directory above keeps the host's users out.
-fn directories(launch: &Launch<'_>) -> Result<Vec<Mount>, String> {
+fn directories(launch: &Launch<'_>) -> Result<Vec<Mount>, FileError> {
     let (dir, task) = (launch.dir, &launch.task.name);
     launch.share_alloc_dir()?;
     launch.set_mode(&dir.task(task), PRIVATE)?;
@@ -97,7 +102,7 @@ fn given<T>(list: Vec<T>) -> Option<Vec<T>> {
     (!list.is_empty()).then_some(list)
 }
 
-fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, String> {
+fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, ConfigError> {
     let command = config
         .text("command")?
         .into_iter()
@@ -120,7 +125,7 @@ fn process(launch: &Launch<'_>, config: &Block) -> Result<ContainerCreateBody, S
 }
 
 /// Nomad removes containers that have its `alloc_id` label, so its labels come only on request.
-fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, String> {
+fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, ConfigError> {
     let (allocation, patterns) = (
         launch.allocation,
         &launch.config.plugins.docker.extra_labels,
@@ -146,7 +151,7 @@ fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, String> {
         labels.insert(format!("muster.{name}"), value.into());
         if patterns
             .iter()
-            .any(|it| name == "alloc_id" || matches_glob(it, name))
+            .any(|pattern| name == "alloc_id" || matches_glob(pattern, name))
         {
             labels.insert(format!("com.hashicorp.nomad.{name}"), value.into());
         }
@@ -154,7 +159,11 @@ fn labels(launch: &Launch<'_>, config: &Block) -> Result<TextMap, String> {
     Ok(labels)
 }
 
-fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), String> {
+fn privileges(
+    launch: &Launch<'_>,
+    config: &Block,
+    host: &mut HostConfig,
+) -> Result<(), ConfigError> {
     let settings = &launch.config.plugins.docker;
     let consent = |key, what: &str| match settings.allow_privileged {
         true => Ok(()),
@@ -164,7 +173,7 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
         consent("privileged", "a privileged container")?;
         host.privileged = Some(true);
     } else {
-        let kept = Capabilities::usual().adjusted(config, settings.allowed_capabilities)?;
+        let kept = config.capabilities(Capabilities::usual(), settings.allowed_capabilities)?;
         (host.cap_drop, host.cap_add) = (Some(vec!["ALL".into()]), given(kept.names()));
     }
     for (key, mode) in [
@@ -192,21 +201,20 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
     let options = config.texts("security_opt")?;
     if let Some(option) = options
         .iter()
-        .find(|it| !it.starts_with("no-new-privileges"))
+        .find(|option| !option.starts_with("no-new-privileges"))
     {
         consent("security_opt", &format!("{option:?}"))?;
     }
     let mut mounts = launch.task.volume_mounts.iter();
-    if !settings.allow_privileged && mounts.any(|it| it.propagation_mode() == "bidirectional") {
-        return Err(format!(
-            "a bidirectional volume_mount needs `{PRIVILEGE}` in this node's docker plugin"
-        ));
+    if !settings.allow_privileged && mounts.any(|mount| mount.propagation_mode() == "bidirectional")
+    {
+        return Err(MountError::Bidirectional.into());
     }
     host.runtime = config.text("runtime")?;
     if let Some(runtime) = host
         .runtime
         .as_ref()
-        .filter(|it| !settings.allowed_runtimes.contains(it))
+        .filter(|runtime| !settings.allowed_runtimes.contains(runtime))
     {
         let why = format!("this node's allow_runtimes does not include {runtime:?}");
         return Err(config.fault("runtime", why));
@@ -219,22 +227,23 @@ fn privileges(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Res
     Ok(())
 }
 
-fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), String> {
-    let allotment = launch.allotment();
+fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<(), ConfigError> {
+    let resource_limits = launch.resource_limits();
     let hard = config.number("memory_hard_limit", 0..=i64::from(u32::MAX))?;
     let hard = hard.map(|mb| mb * MIB.cast_signed());
-    host.memory = allotment
+    host.memory = resource_limits
         .memory_limit
         .map(|limit| limit.max(hard.unwrap_or(0)));
     // The same figure for memory and swap together leaves no swap.
     host.memory_swap = host.memory;
-    host.memory_reservation = Some(allotment.memory_reserved).filter(|it| Some(*it) != host.memory);
-    host.cpu_shares = Some(allotment.shares());
-    host.cpuset_cpus = allotment.core_list().or(config.text("cpuset_cpus")?);
+    host.memory_reservation =
+        Some(resource_limits.memory_reserved).filter(|bytes| Some(*bytes) != host.memory);
+    host.cpu_shares = Some(resource_limits.shares());
+    host.cpuset_cpus = resource_limits.core_list().or(config.text("cpuset_cpus")?);
     if config.flag("cpu_hard_limit")? {
         let period = config.number("cpu_cfs_period", 1000..=1_000_000)?;
         let period = period.unwrap_or(CPU_PERIOD_MICROS);
-        (host.cpu_period, host.cpu_quota) = (Some(period), Some(allotment.quota(period)));
+        (host.cpu_period, host.cpu_quota) = (Some(period), Some(resource_limits.quota(period)));
     }
     let most = Some(launch.config.plugins.docker.pids_limit).filter(|limit| *limit > 0);
     host.pids_limit = config
@@ -256,7 +265,7 @@ fn limits(launch: &Launch<'_>, config: &Block, host: &mut HostConfig) -> Result<
 }
 
 /// The engine's own copy of the output is what an agent that was away catches up from.
-fn logging(launch: &Launch<'_>, config: &Block) -> Result<HostConfigLogConfig, String> {
+fn logging(launch: &Launch<'_>, config: &Block) -> Result<HostConfigLogConfig, ConfigError> {
     let settings = &launch.config.plugins.docker;
     let block = config.block("logging", "config driver type")?;
     let (driver, mut options) = match block.text("type")?.or(block.text("driver")?) {
@@ -305,7 +314,7 @@ fn network(
     sandbox: Option<&Sandbox>,
     mut names: Names,
     (body, host): Parts<'_>,
-) -> Result<Vec<Mount>, String> {
+) -> Result<Vec<Mount>, ConfigError> {
     for (key, list) in [
         ("dns_servers", &mut names.dns.servers),
         ("dns_search_domains", &mut names.dns.searches),
@@ -316,7 +325,7 @@ fn network(
     let extra_hosts = config.texts("extra_hosts")?;
     host.network_mode = config.text("network_mode")?;
     if let Some(holder) = sandbox
-        .and_then(|it| it.holder.as_ref())
+        .and_then(|sandbox| sandbox.holder.as_ref())
         .filter(|_| host.network_mode.is_none())
     {
         for key in ["hostname", "mac_address", "ipv4_address", "ipv6_address"] {
@@ -334,7 +343,9 @@ fn network(
             names.hosts.push((address.into(), name.into()));
         }
         host.network_mode = Some(format!("container:{holder}"));
-        return names.mounts(launch.config, launch.allocation.id(), &launch.task.name);
+        return names
+            .mounts(launch.config, launch.allocation.id(), &launch.task.name)
+            .map_err(ConfigError::refused);
     }
     body.hostname = config.text("hostname")?;
     host.extra_hosts = given(extra_hosts);
@@ -347,7 +358,7 @@ fn network(
         link_local_ips: None,
     };
     let endpoint = EndpointSettings {
-        ipam_config: Some(addresses).filter(|it| *it != Default::default()),
+        ipam_config: Some(addresses).filter(|addresses| *addresses != Default::default()),
         aliases: given(config.texts("network_aliases")?),
         mac_address: config.text("mac_address")?,
         ..Default::default()
@@ -367,19 +378,20 @@ fn ports(
     config: &Block,
     variables: &mut TextMap,
     (body, host): Parts<'_>,
-) -> Result<(), String> {
+) -> Result<(), ConfigError> {
     let (named, mapped) = (config.texts("ports")?, config.map("port_map")?);
     let all = launch.allocation.grant().ports.iter();
     let grants: Vec<_> = all
-        .filter(|it| {
-            it.task
+        .filter(|grant| {
+            grant
+                .task
                 .as_ref()
                 .is_none_or(|task| *task == launch.task.name)
         })
         .collect();
     if let Some(label) = named
         .iter()
-        .find(|label| grants.iter().all(|it| it.label != **label))
+        .find(|label| grants.iter().all(|grant| grant.label != **label))
     {
         return Err(config.fault(
             "ports",
@@ -413,6 +425,7 @@ fn ports(
                 });
         }
     }
-    body.exposed_ports = (host.port_bindings.as_ref()).map(|it| it.keys().cloned().collect());
+    body.exposed_ports =
+        (host.port_bindings.as_ref()).map(|bindings| bindings.keys().cloned().collect());
     Ok(())
 }
