@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use miette::{Result, bail, miette};
-use muster_sim::faults::{self, Tally};
+use muster_sim::faults::{self, Failure, Tally};
 
 use crate::output::{self, Pairs, say};
 
@@ -31,7 +31,7 @@ impl Faults {
         }
         let (all, mut failures) = self.run_many();
         print(all);
-        failures.sort();
+        failures.sort_by_key(|(seed, _)| *seed);
         for (seed, broken) in failures.iter().take(FAILURES_SHOWN) {
             say!("seed {seed}: {broken}");
         }
@@ -47,7 +47,7 @@ impl Faults {
         Ok(())
     }
 
-    fn run_many(&self) -> (Tally, Vec<(u64, String)>) {
+    fn run_many(&self) -> (Tally, Vec<(u64, Failure)>) {
         let (next, end) = (
             AtomicU64::new(self.from.into()),
             u64::from(self.from) + u64::from(self.seeds),

@@ -27,27 +27,38 @@ struct Queue {
     r#static: BTreeSet<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum CaseError {
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("{0:?} is not a path such as root.a.b, of at most {MAX_DEPTH} levels")]
+    InvalidPath(String),
+    #[error("{path} has a share of 0 for {resource}; shares are positive")]
+    ZeroShare { path: String, resource: String },
+    #[error("demand names {0:?}, which is not a leaf")]
+    NotLeaf(String),
+}
+
 /// Each leaf's entitlement to each resource of the capacity.
-pub fn solve(json: &str) -> Result<BTreeMap<String, Quantities>, String> {
+pub fn solve(json: &str) -> Result<BTreeMap<String, Quantities>, CaseError> {
     let Case {
         capacity,
         mut queues,
         demand,
-    } = serde_json::from_str(json).map_err(|it| it.to_string())?;
+    } = serde_json::from_str(json)?;
     for (path, queue) in &queues {
         let mut names = path.split('.');
         if names.next() != Some("root")
             || names.clone().any(str::is_empty)
             || names.count() > MAX_DEPTH
         {
-            return Err(format!(
-                "{path:?} is not a path such as root.a.b, of at most {MAX_DEPTH} levels"
-            ));
+            return Err(CaseError::InvalidPath(path.clone()));
         }
         if let Some((resource, _)) = queue.share.iter().find(|(_, share)| **share == 0) {
-            return Err(format!(
-                "{path} has a share of 0 for {resource}; shares are positive"
-            ));
+            return Err(CaseError::ZeroShare {
+                path: path.clone(),
+                resource: resource.clone(),
+            });
         }
     }
     let ancestors = queues
@@ -64,7 +75,7 @@ pub fn solve(json: &str) -> Result<BTreeMap<String, Quantities>, String> {
     for (id, path) in paths.iter().enumerate() {
         if let Some(Ok(parent)) = path
             .rsplit_once('.')
-            .map(|(it, _)| paths.binary_search(&it))
+            .map(|(parent, _)| paths.binary_search(&parent))
         {
             children[parent].push(id);
         }
@@ -75,26 +86,26 @@ pub fn solve(json: &str) -> Result<BTreeMap<String, Quantities>, String> {
             .is_ok_and(|id| children[id].is_empty())
     };
     if let Some(path) = demand.keys().find(|path| !is_leaf(path)) {
-        return Err(format!("demand names {path:?}, which is not a leaf"));
+        return Err(CaseError::NotLeaf(path.clone()));
     }
     let leaves = paths.iter().skip(1).filter(|path| is_leaf(path));
     let mut result: BTreeMap<_, _> = leaves
-        .map(|it| ((*it).to_owned(), Quantities::new()))
+        .map(|leaf| ((*leaf).to_owned(), Quantities::new()))
         .collect();
     for (resource, amount) in &capacity {
         let terms = queues
             .iter()
             .zip(&children)
             .map(|((path, queue), children)| Terms {
-                children: Some(&children[..]).filter(|it| !it.is_empty()),
+                children: Some(&children[..]).filter(|children| !children.is_empty()),
                 guaranteed: queue.guaranteed.get(resource).copied(),
                 max: queue.max.get(resource).copied(),
                 share: queue.share.get(resource).copied().unwrap_or(1),
                 is_static: queue.r#static.contains(resource),
                 demand: demand
                     .get(path)
-                    .and_then(|it| it.get(resource))
-                    .map_or(0, |it| *it),
+                    .and_then(|amounts| amounts.get(resource))
+                    .map_or(0, |amount| *amount),
             });
         for (path, portion) in paths
             .iter()
@@ -147,6 +158,7 @@ mod tests {
             assert!(
                 super::solve(&case.to_string())
                     .unwrap_err()
+                    .to_string()
                     .contains(expected),
                 "{case}"
             );

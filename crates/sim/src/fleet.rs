@@ -12,7 +12,7 @@ use muster_model::node::{
 use muster_model::pool::DEFAULT_POOL;
 use muster_model::resources::{Resource, Resources};
 
-use crate::Error;
+use crate::error::{Error, FileError};
 
 const CORES: u16 = 16;
 const RACKS: u32 = 20;
@@ -21,21 +21,19 @@ const ID_STRIDE: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
 
 /// Reads a JSON list of nodes, each in the shape of `GET /v1/node/:id`.
 pub fn load(path: &Path) -> Result<Vec<Fingerprint>, Error> {
-    let text = std::fs::read_to_string(path).map_err(|error| error.to_string());
-    text.and_then(|text| parse(&text)).map_err(|problem| {
-        let path = path.to_owned();
-        Error::File { path, problem }
-    })
+    let text = std::fs::read_to_string(path).map_err(FileError::Io);
+    let nodes = text.and_then(|text| parse(&text));
+    nodes.map_err(|problem| problem.in_file(path))
 }
 
-fn parse(text: &str) -> Result<Vec<Fingerprint>, String> {
-    let nodes: Vec<view::Node> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("not a list of nodes: {error}"))?;
+fn parse(text: &str) -> Result<Vec<Fingerprint>, FileError> {
+    let nodes: Vec<view::Node> =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(FileError::NotNodes)?;
     let mut ids = BTreeSet::new();
     let convert = |(position, node): (u32, view::Node)| match Fingerprint::try_from(node) {
         Ok(node) if ids.insert(node.id) => Ok(node),
-        Ok(node) => Err(format!("node {position} repeats the ID {}", node.id)),
-        Err(problem) => Err(format!("node {position}: {problem}")),
+        Ok(Fingerprint { id, .. }) => Err(FileError::RepeatedNode { position, id }),
+        Err(problem) => Err(FileError::InvalidNode { position, problem }),
     };
     (1..).zip(nodes).map(convert).collect()
 }
@@ -102,10 +100,10 @@ mod tests {
     fn a_bad_node_is_named_by_position() {
         let node = r#"{"ID": "86564d10-47b7-469a-8e1b-ad937e5a3dad", "NodeResources": {}}"#;
         assert_eq!(parse(&format!("\u{feff}[{node}]")).unwrap().len(), 1);
-        let repeated = parse(&format!("[{node}, {node}]")).unwrap_err();
+        let repeated = parse(&format!("[{node}, {node}]")).unwrap_err().to_string();
         assert!(repeated.starts_with("node 2 repeats"), "{repeated}");
         assert_eq!(
-            parse("[{}]").unwrap_err(),
+            parse("[{}]").unwrap_err().to_string(),
             "node 1: NodeResources is missing"
         );
     }

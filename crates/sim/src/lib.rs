@@ -5,58 +5,30 @@
 //! to the planner, and [`entitlement`] works out the shares of a tree of queues.
 
 pub mod entitlement;
+mod error;
 pub mod faults;
 mod fleet;
+mod harness;
 mod node;
 pub mod pack;
 pub mod replay;
-mod rig;
 mod table;
+mod text;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use muster_api::link;
 use muster_model::node::Fingerprint;
 use tokio::task::JoinSet;
 
+pub use error::{CellError, ConnectError, Error, FileError};
 pub use fleet::{generate, load};
 
 use crate::node::FakeNode;
 
 /// How many nodes register at a time.
 const CONCURRENCY: usize = 64;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the state refused a command: {0}")]
-    Refused(#[from] muster_state::Refusal),
-    #[error("{0} jobs never started")]
-    Stuck(usize),
-    #[error("the replay would last more than a hundred years")]
-    TooLong,
-    #[error("that load takes more than {0} pods")]
-    TooManyPods(usize),
-    #[error("{}: {problem}", path.display())]
-    File { path: PathBuf, problem: String },
-    #[error("node {node} cannot register at {address}: {problem}")]
-    Register {
-        node: String,
-        address: String,
-        problem: Break,
-    },
-}
-
-/// Why a node's connection ended.
-#[derive(Debug, thiserror::Error)]
-pub enum Break {
-    #[error(transparent)]
-    Link(#[from] link::Error),
-    #[error("the server refused it: {0}")]
-    Refused(String),
-}
 
 /// Registers each node at a server's RPC address and hangs up, which leaves it ready but silent.
 pub async fn register(address: &str, nodes: Vec<Fingerprint>) -> Result<(), Error> {

@@ -16,7 +16,7 @@ use muster_model::task_state::{TaskPhase, TaskState};
 use muster_model::time::Timestamp;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::Break;
+use crate::error::ConnectError;
 
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_HEARTBEAT: Duration = Duration::from_mins(5);
@@ -52,7 +52,7 @@ impl FakeNode {
         }
     }
 
-    pub(crate) async fn connect(&self) -> Result<Connection, Break> {
+    pub(crate) async fn connect(&self) -> Result<Connection, ConnectError> {
         let nothing = || async { (StatusCode::NOT_FOUND, "this node is simulated") };
         let (plain, router) = (Transport::default(), Router::new().fallback(nothing));
         let (mut link, servers) = link::connect(&plain, &self.address, router).await?;
@@ -67,7 +67,7 @@ impl FakeNode {
                 working: BTreeMap::new(),
                 finishes: VecDeque::new(),
             }),
-            ToNode::Refused { reason } => Err(Break::Refused(reason)),
+            ToNode::Refused { reason } => Err(ConnectError::Refused(reason)),
             _ => Err(link::Error::Foreign.into()),
         }
     }

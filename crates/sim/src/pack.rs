@@ -16,9 +16,9 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use serde::Serialize;
 
-use crate::Error;
+use crate::error::{Error, FileError};
 use crate::fleet::generated;
-use crate::rig::{Rig, batch_job};
+use crate::harness::{Harness, batch_job};
 use crate::table::{Row, read_rows};
 
 const MAX_AMOUNT: u32 = 1_000_000_000;
@@ -81,8 +81,8 @@ impl Trace {
     pub fn read(nodes: &Path, pods: &Path) -> Result<Self, Error> {
         let mut number = 0;
         let read_node = |row: &Row<'_>| {
-            let instances = (0..row.number(2, MAX_GPUS)?).map(|it| DeviceInstance {
-                id: it.to_string(),
+            let instances = (0..row.number(2, MAX_GPUS)?).map(|number| DeviceInstance {
+                id: number.to_string(),
                 healthy: true,
             });
             let model = DeviceModel {
@@ -111,7 +111,7 @@ impl Trace {
             let models = row.cells[4]
                 .split('|')
                 .map(str::trim)
-                .filter(|it| !it.is_empty());
+                .filter(|model| !model.is_empty());
             Ok(Pod {
                 cpu: row.number(0, MAX_AMOUNT)?,
                 memory: row.number(1, MAX_AMOUNT)?,
@@ -138,33 +138,27 @@ impl Trace {
                 read_pod,
             )?,
         };
-        let fault = |path: &Path, problem: &str| {
-            Err(Error::File {
-                path: path.to_owned(),
-                problem: problem.into(),
-            })
-        };
         match (trace.gpus(), trace.pods.iter().map(Pod::asks).max()) {
-            (0, _) => fault(nodes, "no node has a GPU"),
-            (_, None | Some(0)) => fault(pods, "no pod asks for a GPU"),
+            (0, _) => Err(FileError::NoGpus.in_file(nodes)),
+            (_, None | Some(0)) => Err(FileError::NoGpuPods.in_file(pods)),
             _ => Ok(trace),
         }
     }
 
     fn gpus(&self) -> u64 {
         let groups = self.nodes.iter().flat_map(|node| &node.devices);
-        groups.map(|it| it.instances.len() as u64).sum()
+        groups.map(|group| group.instances.len() as u64).sum()
     }
 
     fn arrivals(&self, load: u32, seed: u64) -> Result<Vec<&Pod>, Error> {
         let (mut random, mut pods) = (StdRng::seed_from_u64(seed), Vec::from_iter(&self.pods));
         pods.shuffle(&mut random);
-        let mut asked: u64 = pods.iter().map(|it| it.asks()).sum();
+        let mut asked: u64 = pods.iter().map(|pod| pod.asks()).sum();
         let limit = self.gpus() * u64::from(WHOLE_DEVICE) * u64::from(load) / 100;
         while let Some(pod) = self
             .pods
             .choose(&mut random)
-            .filter(|it| asked + u64::from(it.share) <= limit)
+            .filter(|pod| asked + u64::from(pod.share) <= limit)
         {
             asked += pod.asks();
             pods.push(pod);
@@ -182,7 +176,7 @@ impl Trace {
         seed: u64,
         mut progress: impl FnMut(usize, usize),
     ) -> Result<Packed, Error> {
-        let mut rig = Rig::new(self.nodes.iter().cloned(), Timestamp(1))?;
+        let mut harness = Harness::new(self.nodes.iter().cloned(), Timestamp(1))?;
         let percent =
             |amount: u64| amount as f64 * 100.0 / (self.gpus() as f64 * f64::from(WHOLE_DEVICE));
         let (arrivals, mut records) = (self.arrivals(load, seed)?, Vec::new());
@@ -193,10 +187,10 @@ impl Trace {
             }
             let registration = Registration::new(pod.job(pods));
             let job = Arc::as_ref(&registration.job).key();
-            rig.apply(Command::RegisterJob(registration))?;
-            if rig.schedule()?.is_empty() {
+            harness.apply(Command::RegisterJob(registration))?;
+            if harness.schedule()?.is_empty() {
                 pods_dropped += 1;
-                rig.apply(Command::StopJob {
+                harness.apply(Command::StopJob {
                     job,
                     purge: true,
                     no_shutdown_delay: false,

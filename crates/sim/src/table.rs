@@ -4,8 +4,8 @@ use std::path::Path;
 
 use csv::StringRecord;
 
-use crate::Error;
-use crate::rig::read_text;
+use crate::error::{CellError, Error, FileError};
+use crate::text::read_text;
 
 const DELIMITERS: [u8; 3] = *b",;\t";
 /// How many lines may stand above the one that names the columns.
@@ -17,16 +17,20 @@ const SUMMARY_WORDS: [&str; 10] = [
 
 /// The cells of one line, in the order of the columns that were asked for.
 pub(crate) struct Row<'a> {
-    names: &'a [&'a str],
+    names: &'a [&'static str],
     pub(crate) cells: Vec<&'a str>,
 }
 
 impl Row<'_> {
-    pub(crate) fn number(&self, column: usize, max: u32) -> Result<u32, String> {
+    pub(crate) fn number(&self, column: usize, max: u32) -> Result<u32, CellError> {
         let (name, text) = (self.names[column], self.cells[column]);
         let number = whole_number(text).and_then(|number| u32::try_from(number).ok());
         let number = number.filter(|number| *number <= max);
-        number.ok_or_else(|| format!("{name} is {text:?}, not a whole number from 0 to {max}"))
+        number.ok_or_else(|| CellError::NotWholeNumber {
+            name,
+            text: text.to_owned(),
+            max,
+        })
     }
 }
 
@@ -109,26 +113,21 @@ fn is_numbered(label: &str) -> bool {
 /// The last of `names` may be missing. Titles, empty rows and rows of totals are left out.
 pub(crate) fn read_rows<T>(
     path: &Path,
-    names: &[&str],
-    read: impl FnMut(&Row<'_>) -> Result<T, String>,
+    names: &[&'static str],
+    read: impl FnMut(&Row<'_>) -> Result<T, CellError>,
 ) -> Result<Vec<T>, Error> {
-    parse(&read_text(path)?, names, read).map_err(|problem| Error::File {
-        path: path.to_owned(),
-        problem,
-    })
+    let rows = read_text(path).and_then(|text| parse(&text, names, read));
+    rows.map_err(|problem| problem.in_file(path))
 }
 
 fn parse<T>(
     text: &str,
-    names: &[&str],
-    mut read: impl FnMut(&Row<'_>) -> Result<T, String>,
-) -> Result<Vec<T>, String> {
-    let (delimiter, header, columns) = find_header(text, names).ok_or("it is empty")?;
+    names: &[&'static str],
+    mut read: impl FnMut(&Row<'_>) -> Result<T, CellError>,
+) -> Result<Vec<T>, FileError> {
+    let (delimiter, header, columns) = find_header(text, names).ok_or(FileError::Empty)?;
     if let Some(missing) = columns[..names.len() - 1].iter().position(Option::is_none) {
-        return Err(format!(
-            "none of its first lines names the column {}",
-            names[missing]
-        ));
+        return Err(FileError::NoColumn(names[missing]));
     }
     let label_column = (0..).find(|at| !columns.contains(&Some(*at)));
     let mut totals = Totals {
@@ -138,7 +137,7 @@ fn parse<T>(
     };
     let mut rows = Vec::new();
     for record in records(text, delimiter).skip(header + 1) {
-        let record = record.map_err(|error| error.to_string())?;
+        let record = record?;
         let cell = |at: Option<usize>| at.and_then(|at| record.get(at)).unwrap_or("");
         let (label, cells) = (
             cell(label_column),
@@ -149,7 +148,9 @@ fn parse<T>(
         }
         totals.add(label, &cells);
         let line = record.position().map_or(0, csv::Position::line);
-        rows.push(read(&Row { names, cells }).map_err(|why| format!("line {line}: {why}"))?);
+        rows.push(
+            read(&Row { names, cells }).map_err(|problem| FileError::Cell { line, problem })?,
+        );
     }
     Ok(rows)
 }
@@ -160,7 +161,7 @@ mod tests {
 
     const NODES: &str = "sn,cpu_milli,gpu,model\nn1,1000,1,T4\nn2,1000,1,T4\n";
 
-    fn gpus(text: &str) -> Result<Vec<u32>, String> {
+    fn gpus(text: &str) -> Result<Vec<u32>, FileError> {
         parse(text, &["cpu_milli", "gpu", "model"], |row| {
             row.number(0, 10_000).and(row.number(1, 8))
         })
@@ -176,13 +177,17 @@ mod tests {
             "Average,1000,1,",
         ] {
             assert_eq!(
-                gpus(&format!("{NODES}\n{total}\n")),
-                Ok(vec![1, 1]),
+                gpus(&format!("{NODES}\n{total}\n")).unwrap(),
+                [1, 1],
                 "{total}"
             );
         }
         for node in ["n3,2000,2,T4", "total-1,2000,2,T4", "spare,1000,2,T4"] {
-            assert_eq!(gpus(&format!("{NODES}{node}")), Ok(vec![1, 1, 2]), "{node}");
+            assert_eq!(
+                gpus(&format!("{NODES}{node}")).unwrap(),
+                [1, 1, 2],
+                "{node}"
+            );
         }
     }
 
@@ -195,10 +200,12 @@ mod tests {
             NODES.replace("cpu_milli", "Cpu Milli"),
             format!("sep=,\nOur nodes,,\n\n{NODES}"),
         ] {
-            assert_eq!(gpus(&text), Ok(vec![1, 1]), "{text}");
+            assert_eq!(gpus(&text).unwrap(), [1, 1], "{text}");
         }
         for number in ["1.000", "1.5", "-1", "NaN"] {
-            let error = gpus(&NODES.replace("1000", number)).unwrap_err();
+            let error = gpus(&NODES.replace("1000", number))
+                .unwrap_err()
+                .to_string();
             assert!(error.starts_with("line 2: cpu_milli is"), "{error}");
         }
     }

@@ -13,7 +13,7 @@ pub(super) const START: Timestamp = Timestamp(1_700_000_000_000_000_000);
 
 /// One connection between a machine and a leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Line {
+pub(super) struct Connection {
     pub(super) machine: usize,
     pub(super) number: u64,
 }
@@ -29,9 +29,9 @@ pub(super) enum Event {
     /// The duties that go by the clock alone.
     Tick,
     Dial(usize),
-    Beat(Line),
-    ToServer(Line, ToServer),
-    ToNode(Line, ToNode),
+    Heartbeat(Connection),
+    ToServer(Connection, ToServer),
+    ToNode(Connection, ToNode),
     /// A task has started, finished, failed or stopped.
     Task(usize, AllocId),
     /// A task tries to get its predecessor's disk.
@@ -43,7 +43,7 @@ pub(super) enum Event {
 
 pub(super) struct Clock {
     pub(super) now: Timestamp,
-    pub(super) dice: SmallRng,
+    pub(super) rng: SmallRng,
     agenda: BTreeMap<(Timestamp, u64), Event>,
     added: u64,
 }
@@ -56,7 +56,7 @@ impl Clock {
     pub(super) fn new(seed: u64) -> Self {
         Self {
             now: START,
-            dice: SmallRng::seed_from_u64(seed),
+            rng: SmallRng::seed_from_u64(seed),
             agenda: BTreeMap::new(),
             added: 0,
         }
@@ -69,7 +69,7 @@ impl Clock {
 
     /// Some time within so many milliseconds.
     pub(super) fn within(&mut self, limit: i64) -> Timestamp {
-        self.now + milliseconds(self.dice.random_range(1..=limit))
+        self.now + milliseconds(self.rng.random_range(1..=limit))
     }
 
     pub(super) fn soon(&mut self, limit: i64, event: Event) {
@@ -78,11 +78,11 @@ impl Clock {
     }
 
     pub(super) fn one_in(&mut self, count: u32) -> bool {
-        self.dice.random_ratio(1, count)
+        self.rng.random_ratio(1, count)
     }
 
     pub(super) fn below(&mut self, limit: usize) -> usize {
-        self.dice.random_range(0..limit)
+        self.rng.random_range(0..limit)
     }
 
     pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -91,7 +91,10 @@ impl Clock {
 
     /// Moves on to the next event, or to `end` if none comes before it.
     pub(super) fn next_until(&mut self, end: Timestamp) -> Option<Event> {
-        let due = self.agenda.first_entry().filter(|it| it.key().0 <= end);
+        let due = self
+            .agenda
+            .first_entry()
+            .filter(|entry| entry.key().0 <= end);
         let next = due.map(|entry| entry.remove_entry());
         self.now = next.as_ref().map_or(end, |((time, _), _)| *time);
         next.map(|(_, event)| event)

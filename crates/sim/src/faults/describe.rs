@@ -13,53 +13,59 @@ pub(super) fn label(allocation: &Allocation) -> String {
     format!("{} {:.8}", allocation.name(), allocation.id().to_string())
 }
 
-fn allocation(state: &State, it: &Allocation) -> String {
+fn allocation(state: &State, allocation: &Allocation) -> String {
     let node = state
-        .node(it.node())
-        .map_or("a purged node", |it| &it.fingerprint.name);
+        .node(allocation.node())
+        .map_or("a purged node", |node| &node.fingerprint.name);
     let (cpu, memory) = (
-        it.template.demand.get(&Resource::CPU),
-        it.template.demand.get(&Resource::MEMORY),
+        allocation.template.demand.get(&Resource::CPU),
+        allocation.template.demand.get(&Resource::MEMORY),
     );
-    let (version, status, progress) = (it.job().version(), it.status(), it.progress());
+    let (version, status, progress) = (
+        allocation.job().version(),
+        allocation.status(),
+        allocation.progress(),
+    );
     let notes = [
-        it.canary.then(|| "canary".into()),
-        it.is_orphan().then(|| "orphan".into()),
-        (it.holds_disk() && it.group().ephemeral_disk().is_sticky())
-            .then(|| format!("disk={:?}", it.disk_stage())),
-        it.is_healthy().map(|healthy| format!("healthy={healthy}")),
+        allocation.canary.then(|| "canary".into()),
+        allocation.is_orphan().then(|| "orphan".into()),
+        (allocation.holds_disk() && allocation.group().ephemeral_disk().is_sticky())
+            .then(|| format!("disk={:?}", allocation.disk_stage())),
+        allocation
+            .is_healthy()
+            .map(|healthy| format!("healthy={healthy}")),
         progress.transition.migrate.then(|| "migrate".into()),
         progress.stop.map(|reason| format!("stop={reason:?}")),
-        (it.origin().previous).map(|id| format!("after={:.8}", id.to_string())),
+        (allocation.origin().previous).map(|id| format!("after={:.8}", id.to_string())),
     ];
     let notes: Vec<String> = notes.into_iter().flatten().collect();
     format!(
         "{} v{version} {cpu}/{memory} on {node}: {status} {}",
-        label(it),
+        label(allocation),
         notes.join(" ")
     )
 }
 
-fn evaluation(it: &Evaluation) -> String {
+fn evaluation(eval: &Evaluation) -> String {
     format!(
         "evaluation of {} for {}: {}",
-        it.job.id(),
-        it.trigger,
-        it.status
+        eval.job.id(),
+        eval.trigger,
+        eval.status
     )
 }
 
-fn deployment(it: &Deployment) -> String {
+fn deployment(deployment: &Deployment) -> String {
     format!(
         "deployment of {} v{}: {}",
-        it.job.id(),
-        it.job_version,
-        it.status
+        deployment.job.id(),
+        deployment.job_version,
+        deployment.status
     )
 }
 
-fn node(it: &Node) -> String {
-    let (machine, draining) = (&it.fingerprint, it.drain.is_some());
+fn node(node: &Node) -> String {
+    let (machine, draining) = (&node.fingerprint, node.drain.is_some());
     let (cpu, memory) = (
         machine.usable(&Resource::CPU),
         machine.usable(&Resource::MEMORY),
@@ -67,7 +73,7 @@ fn node(it: &Node) -> String {
     let (name, rack) = (&machine.name, &machine.meta[RACK]);
     format!(
         "{name} {cpu}/{memory} in rack {rack}: {} eligible={} draining={draining}",
-        it.status, it.eligible
+        node.status, node.eligible
     )
 }
 
@@ -86,7 +92,7 @@ pub(super) fn everything(state: &State) -> Vec<String> {
         let (job, name) = (record.job(), record.key.id());
         let (group, version) = (&job.groups[0], job.version());
         let asked = group.tasks[0].resources();
-        let rules: Vec<_> = group.constraints.iter().map(|it| &it.operator).collect();
+        let rules: Vec<_> = group.constraints.iter().map(|rule| &rule.operator).collect();
         format!(
             "job {name} v{version} in {}, priority {}: {} of {}/{}, rules {rules:?}, port={} stopped={}",
             record.membership.queue,
@@ -101,15 +107,15 @@ pub(super) fn everything(state: &State) -> Vec<String> {
     let open = state
         .evaluations()
         .by_age(..)
-        .filter(|it| it.status.is_open());
-    jobs.chain(state.nodes(..).map(|it| node(it)))
+        .filter(|eval| eval.status.is_open());
+    jobs.chain(state.nodes(..).map(|each| node(each)))
         .chain(
             state
                 .allocations()
                 .job_by_job()
-                .map(|it| allocation(state, it)),
+                .map(|each| allocation(state, each)),
         )
-        .chain(state.deployments().range(..).map(|it| deployment(it)))
-        .chain(open.map(|it| evaluation(it)))
+        .chain(state.deployments().range(..).map(|each| deployment(each)))
+        .chain(open.map(|eval| evaluation(eval)))
         .collect()
 }

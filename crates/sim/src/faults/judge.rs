@@ -13,37 +13,28 @@ use muster_state::{Change, Delta, JobRecord, State};
 use super::describe::label;
 use super::machine::Machine;
 use super::users::{CAPPED, RACK};
-
-/// An error names the rule that was broken.
-pub(super) type Verdict = Result<(), String>;
-
-macro_rules! ensure {
-    ($holds:expr, $($complaint:tt)+) => {
-        if !$holds {
-            return Err(format!($($complaint)+));
-        }
-    };
-}
-pub(super) use ensure;
+use super::violation::{Checked, ensure};
 
 /// A start suits the job and the node as they are when it commits. And nothing that has ended or
 /// been given up comes back: its room may be another's by now.
-pub(super) fn step(state: &State, change: &Change, is_planned: bool) -> Verdict {
+pub(super) fn step(state: &State, change: &Change, is_planned: bool) -> Checked {
     if is_planned && let Change::Allocation(Delta::Created(new)) = change {
         let node = state.node(new.node());
-        let takes_work = node.is_some_and(|it| {
-            let has_room = it.fingerprint.disk_shortage().is_none();
-            it.status == NodeStatus::Ready && it.eligible && has_room && !it.awaited
+        let takes_work = node.is_some_and(|node| {
+            let has_room = node.fingerprint.disk_shortage().is_none();
+            node.status == NodeStatus::Ready && node.eligible && has_room && !node.awaited
         });
         ensure!(
+            ValidStart,
             takes_work,
             "{} starts on a node that takes no work",
             label(new)
         );
         let is_asked_for = state
             .job(new.key())
-            .is_some_and(|it| !it.job().is_stopped());
+            .is_some_and(|record| !record.job().is_stopped());
         ensure!(
+            ValidStart,
             is_asked_for,
             "{} starts for a job that is stopped",
             label(new)
@@ -52,11 +43,13 @@ pub(super) fn step(state: &State, change: &Change, is_planned: bool) -> Verdict 
     if let Change::Allocation(Delta::Updated { old, new }) = change {
         let name = || label(new);
         ensure!(
+            AtMostOnce,
             !old.has_ended() || new.has_ended(),
             "{} is back from its end",
             name()
         );
         ensure!(
+            AtMostOnce,
             old.is_wanted() || !new.is_live(),
             "{} is wanted again",
             name()
@@ -78,20 +71,21 @@ fn takes_no_more(state: &State, new: &Allocation) -> bool {
 }
 
 /// A disconnected run that has been replaced may be gone, and its successor has its share.
-pub(super) fn start_keeps_to_the_cap(state: &State, change: &Change) -> Verdict {
-    let is_capped = |it: &Allocation| it.template.membership.queue.to_string() == CAPPED.0;
+pub(super) fn start_keeps_to_the_cap(state: &State, change: &Change) -> Checked {
+    let is_capped =
+        |allocation: &Allocation| allocation.template.membership.queue.to_string() == CAPPED.0;
     if let Change::Allocation(Delta::Created(new)) = change
         && is_capped(new)
         && !takes_no_more(state, new)
     {
-        let wanted = state
-            .allocations()
-            .range(..)
-            .filter(|it| it.is_live() && it.progress().next.is_none() && is_capped(it));
+        let wanted = state.allocations().range(..).filter(|allocation| {
+            allocation.is_live() && allocation.progress().next.is_none() && is_capped(allocation)
+        });
         let used: i64 = wanted
-            .map(|it| it.template.demand.get(&Resource::CPU))
+            .map(|allocation| allocation.template.demand.get(&Resource::CPU))
             .sum();
         ensure!(
+            QueueMax,
             used <= CAPPED.1,
             "{} takes its queue to {used} MHz",
             label(new)
@@ -101,39 +95,59 @@ pub(super) fn start_keeps_to_the_cap(state: &State, change: &Change) -> Verdict 
 }
 
 /// No task runs that the servers do not want, and none is missing.
-pub(super) fn machines_match_the_state(state: &State, machines: &[Machine]) -> Verdict {
+pub(super) fn machines_match_the_state(state: &State, machines: &[Machine]) -> Checked {
     for machine in machines {
         let (id, name) = (machine.fingerprint.id, &machine.fingerprint.name);
         let node = state
             .node(id)
             .filter(|node| node.status == NodeStatus::Ready);
-        ensure!(node.is_some(), "{name} is connected, but not ready");
         ensure!(
-            node.is_some_and(|it| it.drain.is_none()),
+            Progress,
+            node.is_some(),
+            "{name} is connected, but not ready"
+        );
+        ensure!(
+            Progress,
+            node.is_some_and(|node| node.drain.is_none()),
             "the drain of {name} never ends"
         );
-        let mut running: BTreeSet<_> = machine.running().map(|it| it.id()).collect();
-        for allocation in state.allocations().on_node(id).filter(|it| !it.has_ended()) {
+        let mut running: BTreeSet<_> = machine
+            .running()
+            .map(|allocation| allocation.id())
+            .collect();
+        for allocation in state
+            .allocations()
+            .on_node(id)
+            .filter(|allocation| !allocation.has_ended())
+        {
             let is_settled = allocation.is_wanted() && allocation.status() == ClientStatus::Running;
-            ensure!(is_settled, "{} is stuck on {name}", label(allocation));
+            ensure!(
+                NoLeak,
+                is_settled,
+                "{} is stuck on {name}",
+                label(allocation)
+            );
             let runs = running.remove(&allocation.id());
             ensure!(
+                NoLeak,
                 runs,
                 "{} is said to run on {name}, but does not",
                 label(allocation)
             );
         }
         ensure!(
+            NoLeak,
             running.is_empty(),
             "{name} runs what the servers gave up: {running:?}"
         );
     }
     let mut evaluations = state.evaluations().by_age(..);
-    let pending = evaluations.find(|it| it.status == EvalStatus::Pending);
+    let pending = evaluations.find(|eval| eval.status == EvalStatus::Pending);
     ensure!(
+        Progress,
         pending.is_none(),
         "an evaluation stays pending: {:?}",
-        pending.map(|it| &it.job)
+        pending.map(|eval| &eval.job)
     );
     Ok(())
 }
@@ -143,7 +157,7 @@ pub(super) fn current_rollout<'a>(
     record: &'a JobRecord,
 ) -> Option<&'a Arc<Deployment>> {
     let all = state.deployments().of_job(&record.key);
-    let latest = all.max_by_key(|it| it.create_index)?;
+    let latest = all.max_by_key(|deployment| deployment.create_index)?;
     let job = record.job();
     ((latest.job_create_index, latest.job_version) == (job.create_index(), job.version()))
         .then_some(latest)
@@ -153,23 +167,23 @@ fn live<'a>(state: &'a State, record: &'a JobRecord) -> impl Iterator<Item = &'a
     state
         .allocations()
         .of_job(&record.key)
-        .filter(|it| it.is_live())
+        .filter(|allocation| allocation.is_live())
 }
 
 /// Whether a job that is not stopped has fewer copies than it asks for, running or done.
 fn lacks_copies(state: &State, record: &JobRecord) -> bool {
     let job = record.job();
-    let counts = |it: &&Arc<Allocation>| {
-        let ran_out = it.progress().stop == Some(StopReason::RanOut);
-        it.is_live()
-            || (job.job_type().is_batch() && (ran_out || it.status() == ClientStatus::Complete))
+    let counts = |copy: &&Arc<Allocation>| {
+        let ran_out = copy.progress().stop == Some(StopReason::RanOut);
+        copy.is_live()
+            || (job.job_type().is_batch() && (ran_out || copy.status() == ClientStatus::Complete))
     };
     let copies = state.allocations().of_job(&record.key).filter(counts);
     copies.count() < job.groups[0].count() as usize
 }
 
 fn wanted_jobs(state: &State) -> impl Iterator<Item = &Arc<JobRecord>> {
-    state.jobs(..).filter(|it| !it.job().is_stopped())
+    state.jobs(..).filter(|record| !record.job().is_stopped())
 }
 
 /// How many more copies a node takes. Knows only the few rules that the simulated users write.
@@ -178,7 +192,7 @@ fn room(state: &State, node: &Node, record: &JobRecord) -> i64 {
         state
             .allocations()
             .on_node(node.id())
-            .filter(|it| !it.has_ended())
+            .filter(|allocation| !allocation.has_ended())
     };
     let group = &record.job().groups[0];
     let asked = group.tasks[0].resources();
@@ -188,7 +202,7 @@ fn room(state: &State, node: &Node, record: &JobRecord) -> i64 {
     ];
     let by_size = amounts.into_iter().map(|(resource, amount)| {
         let used: i64 = residents()
-            .map(|it| it.template.demand.get(&resource))
+            .map(|resident| resident.template.demand.get(&resource))
             .sum();
         (node.fingerprint.usable(&resource) - used) / amount
     });
@@ -196,11 +210,11 @@ fn room(state: &State, node: &Node, record: &JobRecord) -> i64 {
         .constraints
         .iter()
         .map(|rule| match rule.value.as_str() {
-            "" => i64::from(!residents().any(|it| *it.key() == record.key)),
+            "" => i64::from(!residents().any(|resident| *resident.key() == record.key)),
             rack if node.fingerprint.meta[RACK] == rack => i64::MAX,
             _ => 0,
         });
-    let is_port_free = residents().all(|it| it.grant().ports.is_empty());
+    let is_port_free = residents().all(|resident| resident.grant().ports.is_empty());
     let by_port = group.networks.iter().map(|_| i64::from(is_port_free));
     let limits = by_size.chain(by_rule).chain(by_port);
     limits.min().filter(|_| node.eligible).unwrap_or(0)
@@ -208,7 +222,7 @@ fn room(state: &State, node: &Node, record: &JobRecord) -> i64 {
 
 /// Whether room may be reserved for another job, which also waits.
 fn may_yield(state: &State, record: &JobRecord) -> bool {
-    let mut others = wanted_jobs(state).filter(|it| it.key != record.key);
+    let mut others = wanted_jobs(state).filter(|other| other.key != record.key);
     others.any(|other| {
         let outranks = state.queues().has_tree && other.priority() > record.priority();
         let is_waiting = state.evaluations().open_of_job(&other.key).next().is_some();
@@ -217,11 +231,11 @@ fn may_yield(state: &State, record: &JobRecord) -> bool {
 }
 
 /// A rollout that has failed holds its job back on purpose.
-pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
+pub(super) fn all_that_fits_runs(state: &State) -> Checked {
     for record in wanted_jobs(state) {
         let (job, name) = (record.job(), record.key.id());
         let rollout = current_rollout(state, record);
-        if rollout.is_some_and(|it| it.status != DeploymentStatus::Successful)
+        if rollout.is_some_and(|rollout| rollout.status != DeploymentStatus::Successful)
             || may_yield(state, record)
         {
             continue;
@@ -231,7 +245,7 @@ pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
             true => !state
                 .allocations()
                 .on_node(node.id())
-                .any(|it| *it.key() == record.key),
+                .any(|allocation| *allocation.key() == record.key),
             false => lacks_copies(state, record),
         };
         let nodes = state.nodes(..).filter(wants);
@@ -242,6 +256,7 @@ pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
             1
         };
         ensure!(
+            Progress,
             fitting < needed.into(),
             "{name} waits, though there is room for {fitting}"
         );
@@ -250,36 +265,47 @@ pub(super) fn all_that_fits_runs(state: &State) -> Verdict {
 }
 
 /// Given room, each service has its count of the current version, and batch work is done.
-pub(super) fn everything_runs(state: &State) -> Verdict {
+pub(super) fn everything_runs(state: &State) -> Checked {
     all_that_fits_runs(state)?;
-    for record in wanted_jobs(state).filter(|it| !it.job().job_type().is_system()) {
+    for record in wanted_jobs(state).filter(|record| !record.job().job_type().is_system()) {
         let (job, name) = (record.job(), record.key.id());
-        let rollout = current_rollout(state, record).map(|it| it.status);
-        let is_rolled_out = rollout.is_none_or(|it| it == DeploymentStatus::Successful);
-        ensure!(is_rolled_out, "the rollout of {name} stays {rollout:?}");
+        let rollout = current_rollout(state, record).map(|rollout| rollout.status);
+        let is_rolled_out = rollout.is_none_or(|status| status == DeploymentStatus::Successful);
+        ensure!(
+            Progress,
+            is_rolled_out,
+            "the rollout of {name} stays {rollout:?}"
+        );
         let expected = if job.job_type().is_batch() {
             0
         } else {
             job.groups[0].count() as usize
         };
-        let indexes: BTreeSet<_> = live(state, record).map(|it| it.index()).collect();
+        let indexes: BTreeSet<_> = live(state, record).map(|copy| copy.index()).collect();
         let found = live(state, record).count();
         ensure!(
+            Progress,
             (found, indexes.len()) == (expected, expected),
             "{name} runs {found} copies with {} names, not {expected}",
             indexes.len()
         );
-        let is_current = |it: &Arc<Allocation>| it.job().version() == job.version() && !it.canary;
+        let is_current =
+            |copy: &Arc<Allocation>| copy.job().version() == job.version() && !copy.canary;
         ensure!(
+            Progress,
             live(state, record).all(is_current),
             "{name} keeps an old copy or a canary"
         );
     }
-    for allocation in state.allocations().range(..).filter(|it| !it.has_ended()) {
+    for allocation in state
+        .allocations()
+        .range(..)
+        .filter(|allocation| !allocation.has_ended())
+    {
         let is_owned = state
             .job(allocation.key())
-            .is_some_and(|it| !it.job().is_stopped());
-        ensure!(is_owned, "{} outlives its job", label(allocation));
+            .is_some_and(|record| !record.job().is_stopped());
+        ensure!(NoLeak, is_owned, "{} outlives its job", label(allocation));
     }
     Ok(())
 }

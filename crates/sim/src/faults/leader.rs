@@ -1,4 +1,4 @@
-//! One reign: the real duties' decisions, with simulated timers and sockets around them.
+//! One leadership term: the real duties' decisions, with simulated timers and sockets around them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use rand::Rng;
 use tokio::time::Instant;
 
 use super::Flaw;
-use super::clock::{Clock, Event, Line, START, milliseconds};
-use super::judge::{Verdict, ensure};
+use super::clock::{Clock, Connection, Event, START, milliseconds};
 use super::log::Applied;
-use super::machine::Weather;
+use super::machine::Conditions;
+use super::violation::{Checked, ensure};
 
 const HEARTBEATS: Heartbeats = Heartbeats {
     min_ttl: Duration::from_secs(10),
@@ -42,15 +42,15 @@ const COLLECTION: Collection = Collection {
 
 const SECRET: SecretHash = SecretHash([0; 32]);
 
-/// Who waits for a proposal.
-pub(super) enum Sequel {
-    Nobody,
+/// What the leader does once a proposal has been applied.
+pub(super) enum OnCommit {
+    Nothing,
     Upkeep,
-    Answer(Line, ToNode),
+    Answer(Connection, ToNode),
 }
 
 struct Session {
-    line: Line,
+    connection: Connection,
     registration: Registration,
     /// Set while the node hands in its inventory.
     holdings: Option<Vec<Holding>>,
@@ -62,7 +62,7 @@ struct Session {
 
 pub(super) struct Leader {
     pub(super) term: u64,
-    pub(super) proposals: VecDeque<(Entry, Sequel)>,
+    pub(super) proposals: VecDeque<(Entry, OnCommit)>,
     /// What it adds to the true time, to compare that with the state's timestamps.
     offset: Span,
     /// The part of that which the state has not been moved by. It is zero unless there is a flaw.
@@ -82,7 +82,7 @@ pub(super) struct Leader {
     /// What the monotonic clock showed at [`START`].
     origin: Instant,
     /// Kept apart from `deadlines`, to check them: before when no node may be called silent.
-    benefit_of_doubt: BTreeMap<NodeId, Timestamp>,
+    earliest_silence: BTreeMap<NodeId, Timestamp>,
     sessions: BTreeMap<usize, Session>,
 }
 
@@ -96,9 +96,10 @@ fn advance(timer: &mut Option<Timestamp>, time: Timestamp, event: Event, clock: 
 }
 
 /// What a user might do just before a plan reaches the log, and just after, so that it is stale.
-fn spoilers(plan: &Plan, clock: &mut Clock) -> [Option<Command>; 2] {
+fn racing_commands(plan: &Plan, clock: &mut Clock) -> [Option<Command>; 2] {
     let starts = plan.steps.iter().flat_map(|step| &step.starts);
-    let mut rows = starts.filter_map(|it| Some((&it.template.key, it.rows.first()?.node)));
+    let mut rows =
+        starts.filter_map(|starts| Some((&starts.template.key, starts.rows.first()?.node)));
     match rows.next() {
         Some((job, _)) if clock.one_in(5) => [Some(super::users::stop(job.clone(), false)), None],
         Some((_, node)) => {
@@ -113,18 +114,18 @@ impl Leader {
         state: &Arc<State>,
         (term, clock_error): (u64, Span),
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) -> Self {
         let (origin, now) = (Instant::now(), clock.now);
         let mut settings = HEARTBEATS;
-        if weather.flaw == Some(Flaw::LeadersBlameNodesForTheirAbsence) {
+        if conditions.flaw == Some(Flaw::LeadersBlameNodesForTheirAbsence) {
             settings.failover_ttl = Duration::ZERO;
         }
         let doubted_until = now + HEARTBEATS.failover_ttl.into();
         let mut leader = Self {
             term,
             proposals: VecDeque::new(),
-            planner: Planner::new(state.clone(), term, clock.dice.random()),
+            planner: Planner::new(state.clone(), term, clock.rng.random()),
             offset: clock_error,
             entry_error: Span(clock_error.0 - state.clock().offset.0),
             elected: now,
@@ -138,7 +139,10 @@ impl Leader {
             calendar: Calendar::of(state),
             deadlines: Deadlines::inherit(settings, state, origin + (now - START).to_duration()),
             origin,
-            benefit_of_doubt: state.nodes(..).map(|it| (it.id(), doubted_until)).collect(),
+            earliest_silence: state
+                .nodes(..)
+                .map(|node| (node.id(), doubted_until))
+                .collect(),
             sessions: BTreeMap::new(),
         };
         advance(&mut leader.plan_at, now, Event::Plan, clock);
@@ -167,54 +171,57 @@ impl Leader {
             registration.membership = Some(membership);
             registration.adopts = state.orphans_doing(&registration.job);
         }
-        self.propose(command, Sequel::Nobody, clock);
+        self.propose(command, OnCommit::Nothing, clock);
     }
 
-    fn propose(&mut self, command: Command, sequel: Sequel, clock: &mut Clock) {
+    fn propose(&mut self, command: Command, on_commit: OnCommit, clock: &mut Clock) {
         let entry = Entry {
             time: clock.now + self.entry_error,
-            seed: clock.dice.random(),
+            seed: clock.rng.random(),
             command,
         };
         if self.proposals.is_empty() {
             clock.soon(if self.is_slow { 8000 } else { 30 }, Event::Commit);
         }
-        self.proposals.push_back((entry, sequel));
+        self.proposals.push_back((entry, on_commit));
     }
 
     /// Tells the duties of an entry that has been applied.
-    pub(super) fn take_in(
+    pub(super) fn observe(
         &mut self,
         state: &State,
         applied: Applied,
-        sequel: Sequel,
+        on_commit: OnCommit,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
-        match sequel {
-            Sequel::Nobody => {}
-            Sequel::Upkeep => self.upkeep_in_flight -= 1,
-            Sequel::Answer(line, message) => self.answer(line, message, state, clock, weather),
+        match on_commit {
+            OnCommit::Nothing => {}
+            OnCommit::Upkeep => self.upkeep_in_flight -= 1,
+            OnCommit::Answer(connection, message) => {
+                self.answer(connection, message, state, clock, conditions)
+            }
         }
         for change in &applied.changes {
             if let Change::Job(delta) = change {
                 delta.after().inspect(|record| self.calendar.note(record));
             }
         }
-        if applied
-            .changes
-            .iter()
-            .any(|it| matches!(it, Change::Allocation(_) | Change::Job(_) | Change::Node(_)))
-        {
+        if applied.changes.iter().any(|change| {
+            matches!(
+                change,
+                Change::Allocation(_) | Change::Job(_) | Change::Node(_)
+            )
+        }) {
             for session in self.sessions.values_mut() {
-                session.push(state, clock, weather);
+                session.push(state, clock, conditions);
             }
         }
-        let is_missed = weather.flaw == Some(Flaw::ThePlannerMissesEntries) && clock.one_in(20);
+        let is_missed = conditions.flaw == Some(Flaw::ThePlannerMissesEntries) && clock.one_in(20);
         if !is_missed {
             self.unobserved.push(applied);
         }
-        let is_slow = weather.is_stormy && clock.one_in(20);
+        let is_slow = conditions.has_faults && clock.one_in(20);
         let lag = clock.within(if is_slow { 3000 } else { 20 });
         advance(&mut self.plan_at, lag, Event::Plan, clock);
         advance(
@@ -225,7 +232,7 @@ impl Leader {
         );
     }
 
-    pub(super) fn plan(&mut self, state: &Arc<State>, clock: &mut Clock, weather: &Weather) {
+    pub(super) fn plan(&mut self, state: &Arc<State>, clock: &mut Clock, conditions: &Conditions) {
         if self.plan_at.take_if(|due| *due == clock.now).is_none() {
             return;
         }
@@ -238,9 +245,9 @@ impl Leader {
         }
         let next = match self.planner.next_plan(self.now(clock)) {
             Some(plan) => {
-                let races = weather.is_stormy && clock.one_in(4);
+                let races = conditions.has_faults && clock.one_in(4);
                 let [before, after] = if races {
-                    spoilers(&plan, clock)
+                    racing_commands(&plan, clock)
                 } else {
                     [None, None]
                 };
@@ -250,7 +257,7 @@ impl Leader {
                     .into_iter()
                     .flatten()
                 {
-                    self.propose(command, Sequel::Nobody, clock);
+                    self.propose(command, OnCommit::Nothing, clock);
                 }
                 self.is_slow = false;
                 Some(clock.within(10))
@@ -263,7 +270,7 @@ impl Leader {
         }
     }
 
-    pub(super) fn keep_up(&mut self, state: &State, clock: &mut Clock) {
+    pub(super) fn run_upkeep(&mut self, state: &State, clock: &mut Clock) {
         let is_due = self.upkeep_at.take_if(|due| *due == clock.now).is_some();
         if !is_due || self.upkeep_in_flight > 0 || state.is_recovering() {
             return;
@@ -271,7 +278,7 @@ impl Leader {
         let due = upkeep::due(state, self.now(clock));
         self.upkeep_in_flight = due.commands.len();
         for command in due.commands {
-            self.propose(command, Sequel::Upkeep, clock);
+            self.propose(command, OnCommit::Upkeep, clock);
         }
         if let Some(next) = due.next.map(|at| self.true_time(at)) {
             advance(&mut self.upkeep_at, next, Event::Upkeep, clock);
@@ -279,18 +286,28 @@ impl Leader {
     }
 
     /// Heartbeats, the end of a recovery, periodic jobs, collection and time-outs.
-    pub(super) fn tick(&mut self, state: &State, clock: &mut Clock, weather: &Weather) -> Verdict {
+    pub(super) fn tick(
+        &mut self,
+        state: &State,
+        clock: &mut Clock,
+        conditions: &Conditions,
+    ) -> Checked {
         let (now, mut commands) = (self.now(clock), Vec::new());
         let silent = self.deadlines.take_overdue(self.instant(clock));
         for node in &silent {
-            let is_early = (self.benefit_of_doubt.get(node)).is_some_and(|it| clock.now < *it);
-            ensure!(!is_early, "node {node} is called silent too early");
+            let is_early =
+                (self.earliest_silence.get(node)).is_some_and(|until| clock.now < *until);
+            ensure!(
+                NoEarlyTimer,
+                !is_early,
+                "node {node} is called silent too early"
+            );
         }
         commands.extend((!silent.is_empty()).then_some(Command::NodesSilent(silent)));
         if state.is_recovering() {
             let waited = (clock.now - self.elected).to_duration();
             let is_over = is_recovery_over(state, waited, &HEARTBEATS)
-                || weather.has(Flaw::LeadersDoNotWaitForNodes);
+                || conditions.has(Flaw::LeadersDoNotWaitForNodes);
             if is_over && !std::mem::replace(&mut self.is_ending_recovery, true) {
                 commands.push(Command::EndRecovery);
             }
@@ -304,36 +321,40 @@ impl Leader {
             }
         }
         for command in commands {
-            self.propose(command, Sequel::Nobody, clock);
+            self.propose(command, OnCommit::Nothing, clock);
         }
         Ok(())
     }
 
     pub(super) fn hear(
         &mut self,
-        line: Line,
+        connection: Connection,
         message: ToServer,
         state: &State,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
-        let earlier = self.sessions.get(&line.machine).map(|it| it.line.number);
+        let earlier = self
+            .sessions
+            .get(&connection.machine)
+            .map(|session| session.connection.number);
         if let ToServer::Register(registration) = &message
-            && earlier < Some(line.number)
+            && earlier < Some(connection.number)
         {
-            return self.receive(line, registration.clone(), state, clock, weather);
+            return self.receive(connection, registration.clone(), state, clock, conditions);
         }
-        let session = self.sessions.get_mut(&line.machine);
-        let Some(session) = session.filter(|it| it.line == line) else {
+        let session = self.sessions.get_mut(&connection.machine);
+        let Some(session) = session.filter(|session| session.connection == connection) else {
             return;
         };
         let node = session.registration.fingerprint.id;
         match message {
             ToServer::Reports { sequence, reports } => {
-                let sequel = Sequel::Answer(line, ToNode::Committed { sequence, index: 0 });
+                let on_commit =
+                    OnCommit::Answer(connection, ToNode::Committed { sequence, index: 0 });
                 self.propose(
                     Command::ReportAllocations(vec![(node, reports)]),
-                    sequel,
+                    on_commit,
                     clock,
                 );
             }
@@ -343,23 +364,23 @@ impl Leader {
                 let affiliation = session.registration.affiliation;
                 state.drop_collected(&affiliation.unwrap_or(Affiliation::BLANK), &mut holdings);
                 let entries = Inventory::entries(state, node, holdings, Some(unreadable));
-                self.keep_ready(line, entries, state, clock, weather);
+                self.keep_ready(connection, entries, state, clock, conditions);
             }
             ToServer::Register(registration) => {
                 session.registration = registration;
                 if session.holdings.is_none() {
-                    self.keep_ready(line, Vec::new(), state, clock, weather);
+                    self.keep_ready(connection, Vec::new(), state, clock, conditions);
                 }
             }
             ToServer::Heartbeat => {
                 let heartbeat = self.heard(node, clock);
                 self.register(
-                    line,
+                    connection,
                     ToNode::Alive { heartbeat },
                     Vec::new(),
                     state,
                     clock,
-                    weather,
+                    conditions,
                 );
             }
             ToServer::Lookups(_) | ToServer::Strays(_) => {}
@@ -368,16 +389,16 @@ impl Leader {
 
     fn receive(
         &mut self,
-        line: Line,
+        connection: Connection,
         registration: Registration,
         state: &State,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
         let (node, affiliation) = (registration.fingerprint.id, registration.affiliation);
         let reception = state.reception(node, SECRET, &affiliation.unwrap_or(Affiliation::BLANK));
         let mut session = Session {
-            line,
+            connection,
             registration,
             holdings: None,
             orders: None,
@@ -386,119 +407,126 @@ impl Leader {
         let entries = match reception {
             Reception::Foreign(_) => {
                 let reason = String::new();
-                session.send(ToNode::Refused { reason }, clock, weather);
+                session.send(ToNode::Refused { reason }, clock, conditions);
                 session.holdings = Some(Vec::new());
                 None
             }
             Reception::AfterInventory if affiliation.is_some() => {
-                session.send(ToNode::TakeInventory, clock, weather);
+                session.send(ToNode::TakeInventory, clock, conditions);
                 session.holdings = Some(Vec::new());
                 None
             }
             Reception::AfterInventory => Some(Inventory::entries(state, node, Vec::new(), None)),
             Reception::Welcome => Some(Vec::new()),
         };
-        self.sessions.insert(line.machine, session);
+        self.sessions.insert(connection.machine, session);
         if let Some(entries) = entries {
-            self.keep_ready(line, entries, state, clock, weather);
+            self.keep_ready(connection, entries, state, clock, conditions);
         }
     }
 
     fn heard(&mut self, node: NodeId, clock: &Clock) -> Span {
         let patience = Span::from(HEARTBEATS.min_ttl + HEARTBEATS.grace);
-        self.benefit_of_doubt.insert(node, clock.now + patience);
+        self.earliest_silence.insert(node, clock.now + patience);
         self.deadlines.heard(node, self.instant(clock)).into()
     }
 
     /// Welcomes a node, once it is registered and `entries` are committed.
     fn keep_ready(
         &mut self,
-        line: Line,
+        connection: Connection,
         entries: Vec<Command>,
         state: &State,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
-        let node = self.sessions[&line.machine].registration.fingerprint.id;
+        let node = self.sessions[&connection.machine]
+            .registration
+            .fingerprint
+            .id;
         let welcome = ToNode::Welcome {
             heartbeat: self.heard(node, clock),
             region: String::new(),
             identity: None,
         };
-        self.register(line, welcome, entries, state, clock, weather);
+        self.register(connection, welcome, entries, state, clock, conditions);
     }
 
     fn register(
         &mut self,
-        line: Line,
+        connection: Connection,
         answer: ToNode,
         entries: Vec<Command>,
         state: &State,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
-        let fingerprint = self.sessions[&line.machine]
+        let fingerprint = self.sessions[&connection.machine]
             .registration
             .fingerprint
             .clone();
-        let is_known = (state.node(fingerprint.id))
-            .is_some_and(|it| it.status == NodeStatus::Ready && it.fingerprint == fingerprint);
+        let is_known = (state.node(fingerprint.id)).is_some_and(|node| {
+            node.status == NodeStatus::Ready && node.fingerprint == fingerprint
+        });
         // A session handles one message at a time, so none overtakes a registration that is under way.
-        let is_busy = (self.proposals.iter()).any(|(_, sequel)| {
-            matches!(sequel, Sequel::Answer(to, ToNode::Welcome { .. }) if *to == line)
+        let is_busy = (self.proposals.iter()).any(|(_, on_commit)| {
+            matches!(on_commit, OnCommit::Answer(to, ToNode::Welcome { .. }) if *to == connection)
         });
         if is_known && entries.is_empty() && !is_busy {
-            return self.answer(line, answer, state, clock, weather);
+            return self.answer(connection, answer, state, clock, conditions);
         }
         let mut last = Command::RegisterNode {
             fingerprint,
             secret_hash: SECRET,
         };
         for next in entries {
-            self.propose(std::mem::replace(&mut last, next), Sequel::Nobody, clock);
+            self.propose(std::mem::replace(&mut last, next), OnCommit::Nothing, clock);
         }
-        self.propose(last, Sequel::Answer(line, answer), clock);
+        self.propose(last, OnCommit::Answer(connection, answer), clock);
     }
 
     fn answer(
         &mut self,
-        line: Line,
+        connection: Connection,
         mut message: ToNode,
         state: &State,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
-        let session = self.sessions.get_mut(&line.machine);
-        if let Some(session) = session.filter(|it| it.line == line) {
+        let session = self.sessions.get_mut(&connection.machine);
+        if let Some(session) = session.filter(|session| session.connection == connection) {
             if matches!(message, ToNode::Committed { .. }) {
-                session.push(state, clock, weather);
+                session.push(state, clock, conditions);
             }
             match &mut message {
                 ToNode::Welcome { identity, .. } => {
-                    *identity = state.lineage().map(|it| it.cluster).zip(state.position());
+                    *identity = state
+                        .lineage()
+                        .map(|lineage| lineage.cluster)
+                        .zip(state.position());
                 }
                 ToNode::Committed { index, .. } => *index = state.index(),
                 _ => {}
             }
             let is_welcome = matches!(message, ToNode::Welcome { .. }) && session.orders.is_none();
-            session.send(message, clock, weather);
+            session.send(message, clock, conditions);
             if is_welcome {
                 session.orders = Some(Orders::new(&session.registration));
-                session.push(state, clock, weather);
+                session.push(state, clock, conditions);
             }
         }
     }
 }
 
 impl Session {
-    fn push(&mut self, state: &State, clock: &mut Clock, weather: &Weather) {
-        if let Some(assignments) = self.orders.as_mut().and_then(|it| it.next(state)) {
-            self.send(ToNode::Assignments(assignments), clock, weather);
+    fn push(&mut self, state: &State, clock: &mut Clock, conditions: &Conditions) {
+        if let Some(assignments) = self.orders.as_mut().and_then(|orders| orders.next(state)) {
+            self.send(ToNode::Assignments(assignments), clock, conditions);
         }
     }
 
-    fn send(&mut self, message: ToNode, clock: &mut Clock, weather: &Weather) {
-        self.sent_until = weather.arrival(clock, self.sent_until);
-        clock.at(self.sent_until, Event::ToNode(self.line, message));
+    fn send(&mut self, message: ToNode, clock: &mut Clock, conditions: &Conditions) {
+        self.sent_until = conditions.arrival(clock, self.sent_until);
+        clock.at(self.sent_until, Event::ToNode(self.connection, message));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use muster_scheduler::check;
 use muster_state::{Change, Command, Entry, Plan, Refusal, Restore, State};
 
-use super::judge::{Verdict, ensure};
+use super::violation::{Checked, Violation, ensure};
 
 pub(super) struct Applied {
     pub(super) changes: Vec<Change>,
@@ -26,7 +26,7 @@ impl Log {
         }
     }
 
-    pub(super) fn apply(&mut self, term: u64, entry: Entry) -> Result<Applied, String> {
+    pub(super) fn apply(&mut self, term: u64, entry: Entry) -> Result<Applied, Violation> {
         let (index, mut changes) = (self.state.index() + 1, Vec::new());
         if let Some(follower) = &mut self.follower {
             drop(follower.apply(index, term, stored(&entry)?, &mut Vec::new()));
@@ -37,12 +37,18 @@ impl Log {
         };
         let result = Arc::make_mut(&mut self.state).apply(index, term, entry, &mut changes);
         ensure!(
+            ConsistentState,
             result.is_ok() || changes.is_empty(),
             "a refused command changed something"
         );
         if !changes.is_empty() {
             let violations = check::violations(&self.state);
-            ensure!(violations.is_empty(), "{}", violations.join("; "));
+            ensure!(
+                ConsistentState,
+                violations.is_empty(),
+                "{}",
+                violations.join("; ")
+            );
         }
         Ok(Applied {
             changes,
@@ -51,7 +57,7 @@ impl Log {
         })
     }
 
-    pub(super) fn replace(&mut self, state: Arc<State>) -> Verdict {
+    pub(super) fn replace(&mut self, state: Arc<State>) -> Checked {
         if self.follower.is_some() {
             self.follower = Some(through_snapshot(&state)?);
         }
@@ -60,16 +66,18 @@ impl Log {
     }
 
     /// The follower takes over, and the old leader comes back from a snapshot.
-    pub(super) fn change_places(&mut self) -> Verdict {
+    pub(super) fn change_places(&mut self) -> Checked {
         let Some(follower) = self.follower.take() else {
             return Ok(());
         };
         let restored = through_snapshot(&self.state)?;
         ensure!(
+            ConsistentState,
             are_alike(&follower, &self.state),
             "a follower's state differs from the leader's"
         );
         ensure!(
+            ConsistentState,
             are_alike(&restored, &self.state),
             "the state differs after a snapshot"
         );
@@ -78,18 +86,17 @@ impl Log {
     }
 }
 
-fn through_snapshot(state: &State) -> Result<State, String> {
+fn through_snapshot(state: &State) -> Result<State, Violation> {
     let mut restore = Restore::default();
     for record in state.records() {
-        let pushed = restore.push(stored(&record)?);
-        pushed.map_err(|error| error.to_string())?;
+        restore.push(stored(&record)?)?;
     }
     Ok(restore.finish())
 }
 
-fn stored<T: serde::Serialize + serde::de::DeserializeOwned>(value: &T) -> Result<T, String> {
-    let bytes = rmp_serde::to_vec_named(value).map_err(|error| error.to_string())?;
-    rmp_serde::from_slice(&bytes).map_err(|error| format!("cannot read a record back: {error}"))
+fn stored<T: serde::Serialize + serde::de::DeserializeOwned>(value: &T) -> Result<T, Violation> {
+    let bytes = rmp_serde::to_vec_named(value)?;
+    Ok(rmp_serde::from_slice(&bytes)?)
 }
 
 fn jobs(state: &State) -> impl Iterator<Item = Option<Vec<u8>>> {

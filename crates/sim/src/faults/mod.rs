@@ -6,7 +6,8 @@
 
 mod clock;
 mod describe;
-mod disasters;
+mod history;
+mod injection;
 mod judge;
 mod leader;
 mod log;
@@ -14,11 +15,12 @@ mod machine;
 #[cfg(test)]
 mod tests;
 mod users;
-mod witness;
+mod violation;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+pub use self::violation::{Failure, Invariant, Violation};
 use self::world::World;
 
 /// What a seed put the cluster through.
@@ -59,8 +61,8 @@ impl std::ops::AddAssign for Tally {
     }
 }
 
-/// Runs one seed, and tells `trace` of each step. An error says which rule was broken.
-pub fn run(seed: u64, trace: Option<&mut dyn FnMut(&str)>) -> Result<Tally, String> {
+/// Runs one seed, and tells `trace` of each step.
+pub fn run(seed: u64, trace: Option<&mut dyn FnMut(&str)>) -> Result<Tally, Failure> {
     run_flawed(seed, None, trace)
 }
 
@@ -83,12 +85,12 @@ fn run_flawed(
     seed: u64,
     flaw: Option<Flaw>,
     trace: Option<&mut dyn FnMut(&str)>,
-) -> Result<Tally, String> {
+) -> Result<Tally, Failure> {
     let trace = trace.map(|trace| trace as &mut dyn FnMut(&str));
-    let story = AssertUnwindSafe(move || World::new(seed, flaw, trace).live());
-    catch_unwind(story).unwrap_or_else(|panic| {
+    let simulation = AssertUnwindSafe(move || World::new(seed, flaw, trace).run());
+    catch_unwind(simulation).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied());
-        Err(format!("a panic: {}", text.unwrap_or_default()))
+        Err(Failure::Panic(text.unwrap_or_default().to_owned()))
     })
 }

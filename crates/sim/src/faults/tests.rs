@@ -61,6 +61,9 @@ fn planted_flaws_are_caught() {
         (Flaw::TimersFollowTheWallClock, "not launched any more"),
     ] {
         let mut failures = (0..400).filter_map(|seed| run_flawed(seed, Some(flaw), None).err());
-        assert!(failures.any(|it| it.contains(complaint)), "{flaw:?}");
+        assert!(
+            failures.any(|failure| failure.to_string().contains(complaint)),
+            "{flaw:?}"
+        );
     }
 }

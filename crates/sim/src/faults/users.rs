@@ -193,18 +193,18 @@ impl Users {
     }
 
     /// Anything at all. It need not make sense at this moment.
-    pub(super) fn wish(&mut self, state: &State, clock: &mut Clock) -> Option<Command> {
+    pub(super) fn random_command(&mut self, state: &State, clock: &mut Clock) -> Option<Command> {
         fn any<T>(all: impl Iterator<Item = T>, clock: &mut Clock) -> Option<T> {
             let mut all: Vec<_> = all.collect();
             (!all.is_empty()).then(|| all.swap_remove(clock.below(all.len())))
         }
         let job = key(clock.pick(&JOBS).0);
-        let node = any(state.nodes(..), clock).map(|it| it.id());
+        let node = any(state.nodes(..), clock).map(|node| node.id());
         let active = state
             .deployments()
             .range(..)
-            .filter(|it| it.status.is_active());
-        let deployment = any(active, clock).map(|it| it.id);
+            .filter(|deployment| deployment.status.is_active());
+        let deployment = any(active, clock).map(|deployment| deployment.id);
         Some(match clock.below(25) {
             0 | 1 => stop(job, clock.one_in(2)),
             2 => Command::RevertJob {
@@ -228,7 +228,10 @@ impl Users {
             },
             7 => Command::StopAllocation {
                 id: any(
-                    state.allocations().range(..).filter(|it| it.is_live()),
+                    state
+                        .allocations()
+                        .range(..)
+                        .filter(|allocation| allocation.is_live()),
                     clock,
                 )?
                 .id(),
@@ -268,7 +271,7 @@ impl Users {
         let orphans = state.allocations().orphans();
         let orphans = orphans.filter(|orphan| orphan.is_kept_orphan());
         commands.extend(orphans.map(|orphan| Command::ReleaseOrphans(vec![orphan.id()])));
-        for record in state.jobs(..).filter(|it| !it.job().is_stopped()) {
+        for record in state.jobs(..).filter(|record| !record.job().is_stopped()) {
             if record.job().is_periodic() {
                 commands.push(stop(record.key.clone(), false));
             }

@@ -1,4 +1,4 @@
-//! One story: a storm, and then the calm in which everything has to come right.
+//! One run: a period of faults, and then one without, in which the cluster has to recover.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -13,17 +13,18 @@ use muster_server::decisions::clock_setting;
 use muster_state::{Change, Command, Delta, Entry, NewTerm, Revision, State};
 use rand::Rng;
 
-use super::clock::{Clock, Event, Line, START};
+use super::clock::{Clock, Connection, Event, START};
 use super::describe;
-use super::judge::{self, Verdict, ensure};
+use super::history::History;
+use super::judge;
 use super::leader::Leader;
 use super::log::{Applied, Log};
-use super::machine::{self, Machine, Weather};
+use super::machine::{self, Conditions, Machine};
 use super::users::{self, Users};
-use super::witness::Witness;
+use super::violation::{Checked, Failure, Violation, ensure};
 use super::{Flaw, Tally};
 
-const STORM: Span = Span::seconds(150);
+const FAULT_PERIOD: Span = Span::seconds(150);
 const TICK: Span = Span::seconds(2);
 /// Longer than any timer in the jobs and the duties.
 const QUIET: Span = Span::seconds(100);
@@ -36,16 +37,16 @@ const MAX_CASCADE: u64 = 40;
 
 pub(super) struct World<'a> {
     pub(super) clock: Clock,
-    pub(super) weather: Weather,
+    pub(super) conditions: Conditions,
     pub(super) log: Log,
     leader: Option<Leader>,
     term: u64,
-    /// The number of the last connection, and of the first in this reign.
-    lines: u64,
-    first_line: u64,
+    /// The number of the last connection, and of the first under this leader.
+    connections: u64,
+    first_connection: u64,
     pub(super) machines: Vec<Machine>,
     users: Users,
-    pub(super) witness: Witness,
+    pub(super) history: History,
     pub(super) backup: Option<Arc<State>>,
     /// The servers have started empty, and have yet to be given the backup.
     pub(super) is_rebuilt: bool,
@@ -56,9 +57,9 @@ pub(super) struct World<'a> {
     /// How far the servers' wall clock is from the true time.
     pub(super) clock_error: Span,
     /// When an allocation, a deployment or a node last changed.
-    stirred: Timestamp,
+    last_change: Timestamp,
     /// The number of evictions when the log last took in anything but a plan.
-    evictions_at_last_news: u64,
+    evictions_before_plans: u64,
     pub(super) tally: Tally,
     trace: Option<&'a mut dyn FnMut(&str)>,
 }
@@ -71,40 +72,40 @@ impl<'a> World<'a> {
     ) -> Self {
         let mut clock = Clock::new(seed);
         Self {
-            weather: Weather {
-                is_stormy: true,
+            conditions: Conditions {
+                has_faults: true,
                 flaw,
             },
             log: Log::new(clock.one_in(5)),
             leader: None,
             term: 0,
-            lines: 0,
-            first_line: 0,
+            connections: 0,
+            first_connection: 0,
             machines: Vec::new(),
             users: Users::default(),
-            witness: Witness::default(),
+            history: History::default(),
             backup: None,
             is_rebuilt: false,
             is_cold: true,
             heard: BTreeSet::new(),
             clock_error: Span::ZERO,
-            stirred: START,
-            evictions_at_last_news: 0,
+            last_change: START,
+            evictions_before_plans: 0,
             tally: Tally::default(),
             trace,
             clock,
         }
     }
 
-    pub(super) fn live(mut self) -> Result<Tally, String> {
-        let verdict = self.weather_the_storm().and_then(|()| self.recover());
-        if verdict.is_err() && self.trace.is_some() {
+    pub(super) fn run(mut self) -> Result<Tally, Failure> {
+        let outcome = self.inject_faults().and_then(|()| self.recover());
+        if outcome.is_err() && self.trace.is_some() {
             for line in describe::everything(&self.log.state) {
                 self.say(format_args!("{line}"));
             }
         }
-        let seconds = (self.clock.now - START).to_duration().as_secs_f64();
-        verdict.map_err(|broken| format!("at {seconds:.3} s, {broken}"))?;
+        let elapsed = self.clock.now - START;
+        outcome.map_err(|violation| Failure::Violation { elapsed, violation })?;
         Ok(self.tally)
     }
 
@@ -115,7 +116,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn weather_the_storm(&mut self) -> Verdict {
+    fn inject_faults(&mut self) -> Checked {
         for _ in 0..2 + self.clock.below(4) {
             self.add_machine(false);
         }
@@ -127,13 +128,13 @@ impl<'a> World<'a> {
             let time = START + Span::seconds(second);
             self.clock.at(time, Event::Request(command.into()));
         }
-        self.run_for(STORM)
+        self.run_for(FAULT_PERIOD)
     }
 
     /// First with the machines that there are, and then with more than enough.
-    fn recover(&mut self) -> Verdict {
+    fn recover(&mut self) -> Checked {
         self.say(format_args!("the faults stop"));
-        self.weather.is_stormy = false;
+        self.conditions.has_faults = false;
         for machine in &mut self.machines {
             machine.cut_off_until = START;
         }
@@ -153,13 +154,13 @@ impl<'a> World<'a> {
     }
 
     /// Whatever the clocks have done, each periodic job goes on. Users then stop them.
-    fn await_launches(&mut self) -> Verdict {
+    fn await_launches(&mut self) -> Checked {
         while self.is_rebuilt {
             self.run_for(TICK)?;
         }
         let began = self.clock.now;
         loop {
-            let is_silent = |key| self.witness.launches.get(key).is_none_or(|at| *at < began);
+            let is_silent = |key| self.history.launches.get(key).is_none_or(|at| *at < began);
             let mut periodic = (self.log.state.jobs(..))
                 .filter(|record| record.job().is_periodic() && !record.job().is_stopped());
             let Some(silent) = periodic.find(|record| is_silent(&record.key)) else {
@@ -168,6 +169,7 @@ impl<'a> World<'a> {
             let name = silent.key.id().to_owned();
             drop(periodic);
             ensure!(
+                Progress,
                 self.clock.now < began + LAUNCH_PATIENCE,
                 "{name} is not launched any more"
             );
@@ -175,20 +177,24 @@ impl<'a> World<'a> {
         }
     }
 
-    fn come_to_rest(&mut self, has_room: bool) -> Verdict {
+    fn come_to_rest(&mut self, has_room: bool) -> Checked {
         let limit = self.clock.now + LONGEST_RECOVERY;
-        self.stirred = self.clock.now;
-        while self.clock.now < self.stirred + QUIET {
-            ensure!(self.clock.now < limit, "the cluster does not come to rest");
+        self.last_change = self.clock.now;
+        while self.clock.now < self.last_change + QUIET {
+            ensure!(
+                Progress,
+                self.clock.now < limit,
+                "the cluster does not come to rest"
+            );
             self.run_for(Span::seconds(20))?;
             // Until there is a leader, and it has caught up.
             if self
                 .leader
                 .as_ref()
-                .is_none_or(|it| !it.proposals.is_empty())
+                .is_none_or(|leader| !leader.proposals.is_empty())
                 || self.log.state.is_recovering()
             {
-                self.stirred = self.clock.now;
+                self.last_change = self.clock.now;
                 continue;
             }
             let admissions = self
@@ -200,7 +206,7 @@ impl<'a> World<'a> {
                 .chain(self.users.tidy(&self.log.state, has_room))
             {
                 self.clock.soon(100, Event::Request(command.into()));
-                self.stirred = self.clock.now;
+                self.last_change = self.clock.now;
             }
         }
         Ok(())
@@ -222,70 +228,76 @@ impl<'a> World<'a> {
         self.clock.soon(3000, Event::Dial(number));
     }
 
-    fn run_for(&mut self, span: Span) -> Verdict {
+    fn run_for(&mut self, span: Span) -> Checked {
         let end = self.clock.now + span;
         while let Some(event) = self.clock.next_until(end) {
             self.handle(event)?;
-            self.witness.see_deeds(&mut self.machines)?;
+            self.history.see_actions(&mut self.machines)?;
         }
         Ok(())
     }
 
-    fn handle(&mut self, event: Event) -> Verdict {
+    fn handle(&mut self, event: Event) -> Checked {
         let Self {
             clock,
-            weather,
+            conditions,
             log: Log { state, .. },
             leader,
             machines,
             ..
         } = self;
         match (event, leader) {
-            (Event::UserActs, _) if weather.is_stormy => self.let_a_user_act(),
-            (Event::Fault, _) if weather.is_stormy => self.go_wrong()?,
+            (Event::UserActs, _) if conditions.has_faults => self.let_a_user_act(),
+            (Event::Fault, _) if conditions.has_faults => self.inject_fault()?,
             (Event::Elect, _) => self.elect()?,
             (Event::Commit, _) => self.commit()?,
             (Event::Request(command), Some(leader)) => leader.request(*command, state, clock),
-            (Event::Plan, Some(leader)) => leader.plan(state, clock, weather),
-            (Event::Upkeep, Some(leader)) => leader.keep_up(state, clock),
+            (Event::Plan, Some(leader)) => leader.plan(state, clock, conditions),
+            (Event::Upkeep, Some(leader)) => leader.run_upkeep(state, clock),
             (Event::Tick, leader) => {
                 clock.at(clock.now + TICK, Event::Tick);
                 if let Some(leader) = leader {
-                    leader.tick(state, clock, weather)?;
+                    leader.tick(state, clock, conditions)?;
                     self.back_up_now_and_then();
                 }
             }
             (Event::Dial(machine), Some(_)) if machines[machine].cut_off_until <= clock.now => {
-                self.lines += 1;
-                let number = self.lines;
-                machines[machine].connect(Line { machine, number }, clock, weather);
+                self.connections += 1;
+                let number = self.connections;
+                machines[machine].connect(Connection { machine, number }, clock, conditions);
             }
             (Event::Dial(machine), _) => clock.soon(6000, Event::Dial(machine)),
-            (Event::Beat(line), _) if machines[line.machine].line == Some(line) => {
-                machines[line.machine].send(ToServer::Heartbeat, clock, weather);
+            (Event::Heartbeat(connection), _)
+                if machines[connection.machine].connection == Some(connection) =>
+            {
+                machines[connection.machine].send(ToServer::Heartbeat, clock, conditions);
                 if clock.one_in(4) {
-                    machines[line.machine].collect(weather);
+                    machines[connection.machine].collect(conditions);
                 }
             }
-            (Event::ToServer(line, message), Some(leader)) if line.number >= self.first_line => {
-                let is_broken = machines[line.machine].line != Some(line);
+            (Event::ToServer(connection, message), Some(leader))
+                if connection.number >= self.first_connection =>
+            {
+                let is_broken = machines[connection.machine].connection != Some(connection);
                 if !is_broken || clock.one_in(2) {
-                    leader.hear(line, message, state, clock, weather);
+                    leader.hear(connection, message, state, clock, conditions);
                 }
             }
-            (Event::ToNode(line, message), _) if machines[line.machine].line == Some(line) => {
-                machines[line.machine].hear(line, message, clock, weather);
-                machines[line.machine].settle(clock, weather)?;
+            (Event::ToNode(connection, message), _)
+                if machines[connection.machine].connection == Some(connection) =>
+            {
+                machines[connection.machine].hear(connection, message, clock, conditions);
+                machines[connection.machine].settle(clock, conditions)?;
             }
             (Event::Task(machine, id), _) => {
-                machines[machine].wake(id, clock, weather);
-                machines[machine].settle(clock, weather)?;
+                machines[machine].wake(id, clock, conditions);
+                machines[machine].settle(clock, conditions)?;
             }
             (Event::Fetch(number, id), _) => {
                 machine::fetch(machines, number, id, clock);
-                machines[number].settle(clock, weather)?;
+                machines[number].settle(clock, conditions)?;
             }
-            (Event::RoomOnDisk(machine), _) => machines[machine].set_full(false, clock, weather),
+            (Event::RoomOnDisk(machine), _) => machines[machine].set_full(false, clock, conditions),
             (Event::Restore, _) => self.restore()?,
             // It was for a leader or a connection that is no more.
             _ => {}
@@ -298,7 +310,7 @@ impl<'a> World<'a> {
         let clock = &mut self.clock;
         let pause = clock.pick(&[30, 8000, 15_000]);
         clock.soon(pause, Event::UserActs);
-        if let Some(command) = self.users.wish(&self.log.state, clock) {
+        if let Some(command) = self.users.random_command(&self.log.state, clock) {
             if clock.one_in(8) {
                 clock.soon(10_000, Event::Request(command.clone().into()));
             }
@@ -315,7 +327,7 @@ impl<'a> World<'a> {
     }
 
     /// Of what the leader had proposed, some first part commits all the same.
-    pub(super) fn depose(&mut self) -> Verdict {
+    pub(super) fn depose(&mut self) -> Checked {
         let Some(mut leader) = self.leader.take() else {
             return Ok(());
         };
@@ -326,7 +338,7 @@ impl<'a> World<'a> {
             self.apply(leader.term, entry)?;
         }
         for machine in &mut self.machines {
-            machine.hang_up(&mut self.clock, &self.weather);
+            machine.hang_up(&mut self.clock, &self.conditions);
         }
         let absence = self.clock.pick(&[100, 2000, 40_000]);
         self.clock.soon(absence, Event::Elect);
@@ -335,33 +347,33 @@ impl<'a> World<'a> {
     }
 
     /// A leader that was out of touch for a moment starts anew within its term.
-    fn elect(&mut self) -> Verdict {
+    fn elect(&mut self) -> Checked {
         if self.term == 0 || !self.clock.one_in(4) {
             self.term += 1;
             self.log.change_places()?;
         }
         let term = self.term;
         self.say(format_args!("a leader starts in term {term}"));
-        self.first_line = self.lines + 1;
+        self.first_connection = self.connections + 1;
         self.begin_term()?;
         self.leader = Some(Leader::new(
             &self.log.state,
             (term, self.clock_error),
             &mut self.clock,
-            &self.weather,
+            &self.conditions,
         ));
         Ok(())
     }
 
     /// What a leader commits before its duties start.
-    fn begin_term(&mut self) -> Verdict {
+    fn begin_term(&mut self) -> Checked {
         let (state, now) = (self.log.state.clone(), self.clock.now);
         let jump = now + self.clock_error - state.clock().wall(now);
-        let is_set = jump != Span::ZERO && !self.weather.has(Flaw::TimersFollowTheWallClock);
+        let is_set = jump != Span::ZERO && !self.conditions.has(Flaw::TimersFollowTheWallClock);
         let term = NewTerm {
-            id: TermId::from_bits(self.clock.dice.random()),
+            id: TermId::from_bits(self.clock.rng.random()),
             after: state.index(),
-            cluster: ClusterId::from_bits(self.clock.dice.random()),
+            cluster: ClusterId::from_bits(self.clock.rng.random()),
             is_cold_start: std::mem::take(&mut self.is_cold),
         };
         let commands = [
@@ -371,7 +383,7 @@ impl<'a> World<'a> {
             Some(Command::BeginTerm(term)),
         ];
         for command in commands.into_iter().flatten() {
-            let seed = self.clock.dice.random();
+            let seed = self.clock.rng.random();
             let entry = Entry {
                 time: now,
                 seed,
@@ -387,42 +399,46 @@ impl<'a> World<'a> {
 
     fn excuse_unheard(&mut self) {
         if !self.is_rebuilt {
-            (self.witness).end_recovery(&self.log.state, &self.machines, &self.heard);
+            (self.history).end_recovery(&self.log.state, &self.machines, &self.heard);
         }
     }
 
-    fn commit(&mut self) -> Verdict {
-        let is_stormy = self.weather.is_stormy;
-        let Some(leader) = self.leader.as_mut().filter(|it| !it.proposals.is_empty()) else {
+    fn commit(&mut self) -> Checked {
+        let has_faults = self.conditions.has_faults;
+        let Some(leader) = self
+            .leader
+            .as_mut()
+            .filter(|leader| !leader.proposals.is_empty())
+        else {
             return Ok(());
         };
         // Most of the time nothing is in flight, and the moments when something is matter most.
-        if is_stormy && leader.proposals.len() > 1 && self.clock.one_in(40) {
+        if has_faults && leader.proposals.len() > 1 && self.clock.one_in(40) {
             return self.depose();
         }
         let (term, first) = (leader.term, leader.proposals.pop_front());
         if !leader.proposals.is_empty() {
-            let is_slow = is_stormy && self.clock.one_in(15);
+            let is_slow = has_faults && self.clock.one_in(15);
             self.clock
                 .soon(if is_slow { 3000 } else { 10 }, Event::Commit);
         }
-        let Some((entry, sequel)) = first else {
+        let Some((entry, on_commit)) = first else {
             return Ok(());
         };
         let applied = self.apply(term, entry)?;
         if let Some(leader) = &mut self.leader {
-            leader.take_in(
+            leader.observe(
                 &self.log.state,
                 applied,
-                sequel,
+                on_commit,
                 &mut self.clock,
-                &self.weather,
+                &self.conditions,
             );
         }
         Ok(())
     }
 
-    fn apply(&mut self, term: u64, entry: Entry) -> Result<Applied, String> {
+    fn apply(&mut self, term: u64, entry: Entry) -> Result<Applied, Violation> {
         let is_collection = matches!(entry.command, Command::Collect(_));
         if self.trace.is_some() {
             let (index, command) = (
@@ -433,13 +449,13 @@ impl<'a> World<'a> {
         }
         match &entry.command {
             Command::Recover(part) if part.is_last => drop(self.heard.insert(part.node)),
-            Command::EndRecovery if !self.weather.has(Flaw::LeadersDoNotWaitForNodes) => {
+            Command::EndRecovery if !self.conditions.has(Flaw::LeadersDoNotWaitForNodes) => {
                 self.excuse_unheard();
             }
             _ => {}
         }
         // Timers count from when an entry was proposed, which its time says unless that follows the wall clock.
-        let proposed = match self.weather.has(Flaw::TimersFollowTheWallClock) {
+        let proposed = match self.conditions.has(Flaw::TimersFollowTheWallClock) {
             true => self.clock.now,
             false => entry.time,
         };
@@ -451,14 +467,14 @@ impl<'a> World<'a> {
         self.tally.entries += 1;
         for change in &applied.changes {
             let is_planned = applied.plan.is_some();
-            (self.witness).see_change(change, is_planned, &self.machines, proposed)?;
+            (self.history).see_change(change, is_planned, &self.machines, proposed)?;
             judge::step(&self.log.state, change, is_planned)?;
-            if self.weather.is_stormy && is_planned {
+            if self.conditions.has_faults && is_planned {
                 judge::start_keeps_to_the_cap(&self.log.state, change)?;
             }
             self.count(change);
             if !is_collection && !matches!(change, Change::Evaluation(_) | Change::Job(_)) {
-                self.stirred = self.clock.now;
+                self.last_change = self.clock.now;
             }
             if self.trace.is_some()
                 && let Some(line) = describe::change(&self.log.state, change)
@@ -467,10 +483,11 @@ impl<'a> World<'a> {
             }
         }
         if applied.plan.is_none() {
-            self.evictions_at_last_news = self.tally.evictions;
+            self.evictions_before_plans = self.tally.evictions;
         }
         ensure!(
-            self.tally.evictions - self.evictions_at_last_news <= MAX_CASCADE,
+            Progress,
+            self.tally.evictions - self.evictions_before_plans <= MAX_CASCADE,
             "evictions go round in circles"
         );
         Ok(applied)

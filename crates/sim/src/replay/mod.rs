@@ -16,9 +16,10 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::{Collection, Command, Registration};
 use serde::Serialize;
 
-use crate::Error;
+use crate::error::{CellError, Error, FileError};
 use crate::fleet::generated;
-use crate::rig::{Rig, batch_job, read_text};
+use crate::harness::{Harness, batch_job};
+use crate::text::read_text;
 
 /// A hundred years. Twice that still fits the scheduler's clock.
 const MAX_SECONDS: i64 = 100 * 365 * 86_400;
@@ -65,18 +66,22 @@ pub struct Summary {
     pub utilisation_pct: f64,
 }
 
-fn read_entry(line: &str) -> Result<Entry, String> {
+fn read_entry(line: &str) -> Result<Entry, CellError> {
     let cells: Vec<_> = line.split_whitespace().take(9).collect();
-    let column = |number: usize, name: &str| {
-        let text = cells
-            .get(number - 1)
-            .ok_or_else(|| format!("column {number}, the {name}, is missing"))?;
+    let column = |column: usize, name| {
+        let text = *cells
+            .get(column - 1)
+            .ok_or(CellError::Missing { column, name })?;
         let whole = text
             .split_once('.')
-            .filter(|(_, it)| it.bytes().all(|it| it.is_ascii_digit()));
-        let value = whole.map_or(*text, |(whole, _)| whole).parse::<i64>().ok();
-        (value.filter(|it| (-MAX_SECONDS..=MAX_SECONDS).contains(it))).ok_or_else(|| {
-            format!("column {number}, the {name}, is {text:?}, not a number up to {MAX_SECONDS}")
+            .filter(|(_, fraction)| fraction.bytes().all(|byte| byte.is_ascii_digit()));
+        let value = whole.map_or(text, |(whole, _)| whole).parse::<i64>().ok();
+        let value = value.filter(|value| (-MAX_SECONDS..=MAX_SECONDS).contains(value));
+        value.ok_or_else(|| CellError::NotNumber {
+            column,
+            name,
+            text: text.to_owned(),
+            max: MAX_SECONDS,
         })
     };
     let (number, submit, run) = (
@@ -101,28 +106,30 @@ fn read_entry(line: &str) -> Result<Entry, String> {
 
 impl Log {
     pub fn read(path: &Path, processors: u32) -> Result<Self, Error> {
-        Self::parse(&read_text(path)?, processors).map_err(|problem| Error::File {
-            path: path.to_owned(),
-            problem,
-        })
+        let log = read_text(path).and_then(|text| Self::parse(&text, processors));
+        log.map_err(|problem| problem.in_file(path))
     }
 
-    fn parse(text: &str, processors: u32) -> Result<Self, String> {
+    fn parse(text: &str, processors: u32) -> Result<Self, FileError> {
         let lines = (1..).zip(
             text.lines()
                 .map(|line| line.split(';').next().unwrap_or("").trim()),
         );
         let entries = lines.filter(|(_, line)| !line.is_empty());
-        let entries = entries
-            .map(|(number, line)| read_entry(line).map_err(|it| format!("line {number}: {it}")));
+        let entries = entries.map(|(line, text)| {
+            read_entry(text).map_err(|problem| FileError::Cell { line, problem })
+        });
         let mut entries = entries.collect::<Result<Vec<_>, _>>()?;
         let all = entries.len();
-        entries.retain(|it| it.run > 0 && it.submit >= 0 && (1..=processors).contains(&it.size));
-        entries.sort_by_key(|it| (it.submit, it.number));
+        entries.retain(|entry| {
+            entry.run > 0 && entry.submit >= 0 && (1..=processors).contains(&entry.size)
+        });
+        entries.sort_by_key(|entry| (entry.submit, entry.number));
         if entries.is_empty() {
-            return Err(format!(
-                "none of its {all} jobs has a run time, a time limit and 1 to {processors} processors"
-            ));
+            return Err(FileError::NoUsableJob {
+                jobs: all,
+                processors,
+            });
         }
         Ok(Self {
             processors,
@@ -144,10 +151,10 @@ impl Log {
                 .collect();
             node
         });
-        let mut rig = Rig::new(nodes, Timestamp(0))?;
+        let mut harness = Harness::new(nodes, Timestamp(0))?;
         let mut config = QueueConfig::default();
         config.settings.backfill = backfill;
-        rig.apply(Command::SetQueues(Box::new(config)))?;
+        harness.apply(Command::SetQueues(Box::new(config)))?;
 
         let (mut starts, mut started) = (vec![0; self.entries.len()], 0);
         let mut arrivals = self.entries.iter().enumerate().peekable();
@@ -156,7 +163,7 @@ impl Log {
             let next_end = ends.peek().map(|Reverse((end, _))| *end);
             let Some(now) = next_end
                 .into_iter()
-                .chain(arrivals.peek().map(|it| it.1.submit))
+                .chain(arrivals.peek().map(|(_, entry)| entry.submit))
                 .min()
             else {
                 break;
@@ -164,16 +171,16 @@ impl Log {
             if now > MAX_SECONDS {
                 return Err(Error::TooLong);
             }
-            rig.now = Timestamp(0) + Span::seconds(now);
+            harness.now = Timestamp(0) + Span::seconds(now);
             while let Some(&Reverse((_, job))) = ends.peek().filter(|Reverse((end, _))| *end == now)
             {
                 ends.pop();
-                finish(&mut rig, &running.remove(&job).unwrap_or_default())?;
+                finish(&mut harness, &running.remove(&job).unwrap_or_default())?;
             }
-            while let Some((id, entry)) = arrivals.next_if(|(_, it)| it.submit == now) {
-                rig.apply(Command::RegisterJob(Registration::new(gang(id, entry))))?;
+            while let Some((id, entry)) = arrivals.next_if(|(_, entry)| entry.submit == now) {
+                harness.apply(Command::RegisterJob(Registration::new(gang(id, entry))))?;
             }
-            for member in rig.schedule()? {
+            for member in harness.schedule()? {
                 let id: usize = member.key().id().parse().unwrap_or(0);
                 let members = running.entry(id).or_default();
                 if members.is_empty() {
@@ -190,7 +197,7 @@ impl Log {
                 backfill,
                 starts,
                 first: self.entries[0].submit,
-                last: rig.now.0 / Span::seconds(1).0,
+                last: harness.now.0 / Span::seconds(1).0,
             }),
             left => Err(Error::Stuck(left)),
         }
@@ -205,7 +212,7 @@ fn gang(id: usize, entry: &Entry) -> Job {
     job
 }
 
-fn finish(rig: &mut Rig, members: &[Arc<Allocation>]) -> Result<(), Error> {
+fn finish(harness: &mut Harness, members: &[Arc<Allocation>]) -> Result<(), Error> {
     let report = |id| Report {
         id,
         status: ClientStatus::Complete,
@@ -215,14 +222,17 @@ fn finish(rig: &mut Rig, members: &[Arc<Allocation>]) -> Result<(), Error> {
         services: Vec::new(),
         hand_over: None,
     };
-    let reports = members.iter().map(|it| (it.node(), vec![report(it.id())]));
-    rig.apply(Command::ReportAllocations(reports.collect()))?;
-    let jobs = Vec::from_iter(members.first().map(|it| it.key().clone()));
-    rig.apply(Command::Collect(Box::new(Collection {
-        jobs,
-        ..Collection::default()
-    })))
-    .map(drop)
+    let reports = members
+        .iter()
+        .map(|member| (member.node(), vec![report(member.id())]));
+    harness.apply(Command::ReportAllocations(reports.collect()))?;
+    let jobs = Vec::from_iter(members.first().map(|member| member.key().clone()));
+    harness
+        .apply(Command::Collect(Box::new(Collection {
+            jobs,
+            ..Collection::default()
+        })))
+        .map(drop)
 }
 
 impl Replayed<'_> {
@@ -234,14 +244,14 @@ impl Replayed<'_> {
     pub fn summary(&self) -> Summary {
         let (count, waits) = (
             self.starts.len() as f64,
-            self.jobs().map(|(it, start)| start - it.submit),
+            self.jobs().map(|(job, start)| start - job.submit),
         );
-        let slowdowns = self.jobs().map(|(it, start)| {
-            ((start - it.submit + it.run) as f64 / it.run.max(SLOWDOWN_BOUND) as f64).max(1.0)
+        let slowdowns = self.jobs().map(|(job, start)| {
+            ((start - job.submit + job.run) as f64 / job.run.max(SLOWDOWN_BOUND) as f64).max(1.0)
         });
         let work: f64 = self
             .jobs()
-            .map(|(it, _)| it.run as f64 * f64::from(it.size))
+            .map(|(job, _)| job.run as f64 * f64::from(job.size))
             .sum();
         let total_wait_s = waits.clone().map(i128::from).sum();
         let rounded = |number: f64| (number * 1e3).round() / 1e3;
@@ -280,11 +290,11 @@ mod tests {
                     .map(|(job, start)| (start + job.limit, job.size))
                     .collect()
             };
-            let mut free = log.processors - running(&starts).iter().map(|it| it.1).sum::<u32>();
+            let mut free = log.processors - running(&starts).iter().map(|run| run.1).sum::<u32>();
             let mut line: Vec<_> = (0..jobs.len())
-                .filter(|it| starts[*it].is_none() && jobs[*it].submit <= now)
+                .filter(|job| starts[*job].is_none() && jobs[*job].submit <= now)
                 .collect();
-            while line.first().is_some_and(|it| jobs[*it].size <= free) {
+            while line.first().is_some_and(|job| jobs[*job].size <= free) {
                 free -= jobs[line[0]].size;
                 starts[line.remove(0)] = Some(now);
             }
@@ -293,14 +303,14 @@ mod tests {
                 let free_at = |time: i64| {
                     free + ends
                         .iter()
-                        .filter(|it| it.0 <= time)
-                        .map(|it| it.1)
+                        .filter(|run| run.0 <= time)
+                        .map(|run| run.1)
                         .sum::<u32>()
                 };
                 let shadow = ends
                     .iter()
-                    .map(|it| it.0)
-                    .filter(|it| free_at(*it) >= head)
+                    .map(|run| run.0)
+                    .filter(|end| free_at(*end) >= head)
                     .min()
                     .unwrap();
                 let mut extra = free_at(shadow) - head;
@@ -312,7 +322,7 @@ mod tests {
                         job.limit
                     }
                 };
-                line.sort_by_key(|it| (backfill == Backfill::Shortest).then(|| rank(&jobs[*it])));
+                line.sort_by_key(|job| (backfill == Backfill::Shortest).then(|| rank(&jobs[*job])));
                 for job in line {
                     let (size, is_short) = (jobs[job].size, now + jobs[job].limit <= shadow);
                     if size <= free && (is_short || size <= extra) {
@@ -356,7 +366,8 @@ mod tests {
     fn a_bad_line_is_named() {
         let error = Log::parse("; note\n1 0 0 5 1 0 0 1 5\n2 0 0 soon 1 0 0 1 5", 1)
             .err()
-            .unwrap();
+            .unwrap()
+            .to_string();
         assert!(
             error.starts_with("line 3: column 4, the run time, is \"soon\""),
             "{error}"

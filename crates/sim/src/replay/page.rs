@@ -34,14 +34,14 @@ impl Replayed<'_> {
         ];
         let figures =
             figures.map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>"));
-        let runs = self.jobs().map(|(it, start)| {
+        let runs = self.jobs().map(|(job, start)| {
             (
                 start,
-                start + it.run,
-                100.0 * f64::from(it.size) / f64::from(processors),
+                start + job.run,
+                100.0 * f64::from(job.size) / f64::from(processors),
             )
         });
-        let waits = self.jobs().map(|(it, start)| (it.submit, start, 1.0));
+        let waits = self.jobs().map(|(job, start)| (job.submit, start, 1.0));
         let mut longest = [0.0; STEPS];
         for (entry, start) in self.jobs() {
             let step = &mut longest[self.step_of(entry.submit)];
@@ -90,8 +90,8 @@ impl Replayed<'_> {
         let power = 10f64.powf(highest.log10().floor());
         let top = [2.0, 4.0, 6.0, 8.0, 10.0]
             .into_iter()
-            .map(|it| it * power)
-            .find(|it| *it >= highest);
+            .map(|factor| factor * power)
+            .find(|top| *top >= highest);
         let (top, seconds) = (top.unwrap_or(highest), (self.last - self.first) as f64);
         let (unit, length) = if seconds > 4.0 * 86_400.0 {
             ("d", 86_400.0)
@@ -109,9 +109,13 @@ impl Replayed<'_> {
                 seconds * part / length
             )
         });
-        let steps = values
-            .iter()
-            .map(|it| format!("V{:.1}h{}", HEIGHT * (1.0 - it / top), WIDTH / STEPS as f64));
+        let steps = values.iter().map(|value| {
+            format!(
+                "V{:.1}h{}",
+                HEIGHT * (1.0 - value / top),
+                WIDTH / STEPS as f64
+            )
+        });
         format!(
             "<h2>{title}</h2>\n<svg viewBox=\"-55 -12 990 210\" role=\"img\" aria-label=\"{title}\">{}\
              <path d=\"M0 {HEIGHT}{}V{HEIGHT}Z\"/></svg>\n",

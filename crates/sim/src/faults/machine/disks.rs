@@ -8,10 +8,10 @@ use muster_model::id::AllocId;
 use muster_model::node::DISK_FULL_ATTRIBUTE;
 
 use super::tasks::Task;
-use super::{Delivery, Machine, Weather};
+use super::{Conditions, Delivery, Machine};
 use crate::faults::Flaw;
 use crate::faults::clock::{Clock, Event};
-use crate::faults::witness::{Data, Deed};
+use crate::faults::history::{Action, Data};
 
 impl Machine {
     pub(in crate::faults) fn data_of(&self, id: AllocId) -> Option<Data> {
@@ -40,11 +40,11 @@ impl Machine {
     }
 
     /// Deletes the directory of every task that has ended, unless it is protected.
-    pub(in crate::faults) fn collect(&mut self, weather: &Weather) {
+    pub(in crate::faults) fn collect(&mut self, conditions: &Conditions) {
         self.delete_directories(|task| {
             let is_awaited = task.is_sticky() && !task.succession.released;
             !(is_awaited || task.allocation.is_kept_orphan())
-                || weather.has(Flaw::NodesCollectEveryDisk)
+                || conditions.has(Flaw::NodesCollectEveryDisk)
         });
     }
 
@@ -52,8 +52,8 @@ impl Machine {
         for (id, task) in &mut self.tasks {
             if task.has_directory && task.status.has_ended() && may_go(task) {
                 task.has_directory = false;
-                let deleted = task.data.take().map(|data| Deed::Deleted(*id, data));
-                self.deeds.extend(deleted);
+                let deleted = task.data.take().map(|data| Action::Deleted(*id, data));
+                self.actions.extend(deleted);
             }
         }
     }
@@ -63,19 +63,19 @@ impl Machine {
         &mut self,
         is_full: bool,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
         let attributes = &mut Arc::make_mut(&mut self.fingerprint).attributes;
         attributes.retain(|name, _| name != DISK_FULL_ATTRIBUTE);
         if is_full {
             attributes.insert(DISK_FULL_ATTRIBUTE.into(), "it needs room".into());
-            self.collect(weather);
+            self.collect(conditions);
             let mut tasks = self.tasks.values_mut();
             if let Some(largest) = tasks.find(|task| task.status == ClientStatus::Running) {
                 largest.end(ClientStatus::Failed, clock.now + self.clock_error);
             }
         }
-        self.register(clock, weather);
+        self.register(clock, conditions);
     }
 }
 
@@ -88,30 +88,36 @@ pub(in crate::faults) fn fetch(
 ) {
     let (home, now) = (&machines[number], clock.now);
     let waits = |task: &&Task| task.status == ClientStatus::Pending && task.lacks_disk();
-    let Some(heir) = home.tasks.get(&id).filter(waits) else {
+    let Some(successor) = home.tasks.get(&id).filter(waits) else {
         return;
     };
     let (disk, mut since) = (
-        heir.allocation.group().ephemeral_disk(),
-        heir.fetching_since,
+        successor.allocation.group().ephemeral_disk(),
+        successor.fetching_since,
     );
     let mut moved_from = None;
-    let outcome = match &heir.succession.estate {
-        _ if heir.succession.unsettled || !home.is_confirmed => None,
+    let outcome = match &successor.succession.estate {
+        _ if successor.succession.unsettled || !home.is_confirmed => None,
         Estate::Nothing | Estate::Forgotten(_) => Some((DiskStage::StartedEmpty, None)),
         Estate::At(source) => {
             let is_local = source.node == home.fingerprint.id;
-            let holder = machines.iter().find(|it| it.fingerprint.id == source.node);
+            let holder = machines
+                .iter()
+                .find(|machine| machine.fingerprint.id == source.node);
             let is_connected = |machine: &Machine| machine.cut_off_until <= now;
-            let holder = holder.filter(|it| is_local || (is_connected(it) && is_connected(home)));
+            let holder =
+                holder.filter(|holder| is_local || (is_connected(holder) && is_connected(home)));
             let found = holder.map(|holder| holder.tasks.get(&source.allocation));
             since = since.filter(|_| !source.is_up).or(Some(now));
             match found {
                 _ if !is_local && !disk.migrate() => Some((DiskStage::StartedEmpty, None)),
-                Some(Some(donor)) if !donor.status.has_ended() => None,
-                Some(donor) => {
+                Some(Some(source_task)) if !source_task.status.has_ended() => None,
+                Some(source_task) => {
                     moved_from = is_local.then_some(source.allocation);
-                    Some((DiskStage::Inherited, donor.and_then(|donor| donor.data)))
+                    Some((
+                        DiskStage::Inherited,
+                        source_task.and_then(|source_task| source_task.data),
+                    ))
                 }
                 None => since
                     .filter(|since| now - *since >= disk.migrate_timeout())
@@ -120,15 +126,17 @@ pub(in crate::faults) fn fetch(
         }
     };
     let tasks = &mut machines[number].tasks;
-    if let Some(donor) = moved_from.and_then(|donor| tasks.get_mut(&donor)) {
-        donor.data = None;
+    if let Some(source_task) = moved_from.and_then(|source_task| tasks.get_mut(&source_task)) {
+        source_task.data = None;
     }
-    let Some(heir) = tasks.get_mut(&id) else {
+    let Some(successor) = tasks.get_mut(&id) else {
         return;
     };
-    heir.fetching_since = since;
+    successor.fetching_since = since;
     match outcome {
-        Some((stage, data)) => (heir.disk, heir.data, heir.delivery) = (stage, data, Delivery::Due),
+        Some((stage, data)) => {
+            (successor.disk, successor.data, successor.delivery) = (stage, data, Delivery::Due)
+        }
         None => clock.soon(4000, Event::Fetch(number, id)),
     }
 }

@@ -18,8 +18,8 @@ use muster_model::time::{Span, Timestamp};
 pub(super) use self::disks::fetch;
 use self::tasks::Task;
 use super::Flaw;
-use super::clock::{Clock, Event, Line};
-use super::witness::Deed;
+use super::clock::{Clock, Connection, Event};
+use super::history::Action;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Delivery {
@@ -33,12 +33,12 @@ pub(super) struct Machine {
     number: usize,
     /// Until then it reaches no server. Its tasks go on.
     pub(super) cut_off_until: Timestamp,
-    pub(super) line: Option<Line>,
+    pub(super) connection: Option<Connection>,
     /// How far its wall clock is from the true time.
     pub(super) clock_error: Span,
     pub(super) affiliation: Affiliation,
-    /// What it has done that the witness has yet to see.
-    pub(super) deeds: Vec<Deed>,
+    /// What it has done that is not yet in the [`History`](super::history::History).
+    pub(super) actions: Vec<Action>,
     /// When the last message that it sent arrives.
     sent_until: Timestamp,
     is_welcome: bool,
@@ -54,16 +54,16 @@ pub(super) struct Machine {
 }
 
 /// What machines need to know of the world.
-pub(super) struct Weather {
+pub(super) struct Conditions {
     /// Whether tasks fail and messages are held up.
-    pub(super) is_stormy: bool,
+    pub(super) has_faults: bool,
     pub(super) flaw: Option<Flaw>,
 }
 
-impl Weather {
+impl Conditions {
     /// When a message arrives that follows one which arrives at `after`.
     pub(super) fn arrival(&self, clock: &mut Clock, after: Timestamp) -> Timestamp {
-        let is_late = self.is_stormy && clock.one_in(12);
+        let is_late = self.has_faults && clock.one_in(12);
         clock.within(if is_late { 15_000 } else { 40 }).max(after)
     }
 
@@ -78,10 +78,10 @@ impl Machine {
             fingerprint: Arc::new(fingerprint),
             number,
             cut_off_until: Timestamp(0),
-            line: None,
+            connection: None,
             clock_error: Span::ZERO,
             affiliation: Affiliation::default(),
-            deeds: Vec::new(),
+            actions: Vec::new(),
             sent_until: Timestamp(0),
             is_welcome: false,
             is_reporting: false,
@@ -98,12 +98,17 @@ impl Machine {
         running.map(|task| &task.allocation)
     }
 
-    pub(super) fn connect(&mut self, line: Line, clock: &mut Clock, weather: &Weather) {
-        (self.line, self.sent_until) = (Some(line), clock.now);
-        self.register(clock, weather);
+    pub(super) fn connect(
+        &mut self,
+        connection: Connection,
+        clock: &mut Clock,
+        conditions: &Conditions,
+    ) {
+        (self.connection, self.sent_until) = (Some(connection), clock.now);
+        self.register(clock, conditions);
     }
 
-    fn register(&mut self, clock: &mut Clock, weather: &Weather) {
+    fn register(&mut self, clock: &mut Clock, conditions: &Conditions) {
         let affiliation = Affiliation {
             is_empty: self.tasks.is_empty() && self.results.is_empty(),
             ..self.affiliation
@@ -112,16 +117,16 @@ impl Machine {
             fingerprint: self.fingerprint.clone(),
             secret: Secret::new(String::new()),
             open_api: false,
-            affiliation: Some(affiliation).filter(|_| !weather.has(Flaw::NodesTrustAnyServers)),
+            affiliation: Some(affiliation).filter(|_| !conditions.has(Flaw::NodesTrustAnyServers)),
         };
-        self.send(ToServer::Register(registration), clock, weather);
+        self.send(ToServer::Register(registration), clock, conditions);
     }
 
     /// What is on its way to the server may still arrive.
-    pub(super) fn hang_up(&mut self, clock: &mut Clock, weather: &Weather) {
-        if self.line.take().is_some() {
+    pub(super) fn hang_up(&mut self, clock: &mut Clock, conditions: &Conditions) {
+        if self.connection.take().is_some() {
             (self.is_welcome, self.is_reporting) = (false, false);
-            self.mark_sent(match weather.has(Flaw::NodesDoNotRepeatReports) {
+            self.mark_sent(match conditions.has(Flaw::NodesDoNotRepeatReports) {
                 true => Delivery::Committed,
                 false => Delivery::Due,
             });
@@ -138,19 +143,19 @@ impl Machine {
         }
     }
 
-    pub(super) fn send(&mut self, message: ToServer, clock: &mut Clock, weather: &Weather) {
-        if let Some(line) = self.line {
-            self.sent_until = weather.arrival(clock, self.sent_until);
-            clock.at(self.sent_until, Event::ToServer(line, message));
+    pub(super) fn send(&mut self, message: ToServer, clock: &mut Clock, conditions: &Conditions) {
+        if let Some(connection) = self.connection {
+            self.sent_until = conditions.arrival(clock, self.sent_until);
+            clock.at(self.sent_until, Event::ToServer(connection, message));
         }
     }
 
     pub(super) fn hear(
         &mut self,
-        line: Line,
+        connection: Connection,
         message: ToNode,
         clock: &mut Clock,
-        weather: &Weather,
+        conditions: &Conditions,
     ) {
         match message {
             ToNode::Welcome {
@@ -160,12 +165,14 @@ impl Machine {
             } => {
                 (self.affiliation.cluster, self.affiliation.position) = identity.unzip();
                 if !std::mem::replace(&mut self.is_welcome, true) {
-                    clock.at(clock.now + heartbeat, Event::Beat(line));
+                    clock.at(clock.now + heartbeat, Event::Heartbeat(connection));
                 }
             }
-            ToNode::Alive { heartbeat } => clock.at(clock.now + heartbeat, Event::Beat(line)),
-            ToNode::Refused { .. } => self.hang_up(clock, weather),
-            ToNode::TakeInventory => self.list_holdings(clock, weather),
+            ToNode::Alive { heartbeat } => {
+                clock.at(clock.now + heartbeat, Event::Heartbeat(connection))
+            }
+            ToNode::Refused { .. } => self.hang_up(clock, conditions),
+            ToNode::TakeInventory => self.list_holdings(clock, conditions),
             ToNode::Committed { index, .. } => {
                 self.advance(index);
                 self.is_reporting = false;
@@ -185,7 +192,7 @@ impl Machine {
         }
     }
 
-    fn list_holdings(&mut self, clock: &mut Clock, weather: &Weather) {
+    fn list_holdings(&mut self, clock: &mut Clock, conditions: &Conditions) {
         let mut holdings = Vec::new();
         for task in self.tasks.values_mut().filter(|task| !task.removed) {
             task.delivery = Delivery::Due;
@@ -196,7 +203,7 @@ impl Machine {
         }
         let mut receipts = self.results.clone();
         receipts.retain(|receipt| !self.tasks.contains_key(&receipt.id()));
-        if !weather.has(Flaw::NodesForgetResults) {
+        if !conditions.has(Flaw::NodesForgetResults) {
             let is_current = |receipt: &mut Receipt| self.collected.contains(&receipt.id());
             holdings.extend(Holding::of_results(receipts.extract_if(.., is_current)));
             holdings.push(Holding {
@@ -208,12 +215,14 @@ impl Machine {
             unreadable: Vec::new(),
         };
         // One delay for all of them, or a large inventory would hardly ever arrive.
-        self.sent_until = weather.arrival(clock, self.sent_until);
+        self.sent_until = conditions.arrival(clock, self.sent_until);
         for message in holdings.into_iter().map(ToServer::Holding).chain([done]) {
-            let event = self.line.map(|line| Event::ToServer(line, message));
+            let event = self
+                .connection
+                .map(|connection| Event::ToServer(connection, message));
             event
                 .into_iter()
-                .for_each(|it| clock.at(self.sent_until, it));
+                .for_each(|event| clock.at(self.sent_until, event));
         }
     }
 
@@ -228,7 +237,7 @@ impl Machine {
         self.collected.retain(|id| !is_removed(id));
         for (id, task) in &mut self.tasks {
             if is_removed(id) && !std::mem::replace(&mut task.removed, true) && task.has_directory {
-                self.deeds.push(Deed::WasForgotten(*id));
+                self.actions.push(Action::WasForgotten(*id));
             }
             if assignments.complete {
                 task.succession = Default::default();
@@ -254,7 +263,7 @@ impl Machine {
         }
     }
 
-    fn report(&mut self, clock: &mut Clock, weather: &Weather) {
+    fn report(&mut self, clock: &mut Clock, conditions: &Conditions) {
         if !self.is_welcome || self.is_reporting {
             return;
         }
@@ -268,7 +277,7 @@ impl Machine {
         if !reports.is_empty() {
             self.is_reporting = true;
             let sequence = 0;
-            self.send(ToServer::Reports { sequence, reports }, clock, weather);
+            self.send(ToServer::Reports { sequence, reports }, clock, conditions);
         }
     }
 

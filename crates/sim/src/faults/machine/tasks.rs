@@ -12,11 +12,11 @@ use muster_model::resources::Resource;
 use muster_model::task_state::{TaskEvent, TaskPhase, TaskState};
 use muster_model::time::Timestamp;
 
-use super::{Delivery, Machine, Weather};
+use super::{Conditions, Delivery, Machine};
 use crate::faults::Flaw;
 use crate::faults::clock::{Clock, Event};
-use crate::faults::judge::{Verdict, ensure};
-use crate::faults::witness::{Data, Deed};
+use crate::faults::history::{Action, Data};
+use crate::faults::violation::{Checked, ensure};
 
 pub(super) struct Task {
     pub(super) allocation: Allocation,
@@ -55,10 +55,10 @@ impl Machine {
     }
 
     /// Everything that runs gets SIGTERM and exits with 0. It starts again once the servers confirm it.
-    pub(in crate::faults) fn reboot(&mut self, now: Timestamp, weather: &Weather) {
+    pub(in crate::faults) fn reboot(&mut self, now: Timestamp, conditions: &Conditions) {
         let tasks = self.tasks.values_mut();
         for task in tasks.filter(|task| task.status == ClientStatus::Running) {
-            if task.is_stopping || weather.has(Flaw::NodesTakeRebootsForSuccess) {
+            if task.is_stopping || conditions.has(Flaw::NodesTakeRebootsForSuccess) {
                 task.end(ClientStatus::Complete, now + self.clock_error);
             } else {
                 (task.status, task.due) = (ClientStatus::Pending, None);
@@ -68,7 +68,12 @@ impl Machine {
     }
 
     /// A task's time has come.
-    pub(in crate::faults) fn wake(&mut self, id: AllocId, clock: &mut Clock, weather: &Weather) {
+    pub(in crate::faults) fn wake(
+        &mut self,
+        id: AllocId,
+        clock: &mut Clock,
+        conditions: &Conditions,
+    ) {
         let task = self.tasks.get_mut(&id);
         let Some(task) = task.filter(|task| task.due == Some(clock.now)) else {
             return;
@@ -77,12 +82,12 @@ impl Machine {
         task.due = None;
         if task.is_stopping {
             task.end(ClientStatus::Complete, now);
-        } else if weather.is_stormy && clock.one_in(8) {
+        } else if conditions.has_faults && clock.one_in(8) {
             task.end(ClientStatus::Failed, now);
         } else if task.allocation.job().job_type().is_batch() {
             task.end(ClientStatus::Complete, now);
             task.has_succeeded = true;
-            self.deeds.push(Deed::Succeeded(id));
+            self.actions.push(Action::Succeeded(id));
         } else {
             task.health = Some(Health {
                 healthy: true,
@@ -94,18 +99,25 @@ impl Machine {
     }
 
     /// Starts and stops what it should, checks what then runs, and reports.
-    pub(in crate::faults) fn settle(&mut self, clock: &mut Clock, weather: &Weather) -> Verdict {
+    pub(in crate::faults) fn settle(
+        &mut self,
+        clock: &mut Clock,
+        conditions: &Conditions,
+    ) -> Checked {
         let (number, now) = (self.number, clock.now + self.clock_error);
         for task in self.tasks.values_mut() {
             if task.status == ClientStatus::Pending && !task.is_wanted() {
                 task.end(ClientStatus::Complete, now);
             }
         }
-        let unfinished = self.tasks.iter().filter(|it| !it.1.status.has_ended());
+        let unfinished = self
+            .tasks
+            .iter()
+            .filter(|(_, task)| !task.status.has_ended());
         let unfinished: Vec<_> = unfinished.map(|(id, _)| *id).collect();
         let mut has_started = false;
         for id in unfinished {
-            let is_cleared = weather.has(Flaw::NodesDoNotWaitForRoom) || self.is_cleared(id);
+            let is_cleared = conditions.has(Flaw::NodesDoNotWaitForRoom) || self.is_cleared(id);
             let Some(task) = self.tasks.get_mut(&id) else {
                 continue;
             };
@@ -138,7 +150,9 @@ impl Machine {
                 // It was updated in place, and is judged anew.
                 ClientStatus::Running
                     if task.due.is_none()
-                        && task.health.is_some_and(|it| it.deployment != deployment) =>
+                        && task
+                            .health
+                            .is_some_and(|health| health.deployment != deployment) =>
                 {
                     5000
                 }
@@ -152,13 +166,13 @@ impl Machine {
             self.check_load()?;
         }
         self.tidy();
-        self.report(clock, weather);
+        self.report(clock, conditions);
         Ok(())
     }
 
     /// Whether everything has ended that a task waits for, or whose room the servers have given away.
     fn is_cleared(&self, id: AllocId) -> bool {
-        let trespasses =
+        let holds_reassigned_room =
             |task: &Task| !task.status.has_ended() && (task.removed || task.allocation.has_ended());
         let is_over = |id: &AllocId| match self.tasks.get(id) {
             Some(task) => task.status.has_ended() && !task.has_unheard_success(),
@@ -169,27 +183,32 @@ impl Machine {
         let mut awaited = (origin.previous.iter())
             .chain(&origin.waits_for)
             .chain(&task.succession.earlier);
-        !self.tasks.values().any(trespasses) && awaited.all(is_over)
+        !self.tasks.values().any(holds_reassigned_room) && awaited.all(is_over)
     }
 
     /// By what really runs, whatever the servers believe.
-    fn check_load(&self) -> Verdict {
+    fn check_load(&self) -> Checked {
         let name = &self.fingerprint.name;
         for resource in [Resource::CPU, Resource::MEMORY] {
             let used: i64 = self
                 .running()
-                .map(|it| it.template.demand.get(&resource))
+                .map(|allocation| allocation.template.demand.get(&resource))
                 .sum();
             let limit = self.fingerprint.usable(&resource);
             ensure!(
+                Capacity,
                 used <= limit,
                 "{name} really runs {used} of {limit} {}",
                 resource.name()
             );
         }
         let mut ports = BTreeSet::new();
-        for port in self.running().flat_map(|it| &it.grant().ports) {
+        for port in self
+            .running()
+            .flat_map(|allocation| &allocation.grant().ports)
+        {
             ensure!(
+                Capacity,
                 ports.insert(port.port),
                 "two tasks on {name} really use port {}",
                 port.port

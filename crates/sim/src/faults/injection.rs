@@ -6,14 +6,14 @@ use muster_model::time::Span;
 use muster_state::State;
 
 use super::clock::Event;
-use super::judge::Verdict;
+use super::violation::Checked;
 use super::world::World;
 
 /// In seconds, either way.
 const CLOCK_ERRORS: [i64; 4] = [0, 20, 3600, 86_400];
 
 impl World<'_> {
-    pub(super) fn go_wrong(&mut self) -> Verdict {
+    pub(super) fn inject_fault(&mut self) -> Checked {
         self.clock.soon(22_000, Event::Fault);
         let number = self.clock.below(self.machines.len());
         match self.clock.below(20) {
@@ -25,9 +25,9 @@ impl World<'_> {
         }
     }
 
-    fn trouble_machine(&mut self, number: usize) -> Verdict {
+    fn trouble_machine(&mut self, number: usize) -> Checked {
         let (clock, machine) = (&mut self.clock, &mut self.machines[number]);
-        machine.hang_up(clock, &self.weather);
+        machine.hang_up(clock, &self.conditions);
         self.tally.broken_connections += 1;
         let fault = clock.below(10);
         if fault >= 2 {
@@ -41,26 +41,26 @@ impl World<'_> {
                 "loses power"
             }
             _ => {
-                machine.reboot(clock.now, &self.weather);
+                machine.reboot(clock.now, &self.conditions);
                 self.tally.reboots += 1;
                 "is rebooted"
             }
         };
-        machine.settle(clock, &self.weather)?;
+        machine.settle(clock, &self.conditions)?;
         self.say(format_args!("n{number} {what}"));
         Ok(())
     }
 
-    fn fill_disk(&mut self, number: usize) -> Verdict {
+    fn fill_disk(&mut self, number: usize) -> Checked {
         self.say(format_args!("the disk of n{number} is full"));
         self.tally.full_disks += 1;
         self.clock.soon(40_000, Event::RoomOnDisk(number));
-        self.machines[number].set_full(true, &mut self.clock, &self.weather);
-        self.machines[number].settle(&mut self.clock, &self.weather)
+        self.machines[number].set_full(true, &mut self.clock, &self.conditions);
+        self.machines[number].settle(&mut self.clock, &self.conditions)
     }
 
     /// A leader whose clock jumps ends its term.
-    fn jump_clocks(&mut self, number: usize) -> Verdict {
+    fn jump_clocks(&mut self, number: usize) -> Checked {
         let [of_servers, of_machine] = [(); 2].map(|()| {
             let sign = self.clock.pick(&[-1, 1]);
             Span::seconds(sign * self.clock.pick(&CLOCK_ERRORS))
@@ -73,7 +73,7 @@ impl World<'_> {
         self.depose()
     }
 
-    fn lose_history(&mut self) -> Verdict {
+    fn lose_history(&mut self) -> Checked {
         let Some(backup) = self.backup.clone().filter(|_| !self.is_rebuilt) else {
             return Ok(());
         };
@@ -97,7 +97,7 @@ impl World<'_> {
         }
     }
 
-    pub(super) fn restore(&mut self) -> Verdict {
+    pub(super) fn restore(&mut self) -> Checked {
         self.depose()?;
         let (Some(backup), old) = (self.backup.clone(), self.log.state.clone()) else {
             return Ok(());
@@ -112,8 +112,8 @@ impl World<'_> {
         self.replace_state(Arc::new(State::clone(&backup).resumed_at(index, &old)))
     }
 
-    fn replace_state(&mut self, state: Arc<State>) -> Verdict {
-        self.witness.go_back_to(&state);
+    fn replace_state(&mut self, state: Arc<State>) -> Checked {
+        self.history.go_back_to(&state);
         self.heard.clear();
         self.log.replace(state)
     }

@@ -1,7 +1,5 @@
 //! The production state machine and planner, with no log between them and on a clock that is set.
 
-use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
 use muster_model::allocation::Allocation;
@@ -11,37 +9,36 @@ use muster_model::time::Timestamp;
 use muster_scheduler::Planner;
 use muster_state::{Change, Command, Delta, Entry, State};
 
-use crate::Error;
+use crate::error::Error;
 
 const TERM: u64 = 1;
-const MAX_TRACE_BYTES: u64 = 1 << 30;
 
-pub(crate) struct Rig {
+pub(crate) struct Harness {
     state: Arc<State>,
     planner: Planner,
     pub(crate) now: Timestamp,
 }
 
-impl Rig {
+impl Harness {
     pub(crate) fn new(
         nodes: impl Iterator<Item = Fingerprint>,
         now: Timestamp,
     ) -> Result<Self, Error> {
         let state = Arc::new(State::new());
         let planner = Planner::new(state.clone(), TERM, [0; 32]);
-        let mut rig = Self {
+        let mut harness = Self {
             state,
             planner,
             now,
         };
         for node in nodes {
             let (fingerprint, secret_hash) = (Arc::new(node), SecretHash::default());
-            rig.apply(Command::RegisterNode {
+            harness.apply(Command::RegisterNode {
                 fingerprint,
                 secret_hash,
             })?;
         }
-        Ok(rig)
+        Ok(harness)
     }
 
     pub(crate) fn apply(&mut self, command: Command) -> Result<Vec<Change>, Error> {
@@ -103,38 +100,4 @@ pub(crate) fn batch_job(id: usize, cpu: i64, memory_mb: i64) -> Job {
         ..TaskResources::default()
     });
     job
-}
-
-/// A trace as UTF-8 with line feeds, however it was saved.
-pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|it| it.take(MAX_TRACE_BYTES + 1).read_to_end(&mut bytes));
-    let fault = |problem: String| Error::File {
-        path: path.to_owned(),
-        problem,
-    };
-    if read.map_err(|error| fault(error.to_string()))? as u64 > MAX_TRACE_BYTES {
-        return Err(fault("it is larger than the limit of 1 GiB".into()));
-    }
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(unit)
-                .collect::<Vec<_>>(),
-        )
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    };
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
 }

@@ -12,15 +12,15 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::{Change, Delta, JobRecord, State};
 
 use super::describe::label;
-use super::judge::{Verdict, ensure};
 use super::leader::KEPT_FOR;
 use super::machine::Machine;
+use super::violation::{Checked, ensure, violated};
 
 /// The contents of a sticky disk, named after the allocation that first wrote them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Data(pub(super) AllocId);
 
-pub(super) enum Deed {
+pub(super) enum Action {
     /// A batch task got to its end by itself.
     Succeeded(AllocId),
     /// The servers stopped listing an allocation, so its machine removes it.
@@ -31,21 +31,21 @@ pub(super) enum Deed {
 /// Counts the times that users have asked for a batch job's work anew.
 type Run = usize;
 
-/// What the witness knows of one allocation. Times are the true ones.
+/// What has really happened to one allocation. Times are the true ones.
 #[derive(Default)]
 struct Record {
     has_succeeded: bool,
     /// Some history of the servers has seen it end, or given it up.
     has_ended: bool,
-    /// The value of [`Witness::cutbacks`] when it was placed.
-    cutbacks: usize,
+    /// The value of [`History::scale_downs`] when it was placed.
+    scale_downs: usize,
     began: Option<Timestamp>,
     /// When the present history first saw it ended.
     ended: Option<Timestamp>,
 }
 
 #[derive(Default)]
-pub(super) struct Witness {
+pub(super) struct History {
     allocations: BTreeMap<AllocId, Record>,
     /// By each version's index and time of submission, which together never repeat.
     runs: BTreeMap<(Index, Timestamp), Run>,
@@ -53,7 +53,7 @@ pub(super) struct Witness {
     finished: BTreeMap<(Run, u32), (AllocId, NodeId)>,
     wanted: BTreeSet<Data>,
     /// How often users have stopped or scaled down the job that has sticky disks.
-    cutbacks: usize,
+    scale_downs: usize,
     pub(super) launches: BTreeMap<JobKey, Timestamp>,
 }
 
@@ -80,18 +80,27 @@ fn counts_as_success(allocation: &Allocation) -> bool {
         && allocation.is_wanted()
 }
 
-impl Witness {
-    pub(super) fn see_deeds(&mut self, machines: &mut [Machine]) -> Verdict {
-        let deeds = machines.iter_mut().flat_map(|it| it.deeds.drain(..));
-        for deed in deeds.collect::<Vec<_>>() {
-            match deed {
-                Deed::Succeeded(id) => self.allocations.entry(id).or_default().has_succeeded = true,
-                Deed::WasForgotten(id) => ensure!(
-                    self.allocations.get(&id).is_some_and(|it| it.has_ended),
+impl History {
+    pub(super) fn see_actions(&mut self, machines: &mut [Machine]) -> Checked {
+        let actions = machines
+            .iter_mut()
+            .flat_map(|machine| machine.actions.drain(..));
+        for action in actions.collect::<Vec<_>>() {
+            match action {
+                Action::Succeeded(id) => {
+                    self.allocations.entry(id).or_default().has_succeeded = true
+                }
+                Action::WasForgotten(id) => ensure!(
+                    NoLoss,
+                    self.allocations
+                        .get(&id)
+                        .is_some_and(|record| record.has_ended),
                     "allocation {id} is removed from its machine, though nobody has ended it"
                 ),
-                Deed::Deleted(id, data) => ensure!(
-                    !self.wanted.contains(&data) || machines.iter().any(|it| it.has_copy_of(data)),
+                Action::Deleted(id, data) => ensure!(
+                    NoLoss,
+                    !self.wanted.contains(&data)
+                        || machines.iter().any(|machine| machine.has_copy_of(data)),
                     "the disk of allocation {id} is deleted, and is the last copy of wanted data"
                 ),
             }
@@ -105,22 +114,32 @@ impl Witness {
         is_planned: bool,
         machines: &[Machine],
         now: Timestamp,
-    ) -> Verdict {
+    ) -> Checked {
         match change {
             Change::Job(delta) => self.see_job(delta, now),
             Change::Allocation(Delta::Removed(old)) if !old.is_orphan() => {
-                let ended = self.allocations.get(&old.id()).and_then(|it| it.ended);
+                let ended = self
+                    .allocations
+                    .get(&old.id())
+                    .and_then(|record| record.ended);
                 let is_early = ended.is_some_and(|ended| now - ended < Span::from(KEPT_FOR));
-                ensure!(!is_early, "{} is collected too early", label(old));
+                ensure!(
+                    NoEarlyTimer,
+                    !is_early,
+                    "{} is collected too early",
+                    label(old)
+                );
             }
             Change::Allocation(Delta::Created(new)) if is_planned => {
-                self.allocations.entry(new.id()).or_default().cutbacks = self.cutbacks;
-                if let Some((earlier, _)) = self.copy_of(new).and_then(|it| self.finished.get(&it))
+                self.allocations.entry(new.id()).or_default().scale_downs = self.scale_downs;
+                if let Some((earlier, _)) =
+                    self.copy_of(new).and_then(|copy| self.finished.get(&copy))
                 {
-                    return Err(format!(
+                    violated!(
+                        AtMostOnce,
                         "{} runs again what {earlier} has finished",
                         label(new)
-                    ));
+                    );
                 }
             }
             Change::Allocation(delta) => self.see_progress(delta, machines, now)?,
@@ -130,7 +149,8 @@ impl Witness {
     }
 
     fn see_job(&mut self, delta: &Delta<JobRecord>, now: Timestamp) {
-        let [old, new] = [delta.before(), delta.after()].map(|it| it.map(|record| record.job()));
+        let [old, new] =
+            [delta.before(), delta.after()].map(|side| side.map(|record| record.job()));
         if let Some(record) = delta.after()
             && delta.before().map(|old| old.last_launch) != Some(record.last_launch)
         {
@@ -144,7 +164,7 @@ impl Witness {
                 .map_or(0, |job| job.groups[0].count())
         };
         if old.is_some_and(|job| is_sticky(job)) && count(new) < count(old) {
-            self.cutbacks += 1;
+            self.scale_downs += 1;
             self.wanted.clear();
         }
         if let Some(new) = new {
@@ -167,7 +187,7 @@ impl Witness {
         delta: &Delta<Allocation>,
         machines: &[Machine],
         now: Timestamp,
-    ) -> Verdict {
+    ) -> Checked {
         let (old, new) = (delta.before(), delta.latest());
         let (id, progress, copy) = (new.id(), new.progress(), self.copy_of(new));
         let record = self.allocations.entry(id).or_default();
@@ -183,6 +203,7 @@ impl Witness {
             && let Some((began, limit)) = record.began.zip(new.group().max_run_duration)
         {
             ensure!(
+                NoEarlyTimer,
                 now - began >= limit,
                 "{} is stopped before its time",
                 label(new)
@@ -190,6 +211,7 @@ impl Witness {
         }
         if counts_as_success(new) {
             ensure!(
+                TrueResult,
                 record.has_succeeded,
                 "{} counts as finished, but was cut short",
                 label(new)
@@ -207,7 +229,7 @@ impl Witness {
             let is_news = new.holds_disk() && !old.is_some_and(|old| old.holds_disk());
             if progress.discarded {
                 self.wanted.remove(&data);
-            } else if is_news && new.is_live() && record.cutbacks == self.cutbacks {
+            } else if is_news && new.is_live() && record.scale_downs == self.scale_downs {
                 self.wanted.insert(data);
             }
         }
@@ -215,7 +237,7 @@ impl Witness {
     }
 
     /// The servers go back to an earlier state. A copy that its job does not ask for there may run again
-    /// if the job grows, and what that state has seen end was seen no later than the witness saw it.
+    /// if the job grows, and what that state has seen end was seen no later than is recorded here.
     pub(super) fn go_back_to(&mut self, state: &State) {
         let counts = state.jobs(..).filter_map(|record| {
             let run = self.runs.get(&version_of(record.job()))?;
