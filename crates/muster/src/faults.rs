@@ -99,5 +99,11 @@ fn print(tally: Tally) {
         .with("Restores", tally.restores)
         .with("Older Disks", tally.older_disks)
         .with("Orphans", tally.orphans)
+        .with("Bound Pods", tally.bound_pods)
+        .with("Evicted Pods", tally.evicted_pods)
+        .with("Refused Bindings", tally.refused_bindings)
+        .with("Batch Jobs", tally.batch_jobs)
+        .with("Duplicate Batch Jobs", tally.duplicate_batch_jobs)
+        .with("Preempted Batch Jobs", tally.preempted_batch_jobs)
         .print();
 }

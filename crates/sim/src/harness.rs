@@ -61,11 +61,22 @@ impl Harness {
         Ok(changes)
     }
 
+    #[cfg(test)]
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// `None` if the planner has nothing to do.
+    pub(crate) fn commit_next_plan(&mut self) -> Result<Option<Vec<Change>>, Error> {
+        let plan = self.planner.next_plan(self.now);
+        plan.map(|plan| self.apply(Command::Plan(plan))).transpose()
+    }
+
     /// Lets the planner do all that it has to, and returns what it started.
     pub(crate) fn schedule(&mut self) -> Result<Vec<Arc<Allocation>>, Error> {
         let mut started = Vec::new();
-        while let Some(plan) = self.planner.next_plan(self.now) {
-            for change in self.apply(Command::Plan(plan))? {
+        while let Some(changes) = self.commit_next_plan()? {
+            for change in changes {
                 if let Change::Allocation(Delta::Created(allocation)) = change {
                     started.push(allocation);
                 }

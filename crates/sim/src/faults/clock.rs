@@ -9,7 +9,11 @@ use muster_state::Command;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::{kubernetes, slurm};
+
 pub(super) const START: Timestamp = Timestamp(1_700_000_000_000_000_000);
+/// How often the duties run that go by the clock alone.
+pub(super) const TICK: Span = Span::seconds(2);
 
 /// One connection between a machine and a leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +43,20 @@ pub(super) enum Event {
     RoomOnDisk(usize),
     /// Servers that started empty are given the backup.
     Restore,
+    Kubernetes(kubernetes::Event),
+    Slurm(slurm::Event),
+}
+
+impl From<kubernetes::Event> for Event {
+    fn from(event: kubernetes::Event) -> Self {
+        Self::Kubernetes(event)
+    }
+}
+
+impl From<slurm::Event> for Event {
+    fn from(event: slurm::Event) -> Self {
+        Self::Slurm(event)
+    }
 }
 
 pub(super) struct Clock {
@@ -62,9 +80,10 @@ impl Clock {
         }
     }
 
-    pub(super) fn at(&mut self, time: Timestamp, event: Event) {
+    pub(super) fn at(&mut self, time: Timestamp, event: impl Into<Event>) {
         self.added += 1;
-        self.agenda.insert((time.max(self.now), self.added), event);
+        self.agenda
+            .insert((time.max(self.now), self.added), event.into());
     }
 
     /// Some time within so many milliseconds.
@@ -72,7 +91,7 @@ impl Clock {
         self.now + milliseconds(self.rng.random_range(1..=limit))
     }
 
-    pub(super) fn soon(&mut self, limit: i64, event: Event) {
+    pub(super) fn soon(&mut self, limit: i64, event: impl Into<Event>) {
         let time = self.within(limit);
         self.at(time, event);
     }

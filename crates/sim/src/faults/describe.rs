@@ -5,7 +5,7 @@ use muster_model::deployment::Deployment;
 use muster_model::evaluation::Evaluation;
 use muster_model::node::Node;
 use muster_model::resources::Resource;
-use muster_state::{Change, State};
+use muster_state::{Change, DispatchCommand, State};
 
 use super::users::RACK;
 
@@ -75,6 +75,26 @@ fn node(node: &Node) -> String {
         "{name} {cpu}/{memory} in rack {rack}: {} eligible={} draining={draining}",
         node.status, node.eligible
     )
+}
+
+pub(super) fn dispatch(command: &DispatchCommand) -> String {
+    match command {
+        DispatchCommand::Announce { .. } => "Dispatch: announce".into(),
+        DispatchCommand::Exclude { .. } => "Dispatch: exclude".into(),
+        DispatchCommand::Open(record) => format!("Dispatch: open {}", record.id.short()),
+        DispatchCommand::Update(update) => {
+            let records = update.reopened.iter().chain(&update.records);
+            let records = records.map(|record| format!(" {} {}", record.id.short(), record.phase));
+            let closed = update
+                .closed
+                .iter()
+                .map(|id| format!(" {} closed", id.short()));
+            format!(
+                "Dispatch: update{}",
+                records.chain(closed).collect::<String>()
+            )
+        }
+    }
 }
 
 pub(super) fn change(state: &State, change: &Change) -> Option<String> {

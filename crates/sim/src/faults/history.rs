@@ -14,6 +14,7 @@ use muster_state::{Change, Delta, JobRecord, State};
 use super::describe::label;
 use super::leader::KEPT_FOR;
 use super::machine::Machine;
+use super::slurm;
 use super::violation::{Checked, ensure, violated};
 
 /// The contents of a sticky disk, named after the allocation that first wrote them.
@@ -81,11 +82,12 @@ fn counts_as_success(allocation: &Allocation) -> bool {
 }
 
 impl History {
-    pub(super) fn see_actions(&mut self, machines: &mut [Machine]) -> Checked {
+    /// Takes in what the machines have done, and the `other` actions of a batch system.
+    pub(super) fn see_actions(&mut self, machines: &mut [Machine], other: Vec<Action>) -> Checked {
         let actions = machines
             .iter_mut()
             .flat_map(|machine| machine.actions.drain(..));
-        for action in actions.collect::<Vec<_>>() {
+        for action in actions.chain(other).collect::<Vec<_>>() {
             match action {
                 Action::Succeeded(id) => {
                     self.allocations.entry(id).or_default().has_succeeded = true
@@ -132,20 +134,32 @@ impl History {
             }
             Change::Allocation(Delta::Created(new)) if is_planned => {
                 self.allocations.entry(new.id()).or_default().scale_downs = self.scale_downs;
-                if let Some((earlier, _)) =
-                    self.copy_of(new).and_then(|copy| self.finished.get(&copy))
-                {
-                    violated!(
-                        AtMostOnce,
-                        "{} runs again what {earlier} has finished",
-                        label(new)
-                    );
+                // After a restore, a dispatcher holds such a copy back until it has found the result.
+                if new.job().pool() != slurm::POOL {
+                    self.check_unfinished(new)?;
                 }
             }
             Change::Allocation(delta) => self.see_progress(delta, machines, now)?,
             _ => {}
         }
         Ok(())
+    }
+
+    /// For an allocation that is about to be run.
+    pub(super) fn check_unfinished(&self, new: &Allocation) -> Checked {
+        if let Some((earlier, _)) = self.copy_of(new).and_then(|copy| self.finished.get(&copy)) {
+            violated!(
+                AtMostOnce,
+                "{} runs again what {earlier} has finished",
+                label(new)
+            );
+        }
+        Ok(())
+    }
+
+    /// Lets the copies run again whose results on `node` the servers have no way to find.
+    pub(super) fn forget_results(&mut self, node: NodeId, is_lost: impl Fn(AllocId) -> bool) {
+        (self.finished).retain(|_, (id, holder)| *holder != node || !is_lost(*id));
     }
 
     fn see_job(&mut self, delta: &Delta<JobRecord>, now: Timestamp) {
@@ -262,7 +276,7 @@ impl History {
                 .position
                 .is_some_and(|at| state.has_passed(at));
             if !is_known && !heard.contains(&node) {
-                self.finished.retain(|_, (_, holder)| *holder != node);
+                self.forget_results(node, |_| true);
             }
         }
     }

@@ -6,6 +6,7 @@ use muster_model::time::Span;
 use muster_state::State;
 
 use super::clock::Event;
+use super::slurm::Slurm;
 use super::violation::Checked;
 use super::world::World;
 
@@ -77,6 +78,11 @@ impl World<'_> {
         let Some(backup) = self.backup.clone().filter(|_| !self.is_rebuilt) else {
             return Ok(());
         };
+        // Work that is found afterwards can overfill a partition, which the scheduler's checker would
+        // take for the planner's mistake.
+        if self.slurm.as_ref().is_some_and(Slurm::has_capacity_limit) {
+            return Ok(());
+        }
         self.depose()?;
         match self.clock.below(3) {
             0 => {
@@ -114,6 +120,9 @@ impl World<'_> {
 
     fn replace_state(&mut self, state: Arc<State>) -> Checked {
         self.history.go_back_to(&state);
+        if let Some(slurm) = &mut self.slurm {
+            slurm.lose_history(&mut self.history);
+        }
         self.heard.clear();
         self.log.replace(state)
     }

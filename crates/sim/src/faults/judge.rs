@@ -1,6 +1,6 @@
 //! The rules that are checked beside the scheduler's own checker. None uses the scheduler's code.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
@@ -58,35 +58,64 @@ pub(super) fn step(state: &State, change: &Change, is_planned: bool) -> Checked 
     Ok(())
 }
 
-/// Work that nodes bring after a restore may take a queue past its max. An update that adds nothing is still allowed.
-fn takes_no_more(state: &State, new: &Allocation) -> bool {
-    let cpu = |run: &Allocation| run.template.demand.get(&Resource::CPU);
-    let previous = (new.origin().previous).and_then(|id| state.allocations().get(id));
-    previous.is_some_and(|old| {
-        old.progress().stop == Some(StopReason::Updating)
-            && old.order_index == state.index()
-            && old.template.membership == new.template.membership
-            && cpu(old) >= cpu(new)
-    })
+fn cpu(allocation: &Allocation) -> i64 {
+    allocation.template.demand.get(&Resource::CPU)
 }
 
-/// A disconnected run that has been replaced may be gone, and its successor has its share.
-pub(super) fn start_keeps_to_the_cap(state: &State, change: &Change) -> Checked {
-    let is_capped =
-        |allocation: &Allocation| allocation.template.membership.queue.to_string() == CAPPED.0;
-    if let Change::Allocation(Delta::Created(new)) = change
-        && is_capped(new)
-        && !takes_no_more(state, new)
-    {
-        let wanted = state.allocations().range(..).filter(|allocation| {
-            allocation.is_live() && allocation.progress().next.is_none() && is_capped(allocation)
-        });
-        let used: i64 = wanted
-            .map(|allocation| allocation.template.demand.get(&Resource::CPU))
-            .sum();
+/// An allocation counts until it has ended, or until a replacement takes over its share.
+fn counts_towards_max(allocation: &Allocation) -> bool {
+    !allocation.has_ended()
+        && allocation.progress().next.is_none()
+        && allocation.template.membership.queue.as_str() == CAPPED.queue
+}
+
+/// The MHz that jobs have in the capped queue.
+pub(super) fn capped_cpu(state: &State) -> i64 {
+    let counted =
+        (state.allocations().range(..)).filter(|allocation| counts_towards_max(allocation));
+    counted.map(|allocation| cpu(allocation)).sum()
+}
+
+/// The MHz that a new allocation takes over from the one that it replaces. That one must have counted until
+/// this plan. One that was evicted or lost passes nothing on, since its replacement has to be admitted anew.
+fn inherited_cpu(state: &State, plan: &[Change], new: &Allocation) -> Option<i64> {
+    let previous = state.allocations().get(new.origin().previous?)?;
+    let before = plan.iter().find_map(|change| match change {
+        Change::Allocation(Delta::Updated { old, .. }) if old.id() == previous.id() => Some(old),
+        _ => None,
+    })?;
+    let progress = previous.progress();
+    let is_forfeit =
+        (progress.stop).is_some_and(|why| why.is_eviction() || why == StopReason::Lost);
+    (counts_towards_max(before) && progress.next == Some(new.id()) && !is_forfeit)
+        .then(|| cpu(before))
+}
+
+/// A plan that adds to the capped queue leaves it within its max, beside `pod_cpu` of pods.
+///
+/// The queue may be over its max through no plan: by work that is found after a restore, or by pods that an
+/// earlier leader bound. A replacement that is no larger is then still right. It adds nothing, and to refuse it would
+/// stall rollouts and drains without freeing anything. Each copy is judged alone, and a gang as a whole.
+pub(super) fn plan_keeps_to_the_max(state: &State, plan: &[Change], pod_cpu: i64) -> Checked {
+    let mut growth = BTreeMap::new();
+    for change in plan {
+        let (new, before) = match change {
+            Change::Allocation(Delta::Created(new)) => {
+                (new, inherited_cpu(state, plan, new).unwrap_or(0))
+            }
+            Change::Allocation(Delta::Updated { old, new }) => (new, cpu(old)),
+            _ => continue,
+        };
+        if counts_towards_max(new) {
+            let copy = (!new.job().is_gang()).then(|| new.id());
+            growth.entry((new.key(), copy)).or_insert((new, 0)).1 += cpu(new) - before;
+        }
+    }
+    if let Some((new, _)) = growth.values().find(|(_, added)| *added > 0) {
+        let used = capped_cpu(state) + pod_cpu;
         ensure!(
             QueueMax,
-            used <= CAPPED.1,
+            used <= CAPPED.max,
             "{} takes its queue to {used} MHz",
             label(new)
         );
@@ -174,9 +203,14 @@ fn live<'a>(state: &'a State, record: &'a JobRecord) -> impl Iterator<Item = &'a
 fn lacks_copies(state: &State, record: &JobRecord) -> bool {
     let job = record.job();
     let counts = |copy: &&Arc<Allocation>| {
-        let ran_out = copy.progress().stop == Some(StopReason::RanOut);
+        // Neither is tried again.
+        let is_given_up = matches!(
+            copy.progress().stop,
+            Some(StopReason::RanOut | StopReason::Cancelled)
+        );
         copy.is_live()
-            || (job.job_type().is_batch() && (ran_out || copy.status() == ClientStatus::Complete))
+            || (job.job_type().is_batch()
+                && (is_given_up || copy.status() == ClientStatus::Complete))
     };
     let copies = state.allocations().of_job(&record.key).filter(counts);
     copies.count() < job.groups[0].count() as usize
@@ -248,7 +282,10 @@ pub(super) fn all_that_fits_runs(state: &State) -> Checked {
                 .any(|allocation| *allocation.key() == record.key),
             false => lacks_copies(state, record),
         };
-        let nodes = state.nodes(..).filter(wants);
+        let in_pool = state
+            .nodes(..)
+            .filter(|node| node.fingerprint.is_in(job.pool()));
+        let nodes = in_pool.filter(wants);
         let fitting: i64 = nodes.map(|node| room(state, node, record)).sum();
         let needed = if job.is_gang() {
             job.groups[0].count().max(1)
@@ -308,4 +345,68 @@ pub(super) fn everything_runs(state: &State) -> Checked {
         ensure!(NoLeak, is_owned, "{} outlives its job", label(allocation));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use muster_model::time::Timestamp;
+    use muster_state::Command;
+    use serde_json::json;
+
+    use super::*;
+    use crate::faults::users::{register, set_queues};
+    use crate::fleet;
+    use crate::harness::Harness;
+
+    fn submit(harness: &mut Harness, count: u32, cpu: i64, edit: &str) {
+        let task = json!({"Name": "t", "Driver": "exec", "Env": {"EDIT": edit}, "Resources": {"CPU": cpu}});
+        let group = json!({"Name": "g", "Count": count, "Tasks": [task]});
+        let file =
+            json!({"ID": "web", "Type": "batch", "Queue": CAPPED.queue, "TaskGroups": [group]});
+        let mut command = register(serde_json::from_value(file).unwrap());
+        if let Command::RegisterJob(registration) = &mut command {
+            let membership = harness
+                .state()
+                .enrol(&registration.job, &Default::default());
+            registration.membership = Some(membership.unwrap());
+        }
+        harness.apply(command).unwrap();
+    }
+
+    /// A job has 2,000 MHz in the capped queue, and is changed. Returns how many copies the real planner then
+    /// starts, and whether the judge accepts that. A planner that is not told of the max makes plans that break it.
+    fn change_job(is_told_of_max: bool, count: u32, cpu: i64, pod_cpu: i64) -> (usize, bool) {
+        let queues = |is_capped| set_queues([0; 3], "guarantee", is_capped).unwrap();
+        let mut harness = Harness::new(fleet::generate(1).into_iter(), Timestamp(1)).unwrap();
+        harness.apply(queues(false)).unwrap();
+        submit(&mut harness, 2, 1000, "old");
+        assert_eq!(harness.schedule().unwrap().len(), 2);
+        harness.apply(queues(is_told_of_max)).unwrap();
+        submit(&mut harness, count, cpu, "new");
+        let mut is_accepted = true;
+        while let Some(changes) = harness.commit_next_plan().unwrap() {
+            is_accepted &= plan_keeps_to_the_max(harness.state(), &changes, pod_cpu).is_ok();
+        }
+        (
+            harness.state().allocations().range(..).count() - 2,
+            is_accepted,
+        )
+    }
+
+    #[test]
+    fn a_queue_over_its_max_takes_updates_that_add_nothing() {
+        assert_eq!(change_job(true, 2, 1000, 0), (2, true));
+        assert_eq!(change_job(true, 2, 900, 500), (2, true));
+        assert_eq!(change_job(true, 2, 1100, 0), (0, true));
+        assert_eq!(change_job(true, 3, 1000, 0), (2, true));
+    }
+
+    #[test]
+    fn an_update_excuses_no_growth() {
+        assert_eq!(change_job(false, 2, 1100, 0), (2, false));
+        // The queue ends up with less than it had, but the third copy takes over no share.
+        assert_eq!(change_job(false, 3, 600, 0), (3, false));
+        assert_eq!(change_job(false, 3, 500, 0), (3, true));
+        assert_eq!(change_job(false, 3, 500, 100), (3, false));
+    }
 }

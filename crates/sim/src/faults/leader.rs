@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_api::link::{Registration, ToNode, ToServer};
+use muster_model::guest;
 use muster_model::id::NodeId;
 use muster_model::node::{NodeStatus, SecretHash};
 use muster_model::recovery::{Affiliation, Holding};
@@ -18,8 +19,8 @@ use tokio::time::Instant;
 
 use super::Flaw;
 use super::clock::{Clock, Connection, Event, START, milliseconds};
+use super::conditions::Conditions;
 use super::log::Applied;
-use super::machine::Conditions;
 use super::violation::{Checked, ensure};
 
 const HEARTBEATS: Heartbeats = Heartbeats {
@@ -47,6 +48,19 @@ pub(super) enum OnCommit {
     Nothing,
     Upkeep,
     Answer(Connection, ToNode),
+    /// The dispatcher may poll again.
+    Dispatch,
+    /// The plan is checked against the millicores that pods had in the capped queue when it was made.
+    CheckPlan(i64),
+}
+
+impl OnCommit {
+    pub(super) fn capped_pod_cpu(&self) -> i64 {
+        match self {
+            Self::CheckPlan(cpu) => *cpu,
+            _ => 0,
+        }
+    }
 }
 
 struct Session {
@@ -64,7 +78,7 @@ pub(super) struct Leader {
     pub(super) term: u64,
     pub(super) proposals: VecDeque<(Entry, OnCommit)>,
     /// What it adds to the true time, to compare that with the state's timestamps.
-    offset: Span,
+    pub(super) offset: Span,
     /// The part of that which the state has not been moved by. It is zero unless there is a flaw.
     entry_error: Span,
     elected: Timestamp,
@@ -150,7 +164,7 @@ impl Leader {
         leader
     }
 
-    fn now(&self, clock: &Clock) -> Timestamp {
+    pub(super) fn now(&self, clock: &Clock) -> Timestamp {
         clock.now + self.offset
     }
 
@@ -172,6 +186,16 @@ impl Leader {
             registration.adopts = state.orphans_doing(&registration.job);
         }
         self.propose(command, OnCommit::Nothing, clock);
+    }
+
+    pub(super) fn dispatch(&mut self, commands: Vec<Command>, clock: &mut Clock) {
+        for command in commands {
+            self.propose(command, OnCommit::Dispatch, clock);
+        }
+    }
+
+    pub(super) fn is_dispatching(&self) -> bool {
+        (self.proposals.iter()).any(|(_, on_commit)| matches!(on_commit, OnCommit::Dispatch))
     }
 
     fn propose(&mut self, command: Command, on_commit: OnCommit, clock: &mut Clock) {
@@ -196,7 +220,7 @@ impl Leader {
         conditions: &Conditions,
     ) {
         match on_commit {
-            OnCommit::Nothing => {}
+            OnCommit::Nothing | OnCommit::Dispatch | OnCommit::CheckPlan(_) => {}
             OnCommit::Upkeep => self.upkeep_in_flight -= 1,
             OnCommit::Answer(connection, message) => {
                 self.answer(connection, message, state, clock, conditions)
@@ -232,10 +256,8 @@ impl Leader {
         );
     }
 
-    pub(super) fn plan(&mut self, state: &Arc<State>, clock: &mut Clock, conditions: &Conditions) {
-        if self.plan_at.take_if(|due| *due == clock.now).is_none() {
-            return;
-        }
+    /// The planner, once it has observed every entry of `state`.
+    pub(super) fn planner(&mut self, state: &Arc<State>) -> &mut Planner {
         for entry in self.unobserved.drain(..) {
             let plan = entry
                 .plan
@@ -243,7 +265,34 @@ impl Leader {
                 .map(|plan| (plan, entry.refusal.as_ref()));
             self.planner.observe(state, &entry.changes, plan);
         }
-        let next = match self.planner.next_plan(self.now(clock)) {
+        &mut self.planner
+    }
+
+    /// Gives the planner news of a pool whose work another system stores.
+    pub(super) fn tell_planner(
+        &mut self,
+        pool: &str,
+        changes: Vec<guest::Change>,
+        state: &Arc<State>,
+        clock: &mut Clock,
+    ) {
+        let now = self.now(clock);
+        self.planner(state).take_guests(pool, changes, now);
+        advance(&mut self.plan_at, clock.within(20), Event::Plan, clock);
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        state: &Arc<State>,
+        capped_pod_cpu: i64,
+        clock: &mut Clock,
+        conditions: &Conditions,
+    ) {
+        if self.plan_at.take_if(|due| *due == clock.now).is_none() {
+            return;
+        }
+        let now = self.now(clock);
+        let next = match self.planner(state).next_plan(now) {
             Some(plan) => {
                 let races = conditions.has_faults && clock.one_in(4);
                 let [before, after] = if races {
@@ -257,7 +306,7 @@ impl Leader {
                     .into_iter()
                     .flatten()
                 {
-                    self.propose(command, OnCommit::Nothing, clock);
+                    self.propose(command, OnCommit::CheckPlan(capped_pod_cpu), clock);
                 }
                 self.is_slow = false;
                 Some(clock.within(10))

@@ -5,13 +5,16 @@
 //! and, if it is replaced, only up to some point.
 
 mod clock;
+mod conditions;
 mod describe;
 mod history;
 mod injection;
 mod judge;
+mod kubernetes;
 mod leader;
 mod log;
 mod machine;
+mod slurm;
 #[cfg(test)]
 mod tests;
 mod users;
@@ -40,6 +43,13 @@ pub struct Tally {
     pub restores: u64,
     pub older_disks: u64,
     pub orphans: u64,
+    pub bound_pods: u64,
+    pub evicted_pods: u64,
+    pub refused_bindings: u64,
+    pub batch_jobs: u64,
+    /// Jobs that a repeated submission made, beside the first.
+    pub duplicate_batch_jobs: u64,
+    pub preempted_batch_jobs: u64,
 }
 
 impl std::ops::AddAssign for Tally {
@@ -58,12 +68,35 @@ impl std::ops::AddAssign for Tally {
         self.restores += other.restores;
         self.older_disks += other.older_disks;
         self.orphans += other.orphans;
+        self.bound_pods += other.bound_pods;
+        self.evicted_pods += other.evicted_pods;
+        self.refused_bindings += other.refused_bindings;
+        self.batch_jobs += other.batch_jobs;
+        self.duplicate_batch_jobs += other.duplicate_batch_jobs;
+        self.preempted_batch_jobs += other.preempted_batch_jobs;
     }
 }
 
 /// Runs one seed, and tells `trace` of each step.
 pub fn run(seed: u64, trace: Option<&mut dyn FnMut(&str)>) -> Result<Tally, Failure> {
-    run_flawed(seed, None, trace)
+    run_with(seed, Backends::of_seed(seed), None, trace)
+}
+
+/// The other systems that share the queues with muster's own machines.
+#[derive(Clone, Copy, Debug)]
+struct Backends {
+    kubernetes: bool,
+    slurm: bool,
+}
+
+impl Backends {
+    /// Any four seeds in a row have every combination.
+    fn of_seed(seed: u64) -> Self {
+        Self {
+            kubernetes: seed & 1 != 0,
+            slurm: seed & 2 != 0,
+        }
+    }
 }
 
 /// A mistake in the parts that are simulated, for tests to show that the checks can fail.
@@ -79,15 +112,33 @@ enum Flaw {
     NodesCollectEveryDisk,
     LeadersDoNotWaitForNodes,
     TimersFollowTheWallClock,
+    ListingsOmitBoundPods,
+    ListingsShowBoundPodsAsWaiting,
+    LeadersIgnoreCheckpoints,
+    WatchesMissDeletions,
+    BindersIgnoreGangs,
+    BindersForgetGangsOnceBound,
+    BindersNeverRetry,
+    BindersIgnoreNewNodes,
+    BindersKeepDeletedPods,
+    BindersGiveUpOnLateBindings,
+    BatchJobsTakeNoClaim,
+    DispatchersDoNotWaitForRoom,
+    DispatchersSplitGangs,
+    DispatchersSubmitOnlyOnce,
+    DispatchersKeepDirectories,
+    DispatchersDoNotSearch,
+    DispatchersTakePreemptionForSuccess,
 }
 
-fn run_flawed(
+fn run_with(
     seed: u64,
+    backends: Backends,
     flaw: Option<Flaw>,
     trace: Option<&mut dyn FnMut(&str)>,
 ) -> Result<Tally, Failure> {
     let trace = trace.map(|trace| trace as &mut dyn FnMut(&str));
-    let simulation = AssertUnwindSafe(move || World::new(seed, flaw, trace).run());
+    let simulation = AssertUnwindSafe(move || World::new(seed, backends, flaw, trace).run());
     catch_unwind(simulation).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         let text = text.or(panic.downcast_ref::<&str>().copied());

@@ -14,12 +14,24 @@ use muster_state::{Command, DrainRequest, Registration, State};
 use serde_json::{Value, json};
 
 use super::clock::Clock;
+use super::slurm;
 use crate::fleet;
 
 pub(super) const RACK: &str = "rack";
 const SECOND: i64 = 1_000_000_000;
-/// The queue that has a max while the faults last, and that max in MHz.
-pub(super) const CAPPED: (&str, i64) = ("root.c", 1500);
+pub(super) struct CappedQueue {
+    pub(super) queue: &'static str,
+    /// In MHz for jobs and in millicores for pods, which the queues' settings make the same.
+    pub(super) max: i64,
+}
+
+/// The queue that has a max while the faults last.
+pub(super) const CAPPED: CappedQueue = CappedQueue {
+    queue: "root.c",
+    max: 1500,
+};
+pub(super) const QUEUES: [&str; 3] = ["root.a", "root.b", CAPPED.queue];
+const SLURM_JOBS: [(&str, &str); 3] = [("mpi", "batch"), ("fold", "batch"), ("sweep", "batch")];
 const JOBS: [(&str, &str); 9] = [
     ("train", "batch"),
     ("ring", "service"),
@@ -58,7 +70,8 @@ pub(super) struct Users {
     /// The last file of each job.
     files: BTreeMap<&'static str, Value>,
     edits: u32,
-    has_queues: bool,
+    pub(super) has_queues: bool,
+    has_slurm: bool,
     has_lifted_the_cap: bool,
 }
 
@@ -75,15 +88,15 @@ pub(super) fn stop(job: JobKey, purge: bool) -> Command {
     }
 }
 
-fn register(mut job: Job) -> Command {
+pub(super) fn register(mut job: Job) -> Command {
     job.canonicalize();
     Command::RegisterJob(Registration::new(job))
 }
 
 /// Three leaves, whose guarantees may be more than the machines hold.
-fn set_queues(guarantees: [usize; 3], policy: &str, is_capped: bool) -> Option<Command> {
+pub(super) fn set_queues(guarantees: [usize; 3], policy: &str, is_capped: bool) -> Option<Command> {
     let [a, b, c] = guarantees.map(|mhz| format!("guaranteed: {{vcore: {}m}}", mhz + 100));
-    let cap = format!(", max: {{vcore: {}m}}", CAPPED.1);
+    let cap = format!(", max: {{vcore: {}m}}", CAPPED.max);
     let cap = if is_capped { &cap } else { "" };
     let text = format!(
         "partitions: [{{queues: [{{name: root,
@@ -115,10 +128,10 @@ fn first_file(name: &str, kind: &str, clock: &mut Clock) -> Value {
             "Unlimited": true, "Attempts": 0, "Delay": 5 * SECOND, "DelayFunction": "constant",
         });
     }
-    if ["train", "report"].contains(&name) && clock.one_in(2) {
+    if ["train", "report", "fold"].contains(&name) && clock.one_in(2) {
         group["MaxRunDuration"] = json!(70 * SECOND);
     }
-    let is_gang = ["train", "ring"].contains(&name);
+    let is_gang = ["train", "ring", "mpi"].contains(&name);
     if kind == "service" && !is_gang {
         group["Update"] = json!({
             "MinHealthyTime": SECOND, "HealthyDeadline": 30 * SECOND, "ProgressDeadline": 60 * SECOND,
@@ -137,6 +150,9 @@ fn first_file(name: &str, kind: &str, clock: &mut Clock) -> Value {
     if is_gang {
         file["Gang"] = json!({});
     }
+    if SLURM_JOBS.contains(&(name, kind)) {
+        file["NodePool"] = json!(slurm::POOL);
+    }
     if name == "cron" {
         file["Periodic"] = json!({"Spec": "* * * * *", "ProhibitOverlap": clock.one_in(2)});
     }
@@ -148,6 +164,21 @@ fn resources(clock: &mut Clock) -> Value {
 }
 
 impl Users {
+    pub(super) fn new(has_slurm: bool) -> Self {
+        Self {
+            has_slurm,
+            ..Self::default()
+        }
+    }
+
+    /// A job's name and type.
+    fn pick_job(&self, clock: &mut Clock) -> (&'static str, &'static str) {
+        match self.has_slurm && clock.one_in(2) {
+            true => clock.pick(&SLURM_JOBS),
+            false => clock.pick(&JOBS),
+        }
+    }
+
     pub(super) fn set_up(&mut self, clock: &mut Clock) -> Vec<Command> {
         let mut config = SchedulerConfig::initial();
         config.scheduler_algorithm = clock.pick(&[Algorithm::Binpack, Algorithm::Spread]);
@@ -166,14 +197,18 @@ impl Users {
 
     /// Writes a job's file or changes one thing in it, and submits it.
     fn edit(&mut self, clock: &mut Clock) -> Option<Command> {
-        let (name, kind) = clock.pick(&JOBS);
+        let (name, kind) = self.pick_job(clock);
         let file = (self.files.entry(name)).or_insert_with(|| first_file(name, kind, clock));
         if self.has_queues && file["Queue"].is_null() {
-            file["Queue"] = json!(clock.pick(&["root.a", "root.b", CAPPED.0]));
+            file["Queue"] = json!(clock.pick(&QUEUES));
         }
         let group = &mut file["TaskGroups"][0];
         self.edits += 1;
         match clock.below(10) {
+            // Slurm chooses the machines.
+            4 | 5 if SLURM_JOBS.contains(&(name, kind)) => {
+                group["Tasks"][0]["Resources"] = resources(clock)
+            }
             0 | 1 if kind != "system" => group["Count"] = json!(clock.below(5)),
             2 => group["Tasks"][0]["Resources"] = resources(clock),
             3 => group["Tasks"][0]["Env"] = json!({"EDIT": self.edits.to_string()}),
@@ -198,7 +233,7 @@ impl Users {
             let mut all: Vec<_> = all.collect();
             (!all.is_empty()).then(|| all.swap_remove(clock.below(all.len())))
         }
-        let job = key(clock.pick(&JOBS).0);
+        let job = key(self.pick_job(clock).0);
         let node = any(state.nodes(..), clock).map(|node| node.id());
         let active = state
             .deployments()
@@ -318,6 +353,8 @@ impl Users {
             }
             Command::ReportAllocations(_) => "ReportAllocations".into(),
             Command::Recover(inventory) => format!("Recover {}", inventory.node.short()),
+            Command::Dispatch(command) => super::describe::dispatch(command),
+            Command::RecordGuests { .. } => "RecordGuests".into(),
             Command::Plan(_) => "Plan".into(),
             Command::SetQueues(_) => "SetQueues".into(),
             other => format!("{other:?}").chars().take(160).collect(),

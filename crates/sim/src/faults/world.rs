@@ -13,19 +13,21 @@ use muster_server::decisions::clock_setting;
 use muster_state::{Change, Command, Delta, Entry, NewTerm, Revision, State};
 use rand::Rng;
 
-use super::clock::{Clock, Connection, Event, START};
+use super::clock::{Clock, Connection, Event, START, TICK};
+use super::conditions::Conditions;
 use super::describe;
 use super::history::History;
 use super::judge;
+use super::kubernetes::Kubernetes;
 use super::leader::Leader;
 use super::log::{Applied, Log};
-use super::machine::{self, Conditions, Machine};
+use super::machine::{self, Machine};
+use super::slurm::Slurm;
 use super::users::{self, Users};
 use super::violation::{Checked, Failure, Violation, ensure};
-use super::{Flaw, Tally};
+use super::{Backends, Flaw, Tally};
 
 const FAULT_PERIOD: Span = Span::seconds(150);
-const TICK: Span = Span::seconds(2);
 /// Longer than any timer in the jobs and the duties.
 const QUIET: Span = Span::seconds(100);
 const LONGEST_RECOVERY: Span = Span::minutes(40);
@@ -45,6 +47,9 @@ pub(super) struct World<'a> {
     connections: u64,
     first_connection: u64,
     pub(super) machines: Vec<Machine>,
+    backends: Backends,
+    kubernetes: Option<Kubernetes>,
+    pub(super) slurm: Option<Slurm>,
     users: Users,
     pub(super) history: History,
     pub(super) backup: Option<Arc<State>>,
@@ -67,6 +72,7 @@ pub(super) struct World<'a> {
 impl<'a> World<'a> {
     pub(super) fn new(
         seed: u64,
+        backends: Backends,
         flaw: Option<Flaw>,
         trace: Option<&'a mut dyn FnMut(&str)>,
     ) -> Self {
@@ -82,7 +88,10 @@ impl<'a> World<'a> {
             connections: 0,
             first_connection: 0,
             machines: Vec::new(),
-            users: Users::default(),
+            backends,
+            kubernetes: None,
+            slurm: None,
+            users: Users::new(backends.slurm),
             history: History::default(),
             backup: None,
             is_rebuilt: false,
@@ -100,12 +109,20 @@ impl<'a> World<'a> {
     pub(super) fn run(mut self) -> Result<Tally, Failure> {
         let outcome = self.inject_faults().and_then(|()| self.recover());
         if outcome.is_err() && self.trace.is_some() {
-            for line in describe::everything(&self.log.state) {
+            let mut lines = describe::everything(&self.log.state);
+            lines.extend(self.kubernetes.iter().flat_map(Kubernetes::describe));
+            lines.extend(self.slurm.iter().flat_map(Slurm::describe));
+            for line in lines {
                 self.say(format_args!("{line}"));
             }
         }
         let elapsed = self.clock.now - START;
         outcome.map_err(|violation| Failure::Violation { elapsed, violation })?;
+        self.tally += self
+            .kubernetes
+            .map(|kubernetes| kubernetes.tally)
+            .unwrap_or_default();
+        self.tally += self.slurm.as_ref().map(Slurm::tally).unwrap_or_default();
         Ok(self.tally)
     }
 
@@ -128,6 +145,11 @@ impl<'a> World<'a> {
             let time = START + Span::seconds(second);
             self.clock.at(time, Event::Request(command.into()));
         }
+        let (backends, clock) = (self.backends, &mut self.clock);
+        self.kubernetes = backends
+            .kubernetes
+            .then(|| Kubernetes::new(self.users.has_queues, clock));
+        self.slurm = backends.slurm.then(|| Slurm::new(clock));
         self.run_for(FAULT_PERIOD)
     }
 
@@ -142,15 +164,35 @@ impl<'a> World<'a> {
         self.come_to_rest(false)?;
         judge::machines_match_the_state(&self.log.state, &self.machines)?;
         judge::all_that_fits_runs(&self.log.state)?;
+        self.check_backends_at_rest(false)?;
 
         self.say(format_args!("spare machines arrive"));
         for _ in 0..SPARE_MACHINES {
             self.add_machine(true);
         }
+        if let Some(kubernetes) = &self.kubernetes {
+            kubernetes.add_spare_node(&mut self.clock);
+        }
+        if let Some(slurm) = &mut self.slurm {
+            slurm.lift_capacity_limit();
+        }
         self.come_to_rest(true)?;
         judge::machines_match_the_state(&self.log.state, &self.machines)?;
         judge::everything_runs(&self.log.state)?;
+        self.check_backends_at_rest(true)?;
         self.log.change_places()
+    }
+
+    fn check_backends_at_rest(&mut self, has_room: bool) -> Checked {
+        if let Some(kubernetes) = &self.kubernetes {
+            kubernetes.check_at_rest(&self.log.state, has_room)?;
+        }
+        // Collection goes on at rest, and the dispatcher may not have seen the last one yet.
+        let spent = Slurm::spent_records(&self.log.state);
+        if !spent.is_empty() {
+            self.run_for(TICK + TICK)?;
+        }
+        (self.slurm.as_ref()).map_or(Ok(()), |slurm| slurm.check_at_rest(&self.log.state, &spent))
     }
 
     /// Whatever the clocks have done, each periodic job goes on. Users then stop them.
@@ -187,6 +229,9 @@ impl<'a> World<'a> {
                 "the cluster does not come to rest"
             );
             self.run_for(Span::seconds(20))?;
+            if let Some(kubernetes) = &self.kubernetes {
+                self.last_change = self.last_change.max(kubernetes.last_change());
+            }
             // Until there is a leader, and it has caught up.
             if self
                 .leader
@@ -232,18 +277,26 @@ impl<'a> World<'a> {
         let end = self.clock.now + span;
         while let Some(event) = self.clock.next_until(end) {
             self.handle(event)?;
-            self.history.see_actions(&mut self.machines)?;
+            let of_slurm = self.slurm.as_mut().map(Slurm::take_actions);
+            (self.history).see_actions(&mut self.machines, of_slurm.unwrap_or_default())?;
         }
         Ok(())
     }
 
     fn handle(&mut self, event: Event) -> Checked {
+        match &event {
+            Event::Kubernetes(event) => self.say(format_args!("Kubernetes: {event:?}")),
+            Event::Slurm(event) => self.say(format_args!("Slurm: {event:?}")),
+            _ => {}
+        }
         let Self {
             clock,
             conditions,
             log: Log { state, .. },
             leader,
             machines,
+            kubernetes,
+            slurm,
             ..
         } = self;
         match (event, leader) {
@@ -252,15 +305,25 @@ impl<'a> World<'a> {
             (Event::Elect, _) => self.elect()?,
             (Event::Commit, _) => self.commit()?,
             (Event::Request(command), Some(leader)) => leader.request(*command, state, clock),
-            (Event::Plan, Some(leader)) => leader.plan(state, clock, conditions),
-            (Event::Upkeep, Some(leader)) => leader.run_upkeep(state, clock),
-            (Event::Tick, leader) => {
-                clock.at(clock.now + TICK, Event::Tick);
-                if let Some(leader) = leader {
-                    leader.tick(state, clock, conditions)?;
-                    self.back_up_now_and_then();
+            (Event::Plan, Some(leader)) => {
+                let capped_pod_cpu = kubernetes.as_ref().map_or(0, Kubernetes::capped_cpu);
+                leader.plan(state, capped_pod_cpu, clock, conditions);
+                if let Some(kubernetes) = kubernetes {
+                    kubernetes.forward_decisions(state, clock, conditions)?;
                 }
             }
+            (Event::Kubernetes(event), leader) => {
+                if let Some(kubernetes) = kubernetes {
+                    kubernetes.handle(event, leader.as_mut(), state, clock, conditions)?;
+                }
+            }
+            (Event::Slurm(event), _) => {
+                if let Some(slurm) = slurm {
+                    slurm.handle(event, clock, conditions)?;
+                }
+            }
+            (Event::Upkeep, Some(leader)) => leader.run_upkeep(state, clock),
+            (Event::Tick, _) => self.tick()?,
             (Event::Dial(machine), Some(_)) if machines[machine].cut_off_until <= clock.now => {
                 self.connections += 1;
                 let number = self.connections;
@@ -305,6 +368,24 @@ impl<'a> World<'a> {
         Ok(())
     }
 
+    fn tick(&mut self) -> Checked {
+        let (state, clock, conditions) = (&self.log.state, &mut self.clock, &self.conditions);
+        clock.at(clock.now + TICK, Event::Tick);
+        if let Some(kubernetes) = &mut self.kubernetes {
+            kubernetes.tick(self.leader.as_mut(), state, clock, conditions);
+        }
+        let Some(leader) = &mut self.leader else {
+            return Ok(());
+        };
+        leader.tick(state, clock, conditions)?;
+        // Servers that started empty are another installation, which does not see this one's directories.
+        if let Some(slurm) = self.slurm.as_mut().filter(|_| !self.is_rebuilt) {
+            slurm.poll(leader, state, &self.history, clock, conditions)?;
+        }
+        self.back_up_now_and_then();
+        Ok(())
+    }
+
     /// A client that hears no answer sends its request again, and the first may arrive after all.
     fn let_a_user_act(&mut self) {
         let clock = &mut self.clock;
@@ -334,8 +415,8 @@ impl<'a> World<'a> {
         self.say(format_args!("the leader is gone"));
         let kept = self.clock.below(leader.proposals.len() + 1);
         self.tally.lost_proposals += leader.proposals.split_off(kept).len() as u64;
-        for (entry, _) in leader.proposals {
-            self.apply(leader.term, entry)?;
+        for (entry, on_commit) in leader.proposals {
+            self.apply(leader.term, entry, on_commit.capped_pod_cpu())?;
         }
         for machine in &mut self.machines {
             machine.hang_up(&mut self.clock, &self.conditions);
@@ -356,12 +437,12 @@ impl<'a> World<'a> {
         self.say(format_args!("a leader starts in term {term}"));
         self.first_connection = self.connections + 1;
         self.begin_term()?;
-        self.leader = Some(Leader::new(
-            &self.log.state,
-            (term, self.clock_error),
-            &mut self.clock,
-            &self.conditions,
-        ));
+        let (state, clock, conditions) = (&self.log.state, &mut self.clock, &self.conditions);
+        let mut leader = Leader::new(state, (term, self.clock_error), clock, conditions);
+        if let Some(kubernetes) = &mut self.kubernetes {
+            kubernetes.follow(&mut leader, state, clock, conditions);
+        }
+        self.leader = Some(leader);
         Ok(())
     }
 
@@ -389,7 +470,7 @@ impl<'a> World<'a> {
                 seed,
                 command,
             };
-            self.apply(self.term, entry)?;
+            self.apply(self.term, entry, 0)?;
         }
         if !self.log.state.is_recovering() {
             self.excuse_unheard();
@@ -425,7 +506,7 @@ impl<'a> World<'a> {
         let Some((entry, on_commit)) = first else {
             return Ok(());
         };
-        let applied = self.apply(term, entry)?;
+        let applied = self.apply(term, entry, on_commit.capped_pod_cpu())?;
         if let Some(leader) = &mut self.leader {
             leader.observe(
                 &self.log.state,
@@ -438,7 +519,12 @@ impl<'a> World<'a> {
         Ok(())
     }
 
-    fn apply(&mut self, term: u64, entry: Entry) -> Result<Applied, Violation> {
+    fn apply(
+        &mut self,
+        term: u64,
+        entry: Entry,
+        capped_pod_cpu: i64,
+    ) -> Result<Applied, Violation> {
         let is_collection = matches!(entry.command, Command::Collect(_));
         if self.trace.is_some() {
             let (index, command) = (
@@ -469,9 +555,6 @@ impl<'a> World<'a> {
             let is_planned = applied.plan.is_some();
             (self.history).see_change(change, is_planned, &self.machines, proposed)?;
             judge::step(&self.log.state, change, is_planned)?;
-            if self.conditions.has_faults && is_planned {
-                judge::start_keeps_to_the_cap(&self.log.state, change)?;
-            }
             self.count(change);
             if !is_collection && !matches!(change, Change::Evaluation(_) | Change::Job(_)) {
                 self.last_change = self.clock.now;
@@ -481,6 +564,9 @@ impl<'a> World<'a> {
             {
                 self.say(format_args!("    {line}"));
             }
+        }
+        if self.conditions.has_faults && applied.plan.is_some() {
+            judge::plan_keeps_to_the_max(&self.log.state, &applied.changes, capped_pod_cpu)?;
         }
         if applied.plan.is_none() {
             self.evictions_before_plans = self.tally.evictions;

@@ -8,9 +8,10 @@ use muster_model::id::AllocId;
 use muster_model::node::DISK_FULL_ATTRIBUTE;
 
 use super::tasks::Task;
-use super::{Conditions, Delivery, Machine};
+use super::{Delivery, Machine};
 use crate::faults::Flaw;
 use crate::faults::clock::{Clock, Event};
+use crate::faults::conditions::Conditions;
 use crate::faults::history::{Action, Data};
 
 impl Machine {

@@ -19,6 +19,7 @@ pub(super) use self::disks::fetch;
 use self::tasks::Task;
 use super::Flaw;
 use super::clock::{Clock, Connection, Event};
+use super::conditions::Conditions;
 use super::history::Action;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,25 +52,6 @@ pub(super) struct Machine {
     /// Tasks whose records are gone, and which the servers still list.
     collected: BTreeSet<AllocId>,
     ended_elsewhere: BTreeSet<AllocId>,
-}
-
-/// What machines need to know of the world.
-pub(super) struct Conditions {
-    /// Whether tasks fail and messages are held up.
-    pub(super) has_faults: bool,
-    pub(super) flaw: Option<Flaw>,
-}
-
-impl Conditions {
-    /// When a message arrives that follows one which arrives at `after`.
-    pub(super) fn arrival(&self, clock: &mut Clock, after: Timestamp) -> Timestamp {
-        let is_late = self.has_faults && clock.one_in(12);
-        clock.within(if is_late { 15_000 } else { 40 }).max(after)
-    }
-
-    pub(super) fn has(&self, flaw: Flaw) -> bool {
-        self.flaw == Some(flaw)
-    }
 }
 
 impl Machine {

@@ -12,9 +12,10 @@ use muster_model::resources::Resource;
 use muster_model::task_state::{TaskEvent, TaskPhase, TaskState};
 use muster_model::time::Timestamp;
 
-use super::{Conditions, Delivery, Machine};
+use super::{Delivery, Machine};
 use crate::faults::Flaw;
 use crate::faults::clock::{Clock, Event};
+use crate::faults::conditions::Conditions;
 use crate::faults::history::{Action, Data};
 use crate::faults::violation::{Checked, ensure};
 
