@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 
 use miette::{Result, bail, miette};
-use muster_sim::faults::{self, Tally};
+use muster_sim::faults::{self, Failure, Tally};
 
 use crate::output::{self, Pairs, say};
 
@@ -31,7 +31,7 @@ impl Faults {
         }
         let (all, mut failures) = self.run_many();
         print(all);
-        failures.sort();
+        failures.sort_by_key(|(seed, _)| *seed);
         for (seed, broken) in failures.iter().take(FAILURES_SHOWN) {
             say!("seed {seed}: {broken}");
         }
@@ -47,7 +47,7 @@ impl Faults {
         Ok(())
     }
 
-    fn run_many(&self) -> (Tally, Vec<(u64, String)>) {
+    fn run_many(&self) -> (Tally, Vec<(u64, Failure)>) {
         let (next, end) = (
             AtomicU64::new(self.from.into()),
             u64::from(self.from) + u64::from(self.seeds),
@@ -99,5 +99,11 @@ fn print(tally: Tally) {
         .with("Restores", tally.restores)
         .with("Older Disks", tally.older_disks)
         .with("Orphans", tally.orphans)
+        .with("Bound Pods", tally.bound_pods)
+        .with("Evicted Pods", tally.evicted_pods)
+        .with("Refused Bindings", tally.refused_bindings)
+        .with("Batch Jobs", tally.batch_jobs)
+        .with("Duplicate Batch Jobs", tally.duplicate_batch_jobs)
+        .with("Preempted Batch Jobs", tally.preempted_batch_jobs)
         .print();
 }

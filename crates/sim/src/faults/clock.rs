@@ -9,11 +9,15 @@ use muster_state::Command;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use super::{kubernetes, slurm};
+
 pub(super) const START: Timestamp = Timestamp(1_700_000_000_000_000_000);
+/// How often the duties run that go by the clock alone.
+pub(super) const TICK: Span = Span::seconds(2);
 
 /// One connection between a machine and a leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Line {
+pub(super) struct Connection {
     pub(super) machine: usize,
     pub(super) number: u64,
 }
@@ -29,9 +33,9 @@ pub(super) enum Event {
     /// The duties that go by the clock alone.
     Tick,
     Dial(usize),
-    Beat(Line),
-    ToServer(Line, ToServer),
-    ToNode(Line, ToNode),
+    Heartbeat(Connection),
+    ToServer(Connection, ToServer),
+    ToNode(Connection, ToNode),
     /// A task has started, finished, failed or stopped.
     Task(usize, AllocId),
     /// A task tries to get its predecessor's disk.
@@ -39,11 +43,25 @@ pub(super) enum Event {
     RoomOnDisk(usize),
     /// Servers that started empty are given the backup.
     Restore,
+    Kubernetes(kubernetes::Event),
+    Slurm(slurm::Event),
+}
+
+impl From<kubernetes::Event> for Event {
+    fn from(event: kubernetes::Event) -> Self {
+        Self::Kubernetes(event)
+    }
+}
+
+impl From<slurm::Event> for Event {
+    fn from(event: slurm::Event) -> Self {
+        Self::Slurm(event)
+    }
 }
 
 pub(super) struct Clock {
     pub(super) now: Timestamp,
-    pub(super) dice: SmallRng,
+    pub(super) rng: SmallRng,
     agenda: BTreeMap<(Timestamp, u64), Event>,
     added: u64,
 }
@@ -56,33 +74,34 @@ impl Clock {
     pub(super) fn new(seed: u64) -> Self {
         Self {
             now: START,
-            dice: SmallRng::seed_from_u64(seed),
+            rng: SmallRng::seed_from_u64(seed),
             agenda: BTreeMap::new(),
             added: 0,
         }
     }
 
-    pub(super) fn at(&mut self, time: Timestamp, event: Event) {
+    pub(super) fn at(&mut self, time: Timestamp, event: impl Into<Event>) {
         self.added += 1;
-        self.agenda.insert((time.max(self.now), self.added), event);
+        self.agenda
+            .insert((time.max(self.now), self.added), event.into());
     }
 
     /// Some time within so many milliseconds.
     pub(super) fn within(&mut self, limit: i64) -> Timestamp {
-        self.now + milliseconds(self.dice.random_range(1..=limit))
+        self.now + milliseconds(self.rng.random_range(1..=limit))
     }
 
-    pub(super) fn soon(&mut self, limit: i64, event: Event) {
+    pub(super) fn soon(&mut self, limit: i64, event: impl Into<Event>) {
         let time = self.within(limit);
         self.at(time, event);
     }
 
     pub(super) fn one_in(&mut self, count: u32) -> bool {
-        self.dice.random_ratio(1, count)
+        self.rng.random_ratio(1, count)
     }
 
     pub(super) fn below(&mut self, limit: usize) -> usize {
-        self.dice.random_range(0..limit)
+        self.rng.random_range(0..limit)
     }
 
     pub(super) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
@@ -91,7 +110,10 @@ impl Clock {
 
     /// Moves on to the next event, or to `end` if none comes before it.
     pub(super) fn next_until(&mut self, end: Timestamp) -> Option<Event> {
-        let due = self.agenda.first_entry().filter(|it| it.key().0 <= end);
+        let due = self
+            .agenda
+            .first_entry()
+            .filter(|entry| entry.key().0 <= end);
         let next = due.map(|entry| entry.remove_entry());
         self.now = next.as_ref().map_or(end, |((time, _), _)| *time);
         next.map(|(_, event)| event)
