@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use muster_model::guest::{Change, Decision};
+use muster_model::external::{Change, Decision};
 use muster_model::queue::QueueConfig;
 use tokio::sync::mpsc;
 

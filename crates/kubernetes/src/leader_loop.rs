@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use muster_backend::{BinderHandle, Decisions};
-use muster_model::guest::Change;
+use muster_model::external::Change;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

@@ -3,7 +3,7 @@
 use clap::{Args, Subcommand};
 use miette::Result;
 use muster_api::client::Client;
-use muster_model::guest::report::{AppReport, AppStatus};
+use muster_model::external::report::{AppReport, AppStatus};
 use muster_model::queue::report::Blocker;
 
 use crate::details::print_why;

@@ -3,7 +3,7 @@
 use miette::{Result, bail};
 use muster_api::client::{Call, Client};
 use muster_api::view::{AllocationStub, Deployment, Evaluation, JobStub, NodeStub};
-use muster_model::guest::report::AppReport;
+use muster_model::external::report::AppReport;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;

@@ -2,7 +2,7 @@
 
 use muster_api::view::{AllocationStub, Deployment, Evaluation, JobStub, NodeStub};
 use muster_model::evaluation::EvalStatus;
-use muster_model::guest::report::AppReport;
+use muster_model::external::report::AppReport;
 use muster_model::namespace::Namespace;
 use muster_model::pool::Pool;
 use muster_model::queue::Quota;

@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use muster_api::transport::{Credulous, provider};
+use muster_api::transport::{SkipVerification, provider};
 use reqwest::header::{HOST, HeaderValue};
 use reqwest::{Client, Request, Response, redirect};
 use rustls::client::WebPkiServerVerifier;
@@ -145,7 +145,7 @@ fn tls_config(
         }
         (None, _) => builder
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Credulous)),
+            .with_custom_certificate_verifier(Arc::new(SkipVerification)),
     };
     Ok(builder.with_no_client_auth())
 }

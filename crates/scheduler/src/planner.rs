@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use muster_engine::Engine;
 use muster_engine::ids::WorkloadId;
 use muster_model::evaluation::EvalStatus;
-use muster_model::guest::{self, Checkpoint};
+use muster_model::external::{self, Checkpoint};
 use muster_model::time::Timestamp;
 use muster_state::{Change, Delta, Epoch, Plan, Refusal, Stale, State, Step, Usage};
 
@@ -85,7 +85,7 @@ impl Planner {
     }
 
     /// Takes in what a pool's system says. No pod is placed between two of these changes.
-    pub fn take_guests(&mut self, pool: &str, changes: Vec<guest::Change>, now: Timestamp) {
+    pub fn observe_pods(&mut self, pool: &str, changes: Vec<external::Change>, now: Timestamp) {
         self.engine.ledger.now = now;
         (self.pods.open(pool, &self.state, &mut self.engine)).take_all(changes);
     }

@@ -46,9 +46,9 @@ pub(crate) async fn gather(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily
     );
     let question = |planner: &mut Planner| {
         (
-            planner.queue_reports(),
-            planner.longest_waits(),
-            planner.pool_loads(),
+            planner.explainer().queue_reports(),
+            planner.explainer().longest_waits(),
+            planner.explainer().pool_loads(),
         )
     };
     let answer = timeout(PLANNER_TIMEOUT, tools.inquiries.ask(question)).await;

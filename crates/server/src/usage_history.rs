@@ -8,7 +8,6 @@ use muster_model::queue::report::QueueReport;
 use muster_model::queue::{QueuePath, Quota};
 use muster_model::resources::Resource;
 use muster_model::time::{Span, Timestamp};
-use muster_scheduler::Planner;
 use muster_state::Clock;
 use serde::Serialize;
 
@@ -73,7 +72,10 @@ impl UsageHistory {
     pub(crate) async fn keep(self: Arc<Self>, inquiries: Arc<Inquiries>, store: Store) {
         loop {
             let mut pause = RETRY;
-            if let Ok(reports) = inquiries.ask(Planner::queue_reports).await {
+            if let Ok(reports) = inquiries
+                .ask(|planner| planner.explainer().queue_reports())
+                .await
+            {
                 self.add(store.clock.steady(&store.state()), reports);
                 pause = STEPS[0].to_duration();
             }

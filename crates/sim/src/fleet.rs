@@ -21,14 +21,12 @@ const ID_STRIDE: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
 
 /// Reads a JSON list of nodes, each in the shape of `GET /v1/node/:id`.
 pub fn load(path: &Path) -> Result<Vec<Fingerprint>, Error> {
-    let text = std::fs::read_to_string(path).map_err(FileError::Io);
-    let nodes = text.and_then(|text| parse(&text));
+    let nodes = crate::text::read_text(path).and_then(|text| parse(&text));
     nodes.map_err(|problem| problem.in_file(path))
 }
 
 fn parse(text: &str) -> Result<Vec<Fingerprint>, FileError> {
-    let nodes: Vec<view::Node> =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(FileError::NotNodes)?;
+    let nodes: Vec<view::Node> = serde_json::from_str(text).map_err(FileError::NotNodes)?;
     let mut ids = BTreeSet::new();
     let convert = |(position, node): (u32, view::Node)| match Fingerprint::try_from(node) {
         Ok(node) if ids.insert(node.id) => Ok(node),
@@ -99,7 +97,7 @@ mod tests {
     #[test]
     fn a_bad_node_is_named_by_position() {
         let node = r#"{"ID": "86564d10-47b7-469a-8e1b-ad937e5a3dad", "NodeResources": {}}"#;
-        assert_eq!(parse(&format!("\u{feff}[{node}]")).unwrap().len(), 1);
+        assert_eq!(parse(&format!("[{node}]")).unwrap().len(), 1);
         let repeated = parse(&format!("[{node}, {node}]")).unwrap_err().to_string();
         assert!(repeated.starts_with("node 2 repeats"), "{repeated}");
         assert_eq!(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use muster_model::Index;
 use muster_model::allocation::Report;
 use muster_model::deployment::Cause;
-use muster_model::guest::Checkpoint;
+use muster_model::external::Checkpoint;
 use muster_model::id::{AllocId, ClusterId, DeploymentId, EvalId, JobKey, NodeId, TermId};
 use muster_model::job::Job;
 use muster_model::job::packed::{self, Packed};
@@ -171,8 +171,9 @@ pub enum Command {
     },
     /// The MHz that each node has allocated but measures as idle.
     RecordSlack(Vec<(NodeId, i64)>),
-    /// Makes a pool one of guests, or with `None` an ordinary one again.
-    RecordGuests {
+    /// Stores what a pool of external workloads holds. `None` makes the pool an ordinary one again.
+    #[serde(rename = "RecordGuests")]
+    RecordCheckpoint {
         pool: String,
         checkpoint: Option<Arc<Checkpoint>>,
     },

@@ -21,7 +21,7 @@ impl Position {
     }
 
     /// For work that is in no log: after what was submitted up to `index`, and then by `rank`.
-    pub fn of_guest(index: u64, rank: &[u64]) -> Self {
+    pub fn of_external(index: u64, rank: &[u64]) -> Self {
         Self([&[index + 1, 0], rank, &[u64::MAX]].concat().into())
     }
 

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use muster_model::guest::Checkpoint;
+use muster_model::external::Checkpoint;
 use muster_model::job::Job;
-use muster_model::queue::{Membership, PlacementError, Queue, QueueConfig, QueuePath, Submitter};
+use muster_model::queue::{
+    Applicant, Membership, PlacementError, Queue, QueueConfig, QueuePath, Submitter,
+};
 
 use crate::{JobRecord, JobStatus, State, Usage};
 
@@ -25,12 +27,6 @@ pub enum EnrolError {
     Refused(#[from] PlacementError),
 }
 
-impl From<EnrolError> for String {
-    fn from(error: EnrolError) -> Self {
-        error.to_string()
-    }
-}
-
 impl State {
     pub fn queues(&self) -> &Arc<QueueConfig> {
         &self.queues
@@ -40,13 +36,15 @@ impl State {
         &self.usage
     }
 
-    /// `None` unless the pool is one of guests.
+    /// `None` unless the pool holds external workloads.
     pub fn checkpoint(&self, pool: &str) -> Option<&Arc<Checkpoint>> {
-        self.guests.get(pool)
+        self.checkpoints.get(pool)
     }
 
     pub fn checkpoints(&self) -> impl Iterator<Item = (&str, &Arc<Checkpoint>)> {
-        self.guests.iter().map(|(pool, it)| (pool.as_str(), it))
+        self.checkpoints
+            .iter()
+            .map(|(pool, it)| (pool.as_str(), it))
     }
 
     /// The queue and the owner of a job that is being submitted. One that is under way keeps its
@@ -61,7 +59,7 @@ impl State {
         {
             return Ok(old.membership.clone());
         }
-        let placed = self.queues.partitions[partition].place(job, submitter);
+        let placed = self.queues.partitions[partition].place(Applicant::of_job(job, submitter));
         let placed = placed.map_err(|cause| EnrolError::Unplaced {
             job: job.id().into(),
             cause,
@@ -79,10 +77,10 @@ impl State {
     /// `config`, with the present queues that it drops but that still have work, as draining.
     pub fn with_draining_queues(&self, mut config: QueueConfig) -> QueueConfig {
         let jobs = (self.unfinished_jobs()).map(|it| (it.job().pool(), &it.membership.queue));
-        let guests = self.checkpoints().flat_map(|(pool, checkpoint)| {
+        let external = self.checkpoints().flat_map(|(pool, checkpoint)| {
             (checkpoint.holdings.iter()).map(move |it| (pool, &it.membership.queue))
         });
-        for (pool, leaf) in jobs.chain(guests) {
+        for (pool, leaf) in jobs.chain(external) {
             let old = &self.queues.partitions[self.queues.partition_of(pool)];
             let position = config.partition_of(pool);
             let new = &mut config.partitions[position];

@@ -8,7 +8,7 @@ use muster_model::allocation::{Allocation, Template};
 use muster_model::deployment::Deployment;
 use muster_model::dispatch::{BatchSystem, Dispatch};
 use muster_model::evaluation::Evaluation;
-use muster_model::guest::Checkpoint;
+use muster_model::external::Checkpoint;
 use muster_model::id::NodeId;
 use muster_model::job::{Job, packed};
 use muster_model::namespace::Namespace;
@@ -47,7 +47,8 @@ enum Piece {
     Queues(Arc<QueueConfig>),
     Usage(Arc<Usage>),
     Slack(NodeId, i64),
-    Guests(String, Arc<Checkpoint>),
+    #[serde(rename = "Guests")]
+    Checkpoint(String, Arc<Checkpoint>),
     Job(Arc<JobRecord>),
     Evaluation(Arc<Evaluation>),
     Deployment(Arc<Deployment>),
@@ -95,7 +96,9 @@ impl State {
             Piece::Usage(self.usage.clone()),
         ])
         .chain(self.slack.iter().map(|(id, mhz)| Piece::Slack(*id, *mhz)))
-        .chain((self.guests.iter()).map(|(pool, it)| Piece::Guests(pool.clone(), it.clone())))
+        .chain(
+            (self.checkpoints.iter()).map(|(pool, it)| Piece::Checkpoint(pool.clone(), it.clone())),
+        )
         .chain(self.jobs(..).cloned().map(Piece::Job))
         .chain(self.evaluations.by_age(..).cloned().map(Piece::Evaluation))
         .chain(self.deployments.range(..).cloned().map(Piece::Deployment))
@@ -205,7 +208,7 @@ impl Restore {
             Piece::Queues(config) => state.queues = config,
             Piece::Usage(usage) => state.usage = usage,
             Piece::Slack(node, mhz) => drop(state.slack.insert(node, mhz)),
-            Piece::Guests(pool, checkpoint) => drop(state.guests.insert(pool, checkpoint)),
+            Piece::Checkpoint(pool, checkpoint) => drop(state.checkpoints.insert(pool, checkpoint)),
             Piece::Job(record) => {
                 if record.versions().is_empty() {
                     return Err(BrokenSnapshot("a job"));

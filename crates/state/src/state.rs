@@ -6,7 +6,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use muster_model::Index;
 use muster_model::deployment::GroupRollout;
-use muster_model::guest::Checkpoint;
+use muster_model::external::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
 use muster_model::namespace::{DEFAULT_NAMESPACE, Namespace};
 use muster_model::node::Node;
@@ -64,7 +64,7 @@ pub struct State {
     pub(crate) usage: Arc<Usage>,
     pub(crate) slack: OrdMap<NodeId, i64>,
     /// By pool.
-    pub(crate) guests: OrdMap<String, Arc<Checkpoint>>,
+    pub(crate) checkpoints: OrdMap<String, Arc<Checkpoint>>,
     pub(crate) allocations: Allocations,
     pub(crate) evaluations: Evaluations,
     pub(crate) deployments: Deployments,
@@ -102,7 +102,7 @@ impl State {
             queues: Arc::default(),
             usage: Arc::default(),
             slack: OrdMap::new(),
-            guests: OrdMap::new(),
+            checkpoints: OrdMap::new(),
             allocations: Allocations::default(),
             evaluations: Evaluations::default(),
             deployments: Deployments::default(),

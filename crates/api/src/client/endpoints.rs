@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use http::Method;
-use muster_model::guest::report::{AppReport, AppStatus};
+use muster_model::external::report::{AppReport, AppStatus};
 use muster_model::inventory::OtherJob;
 use muster_model::job::Job;
 use muster_model::namespace::Namespace;

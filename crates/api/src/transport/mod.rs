@@ -16,7 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 pub use self::credentials::{Credentials, Role, TlsSettings, node_certificate_name, provider};
-pub use self::skip_verification::{SkipVerification, SkipVerification as Credulous};
+pub use self::skip_verification::SkipVerification;
 pub use self::socket::{Peer, Socket};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

@@ -116,14 +116,12 @@ impl Store {
             roster: None,
             claimed_at: Default::default(),
             demand: Default::default(),
-            profile: None,
             oversubscribed: false,
             orphan: true,
             outlined_work: None,
             eval: EvalId::MIN,
             deployment: None,
             metrics: Arc::default(),
-            guest: None,
         };
         let placement = Placement {
             id,

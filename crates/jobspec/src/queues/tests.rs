@@ -91,7 +91,7 @@ fn rules_give_the_first_leaf_that_the_submitter_may_use() {
             user: user.to_owned(),
             groups: vec![group.to_owned()],
         };
-        match config.partitions[0].place(&job, &submitter) {
+        match config.partitions[0].place(muster_model::queue::Applicant::of_job(&job, &submitter)) {
             Ok(placed) => assert_eq!(placed.queue.as_str(), expected),
             Err(why) => assert!(
                 why.to_string().contains(expected) && !expected.starts_with("root"),

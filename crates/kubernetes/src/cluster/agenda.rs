@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-use muster_model::guest::{AppId, TaskId};
+use muster_model::external::{AppId, TaskId};
 
 use super::write_queue::QueuedWrite;
 use crate::clock::Clock;

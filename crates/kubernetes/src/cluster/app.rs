@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use foldhash::HashMap;
-use muster_model::guest::{self, AppId, TaskId};
+use muster_model::external::{self, AppId, TaskId};
 use muster_model::queue::QueuePath;
 use muster_model::rules::Shared;
 use muster_model::time::Timestamp;
@@ -37,7 +37,7 @@ pub(super) struct App {
     pub(super) counted_gangs: BTreeMap<Arc<str>, CountedGang>,
     pub(super) completes_at: Option<Instant>,
     /// What the planner last heard of it.
-    pub(super) told: Option<guest::App>,
+    pub(super) told: Option<external::App>,
 }
 
 /// A gang whose room is reserved by placeholder pods.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::HashSet;
-use muster_model::guest::{self, AppId, Change, TaskId};
+use muster_model::external::{self, AppId, Change, TaskId};
 use muster_model::queue::Submitter;
 use muster_model::rules::Shared;
 
@@ -261,7 +261,7 @@ impl<'a> AppController<'a> {
                 .get(*id)
                 .is_some_and(|task| task.state == TaskState::Bound)
         };
-        let description = guest::App {
+        let description = external::App {
             name: app.intent.app.clone(),
             namespace: namespace.to_string(),
             state: format!("{:?}", app.state),

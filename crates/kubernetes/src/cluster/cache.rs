@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use muster_model::guest::TaskId;
+use muster_model::external::TaskId;
 
 use super::app::Apps;
 use super::budgets::Budgets;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_model::guest::Change;
+use muster_model::external::Change;
 
 use super::agenda::Agenda;
 use super::write_queue::WriteQueue;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_model::guest::AppId;
+use muster_model::external::AppId;
 use muster_model::time::Timestamp;
 use serde_json::Value;
 

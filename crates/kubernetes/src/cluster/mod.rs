@@ -38,7 +38,7 @@ mod write_queue;
 use std::sync::Arc;
 use std::time::Instant;
 
-use muster_model::guest::{Change, Decision};
+use muster_model::external::{Change, Decision};
 
 use self::agenda::{Agenda, Sweep, Timer};
 use self::app_controller::AppController;

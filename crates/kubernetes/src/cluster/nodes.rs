@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use muster_model::guest::{self, Change};
+use muster_model::external::{self, Change};
 use muster_model::rules::NodeTraits;
 
 use super::effects::Effects;
@@ -118,7 +118,7 @@ impl Nodes {
             true => NodeStep::Cordon,
             false => NodeStep::Enable,
         });
-        effects.changes.push(Change::Node(Box::new(guest::Node {
+        effects.changes.push(Change::Node(Box::new(external::Node {
             name: name.clone(),
             allocatable: (&node.object.status.allocatable).into(),
             traits: Arc::new(rules::traits(&node.object, volumes.attach_limits(name))),

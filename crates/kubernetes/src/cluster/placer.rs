@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_model::guest::{Change, TaskId};
+use muster_model::external::{Change, TaskId};
 use tokio_util::sync::CancellationToken;
 
 use super::agenda::Timer;

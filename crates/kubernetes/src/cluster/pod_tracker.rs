@@ -1,7 +1,7 @@
 //! Following pods: which become tasks, and when those end.
 
 use foldhash::HashSet;
-use muster_model::guest::{Change, TaskId};
+use muster_model::external::{Change, TaskId};
 
 use super::cache::Cache;
 use super::effects::Effects;

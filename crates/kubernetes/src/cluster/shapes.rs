@@ -1,7 +1,7 @@
 //! What a task needs of a node, in the planner's terms.
 
 use foldhash::HashMap;
-use muster_model::guest::Shape;
+use muster_model::external::Shape;
 use muster_model::rules::{Demands, Identity, Interner, Profile, Shared, Storage};
 
 use super::agenda::Agenda;

@@ -5,7 +5,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use muster_model::guest::{AppId, Cause, Shape, TaskId};
+use muster_model::external::{AppId, Cause, Shape, TaskId};
 use muster_model::rules::Shared;
 use tokio_util::sync::DropGuard;
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_model::guest::{self, Change, Shelter, Status, TaskId};
+use muster_model::external::{self, Change, PreemptionProtection, Status, TaskId};
 use muster_model::resources::Resources;
 
 use super::cache::Cache;
@@ -206,19 +206,19 @@ impl<'a> TaskReporter<'a> {
         };
         let (facts, intent) = (&task.facts, task.facts.intent.as_deref());
         let opts_out = intent.is_some_and(|intent| !policies.allows_eviction(intent));
-        let shelter = if task.is_pinned() || task.partner.is_some() {
-            Shelter::Total
+        let protection = if task.is_pinned() || task.partner.is_some() {
+            PreemptionProtection::Total
         } else if task.is_budgeted {
-            Shelter::Budget
+            PreemptionProtection::Budget
         } else if opts_out {
-            Shelter::OptedOut
+            PreemptionProtection::OptedOut
         } else {
-            Shelter::None
+            PreemptionProtection::None
         };
         let app = task.app.and_then(|app| apps.get(app));
         let gang = intent.and_then(|intent| intent.gang());
         let gang = gang.filter(|name| app.is_some_and(|app| app.counted_gangs.contains_key(*name)));
-        let description = guest::Task {
+        let description = external::Task {
             app: task.app,
             namespace: facts.pod.namespace.clone(),
             name: facts.pod.name.clone(),
@@ -229,7 +229,7 @@ impl<'a> TaskReporter<'a> {
             gang: gang.cloned(),
             is_placeholder: task.is_placeholder(),
             evicts: intent.is_some_and(|intent| intent.evicts),
-            shelter,
+            protection,
         };
         task.is_told = true;
         self.effects.changes.push(Change::Task(id, description));

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use muster_model::guest::{AppId, Cause, Shelter, Status, Task, TaskId};
+use muster_model::external::{AppId, Cause, PreemptionProtection, Status, Task, TaskId};
 use muster_model::queue::QueuePath;
 use muster_model::time::Timestamp;
 use serde::de::DeserializeOwned;
@@ -335,6 +335,9 @@ fn a_budget_spares_its_youngest_pods_and_protects_the_rest() {
         .cluster
         .take_budgets(Update::Changed(budget(parse(&object))));
     scene.settle();
-    let shelters = ["old", "young"].map(|name| scene.task(name).1.shelter);
-    assert_eq!(shelters, [Shelter::Budget, Shelter::None]);
+    let protections = ["old", "young"].map(|name| scene.task(name).1.protection);
+    assert_eq!(
+        protections,
+        [PreemptionProtection::Budget, PreemptionProtection::None]
+    );
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use muster_model::guest::AppId;
+use muster_model::external::AppId;
 use tokio_util::sync::CancellationToken;
 
 use super::agenda::Timer;

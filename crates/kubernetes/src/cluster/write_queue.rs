@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use muster_model::guest::{AppId, TaskId};
+use muster_model::external::{AppId, TaskId};
 
 use crate::writes::Explanation;
 

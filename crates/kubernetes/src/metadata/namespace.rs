@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use muster_model::guest::LeafTerms;
+use muster_model::external::LeafTerms;
 use muster_model::queue::Quota;
 use serde_json::Value;
 

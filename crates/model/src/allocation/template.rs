@@ -5,14 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::gang::Roster;
-use crate::guest::Guest;
 use crate::id::{DeploymentId, EvalId, JobKey};
 use crate::is_default;
 use crate::job::{Job, TaskGroup, work_digest};
 use crate::metrics::Metrics;
 use crate::queue::{Membership, Quota};
 use crate::resources::Resources;
-use crate::rules::{Profile, Shared};
 
 /// What the allocations that were placed together have in common.
 ///
@@ -37,9 +35,6 @@ pub struct Template<J = Arc<Job>> {
     pub claimed_at: Quota,
     /// What each copy is charged, apart from its [`Grant`].
     pub demand: Resources,
-    /// Only the runs of outside systems have one, and those are never stored.
-    #[serde(skip)]
-    pub profile: Option<Shared<Profile>>,
     /// Whether tasks may use memory up to their `memory_max`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub oversubscribed: bool,
@@ -53,9 +48,6 @@ pub struct Template<J = Arc<Job>> {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deployment: Option<DeploymentId>,
     pub metrics: Arc<Metrics>,
-    /// Set for work that another system stores.
-    #[serde(skip)]
-    pub guest: Option<Arc<Guest>>,
 }
 
 impl Template {
@@ -84,14 +76,12 @@ impl<J> Template<J> {
             roster: self.roster.clone(),
             claimed_at: self.claimed_at.clone(),
             demand: self.demand.clone(),
-            profile: self.profile.clone(),
             oversubscribed: self.oversubscribed,
             orphan: self.orphan,
             outlined_work: self.outlined_work,
             eval: self.eval,
             deployment: self.deployment,
             metrics: self.metrics.clone(),
-            guest: self.guest.clone(),
         }
     }
 }

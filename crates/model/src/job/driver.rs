@@ -26,12 +26,6 @@ pub enum DriverKeyError {
     },
 }
 
-impl From<DriverKeyError> for String {
-    fn from(error: DriverKeyError) -> Self {
-        error.to_string()
-    }
-}
-
 /// Why no node of muster's could run this `config`, as far as its keys show.
 pub fn check_driver_keys(driver: &str, config: &Config) -> Result<(), DriverKeyError> {
     let keys = match driver {

@@ -34,9 +34,4 @@ blocks! {
     }
 }
 
-impl DeviceRequest {
-    /// Whether the request's name covers this model.
-    pub fn names(&self, model: &crate::resources::DeviceModel) -> bool {
-        model.is_named(&self.name)
-    }
-}
+impl DeviceRequest {}

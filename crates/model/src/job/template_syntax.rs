@@ -69,12 +69,6 @@ pub enum TemplateError {
     ParserPanicked,
 }
 
-impl From<TemplateError> for String {
-    fn from(error: TemplateError) -> Self {
-        error.to_string()
-    }
-}
-
 /// The text itself under the empty name, then each `define`.
 pub struct TemplateTrees(pub Vec<(String, ListNode)>);
 

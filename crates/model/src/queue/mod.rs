@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 pub use self::access::{Acl, InvalidAcl, Limit, Submitter};
-pub use self::placement::{Filter, Membership, PlacementError, Rule, RuleKind};
+pub use self::placement::{Applicant, Filter, Membership, PlacementError, Rule, RuleKind};
 pub use self::properties::{Fence, Ordering, Properties, Reclaim};
 pub use self::settings::{Backfill, Settings};
 use crate::Index;

@@ -1,4 +1,6 @@
-//! The rules that give a job its queue.
+//! The rules that give a job or an application its queue.
+
+use std::collections::BTreeMap;
 
 use regex::RegexBuilder;
 use serde::{Deserialize, Serialize};
@@ -20,6 +22,27 @@ pub struct Membership {
     pub created: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub submitter: Submitter,
+}
+
+/// What placement rules read of a job or an application.
+#[derive(Clone, Copy, Debug)]
+pub struct Applicant<'a> {
+    /// The queue that it asks for.
+    pub queue: Option<&'a str>,
+    pub namespace: &'a str,
+    pub tags: &'a BTreeMap<String, String>,
+    pub submitter: &'a Submitter,
+}
+
+impl<'a> Applicant<'a> {
+    pub fn of_job(job: &'a Job, submitter: &'a Submitter) -> Self {
+        Self {
+            queue: job.requested_queue(),
+            namespace: job.namespace(),
+            tags: &job.meta,
+            submitter,
+        }
+    }
 }
 
 words! {
@@ -87,15 +110,15 @@ impl Rule {
     }
 
     /// The queue that the rule names, if that exists or the rule may create it.
-    fn name(&self, partition: &Partition, job: &Job, submitter: &Submitter) -> Option<QueuePath> {
-        if !self.filter.passes(submitter) {
+    fn name(&self, partition: &Partition, applicant: Applicant<'_>) -> Option<QueuePath> {
+        if !self.filter.passes(applicant.submitter) {
             return None;
         }
         let text = match self.kind {
-            RuleKind::Provided => job.requested_queue()?,
-            RuleKind::User => submitter.name(),
-            RuleKind::Tag if self.value.eq_ignore_ascii_case("namespace") => job.namespace(),
-            RuleKind::Tag => job.meta.get(&self.value)?,
+            RuleKind::Provided => applicant.queue?,
+            RuleKind::User => applicant.submitter.name(),
+            RuleKind::Tag if self.value.eq_ignore_ascii_case("namespace") => applicant.namespace,
+            RuleKind::Tag => applicant.tags.get(&self.value)?,
             RuleKind::Fixed => &self.value,
         };
         let is_whole = self.kind != RuleKind::User && QueuePath::below_root(text).is_some();
@@ -103,7 +126,7 @@ impl Rule {
             QueuePath::parse(text)
         } else {
             let parent = match &self.parent {
-                Some(rule) => rule.name(partition, job, submitter)?,
+                Some(rule) => rule.name(partition, applicant)?,
                 None => QueuePath::root(),
             };
             match self.kind {
@@ -142,42 +165,39 @@ pub enum PlacementError {
 
 impl Partition {
     /// The first leaf that a rule names and the submitter may use; failing that, `root.default`.
-    pub fn place(&self, job: &Job, submitter: &Submitter) -> Result<Membership, PlacementError> {
+    pub fn place(&self, applicant: Applicant<'_>) -> Result<Membership, PlacementError> {
         let implied = self.rules.is_empty().then(Rule::provided);
         let named =
-            (self.rules.iter().chain(&implied)).filter_map(|rule| rule.name(self, job, submitter));
+            (self.rules.iter().chain(&implied)).filter_map(|rule| rule.name(self, applicant));
         let fallback = Some(QueuePath::default()).filter(|path| self.queues.contains_key(path));
         let mut first_objection = None;
         for queue in named.chain(fallback) {
-            let Some(objection) = self.objection(&queue, submitter) else {
+            let Some(objection) = self.objection(&queue, applicant.submitter) else {
                 return Ok(Membership {
                     created: !self.queues.contains_key(&queue),
                     queue,
-                    submitter: submitter.clone(),
+                    submitter: applicant.submitter.clone(),
                 });
             };
             first_objection.get_or_insert(objection);
         }
-        Err(
-            first_objection.unwrap_or_else(|| match job.requested_queue() {
-                Some(_) => self.why_not_requested(job, submitter),
-                None => PlacementError::NoQueue,
-            }),
-        )
+        Err(first_objection.unwrap_or_else(|| match applicant.queue {
+            Some(_) => self.why_not_requested(applicant),
+            None => PlacementError::NoQueue,
+        }))
     }
 
-    /// Why a job is not in the queue that it names.
-    pub fn why_not_requested(&self, job: &Job, submitter: &Submitter) -> PlacementError {
-        match QueuePath::parse(job.requested_queue().unwrap_or_default()) {
+    /// Why an applicant is not in the queue that it names.
+    pub fn why_not_requested(&self, applicant: Applicant<'_>) -> PlacementError {
+        match QueuePath::parse(applicant.queue.unwrap_or_default()) {
             Err(problem) => problem.into(),
             Ok(queue) if !self.queues.contains_key(&queue) => {
                 let names = self.queues.keys().map(QueuePath::as_str);
                 let hint = crate::suggest::did_you_mean(queue.as_str(), names);
                 PlacementError::Unknown { queue, hint }
             }
-            Ok(queue) => {
-                (self.objection(&queue, submitter)).unwrap_or(PlacementError::NoRule(queue))
-            }
+            Ok(queue) => (self.objection(&queue, applicant.submitter))
+                .unwrap_or(PlacementError::NoRule(queue)),
         }
     }
 

@@ -230,14 +230,12 @@ fn allocation(job: Value) -> Allocation {
         roster: None,
         claimed_at: Default::default(),
         demand: Default::default(),
-        profile: None,
         oversubscribed: false,
         orphan: false,
         outlined_work: None,
         eval: EvalId::MIN,
         deployment: None,
         metrics: Arc::default(),
-        guest: None,
     };
     let placement = Placement {
         id: AllocId::MIN,

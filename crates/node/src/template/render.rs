@@ -216,7 +216,7 @@ pub(crate) fn render(
 
 fn evaluate(block: &job::Template, source: &[u8], run: &Arc<Run>) -> Outcome<String> {
     let source = str::from_utf8(source).map_err(|error| format!("it is not text: {error}"))?;
-    let trees = block.parse(source)?;
+    let trees = block.parse(source).map_err(|error| error.to_string())?;
     trees.functions().into_iter().try_for_each(check_function)?;
     let mut template = gotmpl::Template::new("template");
     for &(name, function) in library() {

@@ -19,7 +19,8 @@ const UNKNOWN: &str = "muster has GetPrivateIP, GetPublicIP, GetInterfaceIP, and
 
 pub(super) fn sockaddr(run: &Run, args: Args<'_>) -> Outcome {
     run.spend(WORK_BYTES)?;
-    let trees = Template::default().parse(&format!("{{{{ {} }}}}", args.text()?))?;
+    let parsed = Template::default().parse(&format!("{{{{ {} }}}}", args.text()?));
+    let trees = parsed.map_err(|error| error.to_string())?;
     let Some([Node::Action(action), Node::Text(_)]) =
         trees.0.first().map(|(_, list)| &list.nodes[..])
     else {

@@ -197,7 +197,7 @@ fn check_names(state: &State, found: &mut Vec<String>) {
 fn check_dispatched(state: &State, found: &mut Vec<String>) {
     for allocation in state.allocations().job_by_job().filter(|run| run.is_live()) {
         let (grant, name) = (allocation.grant(), || allocation.name());
-        if state.stand_in(allocation.node()).is_some() {
+        if state.partition(allocation.node()).is_some() {
             if !(grant.cores.is_empty() && grant.devices.is_empty()) {
                 found.push(format!(
                     "{} is given cores or devices of a partition",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use muster_model::guest::{AppId, Change, Decision, Status, Task, TaskId};
+use muster_model::external::{AppId, Change, Decision, Status, Task, TaskId};
 use muster_model::queue::{Partition, QueuePath};
 use muster_model::resources::{Resource, Resources};
 

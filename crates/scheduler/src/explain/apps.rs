@@ -2,8 +2,8 @@
 
 use muster_engine::count_of;
 use muster_engine::resources::{Amounts, ResourceTable};
-use muster_model::guest::report::{AppReport, AppStatus, TaskReport, TaskState};
-use muster_model::guest::{Status, TaskId};
+use muster_model::external::report::{AppReport, AppStatus, TaskReport, TaskState};
+use muster_model::external::{Status, TaskId};
 use muster_model::id::AllocId;
 use muster_model::queue::report::{Blocker, RunReport, RunState};
 use muster_model::time::Timestamp;

@@ -84,14 +84,12 @@ impl Starter {
             roster: None,
             claimed_at: Quota::new(),
             demand: shape.template.demand.clone(),
-            profile: None,
             oversubscribed: self.oversubscribes,
             eval: self.eval,
             deployment,
             orphan: false,
             outlined_work: None,
             metrics: ledger.fleet.feasible(&shape.filters).metrics.clone(),
-            guest: None,
         }
     }
 

@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use muster_engine::resources::Amounts;
-use muster_model::guest::{self, AppId, Decision};
-use muster_model::job::Job;
-use muster_model::queue::{Membership, Ordering, QueuePath};
+use muster_model::external::{self, AppId, Decision};
+use muster_model::queue::{Applicant, Membership, Ordering, QueuePath};
 
 use super::{App, OpenPool};
 
-/// The tag by which placement rules read [`guest::App::parent_queue`].
+/// The tag by which placement rules read [`external::App::parent_queue`].
 const PARENT_TAG: &str = "namespace.parentqueue";
 
 impl OpenPool<'_> {
-    pub(super) fn put_app(&mut self, id: AppId, spec: guest::App) {
+    pub(super) fn put_app(&mut self, id: AppId, spec: external::App) {
         if let Some(app) = self.pool.apps.get_mut(&id) {
             let has_new_terms = app.spec.leaf != spec.leaf;
             let reserves_otherwise = app.spec.reserves != spec.reserves;
@@ -58,7 +57,7 @@ impl OpenPool<'_> {
             return;
         };
         let sets = app.sets.iter();
-        let of_gang = sets.filter(|it| self.pool.sets[*it].gang.as_ref() == Some(&name));
+        let of_gang = sets.filter(|key| self.pool.sets[*key].gang.as_ref() == Some(&name));
         self.pool.changed.extend(of_gang.cloned());
         match minimum {
             Some(minimum) => app.minimums.insert(name, minimum),
@@ -93,25 +92,28 @@ impl OpenPool<'_> {
 
     fn enrol(&mut self, id: AppId) -> Option<Decision> {
         let spec = &self.pool.apps.get(&id)?.spec;
-        let mut job = Job {
-            namespace: Some(spec.namespace.clone()),
-            ..Job::default()
+        let tags = (spec.parent_queue.iter()).map(|parent| (PARENT_TAG.to_owned(), parent.clone()));
+        let applicant = Applicant {
+            queue: spec
+                .queue
+                .as_deref()
+                .map(str::trim)
+                .filter(|queue| !queue.is_empty()),
+            namespace: &spec.namespace,
+            tags: &tags.collect(),
+            submitter: &spec.submitter,
         };
-        job.queue = spec.queue.clone();
-        if let Some(parent) = &spec.parent_queue {
-            job.meta.insert(PARENT_TAG.to_owned(), parent.clone());
-        }
         let config = self.engine.ledger.queues.config.clone();
         let partition = &config.partitions[config.partition_of(&self.pool.name)];
-        let homeless = Membership {
+        let in_recovery = Membership {
             queue: QueuePath::recovery(),
             created: false,
             submitter: spec.submitter.clone(),
         };
-        let placed = partition.place(&job, &spec.submitter);
+        let placed = partition.place(applicant);
         let app = self.pool.apps.get_mut(&id)?;
         let is_running = app.spec.is_running || app.running > 0;
-        app.membership = Arc::new(placed.as_ref().unwrap_or(&homeless).clone());
+        app.membership = Arc::new(placed.as_ref().unwrap_or(&in_recovery).clone());
         self.shape_leaf(id);
         let rejection = match placed {
             _ if is_running => None,

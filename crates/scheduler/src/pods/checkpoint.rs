@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use muster_engine::ledger::{Ledger, RunStatus};
 use muster_engine::resources::Amounts;
-use muster_model::guest::{self, Checkpoint, Holding};
+use muster_model::external::{self, Checkpoint, Holding};
 use muster_model::id::AllocId;
 use muster_model::queue::PreemptionProtection;
 use muster_model::resources::Resources;
@@ -50,9 +50,9 @@ impl OpenPool<'_> {
         let Some(checkpoint) = self.state.checkpoint(&self.pool.name) else {
             return;
         };
-        let whole_pool = guest::Node {
+        let whole_pool = external::Node {
             allocatable: checkpoint.capacity.clone().into_iter().collect(),
-            ..guest::Node::default()
+            ..external::Node::default()
         };
         let node = self
             .pool

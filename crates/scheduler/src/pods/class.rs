@@ -6,7 +6,7 @@ use muster_engine::ids::WorkloadId;
 use muster_engine::nodes::Filter;
 use muster_engine::resources::Amounts;
 use muster_engine::workload::{Class, Gang, Policy, RunTemplate, Shape, Workload};
-use muster_model::guest::{self, AppId, Status};
+use muster_model::external::{self, AppId, Status};
 use muster_model::id::QualifiedName;
 use muster_model::queue::{Membership, QueuePath, Quota};
 use muster_model::resources::{Resource, Resources};
@@ -20,7 +20,7 @@ const PRIORITY_GAP: i32 = 1;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct ClassKey {
     app: Option<(AppId, QueuePath)>,
-    shape: Shared<guest::Shape>,
+    shape: Shared<external::Shape>,
     priority: i32,
     gang: Option<Arc<str>>,
     is_gated: bool,
@@ -97,7 +97,7 @@ impl Pool {
     }
 
     /// A pod of an unknown application is foreign.
-    pub(super) fn class_of(&mut self, task: &guest::Task) -> Arc<PodClass> {
+    pub(super) fn class_of(&mut self, task: &external::Task) -> Arc<PodClass> {
         let queue = |id| Some((id, self.apps.get(&id)?.membership.queue.clone()));
         let key = ClassKey {
             app: task.app.and_then(queue),

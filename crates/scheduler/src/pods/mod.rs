@@ -16,7 +16,7 @@ mod turn;
 use muster_engine::Engine;
 use muster_engine::ids::StoreId;
 use muster_engine::workload::Stop;
-use muster_model::guest::{Change, Decision};
+use muster_model::external::{Change, Decision};
 use muster_model::time::Timestamp;
 use muster_state::State;
 

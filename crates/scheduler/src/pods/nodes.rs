@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use muster_engine::nodes::Node;
-use muster_model::guest::{self, TaskId};
+use muster_model::external::{self, TaskId};
 use muster_model::id::NodeId;
 use muster_model::node::{DEFAULT_DYNAMIC_PORTS, Fingerprint};
 use muster_model::resources::Resources;
@@ -13,7 +13,7 @@ use super::class::on_node;
 use super::{OpenPool, Pool};
 
 impl Pool {
-    pub(super) fn engine_node(&self, id: NodeId, node: &guest::Node) -> Node {
+    pub(super) fn engine_node(&self, id: NodeId, node: &external::Node) -> Node {
         let fingerprint = Fingerprint {
             id,
             name: node.name.to_string(),
@@ -34,7 +34,7 @@ impl Pool {
             devices: Vec::new(),
             host_volumes: BTreeMap::new(),
             traits: Some(node.traits.clone()),
-            stand_in: None,
+            partition: None,
         };
         Node {
             fingerprint: Arc::new(fingerprint),
@@ -55,12 +55,12 @@ impl OpenPool<'_> {
         let node = Node {
             pools: Vec::new(),
             quota: None,
-            ..(self.pool).engine_node(self.pool.no_node, &guest::Node::default())
+            ..(self.pool).engine_node(self.pool.no_node, &external::Node::default())
         };
         self.engine.ledger.put_node(node, 0);
     }
 
-    pub(super) fn put_node(&mut self, spec: &guest::Node) {
+    pub(super) fn put_node(&mut self, spec: &external::Node) {
         let known = self.pool.nodes.get(&spec.name).copied();
         let id = known.unwrap_or_else(|| NodeId::from_bits(self.engine.rng().id()));
         let (node, fleet) = (self.pool.engine_node(id, spec), &self.engine.ledger.fleet);

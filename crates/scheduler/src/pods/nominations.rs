@@ -6,7 +6,7 @@ use muster_engine::fit::Requirements;
 use muster_engine::ledger::Run;
 use muster_engine::resources::Amounts;
 use muster_model::allocation::Placement;
-use muster_model::guest::{Cause, Decision, TaskId};
+use muster_model::external::{Cause, Decision, TaskId};
 use muster_model::id::AllocId;
 
 use super::pool::{Charge, End};

@@ -9,7 +9,7 @@ use muster_engine::ids::{StoreId, WorkloadId};
 use muster_engine::resources::Amounts;
 use muster_engine::rng::Rng;
 use muster_model::Index;
-use muster_model::guest::{self, AppId, Change, Decision, Status, TaskId};
+use muster_model::external::{self, AppId, Change, Decision, Status, TaskId};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::queue::Membership;
 use muster_model::time::{Span, Timestamp};
@@ -70,7 +70,7 @@ pub(crate) struct Pool {
 }
 
 pub(crate) struct App {
-    pub(crate) spec: guest::App,
+    pub(crate) spec: external::App,
     /// What its sets count as in their queue.
     pub(crate) id: WorkloadId,
     /// That of `root.@recovery@` if it is rejected, for what is bound all the same.
@@ -91,7 +91,7 @@ pub(crate) struct App {
 }
 
 pub(crate) struct Task {
-    pub(crate) spec: guest::Task,
+    pub(crate) spec: external::Task,
     pub(crate) class: Arc<PodClass>,
     pub(crate) charge: Option<Charge>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use muster_engine::explain::{Finding, WaitKind};
 use muster_engine::ids::WorkloadId;
-use muster_model::guest::{Cause, Decision};
+use muster_model::external::{Cause, Decision};
 use muster_model::time::{Span, Timestamp};
 
 use super::{OpenPool, Pool};

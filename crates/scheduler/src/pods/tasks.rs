@@ -5,7 +5,7 @@ use std::sync::Arc;
 use muster_engine::ledger::RunStatus;
 use muster_engine::workload::Stop;
 use muster_model::allocation::StopReason;
-use muster_model::guest::{self, Decision, Status, TaskId};
+use muster_model::external::{self, Decision, Status, TaskId};
 use muster_model::id::AllocId;
 use muster_model::queue::PreemptionProtection;
 use muster_model::time::{Span, Timestamp};
@@ -17,7 +17,7 @@ use super::{OpenPool, Stage, Task};
 const PATIENCE: Span = Span::seconds(30);
 
 impl OpenPool<'_> {
-    pub(super) fn put_task(&mut self, id: TaskId, spec: guest::Task) {
+    pub(super) fn put_task(&mut self, id: TaskId, spec: external::Task) {
         let class = self.pool.class_of(&spec);
         let Some(old) = self.pool.tasks.get(&id) else {
             return self.add_task(
@@ -225,7 +225,7 @@ impl OpenPool<'_> {
         };
         let protection = match task.spec.app.is_none() || charge.end == End::Overdue {
             true => PreemptionProtection::Total,
-            false => task.spec.shelter,
+            false => task.spec.protection,
         };
         let (ledger, node) = (&mut self.engine.ledger, charge.node);
         let (before, template) = (ledger.run(at).status(), ledger.run(at).template.clone());

@@ -9,7 +9,7 @@ use muster_engine::order::{Ticket, Turn};
 use muster_engine::resources::Amounts;
 use muster_engine::start::{Attempt, Decisions, Options};
 use muster_engine::workload::{CopyRequest, Request};
-use muster_model::guest::{AppId, TaskId};
+use muster_model::external::{AppId, TaskId};
 use muster_model::queue::Ordering;
 use muster_state::Position;
 
@@ -111,7 +111,7 @@ impl OpenPool<'_> {
             leaf: queues.leaf_of(&self.pool.name, &app.membership),
             priority: self.pool.tasks[first].spec.priority,
             is_revocable: false,
-            arrival: Position::of_guest(app.arrival, &[of_app, set.app.0, of_task, first.0])
+            arrival: Position::of_external(app.arrival, &[of_app, set.app.0, of_task, first.0])
                 .numbers(),
         };
         Some(Turn::new(ticket, queues))

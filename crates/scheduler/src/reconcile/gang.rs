@@ -102,7 +102,7 @@ impl<'a> Reconciler<'a> {
     }
 
     fn is_in_batch_system(&self, allocation: &Allocation) -> bool {
-        self.inputs.state.stand_in(allocation.node()).is_some()
+        self.inputs.state.partition(allocation.node()).is_some()
     }
 
     fn may_stay_queued(&self, allocation: &Allocation) -> bool {

@@ -21,7 +21,7 @@ pub(super) fn partition(name: &str, words: &Words) -> DispatchCommand {
         false => 1 << 40,
     };
     let pools = [name, words.text("virtual", name)].map(str::to_owned);
-    let stand_in = Fingerprint {
+    let partition = Fingerprint {
         pool: name.to_owned(),
         datacenter: name.to_owned(),
         drivers: Default::default(),
@@ -50,7 +50,7 @@ pub(super) fn partition(name: &str, words: &Words) -> DispatchCommand {
             pools: pools.map(|pool| (pool, String::new())).into(),
             ..BatchSystem::default()
         },
-        partitions: vec![Arc::new(stand_in)],
+        partitions: vec![Arc::new(partition)],
     }
 }
 

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_model::allocation::{ClientStatus, StopReason};
-use muster_model::guest::{AppId, Change};
+use muster_model::external::{AppId, Change};
 use muster_model::time::Span;
 
 use super::cluster::Cluster;
@@ -107,7 +107,13 @@ impl AsJobs {
                 let groups = groups[..work.members as usize].join(" ");
                 format!("job {name} type=batch queue={queue} priority={priority} {gang} {groups}")
             }
-            Event::Remove(name) if self.0.jobs.contains_key(name) => format!("stop {name}"),
+            Event::Remove(name) if self.0.jobs.contains_key(name) => {
+                // A pod that is removed is gone at once, so the job's runs must not take time to stop either.
+                let mut runs = self.0.allocations();
+                runs.retain(|run| run.key().id() == name && run.is_live());
+                self.0.report(&runs, ClientStatus::Complete, None);
+                format!("stop {name}")
+            }
             Event::Remove(_) | Event::Pause => String::new(),
         };
         if !line.is_empty() {

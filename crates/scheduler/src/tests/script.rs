@@ -308,7 +308,11 @@ impl Cluster {
             groups: job.meta.get("group").cloned().into_iter().collect(),
         };
         Ok(Registration {
-            membership: Some(self.state.enrol(&job, &submitter)?),
+            membership: Some(
+                self.state
+                    .enrol(&job, &submitter)
+                    .map_err(|error| error.to_string())?,
+            ),
             ..Registration::new(job)
         })
     }

@@ -17,7 +17,7 @@ const ANY_NUMBER: i64 = u32::MAX as i64;
 
 pub(crate) fn engine_node(node: &Arc<Node>) -> muster_engine::nodes::Node {
     let fingerprint = node.as_scheduled().fingerprint.clone();
-    let (partition, takes_work) = (fingerprint.stand_in.as_deref(), node.takes_work());
+    let (partition, takes_work) = (fingerprint.partition.as_deref(), node.takes_work());
     let is_open = node.status == NodeStatus::Ready && node.eligible;
     muster_engine::nodes::Node {
         store: STATE,

@@ -68,7 +68,7 @@ pub(crate) fn carries_on(
     shape: &GroupShape,
 ) -> Option<bool> {
     let (old, new, pool) = (allocation.job(), &shape.job, state.pool_of(allocation));
-    let is_in_batch_system = state.stand_in(allocation.node()).is_some();
+    let is_in_batch_system = state.partition(allocation.node()).is_some();
     if !is_in_batch_system && pool == old.pool() {
         return None;
     }

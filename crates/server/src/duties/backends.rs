@@ -9,7 +9,7 @@ use muster_backend::{
     Binder, BinderHandle, CommitError, Dispatcher, DispatcherHandle, LeaderHandle,
 };
 use muster_model::allocation::StopReason;
-use muster_model::guest::{Change, Decision};
+use muster_model::external::{Change, Decision};
 use muster_model::id::{AllocId, NodeId};
 use muster_model::queue::QueueConfig;
 use muster_model::recovery::Holding;
@@ -94,7 +94,7 @@ impl BinderHandle for Handle<Binding> {
     fn tell_planner(&self, changes: Vec<Change>) {
         let (pool, store) = (self.name.clone(), self.tools.store.clone());
         (self.role.planner)(Box::new(move |planner| {
-            planner.take_guests(&pool, changes, store.now());
+            planner.observe_pods(&pool, changes, store.now());
         }));
     }
 

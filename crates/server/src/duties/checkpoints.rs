@@ -22,7 +22,7 @@ pub(super) async fn run(tools: Tools) {
     let pools: Vec<_> = binders.map(|binder| binder.name().to_owned()).collect();
     let record = async |pool: &str, checkpoint| {
         let pool = pool.to_owned();
-        let written = store.write(Command::RecordGuests { pool, checkpoint });
+        let written = store.write(Command::RecordCheckpoint { pool, checkpoint });
         written.await.map(drop)
     };
     let state = store.state();

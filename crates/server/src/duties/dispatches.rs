@@ -135,7 +135,8 @@ async fn overdue(tools: &Tools, state: &State, passed_over: &mut usize) -> Vec<A
     }
     late.drain(leaving..leaving + *passed_over);
     let (records, units): (Vec<_>, Vec<_>) = late.into_iter().take(leaving + MAX_TRIED).unzip();
-    let asked = (tools.inquiries).ask(move |planner| planner.has_room_to_overflow(&units));
+    let asked =
+        (tools.inquiries).ask(move |planner| planner.explainer().has_room_to_overflow(&units));
     let answers = records.into_iter().zip(asked.await.unwrap_or_default());
     let fitting = answers.filter(|(record, has_room)| *has_room && !record.overdue);
     let fitting: Vec<_> = fitting.map(|(record, _)| record.id).collect();

@@ -3,7 +3,7 @@
 use axum::response::Response;
 use muster_model::acl::Capability::ReadJob;
 use muster_model::acl::Level;
-use muster_model::guest::report::AppStatus;
+use muster_model::external::report::AppStatus;
 use muster_scheduler::Planner;
 
 use super::call::{Call, Verb};
@@ -30,7 +30,10 @@ pub(super) async fn route(gate: Gate, name: &str, rest: &[&str]) -> Result<Respo
 pub(super) async fn list(call: Call) -> Result<Response> {
     let queue = call.text("queue").map(queue_named).transpose()?;
     let (index, scope) = (call.state().index(), call.scope().everywhere());
-    let mut apps = ask(&call, |planner: &mut Planner| planner.app_reports()).await?;
+    let mut apps = ask(&call, |planner: &mut Planner| {
+        planner.explainer().app_reports()
+    })
+    .await?;
     apps.retain(|app| {
         let is_within = |asked: &str| app.queue.as_ref().is_some_and(|it| it.is_within(asked));
         scope.includes(&app.namespace)
@@ -45,7 +48,10 @@ pub(super) async fn list(call: Call) -> Result<Response> {
 async fn find(call: &Call, name: &str) -> Result<AppStatus> {
     let (asked, scope) = (name.to_owned(), call.scope().everywhere());
     let now = call.api.store.now();
-    let mut found = ask(call, move |planner| planner.app_statuses(&asked, now)).await?;
+    let mut found = ask(call, move |planner| {
+        planner.explainer().app_statuses(&asked, now)
+    })
+    .await?;
     found.retain(|it| {
         scope.includes(&it.app.namespace)
             && call.text("pool").is_none_or(|pool| pool == it.app.pool)

@@ -61,7 +61,10 @@ pub(super) async fn ask<T: Send + 'static>(
 
 async fn tree(call: Call) -> Result<Response> {
     let index = call.state().index();
-    Ok(call.answer(index, &ask(&call, Planner::queue_reports).await?))
+    Ok(call.answer(
+        index,
+        &ask(&call, |planner| planner.explainer().queue_reports()).await?,
+    ))
 }
 
 fn file(call: &Call) -> Result<Response> {
@@ -91,7 +94,10 @@ async fn apply(mut call: Call) -> Result<Response> {
     if is_dry_run {
         answer.index = call.state().index();
         let both = move |planner: &mut Planner| {
-            (planner.queue_reports(), planner.queue_reports_under(config))
+            (
+                planner.explainer().queue_reports(),
+                planner.explainer().queue_reports_under(config),
+            )
         };
         (answer.before, answer.after) = ask(&call, both).await?;
     } else {
@@ -140,7 +146,9 @@ pub(super) async fn status(call: Call, name: &str) -> Result<Response> {
     );
     let missing = Error::not_found(&format!("queue \"{path}\""));
     let status = ask(&call, move |planner| {
-        planner.queue_status(partition.as_deref(), &path)
+        planner
+            .explainer()
+            .queue_status(partition.as_deref(), &path)
     });
     let (mut status, scope) = (status.await?.ok_or(missing)?, call.scope().everywhere());
     conceal(&mut status.running, &scope);
@@ -158,7 +166,7 @@ pub(super) async fn status(call: Call, name: &str) -> Result<Response> {
 pub(super) async fn why(call: Call, job: JobKey) -> Result<Response> {
     let index = call.state().index();
     let now = call.api.store.now();
-    let why = ask(&call, move |planner| planner.why(&job, now)).await?;
+    let why = ask(&call, move |planner| planner.explainer().why(&job, now)).await?;
     let mut why = why.ok_or_else(|| Error::not_found("job"))?;
     conceal(&mut why.holders, &call.scope().everywhere());
     Ok(call.answer(index, &why))

@@ -52,7 +52,7 @@ pub(crate) fn event_type(command: &Command) -> &'static str {
         | Command::AdoptRevision(_)
         | Command::DropDrainedQueues
         | Command::RecordSlack(_)
-        | Command::RecordGuests { .. }
+        | Command::RecordCheckpoint { .. }
         | Command::PutNamespace(_)
         | Command::DeleteNamespace(_)
         | Command::SetSchedulerConfig { .. } => "",

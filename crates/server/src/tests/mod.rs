@@ -3,11 +3,11 @@
 mod access;
 mod damage;
 mod formats;
-mod guests;
 mod jobs;
 mod nodes;
 mod overload;
 mod overview;
+mod pods;
 mod power_cuts;
 mod routes;
 mod servers;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_api::link::{Registration, ToNode, ToServer};
-use muster_model::guest;
+use muster_model::external;
 use muster_model::id::NodeId;
 use muster_model::node::{NodeStatus, SecretHash};
 use muster_model::recovery::{Affiliation, Holding};
@@ -272,12 +272,12 @@ impl Leader {
     pub(super) fn tell_planner(
         &mut self,
         pool: &str,
-        changes: Vec<guest::Change>,
+        changes: Vec<external::Change>,
         state: &Arc<State>,
         clock: &mut Clock,
     ) {
         let now = self.now(clock);
-        self.planner(state).take_guests(pool, changes, now);
+        self.planner(state).observe_pods(pool, changes, now);
         advance(&mut self.plan_at, clock.within(20), Event::Plan, clock);
     }
 

@@ -10,8 +10,6 @@ const JOBS_ONLY: Backends = Backends {
     slurm: false,
 };
 
-const GANG_LOSES_A_MEMBER: u64 = 13;
-
 /// Some seed has to break `expected` with a message that contains `text`. The search starts at the
 /// seed that is `likely` to, and goes on in case a change to the product has changed that seed's run.
 fn assert_caught(backends: Backends, (flaw, expected, text, likely): (Flaw, Invariant, &str, u64)) {
@@ -28,7 +26,7 @@ fn assert_caught(backends: Backends, (flaw, expected, text, likely): (Flaw, Inva
 #[test]
 fn a_few_seeds_pass_and_meet_every_kind_of_fault() {
     let mut all = Tally::default();
-    for seed in (0..25).filter(|seed| *seed != GANG_LOSES_A_MEMBER) {
+    for seed in 0..25 {
         all += run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));
     }
     let counts = [
@@ -52,13 +50,6 @@ fn a_few_seeds_pass_and_meet_every_kind_of_fault() {
         all.preempted_batch_jobs,
     ];
     assert!(!counts.contains(&0), "{all:?}");
-}
-
-/// One member waits for its victims to stop, and meanwhile another member vanishes.
-#[test]
-#[ignore = "the planner places the waiting member although its gang is then below its minimum"]
-fn a_gang_of_pods_stays_whole_while_it_waits_for_victims() {
-    run(GANG_LOSES_A_MEMBER, None).unwrap();
 }
 
 /// Each once broke a rule after a restore: a gang released in part, a superseded disk deleted, a success or a live

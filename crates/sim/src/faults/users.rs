@@ -354,7 +354,7 @@ impl Users {
             Command::ReportAllocations(_) => "ReportAllocations".into(),
             Command::Recover(inventory) => format!("Recover {}", inventory.node.short()),
             Command::Dispatch(command) => super::describe::dispatch(command),
-            Command::RecordGuests { .. } => "RecordGuests".into(),
+            Command::RecordCheckpoint { .. } => "RecordCheckpoint".into(),
             Command::Plan(_) => "Plan".into(),
             Command::SetQueues(_) => "SetQueues".into(),
             other => format!("{other:?}").chars().take(160).collect(),

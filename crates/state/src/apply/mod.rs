@@ -141,7 +141,9 @@ impl Transaction<'_> {
             Command::MoveJob { job, before } => self.move_job(&job, before.as_ref())?,
             Command::SetPriority { job, priority } => self.set_priority(&job, priority)?,
             Command::RecordSlack(amounts) => self.record_slack(&amounts),
-            Command::RecordGuests { pool, checkpoint } => self.record_guests(pool, checkpoint)?,
+            Command::RecordCheckpoint { pool, checkpoint } => {
+                self.record_checkpoint(pool, checkpoint)?
+            }
             Command::TimeOut(overdue) => self.time_out(&overdue),
             Command::SetClock(setting) => self.set_clock(*setting),
             Command::AdoptRevision(revision) => self.state.revision = revision,

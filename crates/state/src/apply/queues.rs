@@ -5,7 +5,7 @@ use std::sync::Arc;
 use muster_model::allocation::Allocation;
 use muster_model::dispatch::Phase;
 use muster_model::evaluation::Trigger;
-use muster_model::guest::Checkpoint;
+use muster_model::external::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
 use muster_model::pool::Pool;
 use muster_model::queue::QueueConfig;
@@ -46,16 +46,16 @@ impl Transaction<'_> {
         }
     }
 
-    pub(super) fn record_guests(
+    pub(super) fn record_checkpoint(
         &mut self,
         name: String,
         checkpoint: Option<Arc<Checkpoint>>,
     ) -> Result<(), Refusal> {
         let Some(checkpoint) = checkpoint else {
-            self.state.guests.remove(&name);
+            self.state.checkpoints.remove(&name);
             return Ok(());
         };
-        if !self.state.guests.contains_key(&name) {
+        if !self.state.checkpoints.contains_key(&name) {
             let pool = self.state.pool(&name).map(|it| Pool::clone(it));
             self.put_pool(pool.unwrap_or_else(|| Pool {
                 name: name.clone(),
@@ -63,7 +63,7 @@ impl Transaction<'_> {
                 ..Pool::default()
             }))?;
         }
-        self.state.guests.insert(name, checkpoint);
+        self.state.checkpoints.insert(name, checkpoint);
         Ok(())
     }
 

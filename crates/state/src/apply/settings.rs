@@ -81,7 +81,7 @@ impl Transaction<'_> {
 
     pub(super) fn delete_pool(&mut self, name: &str) -> Result<(), Refusal> {
         refuse_built_in(name, "deleting")?;
-        if self.state.guests.contains_key(name) {
+        if self.state.checkpoints.contains_key(name) {
             return Err(Refusal::Invalid(format!(
                 "node pool {name:?} is in the servers' configuration"
             )));

@@ -1,7 +1,7 @@
 //! Gangs with a minimum, and placeholders.
 
-use muster_model::guest::Cause::{Gang, Members, Quota, Room};
-use muster_model::guest::{App, AppId, Change, Node, Shape, Status, Task, TaskId};
+use muster_model::external::Cause::{Gang, Members, Quota, Room};
+use muster_model::external::{App, AppId, Change, Node, Shape, Status, Task, TaskId};
 use muster_model::rules::{
     Demands, Identity, NodeTraits, PeerTerm, Peers, Profile, Shared, SpreadRule,
 };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use muster_model::guest::{Change, Shelter, Status, TaskId};
+use muster_model::external::{Change, PreemptionProtection, Status, TaskId};
 use muster_model::resources::Resource;
 use muster_model::time::Span;
 use proptest::prelude::*;
@@ -61,14 +61,14 @@ impl Host {
             }
             (14, ..) => self.cluster.say(&format!("queues {TREE}")).unwrap(),
             (_, Some(app), _) => {
-                let [priority, kind, shelter] = [3, 6, 4].map(|it| random.below(it));
+                let [priority, kind, protection] = [3, 6, 4].map(|it| random.below(it));
                 self.add_with(app, 1 + random.below(3) as usize, &cores, |it| {
                     it.priority = priority.cast_signed();
                     it.gang = (kind < 2).then(|| "g".into());
-                    it.shelter = if shelter == 0 {
-                        Shelter::Budget
+                    it.protection = if protection == 0 {
+                        PreemptionProtection::Budget
                     } else {
-                        Shelter::None
+                        PreemptionProtection::None
                     };
                     if kind == 5 {
                         it.status = Status::Gated;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use muster_model::guest::{
-    App, AppId, Cause, Change, Decision, Node, Shape, Shelter, Status, Task, TaskId,
+use muster_model::external::{
+    App, AppId, Cause, Change, Decision, Node, PreemptionProtection, Shape, Status, Task, TaskId,
 };
 use muster_model::queue::{QueuePath, quantity};
 use muster_model::resources::{Resource, Resources};
@@ -188,7 +188,7 @@ impl Host {
                 gang: None,
                 is_placeholder: false,
                 evicts: true,
-                shelter: Shelter::None,
+                protection: PreemptionProtection::None,
             };
             change(&mut task);
             self.tell(Change::Task(TaskId(self.serial), task));
@@ -234,7 +234,7 @@ impl Host {
 
     pub(crate) fn wait(&mut self, span: Span) {
         let changes = std::mem::take(&mut self.unsent);
-        (self.cluster.planner).take_guests(POOL, changes, self.cluster.now);
+        (self.cluster.planner).observe_pods(POOL, changes, self.cluster.now);
         self.cluster.settle();
         self.cluster.wait(span);
         let decisions: Vec<_> = self.decisions.try_iter().flatten().collect();
@@ -283,7 +283,7 @@ impl Host {
         let checkpoint = Some(Arc::new(checkpoint.unwrap()));
         (self
             .cluster
-            .apply(Command::RecordGuests { pool, checkpoint }))
+            .apply(Command::RecordCheckpoint { pool, checkpoint }))
         .unwrap();
         self.cluster.restart();
         self.decisions = listen(&mut self.cluster);

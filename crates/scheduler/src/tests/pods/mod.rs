@@ -1,4 +1,4 @@
-//! Guests, through the interface that their systems use.
+//! Pods, through the interface that their systems use.
 
 mod gangs;
 mod histories;

@@ -1,7 +1,7 @@
 //! Applications in the queues.
 
-use muster_model::guest::Cause::{Quota, Room};
-use muster_model::guest::{App, Change, LeafTerms, Status};
+use muster_model::external::Cause::{Quota, Room};
+use muster_model::external::{App, Change, LeafTerms, Status};
 use muster_model::queue::{self, QueuePath};
 
 use super::host::{Host, amounts, bound};
@@ -173,7 +173,7 @@ fn an_application_of_many_shapes_gets_about_its_fair_share() {
 }
 
 #[test]
-fn one_max_holds_across_jobs_and_guests_and_a_change_of_leader() {
+fn one_max_holds_across_jobs_and_pods_and_a_change_of_leader() {
     let mut host = Host::new("{name: a, resources: {max: {vcore: 4}}}");
     host.cluster.say("node own cpu=25000").unwrap();
     host.cluster.say("job j queue=a cpu=2500").unwrap();
@@ -205,7 +205,7 @@ fn one_max_holds_across_jobs_and_guests_and_a_change_of_leader() {
 }
 
 #[test]
-fn a_dry_run_counts_what_guests_use_of_a_queue() {
+fn a_dry_run_counts_what_pods_use_of_a_queue() {
     let mut host = Host::new("{name: a, resources: {max: {vcore: 2}}}");
     host.cluster.say("node own").unwrap();
     let app = host.app("a");

@@ -1,7 +1,7 @@
 //! Evictions: by priority, between queues, and for a lowered max.
 
-use muster_model::guest::Cause::{Room, Victims};
-use muster_model::guest::{Shelter, Status, TaskId};
+use muster_model::external::Cause::{Room, Victims};
+use muster_model::external::{PreemptionProtection, Status, TaskId};
 use muster_model::queue::QueuePath;
 use muster_model::time::Span;
 
@@ -10,15 +10,18 @@ use super::host::{Host, bound};
 const GUARANTEED: &str = "{name: a, resources: {guaranteed: {vcore: 2}}}, {name: b}";
 
 /// One task of one core on each of some nodes of one core.
-fn fill(host: &mut Host, queue: &str, shelters: &[Shelter]) -> Vec<TaskId> {
+fn fill(host: &mut Host, queue: &str, protections: &[PreemptionProtection]) -> Vec<TaskId> {
     let app = host.app(queue);
-    let each = shelters.iter().enumerate().flat_map(|(number, shelter)| {
-        let node = format!("n{number}");
-        host.node(&node, "cpu=1");
-        host.add_with(app, 1, "cpu=1", |it| {
-            (it.status, it.shelter) = (bound(&node), *shelter)
-        })
-    });
+    let each = protections
+        .iter()
+        .enumerate()
+        .flat_map(|(number, protection)| {
+            let node = format!("n{number}");
+            host.node(&node, "cpu=1");
+            host.add_with(app, 1, "cpu=1", |it| {
+                (it.status, it.protection) = (bound(&node), *protection)
+            })
+        });
     each.collect()
 }
 
@@ -26,7 +29,7 @@ fn fill(host: &mut Host, queue: &str, shelters: &[Shelter]) -> Vec<TaskId> {
 fn a_task_is_placed_once_its_victim_is_gone() {
     let mut host = Host::new("");
     let (low, app) = (
-        fill(&mut host, "default", &[Shelter::None]),
+        fill(&mut host, "default", &[PreemptionProtection::None]),
         host.app("default"),
     );
     let meek = host.add_with(app, 1, "cpu=1", |it| {
@@ -73,16 +76,16 @@ fn an_application_evicts_its_own_tasks_only_if_it_is_loose() {
 }
 
 #[test]
-fn victims_go_in_the_order_of_their_shelter() {
-    let shelters = [
-        Shelter::Budget,
-        Shelter::Total,
-        Shelter::None,
-        Shelter::OptedOut,
+fn victims_go_in_the_order_of_their_protection() {
+    let protections = [
+        PreemptionProtection::Budget,
+        PreemptionProtection::Total,
+        PreemptionProtection::None,
+        PreemptionProtection::OptedOut,
     ];
     for (queue, priority) in [("b", 1), ("a", 0)] {
         let mut host = Host::new("{name: a, resources: {guaranteed: {vcore: 4}}}, {name: b}");
-        let (low, app) = (fill(&mut host, "b", &shelters), host.app(queue));
+        let (low, app) = (fill(&mut host, "b", &protections), host.app(queue));
         host.add_with(app, 4, "cpu=1", |it| it.priority = priority);
         host.wait(Span::seconds(31));
         assert_eq!(host.evicted, [low[2], low[3], low[0]], "from {queue}");
@@ -92,7 +95,7 @@ fn victims_go_in_the_order_of_their_shelter() {
 #[test]
 fn a_guarantee_is_reclaimed_after_its_delay_and_no_further() {
     let mut host = Host::new(GUARANTEED);
-    fill(&mut host, "b", &[Shelter::None; 4]);
+    fill(&mut host, "b", &[PreemptionProtection::None; 4]);
     // What others' tasks have is nobody's entitlement.
     host.node("other", "cpu=4");
     host.foreign("other", "cpu=4");
@@ -111,7 +114,7 @@ fn a_guarantee_is_reclaimed_after_its_delay_and_no_further() {
 fn a_victim_that_never_ends_stalls_nobody() {
     let mut host = Host::new("");
     let (low, app) = (
-        fill(&mut host, "default", &[Shelter::None]),
+        fill(&mut host, "default", &[PreemptionProtection::None]),
         host.app("default"),
     );
     let high = host.add_with(app, 1, "cpu=1", |it| it.priority = 1);
@@ -130,7 +133,7 @@ fn a_victim_that_never_ends_stalls_nobody() {
 fn a_promise_is_withdrawn_if_its_room_has_been_taken_meanwhile() {
     let mut host = Host::new("");
     let (low, app) = (
-        fill(&mut host, "default", &[Shelter::None]),
+        fill(&mut host, "default", &[PreemptionProtection::None]),
         host.app("default"),
     );
     let high = host.add_with(app, 1, "cpu=1", |it| it.priority = 1);
@@ -169,7 +172,7 @@ fn a_gang_is_evicted_whole_and_starts_whole() {
 #[test]
 fn what_is_only_promised_room_gives_way_without_an_eviction() {
     let mut host = Host::new("");
-    let low = fill(&mut host, "default", &[Shelter::None]);
+    let low = fill(&mut host, "default", &[PreemptionProtection::None]);
     let [middle, high] = [1, 2].map(|priority| {
         let app = host.app("default");
         let tasks = host.add_with(app, 1, "cpu=1", |it| it.priority = priority);
@@ -187,10 +190,10 @@ fn what_is_only_promised_room_gives_way_without_an_eviction() {
 }
 
 #[test]
-fn a_shared_max_is_reclaimed_from_guests_only_for_guests() {
+fn a_shared_max_is_reclaimed_from_pods_only_for_pods() {
     let tree = format!("{{name: p, resources: {{max: {{vcore: 2}}}}, queues: [{GUARANTEED}]}}");
     let mut host = Host::new(&tree);
-    fill(&mut host, "p.b", &[Shelter::None; 2]);
+    fill(&mut host, "p.b", &[PreemptionProtection::None; 2]);
     host.node("spare", "cpu=9");
     host.settle();
     host.cluster.say("node own cpu=25000").unwrap();
@@ -222,7 +225,7 @@ fn a_lowered_max_evicts_where_that_is_on() {
         )
     };
     let mut host = Host::new(&tree(3));
-    fill(&mut host, "a", &[Shelter::None; 3]);
+    fill(&mut host, "a", &[PreemptionProtection::None; 3]);
     host.settle();
     host.cluster.say(&format!("queues {}", tree(1))).unwrap();
     host.wait(Span::seconds(6));

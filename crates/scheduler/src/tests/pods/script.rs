@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use muster_model::guest::{AppId, Change, Decision, TaskId};
+use muster_model::external::{AppId, Change, Decision, TaskId};
 use muster_model::time::Span;
 
 use super::host::Host;

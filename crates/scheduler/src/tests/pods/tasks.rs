@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use muster_model::guest::report::TaskState;
-use muster_model::guest::{Cause, Change, Decision, Node, Status};
+use muster_model::external::report::TaskState;
+use muster_model::external::{Cause, Change, Decision, Node, Status};
 use muster_model::queue::report::Blocker;
 use muster_model::rules::NodeTraits;
 
@@ -172,7 +172,7 @@ fn more_tasks_than_a_slice_are_all_placed() {
 }
 
 #[test]
-fn jobs_and_guests_keep_to_their_own_nodes() {
+fn jobs_and_pods_keep_to_their_own_nodes() {
     let mut host = Host::new("");
     host.cluster.say("node own cpu=100").unwrap();
     host.node("n", "cpu=1000 memory=1000Gi disk=1000Gi");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_model::guest::{Change, Decision, Node, Shape};
+use muster_model::external::{Change, Decision, Node, Shape};
 use muster_model::rules::{
     Demands, Identity, NodeTraits, PeerTerm, Peers, Profile, Requirement, Selector, Shared,
     SpreadRule,

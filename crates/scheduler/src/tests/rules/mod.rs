@@ -1,4 +1,4 @@
-//! The planner places guests as a plain search of all nodes would, whatever rules they have, and
+//! The planner places pods as a plain search of all nodes would, whatever rules they have, and
 //! leaves none waiting that has a node.
 
 mod gangs;
@@ -8,8 +8,8 @@ mod random;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
 
-use muster_model::guest::{
-    App, AppId, Cause, Change, Decision, Node, Shape, Shelter, Status, Task, TaskId,
+use muster_model::external::{
+    App, AppId, Cause, Change, Decision, Node, PreemptionProtection, Shape, Status, Task, TaskId,
 };
 use muster_model::rules::Shared;
 use muster_model::time::{Span, Timestamp};
@@ -52,7 +52,7 @@ impl Twin {
             ..App::default()
         };
         let changes = vec![Change::Listed, Change::App(APP, Box::new(app))];
-        planner.take_guests(POOL, changes, START);
+        planner.observe_pods(POOL, changes, START);
         Self {
             planner,
             decisions,
@@ -66,7 +66,7 @@ impl Twin {
     }
 
     fn tell(&mut self, change: Change) {
-        self.planner.take_guests(POOL, vec![change], self.now);
+        self.planner.observe_pods(POOL, vec![change], self.now);
     }
 
     fn decide(&mut self) -> Vec<Decision> {
@@ -96,7 +96,7 @@ impl Twin {
             gang: None,
             is_placeholder: false,
             evicts: false,
-            shelter: Shelter::None,
+            protection: PreemptionProtection::None,
         };
         adjust(&mut task);
         let id = TaskId(self.last_id);
@@ -281,7 +281,7 @@ impl Twin {
 }
 
 #[test]
-fn guests_are_placed_woken_and_evicted_as_by_a_search_of_all_nodes() {
+fn pods_are_placed_woken_and_evicted_as_by_a_search_of_all_nodes() {
     let seen = std::cell::RefCell::new(BTreeMap::new());
     proptest!(seeded(100), |(seed: u64, nodes in 1..14u32, events in prop::collection::vec(any::<u64>(), 1..40))| {
         let (mut twin, mut random) = (Twin::new(), Random::new(seed));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use muster_model::guest::{Node, Shape, TaskId};
+use muster_model::external::{Node, Shape, TaskId};
 use muster_model::resources::Resource;
 use muster_model::rules::{Identity, PeerTerm, Profile, Shared, SpreadRule, Storage};
 use muster_model::scheduler_config::Algorithm;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use muster_model::guest::{Node, Shape};
+use muster_model::external::{Node, Shape};
 use muster_model::resources::{Resource, Resources};
 use muster_model::rules::{
     Attachment, Condition, Demands, Effect, FreeVolume, HostPort, Identity, Labels, NodeSelector,

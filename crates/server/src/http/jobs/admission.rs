@@ -8,7 +8,7 @@ use muster_model::acl::{Capability, VolumeAction};
 use muster_model::id::JobKey;
 use muster_model::job::{Job, Limits, Problem, Report};
 use muster_model::namespace::Capabilities;
-use muster_model::queue::{Membership, QueuePath};
+use muster_model::queue::{Applicant, Membership, QueuePath};
 use muster_scheduler::explain::misfit;
 use muster_state::{JobStatus, State};
 
@@ -105,7 +105,7 @@ fn enrol(call: &Call, state: &State, job: &Job, report: &mut Report) -> Arc<Memb
             .ends_with(&asked.as_str()["root".len()..])
     };
     if report.errors.is_empty() && asked.is_some_and(|asked| is_other(&asked)) {
-        let why = partition.why_not_requested(job, &submitter);
+        let why = partition.why_not_requested(Applicant::of_job(job, &submitter));
         report.warnings.push(problem(format!(
             "{why}, so the job is in \"{}\"",
             membership.queue

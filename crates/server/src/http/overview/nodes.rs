@@ -85,8 +85,8 @@ impl Amounts {
         }
     }
 
-    /// Guests' nodes count in these units already.
-    fn of_guests(amount: impl Fn(&Resource) -> i64) -> Self {
+    /// Kubernetes nodes count in these units already.
+    fn of_pods(amount: impl Fn(&Resource) -> i64) -> Self {
         let [vcore, memory, gpu] =
             [Resource::CPU, Resource::MEMORY, Resource::GPU].map(|it| amount(&it));
         Self { vcore, memory, gpu }
@@ -152,23 +152,27 @@ fn machine_load(state: &State, sample: &Sample<'_>, machine: &Machine) -> NodeLo
     }
 }
 
-fn guest_loads(planner: &mut Planner) -> Vec<NodeLoad> {
-    let loads = planner.guest_node_loads().into_iter().map(|load| {
-        let node = &load.node.fingerprint;
-        NodeLoad {
-            id: None,
-            name: node.name.clone(),
-            pool: node.pool.clone(),
-            system: Some("Kubernetes".to_owned()),
-            state: match node.traits.as_ref().is_some_and(|it| it.cordoned) {
-                true => "ineligible",
-                false => NodeStatus::Ready.as_str(),
-            },
-            runs: Some(load.runs),
-            used: Amounts::of_guests(|it| load.used.get(it).copied().unwrap_or(0)),
-            capacity: Amounts::of_guests(|it| node.total.get(it)),
-        }
-    });
+fn pod_loads(planner: &mut Planner) -> Vec<NodeLoad> {
+    let loads = planner
+        .explainer()
+        .pod_node_loads()
+        .into_iter()
+        .map(|load| {
+            let node = &load.node;
+            NodeLoad {
+                id: None,
+                name: node.name.clone(),
+                pool: node.pool.clone(),
+                system: Some("Kubernetes".to_owned()),
+                state: match node.traits.as_ref().is_some_and(|it| it.cordoned) {
+                    true => "ineligible",
+                    false => NodeStatus::Ready.as_str(),
+                },
+                runs: Some(load.runs),
+                used: Amounts::of_pods(|it| load.used.get(it).copied().unwrap_or(0)),
+                capacity: Amounts::of_pods(|it| node.total.get(it)),
+            }
+        });
     loads.collect()
 }
 
@@ -179,7 +183,7 @@ async fn survey_loads<T: Serialize + Send + 'static>(
 ) -> Result<Response> {
     let (config, ids) = (call.api.config.clone(), NodeId::with_prefix(call.prefix()));
     let mut loads = match call.prefix().is_empty() && !config.backends.binders.is_empty() {
-        true => ask(call, guest_loads).await?,
+        true => ask(call, pod_loads).await?,
         false => Vec::new(),
     };
     survey(call, move |state, _| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use muster_model::guest::{App, AppId, Change, Decision, Node, Shape, Status, Task, TaskId};
+use muster_model::external::{App, AppId, Change, Decision, Node, Shape, Status, Task, TaskId};
 use muster_model::resources::{Resource, Resources};
 use muster_model::rules::Shared;
 use muster_model::time::Span;
@@ -185,7 +185,7 @@ impl Binder {
             gang: pod.spec.gang.map(|_| GANG.into()),
             is_placeholder: false,
             evicts: true,
-            shelter: Default::default(),
+            protection: Default::default(),
         };
         Some(Change::Task(TaskId(id.0), task))
     }

@@ -1,6 +1,6 @@
 //! The planted flaws that consist in telling the planner something false.
 
-use muster_model::guest::{Change, Status};
+use muster_model::external::{Change, Status};
 
 use crate::faults::Flaw;
 

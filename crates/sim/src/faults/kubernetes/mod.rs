@@ -7,7 +7,7 @@ mod judge;
 
 use std::sync::Arc;
 
-use muster_model::guest::{Change, Decision, Status};
+use muster_model::external::{Change, Decision, Status};
 use muster_model::time::Timestamp;
 use muster_state::{Command, State};
 
@@ -132,7 +132,7 @@ impl Kubernetes {
                 .is_none_or(|stored| **stored != present)
         {
             let (pool, checkpoint) = (POOL.to_owned(), Some(Arc::new(present)));
-            leader.request(Command::RecordGuests { pool, checkpoint }, state, clock);
+            leader.request(Command::RecordCheckpoint { pool, checkpoint }, state, clock);
         }
     }
 

@@ -5,7 +5,7 @@ mod dispatcher;
 
 use std::sync::Arc;
 
-use muster_model::dispatch::{BatchSystem, Phase, StandIn};
+use muster_model::dispatch::{BatchPartition, BatchSystem, Phase};
 use muster_model::id::AllocId;
 use muster_model::inventory::Size;
 use muster_model::node::Fingerprint;
@@ -45,7 +45,7 @@ pub(super) struct Slurm {
 }
 
 fn partition(capacity: Option<i64>) -> Arc<Fingerprint> {
-    let stand_in = StandIn {
+    let partition = BatchPartition {
         system: POOL.into(),
         pools: [POOL.into()].into(),
         capacity: Size {
@@ -64,7 +64,7 @@ fn partition(capacity: Option<i64>) -> Arc<Fingerprint> {
         pool: POOL.into(),
         drivers: Default::default(),
         total: total.into_iter().collect(),
-        stand_in: Some(Box::new(stand_in)),
+        partition: Some(Box::new(partition)),
         ..fleet::generated(u32::MAX)
     })
 }
@@ -169,10 +169,10 @@ impl Slurm {
                 pools: [(POOL.into(), String::new())].into(),
                 ..BatchSystem::default()
             };
-            let stand_ins = vec![self.partition.clone()];
+            let partitions = vec![self.partition.clone()];
             vec![dispatcher::command(DispatchCommand::Announce {
                 system,
-                stand_ins,
+                partitions,
             })]
         };
         leader.dispatch(commands, clock);

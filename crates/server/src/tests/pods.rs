@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use futures::future::BoxFuture;
 use muster_backend::{Backend, Binder, BinderHandle, BoxError, Decisions};
 use muster_jobspec::{Source, parse_queues};
-use muster_model::guest::{
-    App, AppId, Change, Checkpoint, Decision, Shape, Shelter, Status, Task, TaskId,
+use muster_model::external::{
+    App, AppId, Change, Checkpoint, Decision, PreemptionProtection, Shape, Status, Task, TaskId,
 };
 use muster_model::resources::Resource;
 use muster_model::time::Timestamp;
@@ -102,7 +102,7 @@ fn listed() -> Arc<Other> {
                 gang: None,
                 is_placeholder: false,
                 evicts: true,
-                shelter: Shelter::None,
+                protection: PreemptionProtection::None,
             };
             [Change::App(AppId(id), app), Change::Task(TaskId(id), task)]
         });

@@ -1,5 +1,5 @@
-//! Guests: work that another system stores and starts, and for which muster only decides when and
-//! where. That system tells the leader's planner of [`Change`]s and hears [`Decision`]s. Only a
+//! External workloads, such as pods: another system stores and starts them, and muster only decides
+//! when and where. That system tells the leader's planner of [`Change`]s and hears [`Decision`]s. Only a
 //! [`Checkpoint`] is ever stored.
 //!
 //! Quantities are in the queues' units, under the names that [`quantity::resource`] gives.
@@ -12,14 +12,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::JobKey;
-pub use crate::queue::{LeafTerms, PreemptionProtection as Shelter};
+pub use crate::queue::{LeafTerms, PreemptionProtection};
 use crate::queue::{Membership, QueuePath, Quota, Submitter};
 use crate::resources::Resources;
 use crate::rules::{NodeTraits, Profile, Shared};
 use crate::time::Timestamp;
 
-/// The other system chooses these two kinds of number, and uses none twice in one reign.
+/// The other system chooses these two kinds of number, and uses none twice in one leadership term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AppId(pub u64);
 
@@ -117,7 +116,7 @@ pub struct Task {
     pub is_placeholder: bool,
     /// Whether others may be evicted for it.
     pub evicts: bool,
-    pub shelter: Shelter,
+    pub protection: PreemptionProtection,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -189,15 +188,4 @@ pub struct Holding {
     pub membership: Arc<Membership>,
     pub used: Quota,
     pub applications: u32,
-}
-
-/// What a run's template says of a guest.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Guest {
-    /// What it counts as in its queue, also while it takes room on no node.
-    pub request: Resources,
-    /// The key under which its application is in the books. `None` for a foreign task.
-    pub app: Option<JobKey>,
-    /// As [`Task::evicts`].
-    pub evicts: bool,
 }
