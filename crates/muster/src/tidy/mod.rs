@@ -150,6 +150,22 @@ fn crates_depend_only_on_the_layers_below_them() {
     assert_eq!(forbidden_dependencies(&crates), [""; 0]);
 }
 
+/// The engine depends on `model`, so the compiler alone would let it ask what kind of work or node it has.
+#[test]
+fn the_engine_names_no_job_pod_or_batch_system() {
+    let engine = Path::new(env!("CARGO_MANIFEST_DIR")).join("../engine/src");
+    let files = rust_files_below(&engine);
+    assert!(!files.is_empty());
+    for file in files {
+        let text = fs::read_to_string(&file).unwrap();
+        let mut words = text.split(|next: char| !next.is_alphanumeric() && next != '_');
+        let is_foreign = |word: &&str| ["Job", "Allocation", "BatchPartition"].contains(word);
+        let mut paths = ["external::", "dispatch::", "fingerprint.partition"].into_iter();
+        let found = (words.find(is_foreign)).or_else(|| paths.find(|path| text.contains(path)));
+        assert_eq!(found, None, "{}", file.display());
+    }
+}
+
 #[test]
 fn every_end_to_end_test_is_registered() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/e2e/main.rs");

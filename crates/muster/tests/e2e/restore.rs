@@ -402,6 +402,27 @@ fn a_database_that_was_updated_or_stopped_after_the_backup_never_starts_empty() 
 }
 
 #[test]
+fn submitting_again_after_a_restore_does_not_promote_a_canary() {
+    let cluster = Cluster::start();
+    let release = |edition| {
+        let main = task("main", FOREVER, json!({"Env": {"EDITION": edition}}));
+        let update = json!({"Canary": 1, "MinHealthyTime": 1_000_000});
+        job("web", "service", json!({"Update": update, "Tasks": [main]}))
+    };
+    let stable = cluster.place(&release("first"));
+    let deployment = || cluster.server.get("/v1/job/web/deployment");
+    until(|| deployment()["Status"].clone(), "successful");
+    save(&cluster);
+    cluster.await_status(&cluster.place(&release("second")), "running");
+    restore(&cluster);
+    cluster.submit(&release("second"));
+    settle(&cluster);
+    assert_eq!(deployment()["Status"], "running");
+    let stable = cluster.server.get(&format!("/v1/allocation/{stable}"));
+    assert_eq!(stable["DesiredStatus"], "run");
+}
+
+#[test]
 fn a_sweep_that_is_submitted_or_scaled_again_after_a_restore_repeats_nothing() {
     let cluster = Cluster::start();
     save(&cluster);

@@ -101,6 +101,7 @@ impl Backends {
 
 /// A mistake in the parts that are simulated, for tests to show that the checks can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(test), expect(dead_code, reason = "only tests plant flaws"))]
 enum Flaw {
     NodesDoNotWaitForRoom,
     NodesDoNotRepeatReports,

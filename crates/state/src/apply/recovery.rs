@@ -165,13 +165,11 @@ impl Transaction<'_> {
             Some(stored(owned_by(record, with_job(job)?)))
         });
         let orphan = own_job.and_then(with_job).map(|template| {
-            let mut orphan = stored(Template {
+            stored(Template {
                 orphan: true,
                 deployment: None,
                 ..template
-            });
-            orphan.canary = false;
-            orphan
+            })
         });
         let status = receipt.report.as_ref().map(|report| report.status);
         let fate = match receipt.stop {
