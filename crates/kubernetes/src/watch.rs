@@ -17,13 +17,16 @@ use kube::runtime::watcher::{self, Event, watcher};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::api::{Api, ApiError};
 use crate::objects::Raw;
 
 /// A watch is resumed this often, and a silence that lasts a little longer is a dead connection.
 const WATCH_SECONDS: u32 = 85;
+/// The watcher starts again in silence if a watch takes a little longer than [`WATCH_SECONDS`] to open.
+/// A hung API server has to be reported before that.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(WATCH_SECONDS as u64 - 5);
 /// The least time between two attempts to watch. It doubles while listing fails.
 const MIN_PAUSE: Duration = Duration::from_millis(200);
 const MAX_PAUSE: Duration = Duration::from_secs(3);
@@ -209,12 +212,16 @@ fn client(api: Api) -> kube::Client {
                 return Ok(Response::new(Body::from(api.fetch(&path).await?)));
             }
             sleep_until(start).await;
-            let mut opened = api.stream(&path).await;
-            // The connection may have died while it lay idle.
-            if let Err(ApiError::Unanswered(_)) = opened {
+            let open = async {
+                let opened = api.stream(&path).await;
+                // The connection may have died while it lay idle.
+                if !matches!(opened, Err(ApiError::Unanswered(_))) {
+                    return opened;
+                }
                 sleep_until(start + MIN_PAUSE).await;
-                opened = api.stream(&path).await;
-            }
+                api.stream(&path).await
+            };
+            let opened = (timeout(OPEN_TIMEOUT, open).await).map_err(ApiError::unanswered)?;
             opened.map(Response::new)
         }
     });

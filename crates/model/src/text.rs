@@ -30,6 +30,11 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
     })
 }
 
+/// [`decode`] for a file that a third party published, such as a trace, which its user cannot mend. Bad bytes become U+FFFD.
+pub fn decode_lossy(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
+}
+
 /// [`decode`] for a file that was pasted into a string, byte order mark and all.
 pub fn without_bom(text: &str) -> Cow<'_, str> {
     decode(text.as_bytes()).unwrap_or(Cow::Borrowed(text))
@@ -69,6 +74,7 @@ mod tests {
         let at = |line, column| Err(NotText { line, column });
         assert_eq!(decode(b"a\n# caf\xe9\n"), at(2, 6));
         assert_eq!(decode(b"\xff\xfea\0b"), at(1, 2));
+        assert_eq!(decode_lossy(b"caf\xe9 x"), "caf\u{fffd} x");
     }
 
     #[test]

@@ -7,12 +7,12 @@ use std::sync::{Arc, LazyLock};
 
 use muster_api::transport::{SkipVerification, provider};
 use reqwest::header::{HOST, HeaderValue};
-use reqwest::{Client, Request, Response, redirect};
+use reqwest::{Client, NoProxy, Proxy, Request, Response, redirect};
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use url::Position;
+use url::{Position, Url};
 
 use crate::{Cause, root_cause};
 
@@ -39,7 +39,7 @@ pub(crate) enum WebError {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Route<'a> {
-    /// Through the proxy that `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY` name, if any.
+    /// Through the proxy that `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` name, if any.
     Proxied,
     /// Straight to the URL's host. An HTTPS server has to prove `server_name`, if that is given.
     Direct { server_name: Option<&'a str> },
@@ -77,10 +77,15 @@ async fn send_trusting(
     };
     let mut client = Client::builder()
         .user_agent("muster")
-        .redirect(redirect::Policy::none());
+        .redirect(redirect::Policy::none())
+        .no_proxy();
+    if let Route::Proxied = route
+        && let Some(proxy) = proxy_for(url).map_err(|error| unusable(error.without_url()))?
+    {
+        client = client.proxy(proxy);
+    }
     let mut expected_name = None;
     if let Route::Direct { server_name } = route {
-        client = client.no_proxy();
         let name = server_name.filter(|_| url.scheme() == "https");
         expected_name = name
             .map(|name| ServerName::try_from(name.to_owned()))
@@ -122,6 +127,34 @@ async fn send_trusting(
             error if error.is_connect() => unreachable(error.into()),
             error => WebError::Broken(error),
         })
+}
+
+/// `reqwest` can read the environment itself, but would also obey `ALL_PROXY`, which git is not given.
+fn proxy_for(url: &Url) -> reqwest::Result<Option<Proxy>> {
+    let variable = |prefix: &str| {
+        let name = format!("{prefix}_proxy");
+        let values = [name.to_uppercase(), name].map(std::env::var);
+        values.into_iter().flatten().find(|value| !value.is_empty())
+    };
+    let Some(address) = variable(url.scheme()) else {
+        return Ok(None);
+    };
+    let port = url.port_or_known_default().unwrap_or_default();
+    let direct = direct_hosts(&variable("no").unwrap_or_default(), port);
+    Ok(Some(
+        Proxy::all(address)?.no_proxy(NoProxy::from_string(&direct)),
+    ))
+}
+
+/// `NO_PROXY` as it applies to one port, with the forms that Go reads and `reqwest` does not spelt anew.
+fn direct_hosts(list: &str, port: u16) -> String {
+    let suffix = format!(":{port}");
+    let hosts = list.split(',').map(|entry| match entry.trim() {
+        "*" => "*,0.0.0.0/0,::/0",
+        entry if entry.parse::<std::net::IpAddr>().is_ok() => entry,
+        entry => (entry.strip_suffix(&suffix).unwrap_or(entry)).trim_matches(['*', '[', ']']),
+    });
+    hosts.collect::<Vec<_>>().join(",")
 }
 
 fn unusable(cause: impl Into<Cause>) -> WebError {
@@ -208,6 +241,16 @@ pub(crate) mod tests {
     use tokio_rustls::TlsAcceptor;
 
     use super::*;
+
+    #[test]
+    fn no_proxy_takes_wildcards_and_ports() {
+        let list = "*.corp.example, mirror:8080,other:81,[::1]:8080,::8080";
+        assert_eq!(
+            direct_hosts(list, 8080),
+            ".corp.example,mirror,other:81,::1,::8080"
+        );
+        assert_eq!(direct_hosts("*", 80), "*,0.0.0.0/0,::/0");
+    }
 
     /// A server on loopback that gives one answer to every request.
     pub(crate) struct Server {

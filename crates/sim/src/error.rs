@@ -44,8 +44,6 @@ pub enum FileError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
-    NotText(#[from] muster_model::text::NotText),
-    #[error(transparent)]
     Csv(#[from] csv::Error),
     #[error("it is larger than the limit of 1 GiB")]
     TooLarge,

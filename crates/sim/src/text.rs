@@ -15,6 +15,6 @@ pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
     if file.read_to_end(&mut bytes)? as u64 > MAX_TRACE_BYTES {
         return Err(FileError::TooLarge);
     }
-    let text = muster_model::text::decode(&bytes)?;
+    let text = muster_model::text::decode_lossy(&bytes);
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

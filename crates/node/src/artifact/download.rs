@@ -201,7 +201,7 @@ impl Checksum {
             while let Some(chunk) = body.next_chunk().await? {
                 list.extend(chunk);
             }
-            Ok(text::decode(&list)?.into_owned())
+            Ok(text::decode_lossy(&list).into_owned())
         };
         let list = read.await.map_err(DownloadError::ChecksumFile)?;
         let wanted = source.file_name();
