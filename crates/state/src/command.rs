@@ -173,6 +173,7 @@ pub enum Command {
     RecordSlack(Vec<(NodeId, i64)>),
     /// Stores what a pool of external workloads holds. `None` makes the pool an ordinary one again.
     #[serde(rename = "RecordGuests")]
+    #[strum(serialize = "RecordGuests")]
     RecordCheckpoint {
         pool: String,
         checkpoint: Option<Arc<Checkpoint>>,

@@ -31,8 +31,8 @@ impl Division {
         let traits = node.traits.as_ref()?;
         let labels = &traits.labels;
         let takes_part = self.other_keys.iter().all(|key| labels.get(key).is_some())
-            && (self.selector.iter()).all(|it| it.admits(&node.name, labels))
-            && (self.tolerations.iter()).all(|it| it.barred_by(traits).is_none());
+            && (self.selector.iter()).all(|selector| selector.admits(&node.name, labels))
+            && (self.tolerations.iter()).all(|tolerations| tolerations.barred_by(traits).is_none());
         labels.get(&self.key).filter(|_| takes_part)
     }
 }
@@ -56,14 +56,16 @@ impl Domains {
 
     /// The other nodes of a node's domain.
     pub(super) fn neighbours(&self, slot: Slot) -> impl Iterator<Item = Slot> {
-        let domain = self.at(slot).filter(|it| self.sizes[*it as usize] > 1);
+        let domain = self
+            .at(slot)
+            .filter(|domain| self.sizes[*domain as usize] > 1);
         let all = Slot::up_to(domain.map_or(0, |_| self.by_slot.len()));
         all.filter(move |other| *other != slot && self.by_slot[*other] == domain)
     }
 
     /// Nothing on the node may be counted meanwhile, for its old domain's number may be given away.
     pub(super) fn set(&mut self, slot: Slot, value: Option<&str>) {
-        if let Some(old) = self.at(slot).map(|it| it as usize) {
+        if let Some(old) = self.at(slot).map(|domain| domain as usize) {
             self.sizes[old] -= 1;
             if self.sizes[old] == 0 {
                 self.sizes.remove(old);

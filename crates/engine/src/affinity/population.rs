@@ -84,7 +84,7 @@ impl Population {
         self.node_revision += 1;
         let residents = self.sites[slot].residents.clone();
         for (profile, heads) in &residents {
-            self.tally(slot, profile, heads.map(|it| -it));
+            self.tally(slot, profile, heads.map(|count| -count));
         }
         for (division, domains) in self.divisions.iter_mut() {
             domains.set(slot, node.and_then(|node| division.value_of(node)));
@@ -102,7 +102,10 @@ impl Population {
             let marks = sieve::marks(&profile.identity.labels);
             marks.for_each(|mark| add(&mut self.carried, &mark, change));
         };
-        let known = site.residents.iter().rposition(|it| it.0 == *profile);
+        let known = site
+            .residents
+            .iter()
+            .rposition(|resident| resident.0 == *profile);
         let position = known.unwrap_or_else(|| {
             carry(1);
             site.residents.push((profile.clone(), Headcount::default()));
@@ -116,10 +119,11 @@ impl Population {
         }
 
         let [exists, occupies, _] = change;
-        (profile.demands.host_ports.iter()).for_each(|it| add(&mut site.ports, it, occupies));
+        (profile.demands.host_ports.iter()).for_each(|port| add(&mut site.ports, port, occupies));
         if let Some(storage) = &profile.storage {
-            (storage.attachments.iter()).for_each(|it| add(&mut site.attached, it, occupies));
-            (storage.exclusive.iter()).for_each(|it| add(&mut self.exclusive, it, occupies));
+            (storage.attachments.iter())
+                .for_each(|volume| add(&mut site.attached, volume, occupies));
+            (storage.exclusive.iter()).for_each(|claim| add(&mut self.exclusive, claim, occupies));
             if exists != 0 {
                 self.volumes.count(&storage.open, slot, exists);
                 for volume in &storage.attachments {
@@ -144,7 +148,7 @@ impl Population {
         };
         for number in self.of_peers.candidates(&profile.identity.labels) {
             if let Counted::Peers(all, sense) = &tallies.key(number).0
-                && all.iter().all(|it| it.include(&profile.identity))
+                && all.iter().all(|peers| peers.include(&profile.identity))
             {
                 let (sense, tally) = (*sense, &mut tallies[number]);
                 let before = tally.digest;
@@ -204,14 +208,19 @@ impl Population {
             return number;
         }
         let (mut tally, selector) = (Tally::new(division), &all[0].labels);
-        let is_carried = |marks: Vec<Mark>| marks.iter().any(|it| self.carried.contains_key(it));
+        let is_carried =
+            |marks: Vec<Mark>| marks.iter().any(|mark| self.carried.contains_key(mark));
         if sieve::anchors(selector).all(is_carried) {
             for (slot, site) in Slot::up_to(self.sites.len()).zip(&self.sites) {
                 let Some(domain) = self.divisions[division].at(slot) else {
                     continue;
                 };
-                let is_peer = |run: &Profile| all.iter().all(|it| it.include(&run.identity));
-                for (_, heads) in site.residents.iter().filter(|it| is_peer(&it.0)) {
+                let is_peer = |run: &Profile| all.iter().all(|peers| peers.include(&run.identity));
+                for (_, heads) in site
+                    .residents
+                    .iter()
+                    .filter(|resident| is_peer(&resident.0))
+                {
                     tally.add(domain, heads[sense as usize]);
                 }
             }
@@ -225,7 +234,10 @@ impl Population {
         if let Some(number) = self.subjects.number(profile) {
             return self.subjects[number].book.clone();
         }
-        let lists = || (profile.storage.iter()).flat_map(|it| it.open.iter().map(|it| &it.volumes));
+        let lists = || {
+            (profile.storage.iter())
+                .flat_map(|storage| storage.open.iter().map(|claim| &claim.volumes))
+        };
         if lists().any(|list| !self.volumes.knows(list)) {
             // Lists are large, and each is outdated by the next.
             self.sweep_at = 0;
@@ -264,15 +276,18 @@ impl Population {
         }
         (self.subjects).retain(|_, subject| Arc::strong_count(&subject.book) > 1);
         let residents = self.sites.iter().flat_map(|site| &site.residents);
-        let present: HashSet<_> = residents.map(|it| &it.0.demands).collect();
+        let present: HashSet<_> = residents.map(|resident| &resident.0.demands).collect();
         self.held.retain(|demands, _| present.contains(demands));
 
-        let read = self.subjects.iter().flat_map(|(.., it)| it.book.tallies());
+        let read = self
+            .subjects
+            .iter()
+            .flat_map(|(.., subject)| subject.book.tallies());
         let live: HashSet<_> = read.chain(self.held.values().flatten().copied()).collect();
         self.tallies.retain(|number, _| live.contains(&number));
         for (_, subject) in self.subjects.iter_mut() {
-            subject.bans.retain(|it| live.contains(it));
-            subject.wishes.retain(|it| live.contains(&it.0));
+            subject.bans.retain(|tally| live.contains(tally));
+            subject.wishes.retain(|wish| live.contains(&wish.0));
         }
         (self.of_peers, self.of_holders) = Default::default();
         for (number, (counted, _), _) in self.tallies.iter() {
@@ -281,9 +296,16 @@ impl Population {
                 Counted::Holders(peers, _) => self.of_holders.insert(&peers.labels, number),
             }
         }
-        let divisions: HashSet<_> = self.tallies.iter().map(|(.., it)| it.division).collect();
+        let divisions: HashSet<_> = self
+            .tallies
+            .iter()
+            .map(|(.., tally)| tally.division)
+            .collect();
         (self.divisions).retain(|number, _| divisions.contains(&number));
-        let storage = self.subjects.iter().flat_map(|(_, it, _)| &it.storage);
+        let storage = self
+            .subjects
+            .iter()
+            .flat_map(|(_, profile, _)| &profile.storage);
         let claims = storage.flat_map(|storage| &storage.open);
         let lists: HashSet<_> = claims.map(|claim| &claim.volumes).collect();
         self.volumes.retain_lists(|list| lists.contains(list));
@@ -299,7 +321,7 @@ fn nodes(sites: &[Site]) -> impl Iterator<Item = (Slot, &Fingerprint)> {
 /// Keeps no zeros.
 fn add<K: Clone + Eq + Hash>(counts: &mut HashMap<K, u32>, key: &K, change: i32) {
     let (key, count) = (counts.remove_entry(key)).unwrap_or_else(|| (key.clone(), 0));
-    if let Some(count) = count.checked_add_signed(change).filter(|it| *it > 0) {
+    if let Some(count) = count.checked_add_signed(change).filter(|count| *count > 0) {
         counts.insert(key, count);
     }
 }

@@ -49,15 +49,19 @@ impl Rulebook {
         profile: &Shared<Profile>,
     ) -> Self {
         let (demands, identity) = (&profile.demands, &profile.identity);
-        let wanted: Vec<_> = demands.affinity.iter().map(|it| it.peers.clone()).collect();
+        let wanted: Vec<_> = demands
+            .affinity
+            .iter()
+            .map(|term| term.peers.clone())
+            .collect();
         let affinity = (demands.affinity.iter())
-            .map(|it| population.peers(wanted.clone(), Presence::Exists, Division::by(&it.key)))
+            .map(|term| population.peers(wanted.clone(), Presence::Exists, Division::by(&term.key)))
             .collect();
         let spread = demands.spread.iter().map(|rule| {
-            let alike = (demands.spread.iter()).filter(|it| it.is_hard == rule.is_hard);
+            let alike = (demands.spread.iter()).filter(|other| other.is_hard == rule.is_hard);
             let division = Division {
                 key: rule.term.key.clone(),
-                other_keys: alike.map(|it| it.term.key.clone()).collect(),
+                other_keys: alike.map(|other| other.term.key.clone()).collect(),
                 selector: demands.nodes.clone().filter(|_| rule.honours_selector),
                 tolerations: rule.honours_taints.then(|| demands.tolerations.clone()),
             };
@@ -71,13 +75,16 @@ impl Rulebook {
             population.peers(peers, Presence::Occupies, Division::by(&term.key))
         };
         let preferred = demands.preferred_peers.iter();
-        let total: f32 = preferred.clone().map(|it| (it.1 as f32).abs()).sum();
+        let total: f32 = preferred
+            .clone()
+            .map(|preference| (preference.1 as f32).abs())
+            .sum();
         Self {
             pool,
             subject,
             profile: profile.clone(),
             affinity,
-            is_own_peer: wanted.iter().all(|it| it.include(identity)),
+            is_own_peer: wanted.iter().all(|peers| peers.include(identity)),
             anti_affinity: demands.anti_affinity.iter().map(&mut occupants).collect(),
             spread,
             preferences: preferred
@@ -87,8 +94,8 @@ impl Rulebook {
     }
 
     pub(super) fn tallies(&self) -> impl Iterator<Item = usize> {
-        let spread = self.spread.iter().map(|it| it.0);
-        let preferences = self.preferences.iter().map(|it| it.0);
+        let spread = self.spread.iter().map(|rule| rule.0);
+        let preferences = self.preferences.iter().map(|preference| preference.0);
         let hard = self.affinity.iter().chain(&self.anti_affinity).copied();
         hard.chain(spread).chain(preferences)
     }
@@ -96,7 +103,7 @@ impl Rulebook {
     fn spreads(&self, is_hard: bool) -> impl Iterator<Item = (u32, &SpreadRule, usize, bool)> {
         let rules = (0..).zip(&self.profile.demands.spread).zip(&self.spread);
         let rules = rules.map(|((at, rule), &(tally, counts))| (at, rule, tally, counts));
-        rules.filter(move |it| it.1.is_hard == is_hard)
+        rules.filter(move |rule| rule.1.is_hard == is_hard)
     }
 }
 
@@ -142,7 +149,7 @@ impl<'a> Rules<'a> {
         let affinity = &self.book.affinity;
         self.book.is_own_peer
             && !affinity.is_empty()
-            && affinity.iter().all(|it| self.tally(*it).0.is_empty())
+            && affinity.iter().all(|tally| self.tally(*tally).0.is_empty())
     }
 
     #[inline]
@@ -167,11 +174,11 @@ impl<'a> Rules<'a> {
             }
         }
         for (at, number) in (0..).zip(&book.affinity) {
-            if (self.count(*number, slot)).is_none_or(|it| it == 0 && !self.founds_group()) {
+            if (self.count(*number, slot)).is_none_or(|count| count == 0 && !self.founds_group()) {
                 return Err(BrokenRule::Affinity(at));
             }
         }
-        let is_near = |number: &usize| self.count(*number, slot).is_some_and(|it| it > 0);
+        let is_near = |number: &usize| self.count(*number, slot).is_some_and(|count| count > 0);
         if let Some(at) = book.anti_affinity.iter().position(is_near) {
             return Err(BrokenRule::AntiAffinity(count_of(at)));
         }
@@ -187,11 +194,16 @@ impl<'a> Rules<'a> {
         let Some(node) = &site.node else {
             return Ok(());
         };
-        for (driver, limit) in node.traits.iter().flat_map(|it| &it.attach_limits) {
+        for (driver, limit) in node.traits.iter().flat_map(|traits| &traits.attach_limits) {
             let wanted = (0..).zip(&storage.attachments);
-            let mut new =
-                wanted.filter(|(_, it)| it.driver == *driver && !site.attached.contains_key(*it));
-            let attached = || site.attached.keys().filter(|it| it.driver == *driver);
+            let mut new = wanted.filter(|(_, volume)| {
+                volume.driver == *driver && !site.attached.contains_key(*volume)
+            });
+            let attached = || {
+                site.attached
+                    .keys()
+                    .filter(|volume| volume.driver == *driver)
+            };
             if let Some((at, _)) = new.next()
                 && attached().count() + 1 + new.count() > *limit as usize
             {
@@ -222,7 +234,11 @@ impl<'a> Rules<'a> {
                 format!("no volume for claim {}", storage.open[at as usize].name)
             }
             BrokenRule::NoDomain(_) => {
-                let keys: Vec<_> = self.book.spreads(true).map(|it| &*it.1.term.key).collect();
+                let keys: Vec<_> = self
+                    .book
+                    .spreads(true)
+                    .map(|rule| &*rule.1.term.key)
+                    .collect();
                 format!("topology spread needs the label {}", keys.join(" and "))
             }
             BrokenRule::Skew(at) => {
@@ -251,10 +267,10 @@ impl<'a> Rules<'a> {
     /// From -1 to 1: how well a node suits its preferences about peers, and theirs about it.
     #[inline]
     pub(crate) fn company(self, slot: Slot) -> f32 {
-        let wishes = (self.subject.wishes.iter()).map(|it| (it.0, it.1 as f32 / 100.0));
+        let wishes = (self.subject.wishes.iter()).map(|wish| (wish.0, wish.1 as f32 / 100.0));
         let all = self.book.preferences.iter().copied().chain(wishes);
         let each = all.map(|(number, weight)| weight * self.excess(number, slot, 1).unwrap_or(0.0));
-        each.fold(0.0, |sum, it| sum + it).clamp(-1.0, 1.0)
+        each.fold(0.0, |sum, score| sum + score).clamp(-1.0, 1.0)
     }
 
     /// From 0 to 1: how much a copy on a node would go against its soft spreads.
@@ -277,29 +293,33 @@ impl<'a> Rules<'a> {
     /// Whether a run is one of the peers that a copy needs.
     pub(crate) fn needs(self, run: &Profile) -> bool {
         let terms = &self.book.profile.demands.affinity;
-        !terms.is_empty() && terms.iter().all(|it| it.peers.include(&run.identity))
+        !terms.is_empty() && terms.iter().all(|term| term.peers.include(&run.identity))
     }
 
     /// The fewest of those in any of a node's domains.
     pub(crate) fn needed_near(self, slot: Slot) -> usize {
-        let counts = self.book.affinity.iter().map(|it| self.count(*it, slot));
+        let counts = self
+            .book
+            .affinity
+            .iter()
+            .map(|tally| self.count(*tally, slot));
         counts.min().flatten().unwrap_or(0) as usize
     }
 
     /// Whether two nodes are alike to its affinity.
     pub(crate) fn are_together(self, one: Slot, other: Slot) -> bool {
-        let mut divisions = self.book.affinity.iter().map(|it| self.tally(*it).1);
+        let mut divisions = self.book.affinity.iter().map(|tally| self.tally(*tally).1);
         divisions.all(|domains| domains.at(one) == domains.at(other))
     }
 
     fn hard_tallies(self) -> impl Iterator<Item = usize> {
         let (book, bans) = (self.book, &self.subject.bans);
         let terms = book.affinity.iter().chain(&book.anti_affinity).chain(bans);
-        terms.copied().chain(book.spreads(true).map(|it| it.2))
+        terms.copied().chain(book.spreads(true).map(|rule| rule.2))
     }
 
     fn all_tallies(self) -> impl Iterator<Item = usize> {
-        let wishes = self.subject.wishes.iter().map(|it| it.0);
+        let wishes = self.subject.wishes.iter().map(|wish| wish.0);
         let bans = self.subject.bans.iter().copied();
         self.book.tallies().chain(bans).chain(wishes)
     }
@@ -307,30 +327,33 @@ impl<'a> Rules<'a> {
     /// Whether runs on one node can keep a copy off another.
     pub(crate) fn reach_across_nodes(self) -> bool {
         let mut storage = self.book.profile.storage.iter();
-        self.hard_tallies().next().is_some() || storage.any(|it| !it.exclusive.is_empty())
+        self.hard_tallies().next().is_some() || storage.any(|storage| !storage.exclusive.is_empty())
     }
 
     /// The nodes whose standing a run on this one affects, as long as the [horizon](Self::horizon) stays.
     pub(crate) fn neighbours(self, slot: Slot) -> impl Iterator<Item = Slot> {
-        let tallies = self.all_tallies().map(move |it| self.tally(it).0.division);
+        let tallies = self
+            .all_tallies()
+            .map(move |tally| self.tally(tally).0.division);
         let mut divisions: Vec<_> = tallies.collect();
         divisions.sort_unstable();
         divisions.dedup();
-        (divisions.into_iter()).flat_map(move |it| self.population.divisions[it].neighbours(slot))
+        (divisions.into_iter())
+            .flat_map(move |division| self.population.divisions[division].neighbours(slot))
     }
 
     /// A digest of what the standing of every node depends on.
     pub(crate) fn horizon(self) -> u64 {
         let mut digest = self.digest_of_storage();
         self.founds_group().hash(&mut digest);
-        (self.all_tallies()).for_each(|it| (it, self.floor(it)).hash(&mut digest));
+        (self.all_tallies()).for_each(|tally| (tally, self.floor(tally)).hash(&mut digest));
         digest.finish()
     }
 
     /// A digest of all that decides whether a node breaks a rule, but for its own runs ending.
     pub(crate) fn revision(self) -> u64 {
         let mut digest = self.digest_of_storage();
-        for volume in (self.book.profile.storage.iter()).flat_map(|it| &it.attachments) {
+        for volume in (self.book.profile.storage.iter()).flat_map(|storage| &storage.attachments) {
             self.population.users.get(volume).hash(&mut digest);
         }
         for number in self.hard_tallies() {
@@ -343,8 +366,9 @@ impl<'a> Rules<'a> {
         let (mut digest, population) = (FixedState::default().build_hasher(), self.population);
         if let Some(storage) = &self.book.profile.storage {
             (storage.exclusive.iter())
-                .for_each(|it| population.exclusive.get(it).hash(&mut digest));
-            (storage.open.iter()).for_each(|it| population.volumes.outlook(it).hash(&mut digest));
+                .for_each(|claim| population.exclusive.get(claim).hash(&mut digest));
+            (storage.open.iter())
+                .for_each(|claim| population.volumes.outlook(claim).hash(&mut digest));
         }
         digest
     }

@@ -23,7 +23,7 @@ pub(super) fn anchors(selector: &Selector) -> impl Iterator<Item = Vec<Mark>> {
         let Condition::In(values) = &requirement.condition else {
             return None;
         };
-        let marks = values.iter().map(|it| mark((&requirement.key, it)));
+        let marks = values.iter().map(|value| mark((&requirement.key, value)));
         let mut marks: Vec<_> = marks.collect();
         marks.sort_unstable();
         marks.dedup();
@@ -43,9 +43,8 @@ impl Sieve {
         let filed = |mark| self.anchored.get(&mark).map_or(0, Vec::len);
         let crowd = |marks: &Vec<Mark>| marks.iter().copied().map(filed).sum::<usize>();
         match anchors(selector).min_by_key(crowd) {
-            Some(marks) => {
-                (marks.into_iter()).for_each(|it| self.anchored.entry(it).or_default().push(number))
-            }
+            Some(marks) => (marks.into_iter())
+                .for_each(|mark| self.anchored.entry(mark).or_default().push(number)),
             None => self.loose.push(number),
         }
     }

@@ -54,13 +54,20 @@ impl Tally {
     pub(super) fn floor(&self, domains: usize) -> u32 {
         match self.counts.len() < domains {
             true => 0,
-            false => self.histogram.first_key_value().map_or(0, |it| *it.0),
+            false => self
+                .histogram
+                .first_key_value()
+                .map_or(0, |lowest| *lowest.0),
         }
     }
 
     pub(super) fn add(&mut self, domain: Domain, change: i32) {
         let before = self.counts.remove(&domain).unwrap_or(0);
-        if let Some(alike) = self.histogram.remove(&before).filter(|it| *it > 1) {
+        if let Some(alike) = self
+            .histogram
+            .remove(&before)
+            .filter(|domains| *domains > 1)
+        {
             self.histogram.insert(before, alike - 1);
         }
         let after = before.saturating_add_signed(change);

@@ -48,7 +48,7 @@ impl VolumeGroups {
         }
         let near = node.traits.iter().flat_map(|traits| {
             let groups = self.sieve.candidates(&traits.labels);
-            groups.filter(|it| self.groups[*it].0.admits(&node.name, &traits.labels))
+            groups.filter(|group| self.groups[*group].0.admits(&node.name, &traits.labels))
         });
         self.reachable[slot] = near.collect();
     }
@@ -91,7 +91,10 @@ impl Volumes {
     ) {
         let mut grouped = VolumeGroups::new(list);
         nodes.for_each(|(slot, node)| grouped.put_node(slot, node));
-        let taken = self.choices.values().filter_map(|it| it.volume.as_ref());
+        let taken = self
+            .choices
+            .values()
+            .filter_map(|choice| choice.volume.as_ref());
         taken.for_each(|volume| grouped.set_taken(volume, true));
         self.by_list.insert(list.clone(), grouped);
     }
@@ -107,8 +110,16 @@ impl Volumes {
     /// Changes when a claim's prospects do.
     pub(super) fn outlook(&self, claim: &OpenClaim) -> impl std::hash::Hash {
         let grouped = self.by_list.get(&claim.volumes);
-        let free = grouped.map(|it| it.groups.iter().map(|it| it.1.len()).collect::<Vec<_>>());
-        (self.choices.get(&claim.name).map(|it| it.slot), free)
+        let free = grouped.map(|list| {
+            list.groups
+                .iter()
+                .map(|group| group.1.len())
+                .collect::<Vec<_>>()
+        });
+        (
+            self.choices.get(&claim.name).map(|choice| choice.slot),
+            free,
+        )
     }
 
     /// The first volume within a node's reach that is neither taken nor `spoken_for`.
@@ -126,7 +137,7 @@ impl Volumes {
             .iter()
             .filter_map(|group| {
                 let mut free = grouped.groups[*group].1.iter().copied();
-                free.find(|it| !spoken_for.contains(&name(*it)))
+                free.find(|volume| !spoken_for.contains(&name(*volume)))
             });
         firsts.min().map(name)
     }
@@ -147,7 +158,7 @@ impl Volumes {
             let volume = self.first_free(claim, slot, &spoken_for);
             spoken_for.extend(volume);
             let mut provisioned = claim.provisioned_on.iter();
-            volume.is_none() && !provisioned.any(|it| it.admits(&node.name, labels))
+            volume.is_none() && !provisioned.any(|topology| topology.admits(&node.name, labels))
         })
     }
 
@@ -160,7 +171,8 @@ impl Volumes {
             });
             choice.users = choice.users.saturating_add_signed(change);
             if let Some(volume) = &choice.volume {
-                (self.by_list.values_mut()).for_each(|it| it.set_taken(volume, choice.users > 0));
+                (self.by_list.values_mut())
+                    .for_each(|list| list.set_taken(volume, choice.users > 0));
             }
             if choice.users > 0 {
                 self.choices.insert(claim.name.clone(), choice);

@@ -207,7 +207,9 @@ impl Volume {
                 terms = terms.iter().flat_map(either).collect();
             }
         }
-        (!terms[0].is_empty()).then_some(())?;
+        if terms[0].is_empty() {
+            return None;
+        }
         let keys = ZONE_LABELS.iter().flat_map(|it| [it.0, it.1]);
         terms.push(keys.map(|key| test(key, Condition::Absent)).collect());
         Some(any_of(terms))

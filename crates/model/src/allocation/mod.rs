@@ -223,6 +223,11 @@ impl Allocation {
         self.template.orphan
     }
 
+    /// A canary that was an orphan, and has yet to join a deployment of the job that adopted it.
+    pub fn is_adopted_canary(&self) -> bool {
+        self.canary && self.template.deployment.is_none()
+    }
+
     /// Whether it is an orphan that has not been released. Nothing may collect it, or its directory.
     pub fn is_kept_orphan(&self) -> bool {
         self.is_orphan() && !self.progress().discarded

@@ -401,25 +401,64 @@ fn a_database_that_was_updated_or_stopped_after_the_backup_never_starts_empty() 
     until(rows, ["1", "2", "3", "4"]);
 }
 
+fn with_canary(edition: &str) -> Value {
+    let main = task("main", FOREVER, json!({"Env": {"EDITION": edition}}));
+    let update = json!({"Canary": 1, "MinHealthyTime": 1_000_000});
+    job("web", "service", json!({"Update": update, "Tasks": [main]}))
+}
+
+/// The latest deployment of `web`: its status, its healthy allocations, and whether it is promoted.
+fn rollout(cluster: &Cluster) -> Value {
+    let deployment = cluster.server.get("/v1/job/web/deployment");
+    let groups = deployment["TaskGroups"].as_object();
+    let group = groups
+        .and_then(|groups| groups.values().next().cloned())
+        .unwrap_or_default();
+    json!([
+        deployment["Status"],
+        group["HealthyAllocs"],
+        group["Promoted"]
+    ])
+}
+
+fn wanted_copies(cluster: &Cluster) -> Value {
+    let all = cluster.server.get("/v1/job/web/allocations");
+    let wanted = (all.as_array().unwrap().iter()).filter(|copy| copy["DesiredStatus"] == "run");
+    let mut wanted: Vec<_> = wanted.collect();
+    wanted.sort_by_key(|copy| copy["JobVersion"].as_u64());
+    wanted.iter().map(|copy| copy["ID"].clone()).collect()
+}
+
 #[test]
-fn submitting_again_after_a_restore_does_not_promote_a_canary() {
+fn an_orphaned_canary_is_adopted_as_a_canary() {
     let cluster = Cluster::start();
-    let release = |edition| {
-        let main = task("main", FOREVER, json!({"Env": {"EDITION": edition}}));
-        let update = json!({"Canary": 1, "MinHealthyTime": 1_000_000});
-        job("web", "service", json!({"Update": update, "Tasks": [main]}))
-    };
-    let stable = cluster.place(&release("first"));
-    let deployment = || cluster.server.get("/v1/job/web/deployment");
-    until(|| deployment()["Status"].clone(), "successful");
+    let stable = cluster.place(&with_canary("first"));
+    until(|| rollout(&cluster)[0].clone(), "successful");
     save(&cluster);
-    cluster.await_status(&cluster.place(&release("second")), "running");
+    let canary = cluster.place(&with_canary("second"));
+    cluster.await_status(&canary, "running");
     restore(&cluster);
-    cluster.submit(&release("second"));
-    settle(&cluster);
-    assert_eq!(deployment()["Status"], "running");
-    let stable = cluster.server.get(&format!("/v1/allocation/{stable}"));
-    assert_eq!(stable["DesiredStatus"], "run");
+    cluster.submit(&with_canary("second"));
+    until(|| rollout(&cluster), json!(["running", 1, false]));
+    assert_eq!(wanted_copies(&cluster), json!([stable, canary]));
+    assert_eq!(cluster.server.get("/v1/orphans"), json!([]));
+    ask(&cluster, "job promote -detach web").exits(0);
+    until(|| wanted_copies(&cluster), json!([canary]));
+}
+
+#[test]
+fn a_promotion_after_the_backup_still_holds() {
+    let cluster = Cluster::start();
+    let stable = cluster.place(&with_canary("first"));
+    until(|| rollout(&cluster)[0].clone(), "successful");
+    let canary = cluster.place(&with_canary("second"));
+    until(|| rollout(&cluster), json!(["running", 1, false]));
+    save(&cluster);
+    ask(&cluster, "job promote -detach web").exits(0);
+    cluster.await_status(&stable, "complete");
+    restore(&cluster);
+    until(|| rollout(&cluster), json!(["successful", 1, true]));
+    assert_eq!(wanted_copies(&cluster), json!([canary]));
 }
 
 #[test]

@@ -41,7 +41,11 @@ impl Explainer<'_> {
             .filter_map(|set| self.engine.order.blocked(set));
         let first = blocked.map(|(turn, _)| turn).min();
         let in_line = first.and_then(|turn| self.view(now).why(&turn.id));
-        let mut tasks: Vec<_> = app.tasks.iter().map(|it| (*it, &pool.tasks[it])).collect();
+        let mut tasks: Vec<_> = app
+            .tasks
+            .iter()
+            .map(|task| (*task, &pool.tasks[task]))
+            .collect();
         tasks.sort_by_key(|(_, task)| (state_of(task), task.spec.created));
         let tasks = tasks.into_iter().take(MAX_TASKS);
         let tasks: Vec<_> = tasks
@@ -51,7 +55,9 @@ impl Explainer<'_> {
             because(&app.membership, blocker, reason, remedy.to_owned())
         };
         let is_paused = self.state.scheduler_config().pause_eval_broker;
-        let first = tasks.first().filter(|it| it.state <= TaskState::Reserved);
+        let first = tasks
+            .first()
+            .filter(|task| task.state <= TaskState::Reserved);
         let why = match (&app.rejection, in_line, first) {
             (Some(why), ..) => because(
                 Blocker::QueueLimit,
@@ -141,7 +147,10 @@ fn state_of(task: &Task) -> TaskState {
 
 fn task_report(pool: &Pool, id: TaskId, task: &Task) -> TaskReport {
     let (spec, state) = (&task.spec, state_of(task));
-    let home = task.charge.as_ref().and_then(|it| it.home.as_deref());
+    let home = task
+        .charge
+        .as_ref()
+        .and_then(|charge| charge.home.as_deref());
     let reason = match (state, &spec.status) {
         (TaskState::Held, Status::Held(why)) => why.to_string(),
         (TaskState::Waiting, _) => pool.last_told(id).unwrap_or_default().to_owned(),
@@ -157,7 +166,9 @@ fn task_report(pool: &Pool, id: TaskId, task: &Task) -> TaskReport {
         priority: spec.priority,
         gang: spec.gang.as_deref().unwrap_or_default().to_owned(),
         placeholder: spec.is_placeholder,
-        request: request.map(|(it, amount)| (it.clone(), amount)).collect(),
+        request: request
+            .map(|(resource, amount)| (resource.clone(), amount))
+            .collect(),
         create_time: spec.created,
         reason,
     }

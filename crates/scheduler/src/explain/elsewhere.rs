@@ -16,15 +16,25 @@ use crate::translate::pools::shape_in;
 /// What the dispatcher says of the first of a job's runs that it holds but has not started.
 pub(super) fn in_batch_system(state: &State, record: &JobRecord) -> Option<(String, String)> {
     let live = state.allocations().of_job(&record.key);
-    let live = live.filter(|it| it.is_live() && state.partition(it.node()).is_some());
-    let waiting = live.filter(|it| {
-        let phase = state.dispatches().of(it.id()).map(|it| it.phase);
-        phase.is_none_or(|it| it < Phase::Running || it == Phase::Suspended)
+    let live = live.filter(|run| run.is_live() && state.partition(run.node()).is_some());
+    let waiting = live.filter(|run| {
+        let phase = state
+            .dispatches()
+            .of(run.id())
+            .map(|dispatch| dispatch.phase);
+        phase.is_none_or(|phase| phase < Phase::Running || phase == Phase::Suspended)
     });
-    let first = waiting.min_by_key(|it| (it.template.group, it.index()))?;
-    let said = state.dispatches().of(first.id()).map(|it| &it.status);
-    let held = first.progress().hand_over.as_ref().map(|it| &it.waiting);
-    let said = said.into_iter().chain(held).find(|it| !it.is_empty());
+    let first = waiting.min_by_key(|run| (run.template.group, run.index()))?;
+    let said = state
+        .dispatches()
+        .of(first.id())
+        .map(|dispatch| &dispatch.status);
+    let held = first
+        .progress()
+        .hand_over
+        .as_ref()
+        .map(|hand_over| &hand_over.waiting);
+    let said = said.into_iter().chain(held).find(|text| !text.is_empty());
     let reason = format!(
         "it is admitted to pool {:?}; {}",
         state.pool_of(first),
@@ -48,7 +58,7 @@ pub(super) fn add_overflow(why: &mut Why, record: &JobRecord, since: Timestamp, 
             "wait, for it may overflow to pool {pool:?}; or {}",
             why.remedy
         );
-        why.expected_start = Some(why.expected_start.map_or(time, |it| it.min(time)));
+        why.expected_start = Some(why.expected_start.map_or(time, |start| start.min(time)));
     } else {
         why.reason += "; neither of its pools has room";
     }

@@ -20,7 +20,7 @@ use crate::vocabulary::job_amount;
 pub fn cheapest_to_vacate(state: &State, now: Timestamp) -> Vec<VacancyCost> {
     let counted = |node| {
         let all = state.allocations().on_node(node);
-        all.filter(|it| it.is_live() && !it.job().job_type().is_system())
+        all.filter(|run| run.is_live() && !run.job().job_type().is_system())
     };
     let mut highest = BTreeMap::new();
     for run in state.nodes(..).flat_map(|node| counted(node.id())) {
@@ -32,20 +32,21 @@ pub fn cheapest_to_vacate(state: &State, now: Timestamp) -> Vec<VacancyCost> {
         .filter(|node| node.status == NodeStatus::Ready && node.fingerprint.partition.is_none());
     let costs = ready.filter_map(|node| {
         let runs: Vec<_> = counted(node.id()).collect();
-        runs.iter()
-            .all(|it| it.job().is_preemptible())
-            .then_some(())?;
-        let templates = runs.iter().map(|it| &it.template);
+        if !runs.iter().all(|run| run.job().is_preemptible()) {
+            return None;
+        }
+        let templates = runs.iter().map(|run| &run.template);
         let ages = runs
             .iter()
-            .map(|it| (now - it.progress().began.unwrap_or(now)).0.max(0) / 1_000_000_000);
+            .map(|run| (now - run.progress().began.unwrap_or(now)).0.max(0) / 1_000_000_000);
         Some(VacancyCost {
             id: node.id(),
             name: node.fingerprint.name.clone(),
-            controllers: count_of(runs.iter().filter(|it| it.job().controller).count()),
+            controllers: count_of(runs.iter().filter(|run| run.job().controller).count()),
             runs: count_of(runs.len()),
-            priority: templates.fold(0.0, |sum, it| {
-                sum + f64::from(it.priority()) / f64::from(highest[&it.membership.queue])
+            priority: templates.fold(0.0, |sum, template| {
+                sum + f64::from(template.priority())
+                    / f64::from(highest[&template.membership.queue])
             }),
             mean_running_seconds: ages.sum::<i64>() / i64::from(count_of(runs.len().max(1))),
         })
@@ -66,7 +67,7 @@ pub fn misfit(state: &State, job: &Arc<Job>) -> Option<String> {
         return None;
     }
     let owner = Owner::of_job(job);
-    let groups = (0..job.groups.len()).filter(|it| job.groups[*it].count() > 0);
+    let groups = (0..job.groups.len()).filter(|group| job.groups[*group].count() > 0);
     groups
         .map(|position| GroupShape::of(&owner, job, position))
         .find_map(|shape| {
@@ -88,7 +89,7 @@ fn misfit_of_group(state: &State, shape: &GroupShape) -> Option<String> {
         .template
         .demand
         .iter()
-        .filter(|(it, _)| **it != Resource::SLACK)
+        .filter(|(resource, _)| **resource != Resource::SLACK)
         .collect();
     let wanted = if shape.job.is_gang() {
         shape.task_group().count().into()
@@ -106,14 +107,16 @@ fn misfit_of_group(state: &State, shape: &GroupShape) -> Option<String> {
         let node = &node.fingerprint;
         let enough = asked
             .iter()
-            .take_while(|(it, amount)| node.usable(it) >= *amount)
+            .take_while(|(resource, amount)| node.usable(resource) >= *amount)
             .count();
-        let has = asked.get(enough).map_or(0, |(it, _)| node.usable(it));
+        let has = asked
+            .get(enough)
+            .map_or(0, |(resource, _)| node.usable(resource));
         furthest = furthest.max(Some((passed, enough, has)));
         if passed == tests.len() {
             let fitting = asked
                 .iter()
-                .map(|(it, amount)| node.usable(it) / amount.max(&1))
+                .map(|(resource, amount)| node.usable(resource) / amount.max(&1))
                 .min();
             copies = copies.saturating_add(fitting.unwrap_or(i64::MAX));
         }
@@ -127,7 +130,7 @@ fn misfit_of_group(state: &State, shape: &GroupShape) -> Option<String> {
     Some(match (shape.filters.get(passed), asked.get(enough)) {
         (Some(filter), _) => filter.complaint(),
         (None, Some((resource, amount))) => {
-            let [asked, has] = [*amount, has].map(|it| job_amount(resource, it));
+            let [asked, has] = [*amount, has].map(|amount| job_amount(resource, amount));
             format!("it asks for {asked}, and the largest node has {has}")
         }
         (None, None) => {

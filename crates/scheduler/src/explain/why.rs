@@ -87,8 +87,9 @@ impl Explainer<'_> {
             ));
         }
         let key_of = |id: &String| JobKey::new(record.key.namespace(), id);
-        let first = record.awaits.first()?;
-        let (status, remedy) = match self.state.job(&key_of(first)).map(|it| it.status) {
+        // After a restore, a job may have its result although the state knows nothing of its input.
+        let first = (record.awaits.first()).filter(|_| record.status != JobStatus::Dead)?;
+        let (status, remedy) = match self.state.job(&key_of(first)).map(|record| record.status) {
             None => (
                 "has not been submitted",
                 format!("submit {first}, or take it out of after"),
@@ -108,14 +109,14 @@ impl Explainer<'_> {
                 .state
                 .allocations()
                 .of_job(&key_of(id))
-                .filter(|it| it.is_live());
-            let deadlines: Option<Vec<_>> = live.map(|it| it.deadline()).collect();
+                .filter(|run| run.is_live());
+            let deadlines: Option<Vec<_>> = live.map(|run| run.deadline()).collect();
             deadlines?.into_iter().max()
         });
         Some(Why {
             expected_start: ends
                 .collect::<Option<Vec<_>>>()
-                .and_then(|it| it.into_iter().max()),
+                .and_then(|times| times.into_iter().max()),
             ..because(&record.membership, Blocker::Dependency, reason, remedy)
         })
     }
@@ -137,19 +138,19 @@ impl Explainer<'_> {
             self.state
                 .allocations()
                 .of_job(&record.key)
-                .filter(|it| it.is_live())
+                .filter(|run| run.is_live())
         };
         let launching: Vec<_> = live()
-            .filter(|it| it.run_state() == RunState::Launching)
+            .filter(|run| run.run_state() == RunState::Launching)
             .collect();
         let awaited = launching
             .iter()
-            .flat_map(|it| it.origin().waits_for.iter().chain(&it.origin().previous));
+            .flat_map(|run| run.origin().waits_for.iter().chain(&run.origin().previous));
         let awaited = awaited
             .filter_map(|id| self.state.allocations().get(*id))
-            .filter(|it| !it.has_ended());
+            .filter(|run| !run.has_ended());
         let mut open = self.state.evaluations().open_of_job(&record.key);
-        if let Some(other) = awaited.min_by_key(|it| it.name()) {
+        if let Some(other) = awaited.min_by_key(|run| run.name()) {
             let other = match other.key().namespace() == record.key.namespace() {
                 true => other.name(),
                 false => Metrics::UNNAMED_HOLDER.into(),
@@ -160,7 +161,7 @@ impl Explainer<'_> {
             because(Blocker::Delay, &reason, &remedy)
         } else if let Some(slow) = launching
             .iter()
-            .find(|it| it.awaits_gang() && !it.progress().prepared)
+            .find(|run| run.awaits_gang() && !run.progress().prepared)
         {
             let reason = format!(
                 "it is placed, and its gang waits for {} to be prepared",

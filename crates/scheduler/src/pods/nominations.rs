@@ -31,7 +31,7 @@ impl OpenPool<'_> {
             let slot = self.engine.ledger.fleet.slot(row.node);
             let home = slot.filter(|_| row.node != self.pool.no_node);
             let home =
-                home.map(|it| Arc::from(&*self.engine.ledger.fleet.node(it).fingerprint.name));
+                home.map(|slot| Arc::from(&*self.engine.ledger.fleet.node(slot).fingerprint.name));
             self.pool.leave_set(id);
             let charge = Charge {
                 run: row.id,
@@ -67,7 +67,7 @@ impl OpenPool<'_> {
             let Some(nomination) = self.pool.nominations.get_mut(&number) else {
                 continue;
             };
-            nomination.awaited.retain(|it| *it != run);
+            nomination.awaited.retain(|awaited| *awaited != run);
             if !nomination.awaited.is_empty() {
                 continue;
             }
@@ -108,7 +108,7 @@ impl OpenPool<'_> {
         });
         let (runs, mut trial): (Vec<_>, _) = (runs.collect(), ledger.begin());
         let is_nominated = |run: &Run| {
-            (pool.runs.get(&run.id)).is_some_and(|it| pool.tasks[it].nomination().is_some())
+            (pool.runs.get(&run.id)).is_some_and(|task| pool.tasks[task].nomination().is_some())
         };
         for (at, _) in &runs {
             trial.lift_where(at.slot, is_nominated);
@@ -140,9 +140,11 @@ impl OpenPool<'_> {
                 .pool
                 .nominations
                 .iter()
-                .filter(|(it, _)| **it != number);
-            let accounts = others.flat_map(|(_, it)| &it.tasks).filter_map(account_of);
-            let inside = accounts.filter(|it| queues.is_within(it.leaf, id));
+                .filter(|(other, _)| **other != number);
+            let accounts = others
+                .flat_map(|(_, other)| &other.tasks)
+                .filter_map(account_of);
+            let inside = accounts.filter(|account| queues.is_within(account.leaf, id));
             let all = &queues[id].used.amounts;
             is_within(all)
                 || is_within(&inside.fold(all.clone(), |used, account| used - &account.size))
@@ -167,7 +169,7 @@ impl OpenPool<'_> {
     /// Says whether it had one.
     pub(super) fn withdraw_nomination_of(&mut self, id: TaskId) -> bool {
         let number = self.pool.tasks.get(&id).and_then(|task| task.nomination());
-        number.inspect(|it| self.withdraw(*it)).is_some()
+        number.inspect(|number| self.withdraw(*number)).is_some()
     }
 
     pub(super) fn withdraw_nominations_behind(&mut self, run: AllocId) {
@@ -181,7 +183,7 @@ impl OpenPool<'_> {
         };
         for run in &nomination.awaited {
             if let Some(numbers) = self.pool.awaited.get_mut(run) {
-                numbers.retain(|it| *it != number);
+                numbers.retain(|other| *other != number);
             }
         }
         for id in nomination.tasks {

@@ -56,7 +56,7 @@ impl OpenPool<'_> {
     }
 
     fn add_task(&mut self, id: TaskId, task: Task) {
-        if let Some(app) = task.spec.app.and_then(|it| self.pool.apps.get_mut(&it)) {
+        if let Some(app) = task.spec.app.and_then(|app| self.pool.apps.get_mut(&app)) {
             app.tasks.insert(id);
         }
         self.pool.tasks.insert(id, task);
@@ -118,15 +118,19 @@ impl OpenPool<'_> {
         let Some(task) = self.pool.tasks.remove(&id) else {
             return;
         };
-        if let Some(app) = task.spec.app.and_then(|it| self.pool.apps.get_mut(&it)) {
+        if let Some(app) = task.spec.app.and_then(|app| self.pool.apps.get_mut(&app)) {
             app.tasks.remove(&id);
         }
         self.pool.retire(task.class);
     }
 
     pub(super) fn forget(&mut self, id: TaskId) {
-        let charge = self.pool.tasks.get(&id).and_then(|it| it.charge.as_ref());
-        if charge.is_some_and(|it| it.stage == Stage::Assumed) {
+        let charge = self
+            .pool
+            .tasks
+            .get(&id)
+            .and_then(|task| task.charge.as_ref());
+        if charge.is_some_and(|charge| charge.stage == Stage::Assumed) {
             self.release(id);
             self.pool.join_set(id);
         }
@@ -145,10 +149,10 @@ impl OpenPool<'_> {
     /// Counts a task's charge, if it has one, in its application: in with 1, and out with -1.
     fn count(&mut self, id: TaskId, sign: i8) {
         let pool = &mut *self.pool;
-        let Some(task) = pool.tasks.get(&id).filter(|it| it.charge.is_some()) else {
+        let Some(task) = pool.tasks.get(&id).filter(|task| task.charge.is_some()) else {
             return;
         };
-        let Some((id, app)) = (task.spec.app).and_then(|it| Some((it, pool.apps.get_mut(&it)?)))
+        let Some((id, app)) = (task.spec.app).and_then(|app| Some((app, pool.apps.get_mut(&app)?)))
         else {
             return;
         };
@@ -166,7 +170,7 @@ impl OpenPool<'_> {
         if priority < self.pool.lowest_priority {
             self.pool.lowest_priority = priority;
             // Those above it may now have a victim.
-            let blocked = (self.pool.sets.keys()).filter_map(|it| self.engine.order.blocked(it));
+            let blocked = (self.pool.sets.keys()).filter_map(|set| self.engine.order.blocked(set));
             let higher = blocked.filter(|(turn, _)| turn.priority > priority);
             let higher: Vec<_> = higher.map(|(turn, _)| turn.id.clone()).collect();
             higher.iter().for_each(|set| self.wake(set));
@@ -179,7 +183,7 @@ impl OpenPool<'_> {
         if let Some(task) = pool.tasks.get_mut(&id)
             && let Some(charge) = &mut task.charge
         {
-            let known = charge.home.as_ref().and_then(|it| pool.nodes.get(it));
+            let known = charge.home.as_ref().and_then(|name| pool.nodes.get(name));
             charge.node = known.copied().unwrap_or(pool.no_node);
             if let Some(slot) = self.engine.ledger.fleet.slot(charge.node) {
                 (self.engine.ledger).charge(slot, charge.run, &task.class.shape.template, None);
@@ -190,7 +194,12 @@ impl OpenPool<'_> {
 
     /// For a task whose node or class has changed. Those that wait for its end go on waiting.
     pub(super) fn charge_again(&mut self, id: TaskId) {
-        let Some(charge) = self.pool.tasks.get(&id).and_then(|it| it.charge.as_ref()) else {
+        let Some(charge) = self
+            .pool
+            .tasks
+            .get(&id)
+            .and_then(|task| task.charge.as_ref())
+        else {
             return;
         };
         let node = charge.node;
@@ -202,7 +211,12 @@ impl OpenPool<'_> {
 
     pub(super) fn release(&mut self, id: TaskId) {
         self.count(id, -1);
-        let Some(charge) = self.pool.tasks.get_mut(&id).and_then(|it| it.charge.take()) else {
+        let Some(charge) = self
+            .pool
+            .tasks
+            .get_mut(&id)
+            .and_then(|task| task.charge.take())
+        else {
             return;
         };
         if let End::Due(at) = charge.end {

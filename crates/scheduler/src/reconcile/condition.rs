@@ -263,7 +263,9 @@ impl Reconciler<'_> {
                 DeploymentStatus::Paused | DeploymentStatus::Failed => false,
                 DeploymentStatus::Successful | DeploymentStatus::Cancelled => true,
             };
-            permits.then_some(())?;
+            if !permits {
+                return None;
+            }
         }
         if let Some(promised) = self.follow_up_time(failed, Trigger::AllocReschedule) {
             return Some(promised.max(now));

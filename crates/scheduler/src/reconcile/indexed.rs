@@ -33,7 +33,7 @@ impl Reconciler<'_> {
             .into_iter()
             .partition(|replica| replica.allocation.canary);
         let canaries = self.current_canaries(canaries);
-        let (canaries, mut regular) = (
+        let (mut canaries, mut regular) = (
             self.one_for_each_name(canaries),
             self.one_for_each_name(regular),
         );
@@ -52,6 +52,8 @@ impl Reconciler<'_> {
             canaries: group.update().map_or(0, |update| update.canary()),
         };
         let pace = self.pace(shape, allocations, &outdated, &scope);
+        let mut in_place = outdated.in_place.clone();
+        in_place.extend(self.adopted_canaries(&mut canaries, &pace));
 
         let mut starts: Vec<_> = due.iter().map(|replica| self.successor(replica)).collect();
         if !pace.halted && pace.canaries.is_none() {
@@ -66,7 +68,7 @@ impl Reconciler<'_> {
             .min(outdated.destructive.len())];
         let new_canaries = self.missing_canaries(&pace, &canaries, &regular, &outdated.destructive);
 
-        self.update_in_place(shape, &pace, &outdated.in_place);
+        self.update_in_place(shape, &pace, &in_place);
         self.note_progress(&pace, &staying, total);
         self.follow_up_failures(staying.iter().chain(&canaries), replaced);
         self.out.step.reconnects.extend(
@@ -78,8 +80,7 @@ impl Reconciler<'_> {
         );
 
         let counts = self.out.counts_of(group.name());
-        counts.ignore =
-            count_of(staying.len() + canaries.len() - outdated.in_place.len() - replaced.len());
+        counts.ignore = count_of(staying.len() + canaries.len() - in_place.len() - replaced.len());
         counts.place = count_of(starts.len()).saturating_sub(counts.migrate);
         (counts.destructive, counts.canary) =
             (count_of(replaced.len()), count_of(new_canaries.len()));
@@ -105,11 +106,32 @@ impl Reconciler<'_> {
             .filter(|deployment| deployment.status.is_active())
             .map(|deployment| deployment.id);
         for replica in canaries.extract_if(.., |replica| {
-            active.is_none() || replica.allocation.template.deployment != active
+            !replica.allocation.is_adopted_canary()
+                && (active.is_none() || replica.allocation.template.deployment != active)
         }) {
             self.dismiss(&replica, StopReason::NotNeeded);
         }
         canaries
+    }
+
+    /// The adopted canaries that join the deployment. Those for which it has no use are stopped, and keep their disks.
+    fn adopted_canaries<'a>(
+        &mut self,
+        canaries: &mut Vec<Replica<'a>>,
+        pace: &Pace,
+    ) -> Vec<Replica<'a>> {
+        let wants_canaries = pace.deployment.is_some() && pace.canaries.is_some();
+        let is_adopted = |replica: &Replica<'_>| replica.allocation.is_adopted_canary();
+        let is_useless = |replica: &mut Replica<'_>| {
+            is_adopted(replica) && !(wants_canaries && self.is_current(replica.allocation))
+        };
+        for replica in canaries.extract_if(.., is_useless).collect::<Vec<_>>() {
+            self.dismiss(&replica, StopReason::Superseded);
+        }
+        let joining = canaries
+            .iter()
+            .filter(|replica| is_adopted(replica) && replica.is_held());
+        joining.copied().collect()
     }
 
     /// Sorts by index. Two share a name when a canary is promoted or a disconnected node returns.

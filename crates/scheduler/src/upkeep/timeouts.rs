@@ -57,11 +57,13 @@ pub fn overdue(state: &State, now: Timestamp) -> Due {
 fn launch_deadline(state: &State, allocation: &Allocation) -> Option<Timestamp> {
     let (queues, origin) = (state.queues(), allocation.origin());
     let applies = queues.has_tree || allocation.template.roster.is_some();
-    (applies && allocation.is_wanted() && allocation.progress().began.is_none()).then_some(())?;
-    // It waits only for the rest of its gang, who have deadlines of their own.
-    (!(allocation.awaits_gang() && allocation.progress().prepared)).then_some(())?;
-    // A batch system's own queue may be of any length.
-    state.partition(allocation.node()).is_none().then_some(())?;
+    let is_launching = allocation.is_wanted() && allocation.progress().began.is_none();
+    // The rest of its gang have deadlines of their own, and a batch system's queue may be of any length.
+    let waits_for_others = (allocation.awaits_gang() && allocation.progress().prepared)
+        || state.partition(allocation.node()).is_some();
+    if !applies || !is_launching || waits_for_others {
+        return None;
+    }
     let awaited = origin.previous.iter().chain(&origin.waits_for);
     let mut awaited = awaited.filter_map(|id| state.allocations().get(*id));
     let free = awaited.try_fold(allocation.create_time, |latest, other| {

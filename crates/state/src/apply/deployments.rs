@@ -27,7 +27,6 @@ impl Transaction<'_> {
             )));
         }
         let chosen = |name: &String| groups.is_empty() || groups.contains(name);
-        let mut canaries = Vec::new();
         for (name, group) in deployment
             .groups
             .iter()
@@ -40,10 +39,26 @@ impl Transaction<'_> {
                     "Task group {name:?} has {healthy}/{wanted} healthy allocations"
                 )));
             }
-            canaries.extend(&group.placed_canaries);
         }
-        let time = self.time;
-        self.edit_deployment(id, |deployment| {
+        self.promote_groups(&deployment, chosen);
+        Ok(())
+    }
+
+    /// Repeats a promotion that a restore has undone. The canary may by now be the only copy with current data.
+    pub(super) fn repeat_promotion(&mut self, canary: &Allocation) {
+        let deployment = canary.template.deployment;
+        if let Some(Ok(deployment)) = deployment.map(|id| self.active_deployment(id, "promote")) {
+            self.promote_groups(&deployment, |name| name == canary.group().name());
+        }
+        self.order_allocation(canary.id(), |allocation| allocation.canary = false);
+    }
+
+    fn promote_groups(&mut self, deployment: &Arc<Deployment>, chosen: impl Fn(&String) -> bool) {
+        let groups = deployment.groups.iter();
+        let groups = groups.filter(|(name, group)| chosen(name) && group.awaits_promotion());
+        let canaries = groups.flat_map(|(_, group)| &group.placed_canaries);
+        let (canaries, time): (Vec<_>, _) = (canaries.copied().collect(), self.time);
+        self.edit_deployment(deployment.id, |deployment| {
             for (_, group) in deployment
                 .groups
                 .iter_mut()
@@ -53,12 +68,11 @@ impl Transaction<'_> {
                 group.expect_progress_from(time);
             }
         });
-        self.stop_namesakes(&deployment, &canaries);
+        self.stop_namesakes(deployment, &canaries);
         for canary in canaries {
             self.order_allocation(canary, |allocation| allocation.canary = false);
         }
-        self.steer(&deployment);
-        Ok(())
+        self.steer(deployment);
     }
 
     /// What a canary stands beside may have reached its version meanwhile, in place or as a

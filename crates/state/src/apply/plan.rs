@@ -157,7 +157,7 @@ impl Transaction<'_> {
         let Some(template) = self.resolve(&updates.template) else {
             return;
         };
-        let mut joined = 0;
+        let (mut joined, mut canaries) = (0, Vec::new());
         for &id in &updates.ids {
             if self
                 .state
@@ -167,14 +167,16 @@ impl Transaction<'_> {
             {
                 joined += 1;
                 self.order_allocation(id, |allocation| {
-                    (allocation.template, allocation.canary) = (template.clone(), false);
+                    allocation.canary = allocation.is_adopted_canary();
+                    canaries.extend(allocation.canary.then_some(id));
+                    allocation.template = template.clone();
                     if template.deployment.is_some() && allocation.is_healthy().is_some() {
                         allocation.progress_mut().health = None;
                     }
                 });
             }
         }
-        self.join_deployment(&template, joined, []);
+        self.join_deployment(&template, joined, canaries);
     }
 
     fn start(&mut self, starts: &Starts) {

@@ -71,6 +71,14 @@ impl Transaction<'_> {
             if finding.receipt.allocation.progress().released {
                 self.release_with(id);
             }
+            let was_promoted = |stored: &&Arc<Allocation>| {
+                stored.canary
+                    && stored.node() == inventory.node
+                    && !finding.receipt.allocation.canary
+            };
+            if let Some(canary) = self.state.allocations.get(id).filter(was_promoted).cloned() {
+                self.repeat_promotion(&canary);
+            }
             let Receipt { stop, report, .. } = finding.receipt;
             self.catch_up(inventory.node, id, stop, report);
         }
@@ -232,6 +240,16 @@ impl Transaction<'_> {
             let mut adoptee = orphan.with_template(Arc::new(owned_by(record, template)));
             (adoptee.modify_index, adoptee.modify_time) = (self.index, self.time);
             adoptee.order_index = self.index;
+            // A canary is still on trial while an earlier version runs beside it. It joins the next deployment.
+            let is_earlier = |other: &Arc<Allocation>| {
+                record.owns(other)
+                    && other.is_live()
+                    && !other.canary
+                    && other.group().name() == orphan.group().name()
+                    && other.job().version() < record.job().version()
+            };
+            adoptee.canary &= !record.job().job_type().is_system()
+                && self.state.allocations.of_job(key).any(is_earlier);
             self.adopt(adoptee, fate);
         }
     }
@@ -241,8 +259,10 @@ impl Transaction<'_> {
     fn adopt(&mut self, mut found: Allocation, fate: Fate) -> bool {
         let state = &*self.state;
         let (job, template) = (found.job().clone(), found.template.clone());
-        let deployment = template.deployment.and_then(|id| state.deployments.get(id));
-        if found.canary && !deployment.is_some_and(|deployment| deployment.status.is_active()) {
+        let is_active = |id| {
+            (state.deployments.get(id)).is_some_and(|deployment| deployment.status.is_active())
+        };
+        if found.canary && !template.deployment.is_none_or(is_active) {
             return false;
         }
         let Some(record) = state.job(found.key()) else {
