@@ -201,6 +201,6 @@ fn placement(task: TaskId, home: Option<Arc<str>>) -> Decision {
 }
 
 pub(crate) fn behind_victims(node: Option<&str>) -> String {
-    let place = node.map_or("in its queue".to_owned(), |it| format!("on {it}"));
+    let place = node.map_or("in its queue".to_owned(), |node| format!("on {node}"));
     format!("it has room {place}, and starts when those that make way for it have stopped")
 }

@@ -147,15 +147,17 @@ impl AsJobs {
                     cluster.say(&format!("stop {job}")).unwrap();
                 }
             }
-            let stopping = all
-                .into_iter()
-                .filter(|run| !run.is_wanted() && !run.has_ended());
+            // As with pods, victims end only once nothing more can be decided without that.
+            if has_planned {
+                continue;
+            }
+            let stopping = all.into_iter();
+            let stopping = stopping.filter(|run| !run.is_wanted() && !run.has_ended());
             let stopping: Vec<_> = stopping.collect();
-            if !stopping.is_empty() {
-                cluster.report(&stopping, ClientStatus::Complete, None);
-            } else if !has_planned {
+            if stopping.is_empty() {
                 break;
             }
+            cluster.report(&stopping, ClientStatus::Complete, None);
         }
         let mut placed = cluster.allocations();
         placed.retain(|run| run.is_live() && run.status() == ClientStatus::Pending);
