@@ -124,6 +124,10 @@ impl Pods {
 
     pub(crate) fn end_slice(&mut self, state: &State, engine: &mut Engine) {
         self.for_each(state, engine, |open| {
+            for node in std::mem::take(&mut open.pool.vacating) {
+                open.offer_node(node);
+                open.pool.has_more = true;
+            }
             open.tell_reasons_if_due();
             open.pool.flush();
         });

@@ -62,6 +62,8 @@ pub(crate) struct Pool {
     pub(super) lowest_priority: i32,
     /// A slice of work has ended with more to do.
     pub(super) has_more: bool,
+    /// The nodes of this slice's victims. Others may wait for what the preemptors leave of their room.
+    pub(super) vacating: Vec<NodeId>,
     pub(super) reasons_may_differ: bool,
     pub(super) next_survey: Timestamp,
     pub(super) answers: Answers,
@@ -166,6 +168,7 @@ impl Pool {
             deadlines: BTreeSet::new(),
             lowest_priority: i32::MAX,
             has_more: false,
+            vacating: Vec::new(),
             reasons_may_differ: false,
             next_survey: Timestamp::default(),
             answers: Answers::default(),

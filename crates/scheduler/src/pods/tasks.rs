@@ -286,6 +286,8 @@ impl OpenPool<'_> {
                 let why: Arc<str> = why(&self.pool.tasks[&task].spec.namespace).into();
                 if let Some(charge) = self.pool.charge_of(task) {
                     charge.evicted = Some(why.clone());
+                    let node = charge.node;
+                    self.pool.vacating.push(node);
                 }
                 self.pool.announce(Decision::Evict { task, why });
             }

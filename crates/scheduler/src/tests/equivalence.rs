@@ -2,12 +2,13 @@
 //!
 //! It keeps to where their policies are the same. Each group has one copy, since only jobs have anti-affinity within a
 //! group. Priorities are ten apart, which is the gap that a job needs in order to evict. And a victim goes for good,
-//! since a job would ask for a replacement and a pod would not.
+//! since a job would ask for a replacement and a pod would not. Pods of the lowest priority that a pool has seen look
+//! for no victims, and so do not count on room that is being vacated; one pod of a lower priority therefore comes and goes first.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use muster_model::allocation::{ClientStatus, StopReason};
-use muster_model::external::{AppId, Change};
+use muster_model::external::{AppId, Change, Status};
 use muster_model::time::Span;
 
 use super::cluster::Cluster;
@@ -143,7 +144,15 @@ impl AsJobs {
                     run.progress().stop.is_some_and(StopReason::is_eviction),
                     run.key().id(),
                 );
-                if is_victim && evicted.insert(job.to_owned()) {
+                // Like a nominated pod, work that only waited for its own victims goes back in line.
+                let mut members = all
+                    .iter()
+                    .filter(|other| other.key() == run.key() && other.placed() == run.placed());
+                let was_nominated = members.any(|member| {
+                    member.progress().began.is_none() && !member.origin().waits_for.is_empty()
+                });
+                if is_victim && !run.has_ended() && !was_nominated && evicted.insert(job.to_owned())
+                {
                     cluster.say(&format!("stop {job}")).unwrap();
                 }
             }
@@ -170,7 +179,14 @@ struct AsPods(Host, BTreeSet<String>);
 
 impl AsPods {
     fn new() -> Self {
-        Self(Host::new(QUEUES), BTreeSet::new())
+        let mut host = Host::new(QUEUES);
+        let app = host.app("root.a");
+        host.add_with(app, 1, "cpu=1", |task| {
+            (task.priority, task.status) = (0, Status::Admitted)
+        });
+        host.wait(Span::ZERO);
+        host.tell(Change::AppGone(app));
+        Self(host, BTreeSet::new())
     }
 
     fn remove(&mut self, app: AppId) {
@@ -230,16 +246,28 @@ impl AsPods {
     }
 
     fn come_to_rest(&mut self) {
+        let mut stopping = BTreeSet::new();
         loop {
             self.0.wait(Span::ZERO);
-            let victims = std::mem::take(&mut self.0.evicted).into_iter();
-            let apps: BTreeSet<_> = victims.filter_map(|id| self.0.tasks[&id].app).collect();
-            if apps.is_empty() {
+            let victims = std::mem::take(&mut self.0.evicted);
+            if victims.is_empty() && stopping.is_empty() {
                 break;
             }
-            for app in apps {
-                self.1.insert(self.0.apps[&app].name.clone());
-                self.remove(app);
+            if victims.is_empty() {
+                for app in std::mem::take(&mut stopping) {
+                    self.1.insert(self.0.apps[&app].name.clone());
+                    self.remove(app);
+                }
+            }
+            // Kubernetes shows a victim as terminating before it is gone.
+            for id in victims {
+                stopping.extend(self.0.tasks[&id].app);
+                let (node, ends) = (
+                    self.0.node_of(id).unwrap().into(),
+                    Some(self.0.cluster.now + Span::seconds(30)),
+                );
+                self.0
+                    .update(id, |task| task.status = Status::Bound { node, ends });
             }
         }
         self.0.confirm();
