@@ -2,13 +2,15 @@
 //! something else, stops and starts again. No other change interrupts it.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashSet;
 use muster_model::allocation::{Allocation, ClientStatus, StopReason};
+use muster_model::time::Timestamp;
 
 use super::condition::{Condition, Replica};
+use super::reschedule::allows_attempt;
 use super::{InPlace, Reconciler};
 use crate::translate::GroupShape;
 use crate::translate::needs_admission;
@@ -23,7 +25,10 @@ type Members<'a> = Vec<BTreeMap<u32, Replica<'a>>>;
 impl<'a> Reconciler<'a> {
     pub(super) fn reconcile_gang(&mut self, groups: &[Vec<&'a Arc<Allocation>>]) {
         let job = self.record.job().clone();
-        let mut members: Members<'_> = groups.iter().map(|it| self.newest_replicas(it)).collect();
+        let mut members: Members<'_> = groups
+            .iter()
+            .map(|group| self.newest_replicas(group))
+            .collect();
         for (group, replicas) in job.groups.iter().zip(&mut members) {
             // Those of a larger version, which a new start stops with the rest.
             replicas.retain(|index, _| *index < group.count());
@@ -34,7 +39,10 @@ impl<'a> Reconciler<'a> {
         let is_empty = job.groups.iter().all(|group| group.count() == 0);
 
         let is_retried = replicas().any(|replica| self.gets_another_try(replica.allocation));
-        if !is_retried && replicas().any(|replica| self.dooms_gang(replica)) {
+        // Each member records only its own failures. Those that share a time are one restart of the gang.
+        let history = replicas().flat_map(|replica| &replica.allocation.origin().reschedules);
+        let restarts: BTreeSet<_> = history.map(|reschedule| reschedule.time).collect();
+        if !is_retried && replicas().any(|replica| self.dooms_gang(replica, &restarts)) {
             return self.stop_members(groups, StopReason::GangFailed);
         }
         if is_empty {
@@ -75,7 +83,7 @@ impl<'a> Reconciler<'a> {
     ) -> BTreeMap<u32, Replica<'a>> {
         let mut replicas: Vec<_> = allocations
             .iter()
-            .filter_map(|it| self.replica(it))
+            .filter_map(|allocation| self.replica(allocation))
             .collect();
         replicas.sort_by_key(|replica| Reverse(replica.allocation.placed()));
         let newest = replicas.first().map(|replica| replica.allocation.placed());
@@ -83,7 +91,7 @@ impl<'a> Reconciler<'a> {
         // be from before the job was a gang, and is stopped all the same.
         let of_last_start = replicas
             .into_iter()
-            .filter(|it| Some(it.allocation.placed()) == newest);
+            .filter(|replica| Some(replica.allocation.placed()) == newest);
         of_last_start
             .map(|replica| (replica.allocation.index(), replica))
             .collect()
@@ -150,11 +158,14 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Whether a member has ended in a way that allows no other start.
-    fn dooms_gang(&self, replica: &Replica<'_>) -> bool {
+    fn dooms_gang(&self, replica: &Replica<'_>, restarts: &BTreeSet<Timestamp>) -> bool {
         let is_final = match replica.condition {
-            Condition::Failed { retry } => retry.is_none(),
+            Condition::Failed { retry } => {
+                let (failed, restarts) = (replica.allocation, restarts.iter().copied());
+                retry.is_none() || !allows_attempt(failed, failed.finish_time(), restarts)
+            }
             Condition::Resting => {
-                (replica.allocation.progress().stop).is_some_and(|it| it != StopReason::Lost)
+                (replica.allocation.progress().stop).is_some_and(|stop| stop != StopReason::Lost)
             }
             _ => false,
         };

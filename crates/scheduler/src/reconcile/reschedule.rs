@@ -18,9 +18,18 @@ pub(super) fn due_time(failed: &Allocation) -> Option<Timestamp> {
 
 /// Whether its policy would allow another attempt, were it to fail at `time`.
 pub(crate) fn has_attempts_left(allocation: &Allocation, time: Timestamp) -> bool {
-    let policy = allocation.group().reschedule();
     let earlier = allocation.origin().reschedules.iter();
-    let spent = earlier.filter(|earlier| time - earlier.time < policy.interval());
+    allows_attempt(allocation, time, earlier.map(|earlier| earlier.time))
+}
+
+/// The same, given the times of the attempts so far.
+pub(super) fn allows_attempt(
+    allocation: &Allocation,
+    time: Timestamp,
+    earlier: impl Iterator<Item = Timestamp>,
+) -> bool {
+    let policy = allocation.group().reschedule();
+    let spent = earlier.filter(|earlier| time - *earlier < policy.interval());
     policy.unlimited() || spent.count() < policy.attempts() as usize
 }
 
