@@ -285,6 +285,7 @@ impl JobRecord {
         };
         orphan.is_kept_orphan()
             && !orphan.awaits_gang()
+            && !orphan.is_extra_canary()
             && (orphan.is_live()
                 || (orphan.has_succeeded() && self.has_not_answered(orphan))
                 || (self.is_unfinished_orphan(orphan) && is_other_work()))

@@ -223,6 +223,12 @@ impl Allocation {
         self.template.orphan
     }
 
+    /// A canary that runs beside the copy of its name, and so has neither that copy's place nor its disk.
+    /// A system job's canary replaces the copy on its node instead.
+    pub fn is_extra_canary(&self) -> bool {
+        self.canary && !self.job().job_type().is_system()
+    }
+
     /// A canary that was an orphan, and has yet to join a deployment of the job that adopted it.
     pub fn is_adopted_canary(&self) -> bool {
         self.canary && self.template.deployment.is_none()

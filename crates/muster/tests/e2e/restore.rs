@@ -447,6 +447,47 @@ fn an_orphaned_canary_is_adopted_as_a_canary() {
 }
 
 #[test]
+fn an_orphaned_canary_takes_neither_the_place_nor_the_disk_of_the_copy_beside_it() {
+    let cluster = Cluster::start();
+    let database = |edition| {
+        let mut job = counting_job(edition);
+        job["TaskGroups"][0]["Update"] = json!({"Canary": 1, "MinHealthyTime": 1_000_000});
+        job
+    };
+    let rows = || cluster.words("rows");
+    let status = || cluster.server.get("/v1/job/db/deployment")["Status"].clone();
+    let orphans = || cluster.server.get("/v1/orphans").as_array().unwrap().len();
+    save(&cluster);
+    let first = cluster.place(&database("first"));
+    until(status, "successful");
+    ask(&cluster, &format!("alloc stop -detach {first}")).exits(0);
+    until(rows, ["1", "2"]);
+    let canary = cluster.place(&database("second"));
+    until(rows, ["1", "2", "1"]);
+    restore(&cluster);
+    let before = orphans();
+    cluster.submit(&database("second"));
+    settle(&cluster);
+    assert_eq!(orphans(), before);
+
+    ask(&cluster, &format!("alloc stop -detach {canary}")).exits(0);
+    cluster.await_status(&canary, "complete");
+    cluster.submit(&database("first"));
+    settle(&cluster);
+    let copies = cluster.server.get("/v1/job/db/allocations");
+    let mut copies = copies.as_array().unwrap().iter();
+    let stable = copies
+        .find(|copy| copy["ClientStatus"] == "running")
+        .unwrap();
+    ask(
+        &cluster,
+        &format!("alloc stop -detach {}", stable["ID"].as_str().unwrap()),
+    )
+    .exits(0);
+    until(rows, ["1", "2", "1", "3"]);
+}
+
+#[test]
 fn a_promotion_after_the_backup_still_holds() {
     let cluster = Cluster::start();
     let stable = cluster.place(&with_canary("first"));

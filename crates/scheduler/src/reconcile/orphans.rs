@@ -24,6 +24,7 @@ impl<'a> Reconciler<'a> {
             let place = self.record.group_of(orphan);
             place.is_some_and(|place| place.name() == group.name())
                 && orphan.index() < group.count()
+                && !orphan.is_extra_canary()
         };
         for allocation in self.orphans().filter(is_wanted) {
             let is_sticky = allocation.group().ephemeral_disk().is_sticky();

@@ -71,10 +71,15 @@ impl Transaction<'_> {
             if finding.receipt.allocation.progress().released {
                 self.release_with(id);
             }
+            let held = &finding.receipt.allocation;
             let was_promoted = |stored: &&Arc<Allocation>| {
+                // A system job's canary also stops being one when a later deployment updates it in place.
+                let has_no_other_cause = stored.is_extra_canary()
+                    || stored.template.deployment == held.template.deployment;
                 stored.canary
+                    && !held.canary
                     && stored.node() == inventory.node
-                    && !finding.receipt.allocation.canary
+                    && has_no_other_cause
             };
             if let Some(canary) = self.state.allocations.get(id).filter(was_promoted).cloned() {
                 self.repeat_promotion(&canary);
@@ -240,7 +245,7 @@ impl Transaction<'_> {
             let mut adoptee = orphan.with_template(Arc::new(owned_by(record, template)));
             (adoptee.modify_index, adoptee.modify_time) = (self.index, self.time);
             adoptee.order_index = self.index;
-            // A canary is still on trial while an earlier version runs beside it. It joins the next deployment.
+            // A canary joins the next deployment, which needs an earlier version to try it beside.
             let is_earlier = |other: &Arc<Allocation>| {
                 record.owns(other)
                     && other.is_live()
@@ -248,8 +253,10 @@ impl Transaction<'_> {
                     && other.group().name() == orphan.group().name()
                     && other.job().version() < record.job().version()
             };
-            adoptee.canary &= !record.job().job_type().is_system()
-                && self.state.allocations.of_job(key).any(is_earlier);
+            adoptee.canary = orphan.is_extra_canary();
+            if adoptee.canary && !self.state.allocations.of_job(key).any(is_earlier) {
+                continue;
+            }
             self.adopt(adoptee, fate);
         }
     }
