@@ -488,6 +488,31 @@ fn an_orphaned_canary_takes_neither_the_place_nor_the_disk_of_the_copy_beside_it
 }
 
 #[test]
+fn a_promotion_holds_although_the_canary_has_been_replaced_and_collected() {
+    let cluster = Cluster::start();
+    cluster.place(&with_canary("first"));
+    until(|| rollout(&cluster)[0].clone(), "successful");
+    let canary = cluster.place(&with_canary("second"));
+    until(|| rollout(&cluster), json!(["running", 1, false]));
+    save(&cluster);
+    ask(&cluster, "job promote -detach web").exits(0);
+    until(|| rollout(&cluster)[0].clone(), "successful");
+    ask(&cluster, &format!("alloc stop -detach {canary}")).exits(0);
+    cluster.await_status(&canary, "complete");
+    let collected = || {
+        ask(&cluster, "system gc").exits(0);
+        let all = cluster.server.get("/v1/job/web/allocations");
+        json!([all.as_array().map(Vec::len), all[0]["ClientStatus"]])
+    };
+    until(collected, json!([1, "running"]));
+    let heir = wanted_copies(&cluster);
+    restore(&cluster);
+    until(|| rollout(&cluster)[2].clone(), true);
+    settle(&cluster);
+    assert_eq!(wanted_copies(&cluster), heir);
+}
+
+#[test]
 fn a_promotion_after_the_backup_still_holds() {
     let cluster = Cluster::start();
     let stable = cluster.place(&with_canary("first"));

@@ -62,6 +62,15 @@ impl Transaction<'_> {
         }
         for finding in inventory.findings {
             let id = finding.receipt.id();
+            // A canary's replacement is a canary too, unless there was a promotion in between.
+            let held = &finding.receipt.allocation;
+            let previous = (held.origin().previous).and_then(|id| self.state.allocations.get(id));
+            if let Some(canary) = previous
+                .filter(|previous| previous.is_extra_canary() && !held.canary)
+                .cloned()
+            {
+                self.repeat_promotion(&canary);
+            }
             if self.state.allocations.get(id).is_none()
                 && finding.receipt.allocation.node() == inventory.node
             {
@@ -71,7 +80,6 @@ impl Transaction<'_> {
             if finding.receipt.allocation.progress().released {
                 self.release_with(id);
             }
-            let held = &finding.receipt.allocation;
             let was_promoted = |stored: &&Arc<Allocation>| {
                 // A system job's canary also stops being one when a later deployment updates it in place.
                 let has_no_other_cause = stored.is_extra_canary()
