@@ -35,6 +35,8 @@ pub(crate) const RESTARTS_NOTE: &str = "restarts";
 /// By rank, with spaces between them. Absent until the present pods have been made.
 pub(crate) const UIDS_NOTE: &str = "uids";
 pub(crate) const NOT_BEFORE_NOTE: &str = "not_before";
+/// Present once the pods are being deleted to make room under a ResourceQuota.
+pub(crate) const YIELDS_NOTE: &str = "yields";
 
 /// So much of a text as a DNS label may hold.
 fn stem(text: &str, length: usize) -> String {

@@ -45,6 +45,8 @@ impl Metrics {
     pub const RESERVED: &str = "the room that it fits in is reserved for ";
     /// What stands for a holder in another namespace, whose name the reader may have no right to.
     pub const UNNAMED_HOLDER: &str = "work in another namespace";
+    /// In the reason of work for which not even empty nodes would have room.
+    pub const NEVER_FITS: &str = "the present nodes could never fit it";
 
     /// How many allocations a failure leaves waiting. A system job waits only on nodes that are full.
     pub fn queued(&self, job_type: JobType) -> u32 {

@@ -120,7 +120,7 @@ impl View<'_> {
             asks: queues.resources.usage(&all.map(Unmet::size).sum()),
             since: blocked.since,
             reason: match &first.obstacle {
-                _ if first.is_hopeless() => "the present nodes could never fit it".to_owned(),
+                _ if first.is_hopeless() => muster_model::metrics::Metrics::NEVER_FITS.to_owned(),
                 Obstacle::Room => "no room".to_owned(),
                 Obstacle::Limit(earlier) => (first
                     .violation(&self.ledger, &self.reservations)

@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use muster_model::metrics::Metrics;
+
 use super::Vocabulary;
 use super::shortfall::Examiner;
 use crate::blocked::{Obstacle, Unmet};
@@ -66,7 +68,11 @@ impl WaitCause {
                     is_hopeless: kind == WaitKind::Hopeless,
                     vocabulary,
                 };
-                examiner.reason_with_counts(ledger)
+                let reason = examiner.reason_with_counts(ledger);
+                match kind {
+                    WaitKind::Hopeless => format!("{reason}; {}", Metrics::NEVER_FITS),
+                    _ => reason,
+                }
             }
         }
     }

@@ -99,10 +99,12 @@ impl DispatchLoop {
         request.directory.clone_from(&record.directory);
         request.seconds = bare_seconds.map(|bare| bare + to_stop).or(request.seconds);
         request.nice = system.nice(level.copied().unwrap_or(0), cluster.config.nice_step);
+        let mut ineligible = BTreeSet::new();
         if system.can_exclude() {
             let by_options = placed.excluded(&BTreeSet::new());
             request.excluded = placed.excluded(&self.store.system().excluded);
-            exclusions::note_submitted(&mut record, &(&request.excluded - &by_options));
+            ineligible = &request.excluded - &by_options;
+            exclusions::note_submitted(&mut record, &ineligible);
         }
         Ok(Attempt {
             request,
@@ -123,6 +125,7 @@ impl DispatchLoop {
             record,
             is_open,
             bare_seconds,
+            ineligible,
         })
     }
 }
@@ -165,12 +168,14 @@ pub(super) struct Attempt {
     request: Request,
     /// The time limit without the time to stop in, if the request has that.
     bare_seconds: Option<u64>,
+    /// The machines that the request excludes only for as long as they are ineligible.
+    ineligible: BTreeSet<String>,
     blueprint: Blueprint,
 }
 
 impl Attempt {
     pub(super) async fn make(self, link: &Link, store: &Store) -> Launched {
-        use system::Submission::{Rejected, Unknown};
+        use system::Submission::{Deferred, Rejected, Unknown};
         let (user, directory) = (self.record.user.clone(), self.record.directory.clone());
         let (blueprint, mut submit) = (self.blueprint, link.system().submit(&self.request));
         if let seconds @ Some(_) = self.bare_seconds {
@@ -223,6 +228,17 @@ impl Attempt {
         let Rejected(why) = submission else {
             return Launched::Tried(submission);
         };
+        if let Some(first) = self.ineligible.first()
+            && link.system().lacks_machines(&why)
+        {
+            let names = match self.ineligible.len() - 1 {
+                0 => format!("{first} is"),
+                more => format!("{first} and {more} more are"),
+            };
+            return Launched::Tried(Deferred(format!(
+                "it does not fit while {names} ineligible ({why})"
+            )));
+        }
         // An earlier attempt may have made a job, or a site's wrapper failed after this one had.
         let sealed = link
             .run("cancel", &user, &[directory::seal(&directory)])

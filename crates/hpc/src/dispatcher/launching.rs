@@ -375,7 +375,7 @@ impl DispatchLoop {
             }
             Launched::Tried(Deferred(why)) => (
                 Submission::Owed,
-                format!("{title} takes no more jobs for now: {why}"),
+                format!("{title} does not take it for now: {why}"),
                 None,
             ),
             Launched::Tried(Unknown(why)) => (

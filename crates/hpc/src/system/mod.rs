@@ -71,6 +71,11 @@ pub(crate) trait System: Debug + Send + Sync {
 
     fn can_exclude(&self) -> bool;
 
+    /// Whether a rejection says that the machines which the job may use cannot hold it.
+    fn lacks_machines(&self, _rejection: &str) -> bool {
+        false
+    }
+
     fn has_gpu_types(&self) -> bool;
 
     /// Its machines. This fails while its controller is down.

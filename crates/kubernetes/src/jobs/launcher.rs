@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::manifest::Blueprint;
 use super::pod::JobPod;
+use super::quotas::{OVER_QUOTA, QuotaRefusal, Quotas};
 use super::recovery::{self, Found};
 use super::requests::{Answer, Namespace};
 use super::steps::{self, Memory, Step};
@@ -53,6 +54,8 @@ struct Outcome {
     answers: Vec<Answer>,
     /// Why the pods could not be made, and whether that is for good.
     refusal: Option<(String, bool)>,
+    /// Why a request failed.
+    failure: Option<String>,
     has_asked: bool,
     has_failed: bool,
 }
@@ -103,6 +106,7 @@ pub(crate) async fn lead(
         is_listed: false,
         has_warned: false,
         handed_in: HashSet::default(),
+        quotas: Quotas::default(),
     };
     tokio::select! {
         () = watch => {}
@@ -120,6 +124,7 @@ struct Launcher {
     has_warned: bool,
     /// The dispatches without a record that the state has been offered in this term.
     handed_in: HashSet<AllocId>,
+    quotas: Quotas,
 }
 
 impl Launcher {
@@ -260,6 +265,10 @@ impl Launcher {
         };
         let rest = MAX_RETRY.min(FIRST_RETRY * (1 << entry.failures.min(8)));
         entry.rests_until = outcome.has_asked.then(|| Instant::now() + rest);
+        if let Some((why, _)) = &outcome.refusal {
+            entry.memory.quota_refusal = QuotaRefusal::read(why, now());
+        }
+        entry.memory.failure = outcome.failure;
         (entry.is_busy, entry.memory.refusal) = (false, outcome.refusal);
     }
 
@@ -307,6 +316,15 @@ impl Launcher {
         );
         let mut records: Vec<_> = records.into_iter().collect();
         records.sort_by_key(|(_, record)| record.as_ref().map(|record| record.created));
+        for (id, _) in &records {
+            self.entries.entry(*id).or_default();
+        }
+        let known = (records.iter())
+            .filter_map(|(id, record)| Some((record.as_deref()?, &self.entries.get(id)?.memory)));
+        let known: Vec<_> = known.collect();
+        let concessions = (known.iter().zip(self.quotas.concessions(&known, time)))
+            .filter_map(|((record, _), concession)| Some((record.id, concession?)));
+        let concessions: HashMap<_, _> = concessions.collect();
         for (id, record) in records {
             let entry = self.entries.entry(id).or_default();
             let is_resting =
@@ -316,7 +334,8 @@ impl Launcher {
             }
             let step = match &record {
                 Some(record) => {
-                    steps::next(record, store.due(record), &mut entry.memory, &state, time)
+                    let duties = (store.due(record), concessions.get(&id).copied());
+                    steps::next(record, duties, &mut entry.memory, &state, time)
                 }
                 None => steps::without_record(&entry.memory),
             };
@@ -402,7 +421,7 @@ impl Tools {
                         pool = self.pool,
                         "cannot change or delete the pods of a job: {error}"
                     );
-                    outcome.has_failed = true;
+                    (outcome.has_failed, outcome.failure) = (true, Some(error.to_string()));
                     break;
                 }
             }
@@ -465,7 +484,7 @@ impl Tools {
 fn is_final(error: &ApiError) -> bool {
     !(error.is_passing()
         || error.code() == Some(409)
-        || [steps::OVER_QUOTA, "status unknown for quota"]
+        || [OVER_QUOTA, "status unknown for quota"]
             .iter()
             .any(|words| error.to_string().contains(words)))
 }

@@ -11,6 +11,7 @@ mod launcher;
 mod manifest;
 mod placement;
 mod pod;
+mod quotas;
 mod recovery;
 mod reports;
 mod requests;

@@ -1,6 +1,6 @@
 //! Each thing that is asked of Kubernetes about a job's pods. All may be repeated.
 
-use muster_model::dispatch::Dispatch;
+use muster_model::dispatch::{Dispatch, Phase};
 use serde_json::{Value, json};
 
 use super::manifest::{self, Manifest};
@@ -38,6 +38,8 @@ pub(super) enum Request {
     Stop(PodRef, String, Option<String>),
     Delete(PodRef),
     DeleteUnchanged(PodRef, String),
+    /// Deletes the Secret of a pod that has ended, and all of the dispatch's once that has.
+    DeleteSecrets(PodRef),
     /// Removes the finalizer.
     Release(PodRef),
     /// Finds out whether a pod that the watch does not show is gone.
@@ -123,6 +125,22 @@ impl<'a> Namespace<'a> {
             .await
     }
 
+    async fn delete(&self, pod: &PodRef) -> Result<(), ApiError> {
+        let options = json!({"preconditions": {"uid": pod.uid}});
+        self.api.delete(&self.pod(&pod.name), &options).await
+    }
+
+    async fn delete_with_verdict(
+        &self,
+        pod: &PodRef,
+        verdict: Option<String>,
+    ) -> Result<(), ApiError> {
+        if let Some(verdict) = verdict {
+            self.annotate(pod, job_pods::VERDICT, verdict).await?;
+        }
+        self.delete(pod).await
+    }
+
     pub(super) async fn carry_out(
         &self,
         request: Request,
@@ -144,12 +162,23 @@ impl<'a> Namespace<'a> {
             }
             (Request::Stop(pod, version, verdict), _) => {
                 let mut patch = json!({"metadata": {"resourceVersion": version}, "spec": {"activeDeadlineSeconds": 1}});
-                if let Some(verdict) = verdict {
+                if let Some(verdict) = &verdict {
                     patch["metadata"]["annotations"] = json!({job_pods::VERDICT: verdict});
                 }
-                self.patch(&pod, patch).await
+                match self.patch(&pod, patch).await {
+                    // A pod with a deadline counts towards a ResourceQuota with the scope `Terminating`, which may be full.
+                    Err(error) if error.code() == Some(403) => self.delete_with_verdict(&pod, verdict).await,
+                    other => other,
+                }
             }
-            (Request::Delete(pod), _) => self.api.delete(&self.pod(&pod.name), &json!({"preconditions": {"uid": pod.uid}})).await,
+            (Request::DeleteSecrets(pod), record) => {
+                let selector = match record.filter(|record| record.phase == Phase::Ended) {
+                    Some(record) => selector_of(record),
+                    None => format!("fieldSelector=metadata.name%3D{}", pod.name),
+                };
+                self.api.delete(&format!("{}/secrets?{selector}", self.path), &json!({})).await
+            }
+            (Request::Delete(pod), _) => self.delete(&pod).await,
             (Request::DeleteUnchanged(pod, version), _) => {
                 let options = json!({"preconditions": {"uid": pod.uid, "resourceVersion": version}});
                 self.api.delete(&self.pod(&pod.name), &options).await
@@ -173,7 +202,7 @@ impl<'a> Namespace<'a> {
     }
 
     async fn clear(&self, record: &Dispatch) -> Result<(), ApiError> {
-        let selector = format!("labelSelector={}%3D{}", job_pods::DISPATCH, record.id);
+        let selector = selector_of(record);
         for kind in ["pods", "secrets"] {
             self.api
                 .delete(&format!("{}/{kind}?{selector}", self.path), &json!({}))
@@ -181,4 +210,8 @@ impl<'a> Namespace<'a> {
         }
         Ok(())
     }
+}
+
+fn selector_of(record: &Dispatch) -> String {
+    format!("labelSelector={}%3D{}", job_pods::DISPATCH, record.id)
 }

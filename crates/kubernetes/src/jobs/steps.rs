@@ -8,19 +8,20 @@ use muster_backend::store::{Changes, Due, Interruption};
 use muster_model::allocation::{Allocation, Report};
 use muster_model::dispatch::{Dispatch, Phase};
 use muster_model::job::Task;
+use muster_model::metrics::Metrics;
 use muster_model::time::{Span, Timestamp};
 use muster_state::State;
 
 use super::pod::JobPod;
+use super::quotas::{Concession, OVER_QUOTA, QuotaRefusal};
 use super::reports::{self, Fate, News, Role, exit_code};
 use super::requests::{PodRef, Request};
-use crate::job_pods::{NOT_BEFORE_NOTE, RESTARTS_NOTE, UIDS_NOTE, pod_name, restarts_of};
+use crate::job_pods::{
+    NOT_BEFORE_NOTE, RESTARTS_NOTE, UIDS_NOTE, YIELDS_NOTE, pod_name, restarts_of,
+};
 
 /// How long a container may fail to start, as for an image that cannot be pulled, before its task has failed.
 const PATIENCE: Span = Span::minutes(2);
-/// In the API server's refusal of a pod for which a ResourceQuota has no room.
-pub(super) const OVER_QUOTA: &str = "exceeded quota";
-
 const QUOTA_PAUSE: Span = Span::seconds(5);
 
 /// What the leader remembers of one dispatch.
@@ -34,6 +35,9 @@ pub(super) struct Memory {
     troubled: HashMap<String, Timestamp>,
     /// Why its pods could not be made, and whether that is for good.
     pub(super) refusal: Option<(String, bool)>,
+    pub(super) quota_refusal: Option<QuotaRefusal>,
+    /// Why the last step's requests failed.
+    pub(super) failure: Option<String>,
     /// After a ResourceQuota has refused a gang: when its pods are made again.
     paused_until: Option<Timestamp>,
     pub(super) is_cleared: bool,
@@ -77,7 +81,7 @@ pub(super) fn roles(tasks: &[Task]) -> impl Iterator<Item = Role<'_>> {
 
 pub(super) fn next(
     record: &Dispatch,
-    due: Due,
+    (due, concession): (Due, Option<Concession>),
     memory: &mut Memory,
     state: &State,
     now: Timestamp,
@@ -85,6 +89,7 @@ pub(super) fn next(
     let mut planner = Planner {
         record,
         due,
+        concession,
         state,
         now,
         new: record.clone(),
@@ -95,6 +100,10 @@ pub(super) fn next(
             planner.step.changes.closed.push(record.id)
         }
         Due::CleanUp => planner.step.requests.push(Request::Clear),
+        Due::Keep if concession == Some(Concession::DropEndedPods) => {
+            let kept = memory.pods.values().filter(|pod| !pod.is_deleted);
+            (planner.step.requests).extend(kept.map(|pod| Request::Delete(pod.into())));
+        }
         Due::Keep => {}
         _ => planner.follow(memory),
     }
@@ -121,6 +130,7 @@ pub(super) fn without_record(memory: &Memory) -> Step {
 struct Planner<'a> {
     record: &'a Dispatch,
     due: Due,
+    concession: Option<Concession>,
     state: &'a State,
     now: Timestamp,
     new: Dispatch,
@@ -134,6 +144,10 @@ impl<'a> Planner<'a> {
             .allocations
             .iter()
             .map(|id| state.allocations().get(*id))
+    }
+
+    fn yields(&self) -> bool {
+        self.new.notes.contains_key(YIELDS_NOTE)
     }
 
     fn is_paused(&self, memory: &Memory) -> bool {
@@ -154,6 +168,9 @@ impl<'a> Planner<'a> {
             if is_stray && !pod.is_deleted {
                 self.step.requests.push(Request::Delete(pod.into()));
             } else if pod.has_finalizer && (is_past || is_stray) && pod.end.is_some() {
+                // A deleted pod's Secret goes with it, and its name may soon be another's.
+                (self.step.requests)
+                    .extend((!pod.is_deleted).then(|| Request::DeleteSecrets(pod.into())));
                 self.step.requests.push(Request::Release(pod.into()));
             }
         }
@@ -163,6 +180,13 @@ impl<'a> Planner<'a> {
         let Some(uids) = self.record.notes.get(UIDS_NOTE) else {
             return self.await_pods(memory);
         };
+        let is_hopeless = |pod: &JobPod| pod.why_unplaced.contains(Metrics::NEVER_FITS);
+        if self.concession == Some(Concession::YieldIfHopeless)
+            && memory.pods.values().all(|pod| pod.node.is_none())
+            && memory.pods.values().any(is_hopeless)
+        {
+            self.new.notes.insert(YIELDS_NOTE.into(), String::new());
+        }
         let (mut pods, mut is_over) = (Vec::new(), true);
         for ((id, member), uid) in self
             .record
@@ -201,7 +225,7 @@ impl<'a> Planner<'a> {
             };
         }
         if self.new.notes.contains_key(UIDS_NOTE) {
-            self.describe(&pods, is_over);
+            self.describe(&pods, is_over, memory.failure.as_deref());
             self.introduce(&pods);
         }
     }
@@ -253,7 +277,7 @@ impl<'a> Planner<'a> {
             memory.paused_until =
                 Some(self.now + Span(rand::random_range(QUOTA_PAUSE.0..2 * QUOTA_PAUSE.0)));
         }
-        if self.is_paused(memory) {
+        if self.is_paused(memory) || self.concession == Some(Concession::HoldBack) {
             return;
         }
         let not_before = self
@@ -283,6 +307,12 @@ impl<'a> Planner<'a> {
                 Fate::Interrupted(
                     Interruption::Withdrawn,
                     "it moves to its job's other pool".into(),
+                )
+            }
+            Fate::Interrupted(Interruption::Cancelled, _) if self.yields() && is_unplaced => {
+                Fate::Interrupted(
+                    Interruption::Preempted,
+                    "its pod fits on no node, and has made room under a ResourceQuota".into(),
                 )
             }
             // It was stopped in a history that a restore has undone.
@@ -358,7 +388,7 @@ impl<'a> Planner<'a> {
             () if verdict.is_some() => {
                 Some(Request::Stop(pod.into(), pod.version.clone(), verdict))
             }
-            () if self.due == Due::Withdraw && pod.node.is_none() => {
+            () if (self.due == Due::Withdraw || self.yields()) && pod.node.is_none() => {
                 Some(Request::DeleteUnchanged(pod.into(), pod.version.clone()))
             }
             () if pod.is_gated => Some(Request::LiftGate(pod.into())),
@@ -380,7 +410,7 @@ impl<'a> Planner<'a> {
     }
 
     /// `pods` are by rank.
-    fn describe(&mut self, pods: &[Option<&JobPod>], is_over: bool) {
+    fn describe(&mut self, pods: &[Option<&JobPod>], is_over: bool, failure: Option<&str>) {
         let (new, present) = (&mut self.new, || pods.iter().flatten());
         let started = (0..)
             .zip(pods)
@@ -403,7 +433,7 @@ impl<'a> Planner<'a> {
                 (Phase::Queued, Some(pod.why_unplaced.clone()))
             }
             _ if present().all(|pod| pod.has_started()) => (Phase::Running, None),
-            _ => (Phase::Starting, trouble),
+            _ => (Phase::Starting, trouble.or(failure.map(String::from))),
         };
         let name = pod_name(&new.job, new.id, restarts_of(new));
         let others = if pods.len() > 1 {

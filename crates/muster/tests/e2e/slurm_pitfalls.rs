@@ -337,7 +337,7 @@ fn the_eleventh_waits(slurm: &std::sync::Arc<Slurm>) {
     until(
         || {
             ids.iter()
-                .any(|id| site.story(id).contains("takes no more jobs"))
+                .any(|id| site.story(id).contains("does not take it for now"))
         },
         true,
     );

@@ -134,8 +134,12 @@ fn an_excluded_node_gets_no_new_job_even_after_a_restart() {
     assert_eq!(node, "n4\n");
     site.run(&format!("alloc status {id}")).prints("= n4");
     site.run("node status n4").prints(&id[..8]);
+
+    let job = hpc_job("second", "hpc-batch", "echo $SLURMD_NODENAME");
+    let id = site.place(&with_options(job, &["--exclude", "n[3-4]"]));
+    site.await_event(&id, "does not fit while n1 and 1 more are ineligible");
     site.run("node eligibility -enable n1").exits(0);
-    assert_eq!(run_without("second", "n[3-4]").1, "n1\n");
+    until(|| site.run(&format!("alloc logs {id}")).stdout, "n1\n");
 }
 
 #[test]

@@ -54,7 +54,7 @@ fn a_refusal_holds_up_no_job_that_asks_for_something_else() {
     job["TaskGroups"].as_array_mut().unwrap().insert(0, wide);
     site.submit(&job);
     let groups = site.allocations("mixed", 2);
-    site.await_event(&groups[0], "takes no more jobs");
+    site.await_event(&groups[0], "does not take it for now");
     site.await_status(&groups[1], "complete");
     site.finish(&hpc_job("plain", "hpc-batch", "true"), "complete");
 

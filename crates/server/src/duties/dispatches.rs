@@ -22,8 +22,6 @@ use crate::clock::now;
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// Nothing signals when a job's other pool gains room.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
-/// After a restore, a pool of pods hands in its allocations first and their records next, perhaps under another leader.
-const RECORD_GRACE: Span = Span::minutes(5);
 /// More wait for the next look.
 const MAX_PER_ENTRY: usize = 2048;
 /// How many units the planner is asked to try at a time, the longest waiting first. If none of them
@@ -37,7 +35,11 @@ pub(super) async fn run(tools: Tools) {
     loop {
         let state = tools.store.state();
         let update = DispatchUpdate {
-            reports: last_reports(&state, tools.store.now()),
+            reports: last_reports(
+                &state,
+                tools.store.now(),
+                tools.config.heartbeats.failover_ttl.into(),
+            ),
             overdue: overdue(&tools, &state, &mut passed_over).await,
             ..DispatchUpdate::default()
         };
@@ -79,18 +81,16 @@ async fn retire_unconfigured(Tools { store, config, .. }: &Tools) {
 }
 
 /// A stopped allocation gets no record any more, so none of this can race with a submission.
-fn last_reports(state: &State, now: Timestamp) -> Vec<Report> {
+///
+/// One that has begun is given `grace`. After a restore, a back end hands in its allocations first and their records next,
+/// perhaps under another leader.
+fn last_reports(state: &State, now: Timestamp, grace: Span) -> Vec<Report> {
     let all = (state.partitions()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
     let recordless =
         all.filter(|run| !run.has_ended() && state.dispatches().of(run.id()).is_none());
     let reports = recordless.filter_map(|allocation| {
         let (status, kind, message) = match allocation.progress().began {
-            Some(_)
-                if now < allocation.modify_time + RECORD_GRACE
-                    && state.checkpoint(state.pool_of(allocation)).is_some() =>
-            {
-                return None;
-            }
+            Some(_) if now < allocation.modify_time + grace => return None,
             Some(_) => (
                 ClientStatus::Failed,
                 "Driver Failure",

@@ -25,6 +25,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) fn config(directory: &Path) -> Config {
     let mut config = Config::new("test", directory);
+    config.heartbeats.failover_ttl = Duration::from_secs(2);
     config.rpc_address.set_port(0);
     config.serf_address.set_port(0);
     config

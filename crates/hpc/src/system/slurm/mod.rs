@@ -41,6 +41,13 @@ const NOT_NOW: [&str; 7] = [
     "submissions disabled",
     "rate limit exceeded",
 ];
+/// What a job is told that does not fit on the nodes which it has not excluded.
+const TOO_FEW_NODES: [&str; 4] = [
+    "node configuration is not available",
+    "node count specification invalid",
+    "more processors requested than permitted",
+    "invalid node name specified",
+];
 /// How the names of the accounts' limits start, as in `QOSGrpCpuLimit` or `MaxCpuPerAccount`.
 const LIMITS: [&str; 3] = ["QOS", "Assoc", "Max"];
 
@@ -191,6 +198,10 @@ impl System for Slurm {
 
     fn can_exclude(&self) -> bool {
         true
+    }
+
+    fn lacks_machines(&self, rejection: &str) -> bool {
+        mentions(rejection, &TOO_FEW_NODES)
     }
 
     fn has_gpu_types(&self) -> bool {

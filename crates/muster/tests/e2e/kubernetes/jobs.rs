@@ -299,18 +299,7 @@ fn a_pod_that_the_api_server_refuses_fails_with_its_words() {
 fn a_gang_that_a_resource_quota_keeps_refusing_starts_once_there_is_room() {
     let Some(scene) = Scene::new() else { return };
     scene.add_node("n1", 4);
-    let quotas = "/api/v1/namespaces/muster-jobs/resourcequotas";
-    scene.create(
-        quotas,
-        &json!({"metadata": {"name": "few"}, "spec": {"hard": {"pods": "2"}}}),
-    );
-    let count = |used: &str| {
-        scene.patch(
-            &format!("{quotas}/few/status"),
-            &json!({"status": {"hard": {"pods": "2"}, "used": {"pods": used}}}),
-        )
-    };
-    count("2");
+    set_quota(&scene, "pods", 2, &[]);
     let relay = Relay::start(&scene);
     let agent = scene.server("s1", &relay.kubeconfig, SETTINGS, &[]);
     until(
@@ -327,6 +316,127 @@ fn a_gang_that_a_resource_quota_keeps_refusing_starts_once_there_is_room() {
     );
     let creation = "POST /api/v1/namespaces/muster-jobs/pods";
     relay.await_requests(creation, relay.requests(creation).len() + 1);
-    count("0");
+    set_quota(&scene, "pods", 0, &[]);
     await_placed(&scene, 2);
+}
+
+/// No controller runs, so the test says how much of it is used.
+fn set_quota(scene: &Scene, measure: &str, used: u32, scopes: &[&str]) {
+    let (quotas, hard) = (
+        "/api/v1/namespaces/muster-jobs/resourcequotas",
+        json!({measure: "2"}),
+    );
+    if scene.list(quotas).is_empty() {
+        scene.create(
+            quotas,
+            &json!({"metadata": {"name": "few"}, "spec": {"hard": hard, "scopes": scopes}}),
+        );
+    }
+    let status = json!({"status": {"hard": hard, "used": {measure: used.to_string()}}});
+    scene.patch(&format!("{quotas}/few/status"), &status);
+}
+
+fn submit(scene: &Scene, agent: &Agent, name: &str, blocks: [&str; 3]) {
+    until(|| run(scene, agent, name, blocks).code, Some(0));
+}
+
+#[test]
+fn ended_pods_lose_their_secrets_and_make_room_for_their_jobs_next_ones() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 4);
+    set_quota(&scene, "count/pods", 0, &[]);
+    let agent = server(&scene);
+    submit(&scene, &agent, "sweep", ["", "count = 3", ""]);
+    let first = await_placed(&scene, 2);
+    set_state(&scene, &first[0], Some(1));
+    let names = |path| -> Vec<_> {
+        (scene.list(path).iter())
+            .map(|each| text(&each["metadata"]["name"]))
+            .collect()
+    };
+    until(|| names(SECRETS), [first[1].clone()]);
+    until(|| names(PODS), [first[1].clone()]);
+    set_quota(&scene, "count/pods", 1, &[]);
+    await_placed(&scene, 2);
+    assert_eq!(statuses(&agent, "sweep"), ["failed", "pending", "pending"]);
+}
+
+#[test]
+fn a_gang_that_fits_nowhere_gives_up_its_share_of_a_quota_and_runs_later() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 4);
+    set_quota(&scene, "pods", 0, &[]);
+    let agent = server(&scene);
+    submit(
+        &scene,
+        &agent,
+        "huge",
+        ["gang {}", "count = 2", "resources { cores = 8 }"],
+    );
+    until(
+        || {
+            ask(&agent, "job why huge")
+                .stdout
+                .contains("could never fit")
+        },
+        true,
+    );
+    submit(&scene, &agent, "small", ["", "", ""]);
+    until(|| scene.list(PODS).len(), 0);
+    set_quota(&scene, "pods", 0, &[]);
+    let small = await_placed(&scene, 1);
+    assert!(small[0].starts_with("small"), "{small:?}");
+    set_state(&scene, &small[0], Some(0));
+    scene.add_node("n2", 32);
+    until(
+        || {
+            set_quota(&scene, "pods", 0, &[]);
+            placed(&scene).len()
+        },
+        2,
+    );
+    assert!(!statuses(&agent, "huge").contains(&"failed".into()));
+}
+
+#[test]
+fn a_pod_that_a_quota_keeps_from_getting_a_deadline_is_stopped_by_deleting_it() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 4);
+    set_quota(&scene, "pods", 2, &["Terminating"]);
+    let agent = server(&scene);
+    submit(&scene, &agent, "long", ["", "", ""]);
+    let pod = await_placed(&scene, 1).remove(0);
+    set_state(&scene, &pod, None);
+    until(|| statuses(&agent, "long"), ["running"]);
+    ask(&agent, "job stop -detach long").exits(0);
+    until(
+        || scene.get(&format!("{PODS}/{pod}"))["metadata"]["deletionTimestamp"].is_string(),
+        true,
+    );
+    set_state(&scene, &pod, Some(143));
+    until(|| statuses(&agent, "long"), ["complete"]);
+}
+
+#[test]
+fn a_sidecar_that_keeps_failing_ends_its_pod() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 4);
+    let agent = server(&scene);
+    let sidecar = "task \"proxy\" {\n driver = \"docker\"\n config { image = \"none\" }\n\
+        lifecycle {\n hook = \"prestart\"\n sidecar = true\n}\n}";
+    submit(&scene, &agent, "pair", ["", sidecar, ""]);
+    let pod = format!("{PODS}/{}", await_placed(&scene, 1).remove(0));
+    let waiting = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+    let status =
+        json!({"initContainerStatuses": [{"name": "proxy", "restartCount": 1, "state": waiting}]});
+    scene.patch(&format!("{pod}/status"), &json!({"status": status}));
+    until(
+        || scene.get(&pod)["spec"]["activeDeadlineSeconds"].clone(),
+        json!(1),
+    );
+    assert!(
+        scene.get(&pod)["metadata"]["annotations"]
+            .to_string()
+            .contains("keeps failing")
+    );
 }
