@@ -84,7 +84,7 @@ impl<'a> Placed<'a> {
         })
     }
 
-    fn machines(&self) -> impl Iterator<Item = &'a Machine> {
+    pub(crate) fn machines(&self) -> impl Iterator<Item = &'a Machine> {
         self.inventory.machines_in(&self.pool.partition)
     }
 

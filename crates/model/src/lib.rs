@@ -5,6 +5,7 @@
 
 pub mod acl;
 pub mod allocation;
+pub mod autopilot;
 pub mod cluster_wide;
 pub mod deployment;
 pub mod dispatch;
@@ -38,6 +39,7 @@ pub mod suggest;
 pub mod task_state;
 pub mod text;
 pub mod time;
+pub mod trust;
 pub mod variable;
 pub mod volume;
 pub mod what_if;

@@ -5,6 +5,7 @@ mod agent;
 mod alloc;
 mod app;
 mod attending;
+mod autopilot;
 mod cluster;
 mod command_job;
 mod connection;
@@ -30,6 +31,7 @@ mod namespace;
 mod node;
 mod operator;
 mod output;
+mod private_file;
 mod progress;
 mod queue;
 mod rebalance;
@@ -139,7 +141,7 @@ enum Command {
     /// Check configuration files
     #[command(subcommand)]
     Config(agent::Config),
-    /// Write the certificates and configuration of a secure cluster
+    /// Set up a secure cluster, let nodes join it, and look after its certificates
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Bring over what another scheduler has
@@ -218,12 +220,12 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Plugin(remote) => remote.run(volume::Plugin::run),
         Command::Namespace(remote) => remote.run(namespace::Command::run),
         Command::Acl(remote) => remote.run(acl::Command::run),
-        Command::Cluster(command) => command.run().map(Termination::report),
+        Command::Cluster(command) => command.run(),
         Command::Event(remote) => remote.run(operator::Event::run),
         Command::Operator(remote) => remote.run(operator::Operator::run),
         Command::Server(remote) => remote.run(servers::Server::run),
         Command::System(remote) => remote.run(operator::System::run),
-        Command::Agent(args) => agent::on_all_cores(agent::run(*args)).map(Termination::report),
+        Command::Agent(args) => agent::run(&args).map(Termination::report),
         Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),
         Command::Config(command) => command.run().map(Termination::report),
         Command::Import(command) => command.run(),

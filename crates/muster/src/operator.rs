@@ -1,5 +1,7 @@
 //! Commands about the cluster as a whole: `operator`, `system` and `event`.
 
+use std::process::ExitCode;
+
 use clap::{Args, Subcommand};
 use miette::{Result, bail};
 use muster_api::client::Client;
@@ -18,9 +20,12 @@ pub(crate) enum Operator {
     Scheduler(Scheduler),
     /// Plan moves of preemptible work that make room, empty nodes or restore spreads, and make them
     Rebalance(rebalance::Rebalance),
-    /// List or remove the servers that share the log, or recover from losing most of them
+    /// List or remove the servers that share the log, choose the leader, or recover from losing most of them
     #[command(subcommand)]
     Raft(crate::servers::Raft),
+    /// See whether the servers are healthy, and how many may fail
+    #[command(subcommand)]
+    Autopilot(crate::autopilot::Command),
     /// Manage the keys that sign tasks' identities
     #[command(subcommand)]
     Root(crate::keyring::Root),
@@ -83,8 +88,9 @@ pub(crate) struct Settings {
 }
 
 impl Operator {
-    pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        match self {
+    pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
+        let outcome = match self {
+            Self::Autopilot(command) => return command.run(client).await,
             Self::Scheduler(Scheduler::GetConfig(format)) => {
                 format.show(client.scheduler_config(), print_config).await
             }
@@ -93,7 +99,8 @@ impl Operator {
             Self::Raft(command) => command.run(client).await,
             Self::Root(command) => command.run(client).await,
             Self::Snapshot(command) => command.run(client).await,
-        }
+        };
+        outcome.map(|()| ExitCode::SUCCESS)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Subcommand};
+use clap::{Args, Subcommand};
 use miette::{IntoDiagnostic, Result, bail, ensure};
-use muster_api::client::Client;
+use muster_api::client::{Call, Client};
 use muster_api::view::{Member, RaftConfiguration};
 use muster_server::Recovery;
 
@@ -100,15 +100,9 @@ pub(crate) enum Raft {
         format: Format,
     },
     /// Remove a server, so that it no longer counts towards the majority
-    #[command(group = ArgGroup::new("peer").required(true))]
-    RemovePeer {
-        /// Its id, as list-peers shows it
-        #[arg(long, group = "peer", value_name = "ID")]
-        peer_id: Option<String>,
-        /// Its RPC address
-        #[arg(long, group = "peer", value_name = "HOST:PORT")]
-        peer_address: Option<String>,
-    },
+    RemovePeer(Peer),
+    /// Make another server the leader
+    TransferLeadership(Peer),
     /// After losing the majority for good: make one stopped server a cluster of its own
     #[command(after_help = "Without -yes this only shows how far the server's log goes.")]
     Recover {
@@ -121,6 +115,24 @@ pub(crate) enum Raft {
     },
 }
 
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub(crate) struct Peer {
+    /// Its id, as list-peers shows it
+    #[arg(long, value_name = "ID")]
+    peer_id: Option<String>,
+    /// Its RPC address
+    #[arg(long, value_name = "HOST:PORT")]
+    peer_address: Option<String>,
+}
+
+impl Peer {
+    fn name_in<T>(&self, call: Call<T>) -> Call<T> {
+        call.optional("id", self.peer_id.as_ref())
+            .optional("address", self.peer_address.as_ref())
+    }
+}
+
 impl Raft {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
@@ -130,15 +142,18 @@ impl Raft {
                     .optional("stale", stale.then_some(true));
                 format.show(call, print_peers).await
             }
-            Self::RemovePeer {
-                peer_id,
-                peer_address,
-            } => {
-                let call = client.remove_peer().optional("id", peer_id.as_ref());
-                call.optional("address", peer_address.as_ref()).await?;
+            Self::RemovePeer(peer) => {
+                peer.name_in(client.remove_peer()).await?;
                 say!(
                     "Removed peer {:?}",
-                    peer_id.or(peer_address).unwrap_or_default()
+                    peer.peer_id.or(peer.peer_address).unwrap_or_default()
+                );
+                Ok(())
+            }
+            Self::TransferLeadership(peer) => {
+                say!(
+                    "The leader is {}",
+                    peer.name_in(client.transfer_leadership()).await?.to.address
                 );
                 Ok(())
             }

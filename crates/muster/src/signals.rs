@@ -7,6 +7,7 @@ use nix::sys::signal::SigHandler;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 const HANGUP_EXIT: u8 = 129;
+pub(crate) const INTERRUPT_EXIT: u8 = 130;
 
 pub(crate) struct Signals {
     interrupt: Signal,
@@ -36,16 +37,19 @@ impl Signals {
     pub(crate) async fn next(&mut self) -> u8 {
         tokio::select! {
             _ = self.hangup.recv(), if !self.ignores_hangup => HANGUP_EXIT,
-            _ = self.interrupt.recv() => 130,
+            _ = self.interrupt.recv() => INTERRUPT_EXIT,
             _ = self.terminate.recv() => 143,
         }
     }
 
-    /// A hangup only reloads.
-    pub(crate) async fn stop_request(&mut self, reload: impl Fn()) {
+    /// A hangup only reloads. Returns what [`Self::next`] does.
+    pub(crate) async fn stop_request(&mut self, reload: impl Fn()) -> u8 {
         self.ignores_hangup = false;
-        while self.next().await == HANGUP_EXIT {
-            reload();
+        loop {
+            match self.next().await {
+                HANGUP_EXIT => reload(),
+                other => return other,
+            }
         }
     }
 }

@@ -50,8 +50,6 @@ struct Contact {
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Uptime,
     retry: Duration,
-    /// The servers as the last leader listed them, which may be others than were configured.
-    learnt: Vec<String>,
 }
 
 pub(crate) async fn maintain(
@@ -66,11 +64,11 @@ pub(crate) async fn maintain(
         affiliation,
         heartbeat_due: node.clock.uptime(),
         retry: FIRST_RETRY,
-        learnt: Vec::new(),
     };
     let mut last_errors = BTreeMap::new();
     for turn in usize::from(rand::random::<u16>()).. {
-        let servers: BTreeSet<_> = node.config.servers.iter().chain(&contact.learnt).collect();
+        let learnt = lock(&node.learnt_servers).clone();
+        let servers: BTreeSet<_> = node.config.servers.iter().chain(&learnt).collect();
         let Some(server) = servers.iter().cycle().nth(turn % servers.len().max(1)) else {
             return;
         };
@@ -101,6 +99,7 @@ struct Session {
     sequence: u64,
     /// Reports that arise while others are in flight go together in the next message.
     in_flight: bool,
+    has_told_of_return: bool,
 }
 
 impl Contact {
@@ -111,7 +110,7 @@ impl Contact {
     ) -> Result<std::convert::Infallible, ConnectionError> {
         let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
-        self.learnt = servers;
+        *lock(&node.learnt_servers) = servers;
         let mut session = Session {
             link,
             answer_timeout: ANSWER_TIMEOUT,
@@ -119,6 +118,7 @@ impl Contact {
             awaiting: true,
             sequence: 0,
             in_flight: false,
+            has_told_of_return: false,
         };
         let mut fingerprint = node.fingerprint.subscribe();
         fingerprint.mark_changed();
@@ -142,6 +142,7 @@ impl Contact {
                 () = sleep_until(report_at.unwrap_or(session.deadline)), if report_at.is_some() => {}
                 () = node.lookups.changed.notified() => {}
                 () = allocations.strays.asked.notified() => {}
+                () = node.self_drain.asked.notified() => {}
             }
             if node.tunnel.borrow().is_some() {
                 session.look_up(&node).await?;
@@ -151,6 +152,13 @@ impl Contact {
             let is_upgraded = self.affiliation.has_cluster();
             if node.tunnel.borrow().is_some() && is_upgraded {
                 session.ask_about_strays(&allocations).await?;
+                if node.self_drain.is_returning() {
+                    if !std::mem::replace(&mut session.has_told_of_return, true) {
+                        session.send(&ToServer::Return).await?;
+                    }
+                } else if let Some(question) = node.self_drain.take_question() {
+                    session.send(&question).await?;
+                }
             }
             report_at = allocations.gathers_until();
             if !session.in_flight && report_at.is_none() && node.tunnel.borrow().is_some() {
@@ -201,6 +209,11 @@ impl Contact {
             ToNode::Committed { .. } => {}
             ToNode::Answers(asker, answers) => node.lookups.receive(&asker, answers),
             ToNode::Strays(verdicts) => allocations.strays.receive(verdicts),
+            ToNode::Leaving {
+                was_eligible,
+                is_done,
+            } => node.self_drain.hear(was_eligible, is_done),
+            ToNode::Returned => node.self_drain.has_returned(),
             ToNode::Assignments(assignments) => {
                 self.retry = FIRST_RETRY;
                 self.affiliation.advance(assignments.index);

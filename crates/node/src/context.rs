@@ -22,6 +22,7 @@ use crate::task_api::TaskConnection;
 use crate::vault::Vault;
 
 use crate::files::FileError;
+use crate::leaving::Leaving;
 use crate::lookups::Lookups;
 use crate::meta::DynamicMeta;
 
@@ -38,6 +39,7 @@ pub(crate) struct NodeContext {
     pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
     pub(crate) dynamic_meta: DynamicMeta,
     pub(crate) lookups: Lookups,
+    pub(crate) self_drain: Leaving,
     pub(crate) vault: Option<Vault>,
     pub(crate) consul: Option<Registrar>,
     pub(crate) csi: Csi,
@@ -48,6 +50,8 @@ pub(crate) struct NodeContext {
     pub(crate) tunnel: watch::Sender<Option<Tunnel>>,
     /// Why the servers turn this node away, until it is next welcomed.
     pub(crate) refusal: Mutex<Option<String>>,
+    /// The servers as the last leader listed them, which may be others than were configured.
+    pub(crate) learnt_servers: Mutex<Vec<String>>,
     /// Runners, and the removal of directories.
     pub(crate) tasks: TaskTracker,
     /// The agent is exiting, and leaves its tasks to the next one.
@@ -71,6 +75,7 @@ impl NodeContext {
             journal: Arc::new(Journal::open(&config.state_dir)?),
             supervisors: Pool::open(&config.state_dir),
             spare_dirs: SpareDirs::default(),
+            self_drain: Leaving::new(&config.state_dir),
             config,
             secret,
             clock,
@@ -82,6 +87,7 @@ impl NodeContext {
             task_api: None,
             tunnel: watch::Sender::new(None),
             refusal: Mutex::default(),
+            learnt_servers: Mutex::default(),
             tasks: TaskTracker::new(),
             leaving: CancellationToken::new(),
         })

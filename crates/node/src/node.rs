@@ -8,6 +8,7 @@ use axum::Router;
 use axum::http::Uri;
 use muster_api::link::{Secret, Tunnel};
 use muster_model::id::NodeId;
+use muster_model::node::DrainSpec;
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -102,6 +103,16 @@ impl Node {
 
     pub fn servers(&self) -> &[String] {
         &self.context.config.servers
+    }
+
+    /// Those that the last leader listed, and then the configured ones.
+    pub fn known_servers(&self) -> Vec<String> {
+        [&lock(&self.context.learnt_servers), self.servers()].concat()
+    }
+
+    /// Has the servers move the node's work away, and waits for that.
+    pub async fn drain(&self, spec: DrainSpec) {
+        self.context.self_drain.drain(spec).await;
     }
 
     /// Why the servers turn this node away, if they do.

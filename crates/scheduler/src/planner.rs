@@ -302,6 +302,7 @@ impl Planner {
             | Change::Evaluation(_)
             | Change::Deployment(_)
             | Change::Access
+            | Change::Trust
             | Change::Variable(_)
             | Change::Namespace(_) => (),
         }

@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use muster_api::transport::Transport;
+use muster_api::transport::{Pair, Transport};
 use muster_backend::Backends;
+use muster_model::autopilot::AutopilotConfig;
 use muster_model::node::SecretHash;
 use muster_model::scheduler_config::SchedulerConfig;
 use tokio::sync::watch;
@@ -27,6 +28,11 @@ pub struct Config {
     /// Where Nomad's configurations tell servers to join. It answers as `rpc_address` does.
     pub serf_address: SocketAddr,
     pub transport: Transport,
+    /// `authority_key_file`, with `tls.ca_file`: what a cluster that has no authority adopts.
+    pub initial_authority: Option<Pair>,
+    /// Counts until an operator sets another.
+    pub autopilot: AutopilotConfig,
+    pub backups: Backups,
     pub acl: Acl,
     /// Whether the cluster has ACLs, as last known. The agent sets it from its memory, and the server
     /// keeps it up to date once it has caught up with the log.
@@ -64,6 +70,9 @@ impl Config {
             rpc_address: (Ipv4Addr::LOCALHOST, 4647).into(),
             serf_address: (Ipv4Addr::LOCALHOST, 4648).into(),
             transport: Transport::default(),
+            initial_authority: None,
+            autopilot: AutopilotConfig::default(),
+            backups: Backups::default(),
             acl: Acl::default(),
             cluster_has_acls: watch::Sender::new(false),
             audit: None,
@@ -81,6 +90,26 @@ impl Config {
             max_request_bytes: 16 * MIB,
             min_snapshot_log_bytes: 16 * MIB as u64,
             backends: Backends::default(),
+        }
+    }
+}
+
+/// The backups that this server saves by itself.
+#[derive(Clone, Debug)]
+pub struct Backups {
+    /// Without one it saves none.
+    pub directory: Option<PathBuf>,
+    pub interval: Duration,
+    /// How many are kept.
+    pub retain: usize,
+}
+
+impl Default for Backups {
+    fn default() -> Self {
+        Self {
+            directory: None,
+            interval: Duration::from_hours(1),
+            retain: 48,
         }
     }
 }

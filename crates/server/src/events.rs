@@ -48,6 +48,7 @@ fn makes_event(change: &Change) -> bool {
         Change::Evaluation(delta) => delta.after().is_some(),
         Change::Deployment(delta) => delta.after().is_some(),
         Change::Access
+        | Change::Trust
         | Change::Variable(_)
         | Change::Volumes
         | Change::Namespace(_)

@@ -1,4 +1,4 @@
-//! Sealing variables and signing keys with AES-256-GCM, so that no log, snapshot or backup holds their text.
+//! Sealing variables and private keys with AES-256-GCM, so that no log, snapshot or backup holds their text.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -12,6 +12,7 @@ use muster_model::id::KeyId;
 use muster_model::job::TextMap;
 use muster_model::signing_key::SigningKey;
 use muster_model::text::without_bom;
+use muster_model::trust::Signer;
 use muster_model::variable::{Key, Sealed, Variable};
 use muster_model::volume::{Confidential, CsiVolume};
 use muster_state::State;
@@ -163,6 +164,19 @@ impl Keyring {
         private: Vec<u8>,
     ) -> Option<Sealed> {
         self.seal_bytes(state, place_of_key(id), private)
+    }
+
+    /// `None` while there is no key at all.
+    pub(crate) fn seal_authority(&self, state: &State, id: &str, key: &str) -> Option<Sealed> {
+        self.seal_bytes(state, place("", id), key.into())
+    }
+
+    /// `None` if this server lacks the key that sealed it.
+    pub(crate) fn open_authority(&self, state: &State, signer: &Signer) -> Option<String> {
+        let key = self
+            .keys(state)
+            .find(|key| fingerprint(*key) == signer.key.key)?;
+        String::from_utf8(open_bytes(key, place("", &signer.id), &signer.key)?).ok()
     }
 
     /// `None` while there is no key at all.

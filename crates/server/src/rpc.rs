@@ -7,7 +7,7 @@ use axum::Router;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use muster_api::link::{self, Directions, Purpose, Route};
+use muster_api::link::{self, Directions, Purpose, Route, check_in};
 use muster_api::transport::{Socket, Transport};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
@@ -16,8 +16,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::certificates::Certificates;
 use crate::locking::Lock;
 use crate::raft::{Cluster, LEADER_TIMEOUT, Leader};
+use crate::store::Store;
 
 /// Accepting fails while the process is out of file descriptors.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -44,6 +46,8 @@ impl SessionQueue {
 pub(crate) struct RpcServer {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) transport: Transport,
+    pub(crate) store: Store,
+    pub(crate) certificates: Arc<Certificates>,
     pub(crate) session_queue: Arc<SessionQueue>,
     /// Answers the requests that other servers forward.
     pub(crate) router: Router,
@@ -78,15 +82,30 @@ impl RpcServer {
     async fn receive(&self, tcp: TcpStream) -> Result<(), link::Error> {
         let mut socket = self.transport.accept(tcp).await?;
         match link::greet(&mut socket).await? {
-            Purpose::Node => self.direct(socket).await?,
+            Purpose::Node if self.direct(&mut socket).await? => self.session_queue.pass(socket),
+            Purpose::CheckIn if self.direct(&mut socket).await? => self.check_in(socket).await?,
+            Purpose::Node | Purpose::CheckIn => {}
             Purpose::Raft => self.cluster.serve(socket).await,
             Purpose::Forward => self.answer(socket).await?,
         }
         Ok(())
     }
 
-    /// During an election the node is kept waiting, so that it is the first to know.
-    async fn direct(&self, mut socket: Socket) -> Result<(), link::Error> {
+    async fn check_in(&self, socket: Socket) -> Result<(), link::Error> {
+        let shown = socket.certificate().ok_or(link::Error::Foreign)?;
+        // A leader that has been replaced may not know of a revocation.
+        if !self.cluster.confirm_leadership().await {
+            return Err(link::Error::NoLeader);
+        }
+        check_in::serve(socket, |request| {
+            self.certificates
+                .check_in(&self.store.state(), shown, request)
+        })
+        .await
+    }
+
+    /// Says whether this server leads. During an election the caller is kept waiting, so that it is the first to know.
+    async fn direct(&self, socket: &mut Socket) -> Result<bool, link::Error> {
         let mut leader = self.cluster.leader();
         let elected = leader.wait_for(|leader| *leader != Leader::Unknown);
         let route = match timeout(LEADER_TIMEOUT, elected)
@@ -103,11 +122,8 @@ impl RpcServer {
             route,
             servers: self.cluster.addresses(),
         };
-        link::direct(&mut socket, &directions).await?;
-        if directions.route == Route::Here {
-            self.session_queue.pass(socket);
-        }
-        Ok(())
+        link::direct(socket, &directions).await?;
+        Ok(directions.route == Route::Here)
     }
 
     async fn answer(&self, socket: Socket) -> hyper::Result<()> {

@@ -17,17 +17,20 @@ use tokio_util::task::TaskTracker;
 
 use crate::Config;
 use crate::access::{AuditLog, follow_acls};
+use crate::autopilot::Autopilot;
+use crate::certificates::Certificates;
 use crate::duties::{self, Failure, ForeignNodes, Inquiries, Tools, Tunnels};
 use crate::events::Events;
 use crate::http::{self, Api, Forwarder};
 use crate::metrics::{Meters, requests};
+use crate::publisher::{Topic, Watch};
 use crate::raft::{Leader, Member, Replica};
 use crate::rpc::{RpcServer, SessionQueue};
-use crate::scrape;
 use crate::start_error::StartError;
 use crate::store::Store;
 use crate::time_sharing;
 use crate::usage_history::UsageHistory;
+use crate::{scheduled_backups, scrape};
 
 /// A whole fleet reconnects at once after a restart.
 const BACKLOG: u32 = 4096;
@@ -94,7 +97,11 @@ impl Server {
             config.clone(),
             tunnels.clone(),
         ));
+        let autopilot = Arc::new(Autopilot::new(cluster.clone(), config.clone()));
+        let certificates = Arc::new(Certificates::new(config.clone()));
         let api = Api {
+            autopilot: autopilot.clone(),
+            certificates: certificates.clone(),
             storage: storage.clone(),
             foreign_nodes: foreign_nodes.clone(),
             usage_history: usage_history.clone(),
@@ -112,7 +119,7 @@ impl Server {
             forecasting: Arc::default(),
             making_key: tokio::sync::Mutex::default(),
         };
-        let meters = Arc::new(Meters::new());
+        let meters = Arc::new(Meters::new(config.backups.directory.is_some()));
         let router = http::router(api, forwarder.clone())
             .layer(from_fn_with_state(meters.clone(), requests::count));
 
@@ -120,6 +127,8 @@ impl Server {
         let rpc_server = Arc::new(RpcServer {
             cluster: cluster.clone(),
             transport: transport.clone(),
+            store: store.clone(),
+            certificates,
             session_queue: session_queue.clone(),
             router: time_sharing::route(cluster.clone(), store.clock.clone()).merge(router.clone()),
             forwarding: forwarding.clone(),
@@ -135,8 +144,16 @@ impl Server {
             store.clock.clone(),
         ));
         tasks.spawn(follow_acls(config.clone(), cluster.clone(), store.clone()));
+        let (settings, last_backup) = (config.backups.clone(), meters.last_backup.clone());
+        tasks.spawn(scheduled_backups::run(
+            settings,
+            cluster.clone(),
+            store.clone(),
+            last_backup,
+        ));
         let rpc_address = config.rpc_address;
         let tools = Tools {
+            autopilot,
             storage,
             store,
             cluster: cluster.clone(),
@@ -204,6 +221,18 @@ impl Server {
         &self.replica.cluster
     }
 
+    pub fn trust_news(&self) -> TrustNews {
+        TrustNews {
+            leader: self.replica.cluster.leader(),
+            trust: self.tools.store.watch([Topic::Trust]),
+        }
+    }
+
+    /// Where this server's own agent can call on it.
+    pub fn advertised_rpc_address(&self) -> &str {
+        &self.replica.cluster.me.address
+    }
+
     /// As it is bound.
     pub fn rpc_address(&self) -> SocketAddr {
         self.rpc_address
@@ -260,6 +289,21 @@ impl Server {
         timeout(LAST_REQUESTS, self.forwarding.wait()).await.ok();
         self.tasks.shutdown().await;
         self.replica.shutdown().await;
+    }
+}
+
+/// Tells a server's agent when to check in about its certificate.
+pub struct TrustNews {
+    leader: watch::Receiver<Leader>,
+    trust: Watch,
+}
+
+impl TrustNews {
+    pub async fn next(&mut self) {
+        tokio::select! {
+            Ok(()) = self.leader.changed() => {}
+            () = self.trust.changed() => {}
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Change {
     Node(Delta<Node>),
     /// To a policy, a role or a token.
     Access,
+    /// To the authorities, the revoked agents or the lifetime of certificates.
+    Trust,
     Variable(Delta<Variable>),
     /// To a CSI volume or a claim.
     Volumes,

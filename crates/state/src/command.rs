@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use muster_model::Index;
 use muster_model::allocation::Report;
+use muster_model::autopilot::AutopilotConfig;
 use muster_model::deployment::Cause;
 use muster_model::external::Checkpoint;
 use muster_model::history::{Ending, Run};
@@ -28,7 +29,7 @@ use strum::VariantNames;
 
 use crate::{
     AccessCommand, ClockSetting, DispatchCommand, LockOperation, Plan, Revision, Source,
-    VolumeCommand,
+    TrustCommand, VolumeCommand,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -180,6 +181,12 @@ pub enum Command {
     OfferVariablesKey(Key),
     AddSigningKey(Box<SigningKey>),
     RemoveSigningKey(KeyId),
+    Trust(Box<TrustCommand>),
+    SetAutopilotConfig {
+        config: AutopilotConfig,
+        check_index: Option<Index>,
+    },
+    SettleServers(usize),
 
     PutNamespace(Box<Namespace>),
     DeleteNamespace(String),

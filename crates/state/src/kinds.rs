@@ -2,7 +2,7 @@
 
 use strum::VariantNames;
 
-use crate::{AccessCommand, Command, DispatchCommand, Revision, VolumeCommand};
+use crate::{AccessCommand, Command, DispatchCommand, Revision, TrustCommand, VolumeCommand};
 
 /// The variants of the enum that a command wraps, if it wraps one.
 fn inner_variants(command: &str) -> &'static [&'static str] {
@@ -10,6 +10,7 @@ fn inner_variants(command: &str) -> &'static [&'static str] {
         "Access" => AccessCommand::VARIANTS,
         "AdoptRevision" => Revision::VARIANTS,
         "Dispatch" => DispatchCommand::VARIANTS,
+        "Trust" => TrustCommand::VARIANTS,
         "Volume" => VolumeCommand::VARIANTS,
         _ => &[],
     }

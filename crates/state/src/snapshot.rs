@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use muster_model::Index;
 use muster_model::allocation::{Allocation, Template};
+use muster_model::autopilot::Autopilot;
 use muster_model::deployment::Deployment;
 use muster_model::dispatch::{BatchSystem, Dispatch};
 use muster_model::evaluation::Evaluation;
@@ -18,6 +19,7 @@ use muster_model::queue::QueueConfig;
 use muster_model::restriction::{Maintenance, Quarantine};
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::signing_key::SigningKey;
+use muster_model::trust::Trust;
 use muster_model::variable::{Key, Variable};
 use muster_model::volume::{CsiVolume, StickyClaim};
 use serde::{Deserialize, Serialize};
@@ -46,6 +48,8 @@ enum Piece {
     },
     Lineage(Arc<Lineage>),
     Access(AccessRecord),
+    Trust(Arc<Trust>),
+    Autopilot(Autopilot),
     Namespace(Arc<Namespace>),
     Pool(Arc<Pool>),
     Node(Arc<Node>),
@@ -99,6 +103,9 @@ impl State {
         })
         .chain(self.lineage.clone().map(Piece::Lineage))
         .chain(self.access.records().map(Piece::Access))
+        // Left out while unused, since a server of an earlier release may be sent this snapshot.
+        .chain((*self.trust != Trust::default()).then(|| Piece::Trust(self.trust.clone())))
+        .chain((self.autopilot != Autopilot::default()).then_some(Piece::Autopilot(self.autopilot)))
         .chain(self.namespaces().cloned().map(Piece::Namespace))
         .chain(self.pools().cloned().map(Piece::Pool))
         .chain(self.nodes(..).cloned().map(Piece::Node))
@@ -209,6 +216,8 @@ impl Restore {
             }
             Piece::Lineage(lineage) => state.lineage = Some(lineage),
             Piece::Access(record) => Arc::make_mut(&mut state.access).restore(record),
+            Piece::Trust(trust) => state.trust = trust,
+            Piece::Autopilot(autopilot) => state.autopilot = autopilot,
             Piece::Namespace(namespace) => {
                 drop(state.namespaces.insert(namespace.name.clone(), namespace))
             }

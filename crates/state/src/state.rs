@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 use muster_model::Index;
+use muster_model::autopilot::Autopilot;
 use muster_model::deployment::GroupRollout;
 use muster_model::external::Checkpoint;
 use muster_model::id::{JobKey, NodeId};
@@ -16,6 +17,7 @@ use muster_model::restriction::{Maintenance, Quarantine, Suspect};
 use muster_model::scheduler_config::SchedulerConfig;
 use muster_model::signing_key::SigningKey;
 use muster_model::time::Span;
+use muster_model::trust::Trust;
 use muster_model::variable::{Key, Variable};
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +56,8 @@ pub struct State {
     pub(crate) last_number: u64,
     pub(crate) config: SchedulerConfig,
     pub(crate) access: Arc<Access>,
+    pub(crate) trust: Arc<Trust>,
+    pub(crate) autopilot: Autopilot,
     pub(crate) namespaces: OrdMap<String, Arc<Namespace>>,
     pub(crate) pools: OrdMap<String, Arc<Pool>>,
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
@@ -105,6 +109,8 @@ impl State {
             last_number: 0,
             config: SchedulerConfig::initial(),
             access: Arc::default(),
+            trust: Arc::default(),
+            autopilot: Autopilot::default(),
             namespaces: OrdMap::new(),
             pools: OrdMap::new(),
             nodes: OrdMap::new(),
@@ -183,6 +189,10 @@ impl State {
 
     pub fn scheduler_config(&self) -> &SchedulerConfig {
         &self.config
+    }
+
+    pub fn autopilot(&self) -> &Autopilot {
+        &self.autopilot
     }
 
     pub fn access(&self) -> &Access {

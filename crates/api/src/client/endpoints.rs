@@ -15,6 +15,7 @@ use muster_model::scheduler_config::SchedulerConfig;
 use serde::de::IgnoredAny;
 
 use super::{Call, Client};
+use crate::transport::Pair;
 use crate::view::*;
 
 /// One line for each endpoint: `name(path parameters) METHOD [path] body -> answer`.
@@ -236,6 +237,26 @@ endpoints! {
     raft_configuration() GET ["operator", "raft", "configuration"] -> RaftConfiguration;
     /// Takes `id` or `address`.
     remove_peer() DELETE ["operator", "raft", "peer"] -> IgnoredAny;
+    /// Takes `id` or `address`.
+    transfer_leadership() PUT ["operator", "raft", "transfer-leadership"] -> TransferResponse;
+    /// Refused with 429, and the same body, while a server is unhealthy.
+    autopilot_health() GET ["operator", "autopilot", "health"] -> AutopilotHealth;
+    autopilot_config() GET ["operator", "autopilot", "configuration"] -> AutopilotConfiguration;
+    set_autopilot_config() PUT ["operator", "autopilot", "configuration"] (AutopilotConfiguration) -> bool;
+
+    trust() GET ["trust"] -> TrustStatus;
+    authorities() GET ["trust", "authorities"] -> AuthorityBundle;
+    adopt_authority() PUT ["trust", "adopt"] (Pair) -> IgnoredAny;
+    prepare_authority() PUT ["trust", "prepare"] (Pair) -> IgnoredAny;
+    /// This and the next are refused with 409 while an agent is not ready, unless they are given `force`.
+    activate_authority(id) PUT ["trust", "activate", id] -> IgnoredAny;
+    retire_authority_before(id) PUT ["trust", "finish", id] -> IgnoredAny;
+    set_certificate_lifetime() PUT ["trust", "lifetime"] (LifetimeRequest) -> IgnoredAny;
+    revoke(agent) PUT ["trust", "revoke", agent] -> IgnoredAny;
+    join_tokens() GET ["trust", "tokens"] -> Vec<JoinToken>;
+    create_join_token() PUT ["trust", "tokens"] (JoinTokenRequest) -> JoinToken;
+    delete_join_token(id) DELETE ["trust", "token", id] -> IgnoredAny;
+    enrol() PUT ["trust", "join"] (EnrolRequest) -> Enrolment;
     /// A stream of bytes.
     save_snapshot() GET ["operator", "snapshot"] -> ();
     /// Takes the snapshot as its `upload`.

@@ -130,6 +130,10 @@ impl Client {
         Ok(self)
     }
 
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
     pub fn with_region(mut self, region: &str) -> Self {
         self.region = Some(region.into());
         self

@@ -8,7 +8,7 @@ use muster_model::Index;
 use muster_model::allocation::{Allocation, ClientStatus, Report, Template};
 use muster_model::id::{AllocId, ClusterId};
 use muster_model::job::packed::Packed;
-use muster_model::node::Fingerprint;
+use muster_model::node::{DrainSpec, Fingerprint};
 use muster_model::recovery::{Affiliation, Holding, LogPosition};
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,10 @@ pub enum ToServer {
     Lookups(Vec<(Asker, Vec<Query>)>),
     /// Allocations whose tasks run on the node's machine, but of which it has no record. Answered by `Strays`.
     Strays(Vec<AllocId>),
+    /// The node wants to be drained before it shuts down. Answered by `Leaving`, and repeated until that is done.
+    Leave(DrainSpec),
+    /// The node was eligible when it drained itself, and has been started again. Answered by `Returned`.
+    Return,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +70,12 @@ pub enum ToNode {
     Assignments(Assignments),
     Answers(Asker, Vec<(Query, Answer)>),
     Strays(Vec<(AllocId, StrayVerdict)>),
+    Leaving {
+        /// It is this drain that has made the node ineligible.
+        was_eligible: bool,
+        is_done: bool,
+    },
+    Returned,
 }
 
 impl Message for ToServer {

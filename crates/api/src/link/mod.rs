@@ -4,6 +4,7 @@
 //! first stream is for [messages](ToServer); every later one is an HTTP/1.1 exchange, which
 //! either side may start through its [`Tunnel`] and the other answers with its `Router`.
 
+pub mod check_in;
 mod frames;
 mod hand_over;
 mod lookup;
@@ -86,17 +87,21 @@ pub async fn connect(
     address: &str,
     router: Router,
 ) -> Result<(NodeEnd, Vec<String>), Error> {
+    let (socket, servers) = reach_leader(transport, address, Purpose::Node).await?;
+    Ok((start(socket, Mode::Client, router).await?, servers))
+}
+
+async fn reach_leader(
+    transport: &Transport,
+    address: &str,
+    purpose: Purpose,
+) -> Result<(Socket, Vec<String>), Error> {
     let mut address = address.to_owned();
     for _ in 0..=MAX_REDIRECTS {
-        let mut socket = dial(transport, &address, Purpose::Node).await?;
+        let mut socket = dial(transport, &address, purpose).await?;
         let directions = in_time(preamble::read_directions(&mut socket)).await?;
         match directions.route {
-            Route::Here => {
-                return Ok((
-                    start(socket, Mode::Client, router).await?,
-                    directions.servers,
-                ));
-            }
+            Route::Here => return Ok((socket, directions.servers)),
             Route::There(leader) => address = leader,
             Route::NoLeader => break,
         }

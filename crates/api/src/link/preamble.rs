@@ -24,6 +24,8 @@ pub enum Purpose {
     Raft = b'r',
     /// HTTP that one server passes to another.
     Forward = b'f',
+    /// An agent that checks in with the leader about its certificate.
+    CheckIn = b'c',
 }
 
 /// A server's first words to a node.
@@ -61,14 +63,20 @@ pub async fn dial(transport: &Transport, address: &str, purpose: Purpose) -> io:
         })
 }
 
-/// The server's half of [`dial`]. Only a server's certificate is good for more than a node's link.
+/// The server's half of [`dial`]. Only a server's certificate is good for replicating and forwarding.
 pub async fn greet(socket: &mut Socket) -> Result<Purpose, Error> {
     let (version, kind) = in_time(hear(socket)).await?;
-    let mut purposes = [Purpose::Node, Purpose::Raft, Purpose::Forward].into_iter();
+    let mut purposes = [
+        Purpose::Node,
+        Purpose::Raft,
+        Purpose::Forward,
+        Purpose::CheckIn,
+    ]
+    .into_iter();
     let purpose = purposes
         .find(|it| *it as u8 == kind)
         .ok_or(Error::Foreign)?;
-    if purpose != Purpose::Node && !socket.may_be_server() {
+    if matches!(purpose, Purpose::Raft | Purpose::Forward) && !socket.may_be_server() {
         return Err(Error::NotAServer);
     }
     say(socket, SERVER).await?;

@@ -1,20 +1,26 @@
 //! An agent's certificate and the authorities that it trusts, which can be replaced while it runs.
 
-use std::fmt;
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock};
-use std::time::Duration;
+use std::{fmt, io};
 
-use rustls::CertificateError::{Expired, ExpiredContext};
+use muster_model::trust::Revoked;
 use rustls::client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
 
-use super::Peer;
+use serde::{Deserialize, Serialize};
+
+use super::certificate::sha256;
 use super::pem::{self, Error};
+use super::{Certificate, Pair, Peer, Socket};
+
+pub const MAX_NAME_LENGTH: usize = 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -38,6 +44,16 @@ pub fn node_certificate_name(node: &str, region: &str) -> String {
     format!("{node}.{}", Role::Client.certificate_name(region))
 }
 
+/// Whether it can stand in a certificate, and cannot be taken there for a role.
+pub fn is_agent_name(text: &str) -> bool {
+    let is_label = |label: &str| {
+        !label.is_empty()
+            && label.trim_matches('-') == label
+            && (label.chars()).all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+    };
+    text.len() <= MAX_NAME_LENGTH && text.split('.').all(is_label) && !text.ends_with(".nomad")
+}
+
 /// Nomad's `tls` block.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TlsSettings {
@@ -51,6 +67,33 @@ pub struct TlsSettings {
     pub only_tls13: bool,
 }
 
+/// What the servers tell every agent about whom to trust.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Published {
+    /// In PEM form. They are trusted beside those of `ca_file`.
+    pub authorities: String,
+    /// The ids of authorities that are not trusted, even if `ca_file` has them.
+    pub retired: BTreeSet<String>,
+    pub revoked: Revoked,
+}
+
+/// What an agent has got from the servers since it was given its files.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Renewed {
+    pub published: Published,
+    /// Takes the place of `cert_file` and `key_file`.
+    pub pair: Option<Pair>,
+}
+
+impl TlsSettings {
+    /// The id of the certificate in `cert_file`.
+    pub fn certificate_id(&self) -> Result<String, Error> {
+        Ok(sha256(&pem::certificates(&self.cert_file)?[0]))
+    }
+}
+
 pub struct Credentials {
     region: String,
     role: Role,
@@ -62,8 +105,8 @@ pub(super) struct Configs {
     pub(super) dialling: Arc<ClientConfig>,
     pub(super) agents: Arc<ServerConfig>,
     pub(super) users: Arc<ServerConfig>,
-    chain: Vec<CertificateDer<'static>>,
-    verifier: Arc<dyn ClientCertVerifier>,
+    own: Certificate,
+    revoked: Revoked,
 }
 
 impl fmt::Debug for Credentials {
@@ -81,38 +124,43 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 impl Credentials {
-    pub fn load(settings: &TlsSettings, role: Role, region: &str) -> Result<Self, Error> {
+    pub fn load(
+        settings: &TlsSettings,
+        renewed: &Renewed,
+        role: Role,
+        region: &str,
+    ) -> Result<Self, Error> {
         let name = Role::Server.certificate_name(region);
         let unfit = |_| Error::new(&settings.cert_file, format!("{name:?} cannot be its name"));
         Ok(Self {
             region: region.into(),
             role,
             server_name: ServerName::try_from(name.clone()).map_err(unfit)?,
-            current: RwLock::new(Arc::new(Configs::load(settings, role, region)?)),
+            current: RwLock::new(Arc::new(Configs::load(settings, renewed, role, region)?)),
         })
     }
 
     /// For connections from now on. After an error the old ones stay in use.
-    pub fn reload(&self, settings: &TlsSettings) -> Result<(), Error> {
-        let configs = Configs::load(settings, self.role, &self.region)?;
+    pub fn reload(&self, settings: &TlsSettings, renewed: &Renewed) -> Result<(), Error> {
+        let configs = Configs::load(settings, renewed, self.role, &self.region)?;
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(configs);
         Ok(())
     }
 
-    pub fn expires_within(&self, time: Duration) -> bool {
-        let Configs {
-            chain, verifier, ..
-        } = &*self.current();
-        let then =
-            UnixTime::since_unix_epoch(Duration::from_secs(UnixTime::now().as_secs()) + time);
-        chain.split_first().is_some_and(|(leaf, rest)| {
-            matches!(
-                verifier.verify_client_cert(leaf, rest, then),
-                Err(rustls::Error::InvalidCertificate(
-                    Expired | ExpiredContext { .. }
-                ))
-            )
-        })
+    pub fn certificate(&self) -> Certificate {
+        self.current().own.clone()
+    }
+
+    pub(super) fn unless_revoked(&self, socket: Socket) -> io::Result<Socket> {
+        let revoked = &self.current().revoked;
+        if !revoked.is_empty()
+            && socket
+                .certificate()
+                .is_some_and(|shown| shown.is_revoked(revoked))
+        {
+            return Err(io::Error::other("its certificate has been revoked"));
+        }
+        Ok(socket)
     }
 
     pub(super) fn current(&self) -> Arc<Configs> {
@@ -123,9 +171,8 @@ impl Credentials {
         self.server_name.clone()
     }
 
-    pub(super) fn client_name(&self) -> std::io::Result<ServerName<'static>> {
-        ServerName::try_from(Role::Client.certificate_name(&self.region))
-            .map_err(std::io::Error::other)
+    pub(super) fn client_name(&self) -> io::Result<ServerName<'static>> {
+        ServerName::try_from(Role::Client.certificate_name(&self.region)).map_err(io::Error::other)
     }
 
     /// The role in a certificate that has been verified.
@@ -144,12 +191,43 @@ impl Credentials {
 }
 
 impl Configs {
-    fn load(settings: &TlsSettings, role: Role, region: &str) -> Result<Self, Error> {
-        let mut roots = RootCertStore::empty();
-        pem::add_authorities(&settings.ca_file, &mut roots)?;
+    fn load(
+        settings: &TlsSettings,
+        renewed: &Renewed,
+        role: Role,
+        region: &str,
+    ) -> Result<Self, Error> {
+        let (published, mut roots) = (&renewed.published, RootCertStore::empty());
+        let added = Certificate::all_in(&published.authorities)
+            .into_iter()
+            .map(|each| each.der);
+        for authority in pem::certificates(&settings.ca_file)?
+            .into_iter()
+            .chain(added)
+        {
+            if !published.retired.contains(&sha256(&authority)) {
+                roots
+                    .add(authority)
+                    .map_err(|error| Error::new(&settings.ca_file, error))?;
+            }
+        }
         let (roots, provider) = (Arc::new(roots), provider());
-        let chain = pem::certificates(&settings.cert_file)?;
-        let own = CertifiedKey::from_der(chain.clone(), pem::key(&settings.key_file)?, &provider);
+        let unreadable = || Error::new(&settings.cert_file, "its certificate cannot be read");
+        let (chain, key) = match &renewed.pair {
+            Some(pair) => (
+                vec![
+                    CertificateDer::from_pem_slice(pair.certificate.as_bytes())
+                        .map_err(|_| unreadable())?,
+                ],
+                PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).map_err(|_| unreadable())?,
+            ),
+            None => (
+                pem::certificates(&settings.cert_file)?,
+                pem::key(&settings.key_file)?,
+            ),
+        };
+        let certificate = Certificate::read(&chain[0]).ok_or_else(unreadable)?;
+        let own = CertifiedKey::from_der(chain, key, &provider);
         let own = own.map_err(|error| {
             let certificate = settings.cert_file.display();
             let problem = format!("not a usable key for {certificate}: {error}");
@@ -195,10 +273,10 @@ impl Configs {
         dialling.resumption = Resumption::disabled();
         Ok(Self {
             dialling: Arc::new(dialling),
-            agents: listening(&[&version::TLS13], verifier.clone())?,
+            agents: listening(&[&version::TLS13], verifier)?,
             users: listening(user_versions, user_verifier)?,
-            chain,
-            verifier,
+            own: certificate,
+            revoked: published.revoked.clone(),
         })
     }
 }

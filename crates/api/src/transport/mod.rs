@@ -2,6 +2,8 @@
 //!
 //! As in Nomad, a certificate's name is its role: `server.REGION.nomad` or `client.REGION.nomad`.
 
+mod authority;
+mod certificate;
 mod credentials;
 pub mod pem;
 mod skip_verification;
@@ -15,7 +17,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-pub use self::credentials::{Credentials, Role, TlsSettings, node_certificate_name, provider};
+pub use self::authority::{Authority, AuthorityError, NewKey, Pair};
+pub use self::certificate::{Certificate, Subject};
+pub use self::credentials::{
+    Credentials, MAX_NAME_LENGTH, Published, Renewed, Role, TlsSettings, is_agent_name,
+    node_certificate_name, provider,
+};
 pub use self::skip_verification::SkipVerification;
 pub use self::socket::{Peer, Socket};
 
@@ -52,7 +59,7 @@ impl Transport {
             Role::Client => (credentials.client_name()?, Peer::Node(None)),
         };
         let stream = in_time(connector.connect(name, tcp)).await?;
-        Ok(Socket::secured(stream.into(), peer))
+        credentials.unless_revoked(Socket::secured(stream.into(), peer))
     }
 
     /// Takes up a connection from another agent. It may take seconds, so give it a task of its own.
@@ -72,7 +79,14 @@ impl Transport {
         let peer = peer.ok_or_else(|| {
             io::Error::other("its certificate is neither a server's nor a client's of this region")
         })?;
-        Ok(Socket::secured(stream.into(), peer))
+        // The leader turns a revoked node away itself, and tells it why.
+        let is_node = matches!(peer, Peer::Node(_));
+        let socket = Socket::secured(stream.into(), peer);
+        if is_node {
+            Ok(socket)
+        } else {
+            credentials.unless_revoked(socket)
+        }
     }
 
     /// Likewise for a connection to the HTTP port.
@@ -84,7 +98,12 @@ impl Transport {
         in_time(turn_away_plain_http(&mut tcp)).await?;
         let acceptor = TlsAcceptor::from(credentials.current().users.clone());
         let stream = in_time(acceptor.accept(tcp)).await?;
-        Ok(Socket::secured(stream.into(), Peer::User))
+        credentials.unless_revoked(Socket::secured(stream.into(), Peer::User))
+    }
+
+    /// The one that this agent shows.
+    pub fn certificate(&self) -> Option<Certificate> {
+        Some(self.0.as_ref()?.certificate())
     }
 
     pub fn is_secured(&self) -> bool {

@@ -8,6 +8,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
+use super::Certificate;
+
 /// What the other end has proved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Peer {
@@ -44,6 +46,14 @@ impl Socket {
 
     pub fn peer(&self) -> &Peer {
         &self.peer
+    }
+
+    /// The one that the other end has shown.
+    pub fn certificate(&self) -> Option<Certificate> {
+        match &self.stream {
+            Stream::Plain(_) => None,
+            Stream::Tls(tls) => Certificate::read(tls.get_ref().1.peer_certificates()?.first()?),
+        }
     }
 
     /// Whether it may be told, and believed about, what only servers share.

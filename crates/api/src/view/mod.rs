@@ -5,6 +5,7 @@
 
 mod acl;
 mod allocation;
+mod autopilot;
 mod batch;
 mod batch_system;
 mod cluster;
@@ -26,11 +27,13 @@ mod service;
 mod shape;
 mod signing_key;
 mod task_state;
+mod trust;
 mod variable;
 mod volume;
 
 pub use acl::*;
 pub use allocation::*;
+pub use autopilot::*;
 pub use batch::*;
 pub use batch_system::*;
 pub use cluster::*;
@@ -52,5 +55,6 @@ pub use service::*;
 pub use shape::Date;
 pub use signing_key::*;
 pub use task_state::*;
+pub use trust::*;
 pub use variable::*;
 pub use volume::*;

@@ -105,6 +105,7 @@ impl DispatchLoop {
             request.excluded = placed.excluded(&self.store.system().excluded);
             ineligible = &request.excluded - &by_options;
             exclusions::note_submitted(&mut record, &ineligible);
+            ineligible.retain(|name| placed.machines().any(|machine| machine.name == *name));
         }
         Ok(Attempt {
             request,

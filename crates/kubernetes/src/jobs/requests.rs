@@ -106,7 +106,8 @@ impl<'a> Namespace<'a> {
             secret["metadata"]["name"].as_str().unwrap_or_default(),
         );
         match self.api.post(&all, &secret).await {
-            Err(error) if error.code() == Some(409) => self
+            // A ResourceQuota refuses a Secret before its name is found to be taken.
+            Err(error) if matches!(error.code(), Some(403 | 409)) => self
                 .api
                 .put(&format!("{all}/{name}"), &secret)
                 .await

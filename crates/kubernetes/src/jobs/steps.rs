@@ -13,7 +13,7 @@ use muster_model::time::{Span, Timestamp};
 use muster_state::State;
 
 use super::pod::JobPod;
-use super::quotas::{Concession, OVER_QUOTA, QuotaRefusal};
+use super::quotas::{Concession, OVER_QUOTA, QuotaRefusal, spent_pods};
 use super::reports::{self, Fate, News, Role, exit_code};
 use super::requests::{PodRef, Request};
 use crate::job_pods::{
@@ -100,12 +100,12 @@ pub(super) fn next(
             planner.step.changes.closed.push(record.id)
         }
         Due::CleanUp => planner.step.requests.push(Request::Clear),
-        Due::Keep if concession == Some(Concession::DropEndedPods) => {
-            let kept = memory.pods.values().filter(|pod| !pod.is_deleted);
-            (planner.step.requests).extend(kept.map(|pod| Request::Delete(pod.into())));
-        }
         Due::Keep => {}
         _ => planner.follow(memory),
+    }
+    if concession == Some(Concession::DropEndedPods) {
+        (planner.step.requests)
+            .extend(spent_pods(record, memory).map(|pod| Request::Delete(pod.into())));
     }
     planner.release(memory);
     if planner.new != *record {
@@ -262,7 +262,10 @@ impl<'a> Planner<'a> {
             self.new.phase = Phase::Ended;
             return;
         }
-        if let Some((why, _)) = &memory.refusal {
+        let is_held = self.concession == Some(Concession::HoldBack);
+        let held = is_held
+            .then_some("no node can take it, and other jobs wait for room under a ResourceQuota");
+        if let Some(why) = held.or(memory.refusal.as_ref().map(|(why, _)| why.as_str())) {
             self.new.status = format!("its pod cannot be made yet: {why}");
             let status = self.new.status.clone();
             members
@@ -277,7 +280,7 @@ impl<'a> Planner<'a> {
             memory.paused_until =
                 Some(self.now + Span(rand::random_range(QUOTA_PAUSE.0..2 * QUOTA_PAUSE.0)));
         }
-        if self.is_paused(memory) || self.concession == Some(Concession::HoldBack) {
+        if self.is_paused(memory) || is_held {
             return;
         }
         let not_before = self

@@ -45,6 +45,6 @@ impl DevCluster {
 
     /// Stops the tasks and waits for them. Merely dropping the cluster kills them instead.
     pub(crate) async fn shutdown(self) {
-        self.0.shutdown().await;
+        self.0.shutdown(None).await;
     }
 }

@@ -1,21 +1,23 @@
 //! Starting and stopping the parts of an agent.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::middleware::from_fn_with_state;
 use futures::FutureExt;
 use miette::{IntoDiagnostic, Result, miette};
+use muster_model::node::DrainSpec;
 use muster_node::Node;
 use muster_server::Server;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::config::Settings;
 use super::data_dir::DataDir;
 use super::tls::Tls;
-use super::{acl_memory, dns, guard, http, raise_open_files, routes};
+use super::{acl_memory, dns, guard, http, raise_open_files, renewal, routes};
 
 /// What the agent's own routes may look at.
 pub(super) struct Roles {
@@ -27,7 +29,7 @@ pub(super) struct Roles {
 
 pub(super) struct Agent {
     roles: Arc<Roles>,
-    pub(super) tls: Tls,
+    pub(super) tls: Arc<Tls>,
     serving: AbortOnDropHandle<()>,
     stop_serving: CancellationToken,
     _noting_acls: AbortOnDropHandle<()>,
@@ -39,7 +41,7 @@ pub(super) struct Agent {
 
 impl Agent {
     pub(super) async fn start(mut settings: Settings) -> Result<Self> {
-        let tls = Tls::load(&settings)?;
+        let tls = Arc::new(Tls::load(&settings)?);
         (settings.server.transport, settings.node.transport) = (tls.rpc(), tls.rpc());
         let data_dir = match &settings.data_dir {
             Some(path) => DataDir::claim(path, settings.runs_node)?,
@@ -165,6 +167,10 @@ impl Agent {
         }
     }
 
+    pub(super) async fn keep_renewing(&self, reloaded: &Notify) -> Infallible {
+        renewal::run(&self.tls, &self.roles, reloaded).await
+    }
+
     /// Ends, with the reason, only if the server cannot go on.
     pub(super) async fn failed(&self) -> String {
         match &self.roles.server {
@@ -174,8 +180,11 @@ impl Agent {
     }
 
     /// The node goes first, so that the API shows its tasks' last output.
-    pub(super) async fn shutdown(self) {
+    pub(super) async fn shutdown(self, drain: Option<DrainSpec>) {
         if let Some(node) = &self.roles.node {
+            if let Some(spec) = drain {
+                node.drain(spec).await;
+            }
             node.shutdown().await;
         }
         if let Some(server) = &self.roles.server {

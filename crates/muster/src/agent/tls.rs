@@ -1,40 +1,115 @@
-//! The agent's certificates: loading them, and loading them again on SIGHUP.
+//! The agent's certificates: those that it is configured with, and those that the servers have renewed since.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{fs, io};
 
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
-use muster_api::transport::{Credentials, Role, Transport};
+use muster_api::transport::{Credentials, Renewed, Role, TlsSettings, Transport};
+use muster_model::time::Span;
+use serde::{Deserialize, Serialize};
 
 use super::config::Settings;
+use crate::output::units::{now, roughly};
+use crate::private_file;
 
-const DAY: Duration = Duration::from_hours(24);
-const NOTICE_DAYS: u32 = 30;
+/// In the data directory.
+const FILE: &str = "tls.json";
+const WARNING_INTERVAL: Duration = Duration::from_hours(24);
+const NOTICE: Span = Span::hours(30 * 24);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Stored {
+    /// The id of the certificate in `cert_file`. An operator who replaces that file overrules all that was renewed.
+    basis: String,
+    renewed: Renewed,
+}
 
 pub(super) struct Tls {
     credentials: Option<Arc<Credentials>>,
     http: bool,
     rpc: bool,
+    /// `None` in dev mode.
+    data_dir: Option<PathBuf>,
+    current: Mutex<(TlsSettings, Stored)>,
+}
+
+/// What still counts of `stored`, with the files of `settings`.
+fn on_basis(settings: &TlsSettings, stored: Stored) -> Result<Stored> {
+    let basis = settings.certificate_id().into_diagnostic()?;
+    Ok(match stored.basis == basis {
+        true => stored,
+        false => Stored {
+            basis,
+            renewed: Renewed::default(),
+        },
+    })
 }
 
 impl Tls {
     pub(super) fn load(settings: &Settings) -> Result<Self> {
         let tls = &settings.security.tls;
-        let role = match settings.runs_server {
-            true => Role::Server,
-            false => Role::Client,
-        };
-        let load = || Credentials::load(tls, role, &settings.server.region);
-        let credentials = (tls.http || tls.rpc).then(load).transpose();
-        let credentials = credentials
-            .into_diagnostic()
-            .wrap_err("cannot set up TLS")?;
-        Ok(Self {
-            credentials: credentials.map(Arc::new),
+        let mut this = Self {
+            credentials: None,
             http: tls.http,
             rpc: tls.rpc,
+            data_dir: settings.data_dir.clone(),
+            current: Mutex::default(),
+        };
+        if tls.http || tls.rpc {
+            this.open(settings).wrap_err("cannot set up TLS")?;
+        }
+        Ok(this)
+    }
+
+    fn open(&mut self, settings: &Settings) -> Result<()> {
+        let (tls, role) = (
+            &settings.security.tls,
+            if settings.runs_server {
+                Role::Server
+            } else {
+                Role::Client
+            },
+        );
+        let mut stored = on_basis(tls, self.read_stored())?;
+        let load =
+            |renewed: &Renewed| Credentials::load(tls, renewed, role, &settings.server.region);
+        let mut loaded = load(&stored.renewed);
+        if loaded.is_err() && stored.renewed.pair.take().is_some() {
+            tracing::warn!(
+                "the certificate that was last renewed is of no more use; trying tls.cert_file"
+            );
+            loaded = load(&stored.renewed);
+        }
+        self.credentials = Some(Arc::new(loaded.into_diagnostic()?));
+        self.current = Mutex::new((tls.clone(), stored));
+        Ok(())
+    }
+
+    fn read_stored(&self) -> Stored {
+        let Some(path) = self.data_dir.as_ref().map(|directory| directory.join(FILE)) else {
+            return Stored::default();
+        };
+        // The parser's own message is left out, as it may quote the key.
+        let parse = |bytes: Vec<u8>| {
+            serde_json::from_slice(&bytes).map_err(|_| io::Error::other("it is corrupt"))
+        };
+        fs::read(&path).and_then(parse).unwrap_or_else(|error| {
+            if error.kind() != io::ErrorKind::NotFound {
+                tracing::warn!(
+                    "cannot read {}, and so going by the tls block alone: {error}",
+                    path.display()
+                );
+            }
+            Stored::default()
         })
+    }
+
+    fn current(&self) -> MutexGuard<'_, (TlsSettings, Stored)> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn http(&self) -> Transport {
@@ -50,19 +125,54 @@ impl Tls {
         credentials.map(Transport::secured).unwrap_or_default()
     }
 
+    pub(super) fn renewed(&self) -> Renewed {
+        self.current().1.renewed.clone()
+    }
+
+    /// After an error the agent goes on as before, so it never tells the leader of trust that a restart would lose.
+    pub(super) fn adopt(&self, renewed: Renewed) -> Result<()> {
+        let (settings, stored) = &mut *self.current();
+        let Some(credentials) = &self.credentials else {
+            return Ok(());
+        };
+        let new = Stored {
+            renewed,
+            ..stored.clone()
+        };
+        credentials
+            .reload(settings, &new.renewed)
+            .into_diagnostic()?;
+        let text = serde_json::to_string_pretty(&new).into_diagnostic()?;
+        let saved = (self.data_dir.iter())
+            .try_for_each(|directory| private_file::write(directory, FILE, &text));
+        match saved {
+            Ok(()) => *stored = new,
+            Err(_) => credentials
+                .reload(settings, &stored.renewed)
+                .into_diagnostic()?,
+        }
+        saved
+    }
+
     /// Once a day, because an expired certificate cuts the agent off at its next connection.
     pub(super) async fn warn_of_expiry(&self) -> Infallible {
         loop {
-            // A certificate still holds in its last second.
-            let ahead = |days| DAY * days + Duration::from_secs(1);
-            let expires =
-                |days: &u32| (self.credentials.iter()).any(|it| it.expires_within(ahead(*days)));
-            if let Some(days) = (0..=NOTICE_DAYS).find(expires) {
-                tracing::warn!(
-                    "tls.cert_file expires within {days} days; replace it and send SIGHUP"
-                );
+            for own in self
+                .credentials
+                .iter()
+                .map(|credentials| credentials.certificate())
+            {
+                // One that the servers renew never gets into the last quarter of its life.
+                let (left, quarter) = (own.expiry - now(), Span((own.expiry - own.issued).0 / 4));
+                let is_renewed = !self.renewed().published.authorities.is_empty();
+                if left < NOTICE && (left < quarter || !is_renewed) {
+                    let left = roughly(left.max(Span::ZERO));
+                    tracing::warn!(
+                        "the agent's certificate expires in {left}; see `muster cluster status`, or replace tls.cert_file and send SIGHUP"
+                    );
+                }
             }
-            tokio::time::sleep(DAY).await;
+            tokio::time::sleep(WARNING_INTERVAL).await;
         }
     }
 
@@ -81,7 +191,15 @@ impl Tls {
             (tls.http, tls.rpc) == (self.http, self.rpc),
             "changing tls.http or tls.rpc takes a restart"
         );
-        let mut credentials = self.credentials.iter();
-        credentials.try_for_each(|it| it.reload(&tls).into_diagnostic())
+        let Some(credentials) = &self.credentials else {
+            return Ok(());
+        };
+        let mut current = self.current();
+        let stored = on_basis(&tls, current.1.clone())?;
+        credentials
+            .reload(&tls, &stored.renewed)
+            .into_diagnostic()?;
+        *current = (tls, stored);
+        Ok(())
     }
 }

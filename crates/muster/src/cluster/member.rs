@@ -4,12 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use muster_api::transport::{Role, node_certificate_name};
+use muster_api::transport::{MAX_NAME_LENGTH, Role, is_agent_name, node_certificate_name};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::files::{CA, CA_KEY, CERTIFICATE, KEY, VARIABLES_KEY};
+
 const HTTP_PORT: u16 = 4646;
-const MAX_NAME_LENGTH: usize = 63;
 
 /// `NAME`, `NAME=IP` or `NAME=IP:PORT`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -59,14 +60,8 @@ impl FromStr for Member {
     }
 }
 
-/// A name that can stand in a certificate, and cannot be taken there for a role.
 pub(super) fn host_name(text: &str) -> Result<String, InvalidMember> {
-    let is_label = |label: &str| {
-        !label.is_empty()
-            && label.trim_matches('-') == label
-            && (label.chars()).all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
-    };
-    if text.len() > MAX_NAME_LENGTH || !text.split('.').all(is_label) || text.ends_with(".nomad") {
+    if !is_agent_name(text) {
         return Err(InvalidMember::Name(text.into()));
     }
     Ok(text.into())
@@ -116,33 +111,16 @@ impl Roster {
             }
         };
         let file = |name| quoted(&files.join(name));
-        let mut text = format!(
-            "name       = {:?}\nregion     = {:?}\ndatacenter = {}\ndata_dir   = {}\n",
-            member.name,
-            self.region,
-            json!(self.datacenter),
-            quoted(&data),
-        );
-        if let Some(address) = member.address {
-            let (ip, port) = (address.ip(), address.port());
-            text += &format!("bind_addr  = \"{ip}\"\n\nports {{\n  http = {port}\n");
-            text += &format!("  rpc  = {}\n  serf = {}\n}}\n", port + 1, port + 2);
-        }
-        text += &format!(
-            "\ntls {{\n  http      = true\n  rpc       = true\n  \
-            ca_file   = {}\n  cert_file = {}\n  key_file  = {}\n}}\n\nacl {{\n  enabled = true\n",
-            file(super::CA),
-            file(super::CERTIFICATE),
-            file(super::KEY),
-        );
+        let text = common_configuration(member, (&self.region, &self.datacenter), (&files, &data));
         text + &match role {
             Role::Server => format!(
                 "  initial_token_sha256 = {:?}\n}}\n\nserver {{\n  enabled            = true\n  \
-                bootstrap_expect   = {}\n  variables_key_file = {}\n\n  \
+                bootstrap_expect   = {}\n  variables_key_file = {}\n  authority_key_file = {}\n\n  \
                 server_join {{\n    retry_join = {:?}\n  }}\n}}\n",
                 self.initial_token_hash,
                 self.bootstrap_expect,
-                file(super::VARIABLES_KEY),
+                file(VARIABLES_KEY),
+                file(CA_KEY),
                 self.server_ports(2),
             ),
             Role::Client => format!(
@@ -159,6 +137,35 @@ impl Roster {
             addresses.map(|it| SocketAddr::new(it.ip(), it.port().saturating_add(offset)));
         shifted.map(|address| address.to_string()).collect()
     }
+}
+
+/// What servers and nodes both have. It ends inside the `acl` block.
+pub(super) fn common_configuration(
+    member: &Member,
+    (region, datacenter): (&str, &str),
+    (files, data): (&Path, &Path),
+) -> String {
+    let file = |name| quoted(&files.join(name));
+    let mut text = format!(
+        "name       = {:?}\nregion     = {:?}\ndatacenter = {}\ndata_dir   = {}\n",
+        member.name,
+        region,
+        json!(datacenter),
+        quoted(data),
+    );
+    if let Some(address) = member.address {
+        let (ip, port) = (address.ip(), address.port());
+        text += &format!("bind_addr  = \"{ip}\"\n\nports {{\n  http = {port}\n");
+        text += &format!("  rpc  = {}\n  serf = {}\n}}\n", port + 1, port + 2);
+    }
+    text += &format!(
+        "\ntls {{\n  http      = true\n  rpc       = true\n  \
+            ca_file   = {}\n  cert_file = {}\n  key_file  = {}\n}}\n\nacl {{\n  enabled = true\n",
+        file(CA),
+        file(CERTIFICATE),
+        file(KEY),
+    );
+    text
 }
 
 fn quoted(path: &Path) -> String {

@@ -1,36 +1,18 @@
-//! `muster cluster`: the certificates, keys and configuration files of a secure cluster.
+//! `muster cluster`: setting up a secure cluster, letting nodes in, and looking after certificates.
 
-mod authority;
+mod certificates;
+mod files;
+mod init;
+mod join;
 mod member;
+mod tokens;
 
-use std::error::Error;
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::{self, Path, PathBuf};
+use std::process::{ExitCode, Termination};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use clap::{Args, Subcommand};
-use miette::{IntoDiagnostic, Result, WrapErr, bail, ensure, miette};
-use muster_api::identity::hash_secret;
-use muster_api::transport::Role;
-use muster_model::id::AccessorId;
-use muster_model::text;
+use clap::Subcommand;
+use miette::Result;
 
-use self::authority::Authority;
-use self::member::{Member, Placement, Roster, host_name};
-use crate::output::say;
-
-const AUTHORITY: &str = "authority";
-const AGENTS: &str = "agents";
-const ADMIN: &str = "admin";
-const ROSTER: &str = "cluster.json";
-const CA: &str = "ca.pem";
-const CA_KEY: &str = "ca-key.pem";
-const CERTIFICATE: &str = "cert.pem";
-const KEY: &str = "key.pem";
-const VARIABLES_KEY: &str = "variables.key";
-const CONFIGURATION: &str = "agent.hcl";
+use crate::connection::Remote;
 
 const INIT_HELP: &str = "Example:
   muster cluster init -server s1=10.0.0.1 -server s2=10.0.0.2 -server s3=10.0.0.3 -node n1 -node n2 prod";
@@ -39,263 +21,42 @@ const INIT_HELP: &str = "Example:
 pub(crate) enum Command {
     /// Write an authority, a management token, and each agent's certificate and configuration
     #[command(after_help = INIT_HELP)]
-    Init(Init),
+    Init(init::Init),
     /// Write the files of further agents, or new certificates for those that exist
-    Add(Members),
-}
-
-#[derive(Args)]
-pub(crate) struct Members {
-    /// Where the cluster's files are
-    directory: PathBuf,
-    /// A server and its HTTP address; RPC and serf take the next two ports. May be repeated
-    #[arg(long, value_name = "NAME=IP[:PORT]")]
-    server: Vec<Member>,
-    /// A node; without an address it listens on loopback only. May be repeated
-    #[arg(long, value_name = "NAME[=IP[:PORT]]")]
-    node: Vec<Member>,
-    /// How long the agents' certificates last
-    #[arg(long, default_value_t = 365, value_parser = clap::value_parser!(u64).range(1..=3650))]
-    days: u64,
-}
-
-#[derive(Args)]
-pub(crate) struct Init {
-    #[command(flatten)]
-    members: Members,
-    /// The cluster's region
-    #[arg(long, default_value = "global", value_parser = host_name)]
-    region: String,
-    /// The agents' datacenter
-    #[arg(long, default_value = "dc1", value_name = "NAME")]
-    dc: String,
-    /// A further name under which users reach the servers; may be repeated
-    #[arg(long, value_name = "NAME", value_parser = host_name)]
-    dns_name: Vec<String>,
-    /// Where each machine will have its agent's files
-    #[arg(long, default_value = "/etc/muster.d", value_name = "DIR")]
-    config_dir: PathBuf,
-    /// Where each machine will keep its agent's data
-    #[arg(long, default_value = "/var/lib/muster", value_name = "DIR")]
-    data_dir: PathBuf,
-    /// Let the agents run from where their files are written, all on this machine
-    #[arg(long, conflicts_with_all = ["config_dir", "data_dir"])]
-    in_place: bool,
+    Add(init::Members),
+    /// Manage the tokens with which nodes join
+    Token(Remote<tokens::Command>),
+    /// On a new node: get a certificate with a join token, and write the agent's configuration
+    Join(join::Join),
+    /// Show the authority, and each agent's certificate
+    Status(certificates::Status),
+    /// Hand the authority to the servers, which then renew certificates and admit nodes by token
+    Adopt(certificates::Adopt),
+    /// Replace the authority, in two steps, while the cluster runs
+    Rotate(certificates::Rotate),
+    /// Shut an agent out: void every certificate that it has been given so far
+    Revoke(certificates::Revoke),
 }
 
 impl Command {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Init(init) => init.run(),
-            Self::Add(members) => {
-                members.add_to(&members.directory)?;
-                let agents = members.directory.join(AGENTS);
-                for member in members.server.iter().chain(&members.node) {
-                    say!("Wrote {}", agents.join(&member.name).display());
-                }
-                say!("An agent that is running takes up its new certificate on SIGHUP.");
-                Ok(())
-            }
+            Self::Init(init) => init.run().map(Termination::report),
+            Self::Add(members) => members.run().map(Termination::report),
+            Self::Token(remote) => remote.run(tokens::Command::run),
+            Self::Join(join) => join.run(),
+            Self::Status(status) => status
+                .connection
+                .session(async |client| status.run(client).await),
+            Self::Adopt(adopt) => adopt
+                .connection
+                .session(async |client| adopt.run(client).await),
+            Self::Rotate(rotate) => rotate
+                .connection
+                .session(async |client| rotate.run(client).await),
+            Self::Revoke(revoke) => revoke
+                .connection
+                .session(async |client| revoke.run(client).await),
         }
     }
-}
-
-impl Init {
-    /// The directory appears whole or not at all.
-    fn run(self) -> Result<()> {
-        let target = path::absolute(&self.members.directory).into_diagnostic()?;
-        let name = target.display();
-        self.check(&target)?;
-        let unwritable = |error| miette!("cannot write {name}: {error}");
-        let parent = target.parent().unwrap_or(&target);
-        fs::create_dir_all(parent).map_err(unwritable)?;
-        let draft = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o711))
-            .tempdir_in(parent)
-            .map_err(unwritable)?;
-
-        let token = AccessorId::from_bits(rand::random()).to_string();
-        let (own, authority) = (draft.path().join(AUTHORITY), Authority::create()?);
-        let variables_key = BASE64_STANDARD.encode(rand::random::<[u8; 32]>());
-        write(&own, CA, &authority.certificate)?;
-        write(&own, CA_KEY, &authority.key)?;
-        write(&own, VARIABLES_KEY, &format!("{variables_key}\n"))?;
-        save(&own, &self.roster(&target, &token))?;
-        let roster = self.members.add_to(draft.path())?;
-
-        let admin = draft.path().join(ADMIN);
-        let address = format!("https://{}", roster.server_ports(0)[0]);
-        let ca = target.join(ADMIN).join(CA);
-        let exports = [
-            ("ADDR", address),
-            ("CACERT", ca.display().to_string()),
-            ("TOKEN", token),
-        ];
-        let exports =
-            exports.map(|(key, value)| format!("export NOMAD_{key}={}\n", for_shell(&value)));
-        write(&admin, CA, &authority.certificate)?;
-        write(&admin, "env.sh", &exports.concat())?;
-        fs::rename(draft.path(), &target).map_err(unwritable)?;
-
-        say!("Wrote {name}. Keep {AUTHORITY}/ and {ADMIN}/ off the cluster's machines.\n");
-        let directory = self.members.directory.display();
-        let config = self.config_dir.display();
-        if self.in_place {
-            say!("Start each agent:\n  muster agent -config {directory}/{AGENTS}/NAME");
-        } else {
-            say!(
-                "Copy {AGENTS}/NAME to {config} on each machine, and start there:\n  muster agent -config {config}"
-            );
-        }
-        say!(
-            "Then, with the management token:\n  . {directory}/{ADMIN}/env.sh\n  muster node status"
-        );
-        Ok(())
-    }
-
-    fn check(&self, target: &Path) -> Result<()> {
-        let name = target.display();
-        ensure!(
-            fs::read_dir(target).map_or(!target.exists(), |mut entries| entries.next().is_none()),
-            help = "to add machines to a cluster, use `muster cluster add`",
-            "{name} exists already"
-        );
-        ensure!(
-            !self.members.server.is_empty(),
-            "a cluster needs a server: give -server NAME=IP"
-        );
-        ensure!(
-            !self.dc.is_empty() && !self.dc.contains(|c: char| c == '*' || c.is_control()),
-            "-dc must not be empty, or contain `*` or a control character"
-        );
-        for path in [target, &self.config_dir, &self.data_dir] {
-            let usable = path.is_absolute() && path.to_str().is_some();
-            ensure!(
-                usable,
-                "{} must be an absolute path in UTF-8",
-                path.display()
-            );
-        }
-        Ok(())
-    }
-
-    fn roster(&self, target: &Path, token: &str) -> Roster {
-        let hash = hash_secret(token.as_bytes()).0;
-        Roster {
-            region: self.region.clone(),
-            datacenter: self.dc.clone(),
-            dns_names: self.dns_name.clone(),
-            placement: match self.in_place {
-                true => Placement::InPlace(target.join(AGENTS)),
-                false => Placement::Installed {
-                    config: self.config_dir.clone(),
-                    data: self.data_dir.clone(),
-                },
-            },
-            initial_token_hash: hash.map(|byte| format!("{byte:02x}")).concat(),
-            bootstrap_expect: self.members.server.len(),
-            servers: Vec::new(),
-            nodes: Vec::new(),
-        }
-    }
-}
-
-impl Members {
-    fn add_to(&self, directory: &Path) -> Result<Roster> {
-        let own = directory.join(AUTHORITY);
-        let read = |name| {
-            let path = own.join(name);
-            let unreadable = |error: &dyn Error| miette!("cannot read {}: {error}", path.display());
-            let bytes = fs::read(&path).map_err(|error| unreadable(&error))?;
-            (text::decode(&bytes).map(String::from)).map_err(|error| unreadable(&error))
-        };
-        let corrupt = |name| format!("cannot use {}", own.join(name).display());
-        let roster = serde_json::from_str(&read(ROSTER)?);
-        let mut roster: Roster = roster.into_diagnostic().wrap_err(corrupt(ROSTER))?;
-        let authority = Authority::with_key(&read(CA_KEY)?).wrap_err(corrupt(CA_KEY))?;
-        let (ca, variables_key) = (read(CA)?, read(VARIABLES_KEY)?);
-        for (member, role) in self.enrol(&mut roster)? {
-            let home = directory.join(AGENTS).join(&member.name);
-            let names = roster.certificate_names(&member, role);
-            let pair = authority.issue(&member.name, names, self.days)?;
-            write(&home, CA, &ca)?;
-            write(&home, KEY, &pair.key)?;
-            write(&home, CERTIFICATE, &pair.certificate)?;
-            // These two may have been edited since.
-            if role == Role::Server && !home.join(VARIABLES_KEY).exists() {
-                write(&home, VARIABLES_KEY, &variables_key)?;
-            }
-            if !home.join(CONFIGURATION).exists() {
-                write(&home, CONFIGURATION, &roster.configuration(&member, role))?;
-            }
-        }
-        save(&own, &roster)?;
-        Ok(roster)
-    }
-
-    /// Puts the new members on the roster, and returns all that were named as it has them.
-    fn enrol(&self, roster: &mut Roster) -> Result<Vec<(Member, Role)>> {
-        let servers = self.server.iter().map(|member| (member, Role::Server));
-        let nodes = self.node.iter().map(|member| (member, Role::Client));
-        let mut named: Vec<(Member, Role)> = Vec::new();
-        for (member, role) in servers.chain(nodes) {
-            let name = &member.name;
-            let (alike, others) = match role {
-                Role::Server => (&mut roster.servers, &roster.nodes),
-                Role::Client => (&mut roster.nodes, &roster.servers),
-            };
-            let mut rivals = others.iter().chain(named.iter().map(|(member, _)| member));
-            ensure!(
-                rivals.all(|it| it.name != *name),
-                "two agents are called {name:?}"
-            );
-            let mut all = others.iter().chain(&*alike).filter(|it| it.name != *name);
-            if let Some(other) = all.find(|it| it.shares_a_port_with(member)) {
-                bail!(
-                    "{name:?} and {:?} would share a port; each takes three",
-                    other.name
-                );
-            }
-            match alike.iter().find(|it| it.name == *name) {
-                Some(known) if member.address.is_none() || member == known => {
-                    named.push((known.clone(), role));
-                }
-                Some(_) => bail!("{name:?} has another address; to renew it, give only its name"),
-                None if role == Role::Server && member.address.is_none() => {
-                    bail!("the server {name:?} needs an address: write -server {name}=IP");
-                }
-                None => {
-                    alike.push(member.clone());
-                    named.push((member.clone(), role));
-                }
-            }
-        }
-        ensure!(!named.is_empty(), "give -server or -node");
-        Ok(named)
-    }
-}
-
-fn save(directory: &Path, roster: &Roster) -> Result<()> {
-    let json = serde_json::to_string_pretty(roster).into_diagnostic()?;
-    write(directory, ROSTER, &format!("{json}\n"))
-}
-
-/// Replaces a file at once, with one that only its owner can read.
-fn write(directory: &Path, name: &str, text: &str) -> Result<()> {
-    let path = directory.join(name);
-    let attempt = || {
-        // Tasks of other users have to pass through to a data directory that is in place.
-        (DirBuilder::new().recursive(true).mode(0o711)).create(directory)?;
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(&path)
-            .map(drop)
-            .map_err(|failure| failure.error)
-    };
-    attempt().map_err(|error| miette!("cannot write {}: {error}", path.display()))
-}
-
-fn for_shell(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
 }

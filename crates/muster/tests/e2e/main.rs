@@ -24,6 +24,7 @@ mod import;
 mod kept_disks;
 mod kubernetes;
 mod large_templates;
+mod leaving;
 mod life_cycles;
 mod machine;
 mod manual;

@@ -1,5 +1,6 @@
 //! Clusters from `muster cluster init`: TLS, ACLs and the commands for them.
 
+mod certificates;
 mod enforcement;
 mod tenants;
 pub(crate) mod tokens;
@@ -294,7 +295,7 @@ async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() 
             ca_file: site.path("admin/ca.pem"),
             ..settings
         };
-        let credentials = Credentials::load(&settings, Role::Client, "global");
+        let credentials = Credentials::load(&settings, &Default::default(), Role::Client, "global");
         Transport::secured(Arc::new(credentials.unwrap()))
     };
     let [server, node] = ["s1", "n1"].map(|name| transport(site.settings(name)));
@@ -329,7 +330,12 @@ async fn a_node_can_neither_replicate_nor_forward() {
     let server = site.start("s1", "");
     server.logs("leading the cluster");
     for (name, is_heard) in [("s1", true), ("n1", false)] {
-        let credentials = Credentials::load(&site.settings(name), Role::Client, "global");
+        let credentials = Credentials::load(
+            &site.settings(name),
+            &Default::default(),
+            Role::Client,
+            "global",
+        );
         let transport = Transport::secured(Arc::new(credentials.unwrap()));
         for (offset, purpose) in [
             (1, Purpose::Raft),

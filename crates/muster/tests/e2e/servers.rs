@@ -1,6 +1,7 @@
 //! Several servers, and the operator's commands for them.
 
 mod alerts;
+mod autopilot;
 mod backups;
 mod frozen;
 mod history;

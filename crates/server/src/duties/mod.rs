@@ -3,6 +3,7 @@
 //! A duty is a future that runs for one leadership term and is dropped when that ends. It keeps
 //! nothing from one term to the next: it rebuilds itself from the state.
 
+mod authority;
 mod backends;
 mod checkpoints;
 mod clock;
@@ -48,6 +49,7 @@ pub(crate) use self::periodic::launch;
 pub use self::recovery::is_recovery_over;
 pub(crate) use self::sessions::Tunnels;
 use crate::Config;
+use crate::autopilot::Autopilot;
 use crate::metrics::{self, Meters};
 use crate::raft::WriteError;
 use crate::raft::{Cluster, StagedBackup};
@@ -59,6 +61,7 @@ use crate::store::Store;
 pub(crate) struct Tools {
     pub(crate) store: Store,
     pub(crate) cluster: Arc<Cluster>,
+    pub(crate) autopilot: Arc<Autopilot>,
     pub(crate) config: Arc<Config>,
     pub(crate) tunnels: Arc<Tunnels>,
     pub(crate) storage: Arc<storage::Storage>,
@@ -98,6 +101,8 @@ fn start(tools: &Tools, term: u64, session_queue: &SessionQueue) -> JoinSet<()> 
     duties.spawn(sessions::run(tools.clone(), session_queue.open()));
     duties.spawn(metrics::count_plans(&tools.store, tools.meters.clone()));
     duties.spawn(planner::run(tools.clone(), term));
+    duties.spawn(authority::run(tools.clone()));
+    duties.spawn(tools.autopilot.clone().steer(tools.store.clone()));
     let (began, recovery) = (Instant::now(), tools.meters.recovery.clone());
     let recovered = async move { recovery.set(began.elapsed().as_secs_f64()) };
     duties.spawn(once_planning(tools, recovered));

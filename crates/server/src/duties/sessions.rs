@@ -1,5 +1,6 @@
 //! The server's end of each node's connection.
 
+mod leaving;
 mod strays;
 
 use std::pin::pin;
@@ -12,12 +13,12 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesOrdered;
 use muster_api::identity::hash_secret;
 use muster_api::link::{self, Registration, ServerEnd, ToNode, ToServer, Tunnel};
-use muster_api::transport::{Peer, Socket};
+use muster_api::transport::{Certificate, Peer, Socket};
 use muster_model::id::{AllocId, NodeId, TermId};
 use muster_model::node::{Fingerprint, SecretHash};
 use muster_model::recovery::{Affiliation, Holding};
 use muster_state::{Command, Inventory, Reception};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
@@ -27,6 +28,7 @@ use super::heartbeats::Monitor;
 use super::lookups::Lookups;
 use super::orders::Orders;
 use super::reports::Mailbox;
+use crate::certificates::{Distrust, distrust};
 use crate::locking::Lock;
 use crate::publisher::{Topic, Watch};
 use crate::raft::WriteError;
@@ -96,6 +98,8 @@ enum End {
     Unasked,
     #[error("a new leadership term has begun")]
     NewTerm,
+    #[error(transparent)]
+    Distrusted(Distrust),
 }
 
 impl From<WriteError> for End {
@@ -111,6 +115,8 @@ struct Shared {
     tools: Tools,
     monitor: Monitor,
     mailbox: Mailbox,
+    /// Rung when the authorities or the revoked agents change.
+    trust: watch::Sender<()>,
 }
 
 pub(super) async fn run(tools: Tools, arrivals: mpsc::UnboundedReceiver<Socket>) {
@@ -120,9 +126,17 @@ pub(super) async fn run(tools: Tools, arrivals: mpsc::UnboundedReceiver<Socket>)
         tools,
         monitor,
         mailbox,
+        trust: watch::Sender::new(()),
     });
+    let trust = shared.tools.store.watch([Topic::Trust]);
+    let ringing = async {
+        loop {
+            trust.changed().await;
+            shared.trust.send_replace(());
+        }
+    };
     let monitoring = shared.monitor.run(&shared.tools.store);
-    tokio::join!(accept(&shared, arrivals), committing, monitoring);
+    tokio::join!(accept(&shared, arrivals), committing, monitoring, ringing);
 }
 
 async fn accept(shared: &Arc<Shared>, mut arrivals: mpsc::UnboundedReceiver<Socket>) {
@@ -134,17 +148,24 @@ async fn accept(shared: &Arc<Shared>, mut arrivals: mpsc::UnboundedReceiver<Sock
 }
 
 async fn serve(shared: Arc<Shared>, socket: Socket) {
-    let peer = socket.peer().clone();
+    let (peer, certificate) = (socket.peer().clone(), socket.certificate());
     let mut link = match link::accept(socket, shared.tools.router.clone()).await {
         Ok(link) => link,
         Err(error) => return tracing::debug!(?peer, %error, "refused a connection"),
     };
-    match converse(&shared, &mut link).await {
+    match converse(&shared, &mut link, certificate).await {
         Ok(()) => {}
         Err(End::Refused(reason)) => {
             tracing::warn!(?peer, reason, "refused a node");
             link.sender.send(&ToNode::Refused { reason }).await.ok();
         }
+        Err(End::Distrusted(why @ Distrust::Revoked)) => drop(
+            link.sender
+                .send(&ToNode::Refused {
+                    reason: why.to_string(),
+                })
+                .await,
+        ),
         Err(End::Foreign(reason)) => drop(link.sender.send(&ToNode::Refused { reason }).await),
         Err(End::Link(error @ (link::Error::TooLarge(..) | link::Error::Decode(_)))) => {
             tracing::warn!(?peer, %error, "hung up on a node");
@@ -153,12 +174,16 @@ async fn serve(shared: Arc<Shared>, socket: Socket) {
     }
 }
 
-async fn converse(shared: &Shared, link: &mut ServerEnd) -> Result<(), End> {
+async fn converse(
+    shared: &Shared,
+    link: &mut ServerEnd,
+    certificate: Option<Certificate>,
+) -> Result<(), End> {
     let first = timeout(REGISTRATION_TIMEOUT, link.receiver.receive()).await;
     let ToServer::Register(registration) = first.map_err(|_| End::Unregistered)?? else {
         return Err(End::Unregistered);
     };
-    let mut session = Session::new(shared, link, &registration);
+    let mut session = Session::new(shared, link, &registration, certificate);
     session.check(&registration)?;
     session.receive(registration.affiliation).await?;
     let welcome = session.register(registration).await?;
@@ -177,6 +202,11 @@ async fn converse(shared: &Shared, link: &mut ServerEnd) -> Result<(), End> {
 struct Session<'a> {
     shared: &'a Shared,
     link: &'a mut ServerEnd,
+    /// The one that opened the connection.
+    certificate: Option<Certificate>,
+    trust: watch::Receiver<()>,
+    /// Once the node has asked to be drained: whether that made it ineligible.
+    was_eligible: Option<bool>,
     fingerprint: Arc<Fingerprint>,
     secret_hash: SecretHash,
     orders: Orders,
@@ -190,11 +220,19 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn new(shared: &'a Shared, link: &'a mut ServerEnd, registration: &Registration) -> Self {
+    fn new(
+        shared: &'a Shared,
+        link: &'a mut ServerEnd,
+        registration: &Registration,
+        certificate: Option<Certificate>,
+    ) -> Self {
         let node = registration.fingerprint.id;
         Self {
             shared,
             link,
+            certificate,
+            trust: shared.trust.subscribe(),
+            was_eligible: None,
             fingerprint: registration.fingerprint.clone(),
             secret_hash: hash_secret(registration.secret.as_bytes()),
             orders: Orders::new(registration),
@@ -229,6 +267,12 @@ impl<'a> Session<'a> {
                     look_again.as_mut().reset(limit);
                 }
                 () = self.watch.changed() => self.push().await?,
+                // A node checks in about its certificate after each welcome.
+                Ok(()) = self.trust.changed(), if self.certificate.is_some() => {
+                    self.check_trust()?;
+                    let welcome = self.welcome().await?;
+                    self.link.sender.send(&welcome).await?;
+                }
                 () = self.lookups.changed() => self.answer_lookups().await?,
                 Some(sequence) = self.uncommitted.next() => {
                     let sequence = sequence.ok_or(End::NoLeader)?;
@@ -273,6 +317,8 @@ impl<'a> Session<'a> {
                 let judge = |id| (id, strays::judge(&state, self.node(), id));
                 ToNode::Strays(allocations.into_iter().map(judge).collect())
             }
+            ToServer::Leave(spec) => self.leave(spec).await?,
+            ToServer::Return => self.readmit().await?,
             ToServer::Lookups(changes) => {
                 self.lookups
                     .subscribe(&self.shared.tools.store.state(), changes);
@@ -347,7 +393,22 @@ impl<'a> Session<'a> {
         }
     }
 
+    fn check_trust(&self) -> Result<(), End> {
+        let state = self.shared.tools.store.state();
+        let why = (self.certificate.as_ref()).and_then(|shown| distrust(state.trust(), shown));
+        why.map_or(Ok(()), |why| Err(End::Distrusted(why)))
+    }
+
     fn check(&self, registration: &Registration) -> Result<(), End> {
+        self.check_trust()?;
+        if let Some(pool) =
+            (self.certificate.as_ref()).and_then(|shown| shown.subject.pool.as_ref())
+            && *pool != registration.fingerprint.pool
+        {
+            return Err(End::Refused(format!(
+                "its certificate admits it only to the pool {pool:?}"
+            )));
+        }
         let state = self.shared.tools.store.state();
         if (state.node(self.node())).is_some_and(|node| !node.secret_hash.matches(self.secret_hash))
         {
@@ -373,6 +434,10 @@ impl<'a> Session<'a> {
     async fn register(&mut self, registration: Registration) -> Result<ToNode, End> {
         self.check(&registration)?;
         self.fingerprint = registration.fingerprint;
+        self.welcome().await
+    }
+
+    async fn welcome(&mut self) -> Result<ToNode, End> {
         let heartbeat = self.keep_ready().await?.into();
         let state = self.shared.tools.store.state();
         let cluster = state.lineage().map(|lineage| lineage.cluster);

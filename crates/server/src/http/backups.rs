@@ -11,7 +11,6 @@ use axum::response::Response;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use futures::{TryStreamExt, stream};
-use muster_state::State;
 use ring::digest::{Context, SHA256};
 use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
@@ -36,20 +35,9 @@ const PIECES_IN_FLIGHT: usize = 4;
 pub(super) async fn save(call: Call) -> Result<Response> {
     let state = call.state();
     let index = state.index();
-    let (config, keys_are_agreed) = (
-        call.api.config.clone(),
-        call.api.cluster.keys_are_in_order(),
-    );
-    let history = call.api.cluster.history.clone();
+    let cluster = call.api.cluster.clone();
     let measure = move || {
-        // A key that only this server has may be there by mistake, and not be kept.
-        let export = Export::of(
-            match keys_are_agreed {
-                true => config.keyring.without_cluster_key(&state),
-                false => State::clone(&state),
-            },
-            history.read()?,
-        );
+        let export = Export::take(&cluster, &state)?;
         let mut measure = Measure {
             digest: Context::new(&SHA256),
             bytes: 0,

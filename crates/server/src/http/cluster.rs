@@ -60,12 +60,12 @@ fn regions(call: &Call) -> Response {
     call.json(&[&call.api.config.region])
 }
 
-fn full_name(api: &Api, server: &ClusterServer) -> String {
+pub(super) fn full_name(api: &Api, server: &ClusterServer) -> String {
     format!("{}.{}", server.member.name, api.config.region)
 }
 
 /// Nomad's tools expect a server's id to look like a UUID.
-fn id_of(server: &ClusterServer) -> String {
+pub(super) fn id_of(server: &ClusterServer) -> String {
     NodeId::from_bits(u128::from(server.id) << 64).to_string()
 }
 
@@ -150,21 +150,24 @@ async fn join(call: Call) -> Result<Response> {
     }))
 }
 
-async fn remove_peer(call: Call) -> Result<Response> {
-    let servers = call.api.cluster.servers();
-    let (named, server) = match (call.text("id"), call.text("address")) {
-        (Some(id), None) => (id, servers.iter().find(|it| id_of(it) == id)),
-        (None, Some(address)) => (
+/// What `?id` or `?address` says, and the server that it names.
+pub(super) fn named_peer(call: &Call) -> Result<(&str, Option<ClusterServer>)> {
+    let mut servers = call.api.cluster.servers().into_iter();
+    match (call.text("id"), call.text("address")) {
+        (Some(id), None) => Ok((id, servers.find(|server| id_of(server) == id))),
+        (None, Some(address)) => Ok((
             address,
-            servers.iter().find(|it| it.member.address == address),
-        ),
-        _ => {
-            return Err(Error::bad_request(
-                "give either ?id or ?address of the peer to remove",
-            ));
-        }
-    };
-    remove(&call, named, server).await
+            servers.find(|server| server.member.address == address),
+        )),
+        _ => Err(Error::bad_request(
+            "give either ?id or ?address of the peer",
+        )),
+    }
+}
+
+async fn remove_peer(call: Call) -> Result<Response> {
+    let (named, server) = named_peer(&call)?;
+    remove(&call, named, server.as_ref()).await
 }
 
 async fn force_leave(call: Call) -> Result<Response> {

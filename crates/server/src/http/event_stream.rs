@@ -115,6 +115,7 @@ impl<'a> Event<'a> {
             Change::Variable(_) | Change::Volumes => return None,
             Change::Pool(delta) => event("NodePool", delta.latest().name.clone()),
             Change::Access
+            | Change::Trust
             | Change::Namespace(_)
             | Change::SchedulerConfig
             | Change::Queues
@@ -200,6 +201,7 @@ fn payload(state: &State, change: &Change) -> Value {
         Change::Variable(_) | Change::Volumes => Value::Null,
         Change::Pool(delta) => json!({"NodePool": delta.latest()}),
         Change::Access
+        | Change::Trust
         | Change::Namespace(_)
         | Change::SchedulerConfig
         | Change::Queues

@@ -38,8 +38,8 @@ const HOPS: HeaderName = HeaderName::from_static("x-muster-hops");
 const READ_FROM_STATE: &str = "acl allocation allocations deployment deployments evaluation \
     evaluations event job jobs namespace namespaces node nodes operator scaling service services \
     var vars";
-/// The exceptions, by the last: these ask a node or the planner, or may make a key.
-const ASKED_OF_THE_LEADER: [&str; 4] = ["checks", "cheapest", "keys", "why"];
+/// The exceptions, by the last: these ask a node, the planner or the other servers, or may make a key.
+const ASKED_OF_THE_LEADER: [&str; 5] = ["checks", "cheapest", "health", "keys", "why"];
 
 pub(crate) struct Forwarder {
     cluster: Arc<Cluster>,

@@ -3,6 +3,7 @@
 mod acl;
 mod allocations;
 mod apps;
+mod autopilot;
 mod backups;
 mod browsers;
 mod call;
@@ -32,6 +33,7 @@ mod scaling;
 mod search;
 mod services;
 mod settings;
+mod trust;
 mod variables;
 mod volumes;
 mod what_if;
@@ -55,6 +57,8 @@ pub(crate) use self::forward::Forwarder;
 use self::gate::Gate;
 use crate::Config;
 use crate::access::{AuditLog, Rule};
+use crate::autopilot::Autopilot;
+use crate::certificates::Certificates;
 use crate::duties::storage::Storage;
 use crate::duties::{ForeignNodes, Inquiries, Restore, Tunnels};
 use crate::events::Events;
@@ -80,6 +84,8 @@ pub(crate) struct Api {
     pub(crate) usage_history: Arc<UsageHistory>,
     pub(crate) audit: Option<Arc<AuditLog>>,
     pub(crate) cluster: Arc<Cluster>,
+    pub(crate) autopilot: Arc<Autopilot>,
+    pub(crate) certificates: Arc<Certificates>,
     /// Has room for one.
     pub(crate) restores: mpsc::Sender<Restore>,
     /// Ends blocking queries and streams.
@@ -171,6 +177,11 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("operator", ["scheduler", "configuration"]) => settings::route_scheduler(gate).await,
         ("operator", ["cluster", rest @ ..]) => recovery::route_cluster(gate, rest).await,
         ("operator", ["keyring", rest @ ..]) => identities::route_keyring(gate, rest).await,
+        ("operator", ["autopilot", rest @ ..]) => autopilot::route(gate, rest).await,
+        ("operator", ["raft", "transfer-leadership"]) => {
+            autopilot::transfer_leadership(gate.put(Rule::Management)?).await
+        }
+        ("trust", rest) => trust::route(gate, rest).await,
         ("identity", ["sign"]) => identities::sign(gate.put(Rule::Anyone)?).await,
         ("operator", ["rebalance", rest @ ..]) => rebalance::route(gate, rest).await,
         ("quarantines", rest) => restrictions::route_quarantines(gate, rest).await,

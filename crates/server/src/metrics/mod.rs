@@ -35,6 +35,8 @@ pub(crate) struct Meters {
     calls: IntCounterVec,
     call_times: HistogramVec,
     pub(crate) recovery: Gauge,
+    /// Registered only on a server that saves backups.
+    pub(crate) last_backup: Gauge,
 }
 
 pub(crate) fn registered<T: Collector + Clone + 'static>(
@@ -48,8 +50,13 @@ pub(crate) fn registered<T: Collector + Clone + 'static>(
 }
 
 impl Meters {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(saves_backups: bool) -> Self {
         let registry = Registry::new();
+        let last_backup = Gauge::new(
+            "muster_backup_last_timestamp_seconds",
+            "When this server saved its newest backup; 0 if it has none.",
+        );
+        let elsewhere = Registry::new();
         let counter = |name: &str, help: &str, labels: &[&str]| {
             registered(&registry, IntCounterVec::new(Opts::new(name, help), labels))
         };
@@ -102,6 +109,10 @@ impl Meters {
                 &LATENCIES,
             ),
             recovery: registered(&registry, recovery),
+            last_backup: registered(
+                if saves_backups { &registry } else { &elsewhere },
+                last_backup,
+            ),
             registry,
         }
     }

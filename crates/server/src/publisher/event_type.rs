@@ -54,6 +54,9 @@ pub(crate) fn event_type(command: &Command) -> &'static str {
         | Command::OfferVariablesKey(_)
         | Command::AddSigningKey(_)
         | Command::RemoveSigningKey(_)
+        | Command::Trust(_)
+        | Command::SetAutopilotConfig { .. }
+        | Command::SettleServers(_)
         | Command::SetQueues(_)
         | Command::BeginTerm(_)
         | Command::EndRecovery

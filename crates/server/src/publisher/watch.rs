@@ -26,6 +26,7 @@ pub(crate) enum Topic {
     Deployment(DeploymentId),
     JobDeployments(JobKey),
     Access,
+    Trust,
     Nodes,
     Node(NodeId),
     Services,
@@ -76,6 +77,7 @@ fn topics_of(change: &Change, mut touch: impl FnMut(Topic)) {
             touch(Topic::JobDeployments(delta.latest().job.clone()));
         }
         Change::Access => touch(Topic::Access),
+        Change::Trust => touch(Topic::Trust),
         Change::Node(delta) => {
             touch(Topic::Nodes);
             touch(Topic::Node(delta.latest().id()));

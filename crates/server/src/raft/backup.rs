@@ -9,7 +9,7 @@ use muster_state::{Restore, State};
 use serde::{Deserialize, Serialize};
 
 use super::directory::FORMAT;
-use super::{frame, snapshot};
+use super::{Cluster, frame, snapshot};
 use crate::clock::now;
 use crate::history::{Reader, Row};
 
@@ -83,8 +83,19 @@ pub(crate) struct Export {
 }
 
 impl Export {
+    /// It may take long.
+    pub(crate) fn take(cluster: &Cluster, state: &State) -> io::Result<Self> {
+        // A key that only this server has may be there by mistake, and not be kept.
+        let state = match cluster.keys_are_in_order() {
+            true => cluster.config.keyring.without_cluster_key(state),
+            false => state.clone(),
+        };
+        Ok(Self::of(state, cluster.history.read()?))
+    }
+
     pub(crate) fn of(mut state: State, history: Reader) -> Self {
         state.redact_node_secrets();
+        state.keep_only_revocations();
         let header = Header {
             format: FORMAT,
             build: env!("CARGO_PKG_VERSION").into(),

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::net::lookup_host;
 use tokio::time::{sleep, timeout};
 
 use super::network::unexpected;
@@ -22,6 +23,7 @@ use crate::locking::Lock;
 /// The first rounds come sooner than `retry_interval`, as servers tend to start together.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const MAX_ACQUAINTANCES: usize = 64;
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct KnownServers {
@@ -34,6 +36,17 @@ pub(super) struct KnownServers {
 impl KnownServers {
     fn add(&mut self, address: String) -> bool {
         self.addresses.len() < MAX_ACQUAINTANCES && self.addresses.insert(address)
+    }
+}
+
+/// One name may stand for all the servers. One that cannot be resolved stays, so that calling on it says why.
+async fn resolve(address: &String) -> Vec<String> {
+    match timeout(RESOLVE_TIMEOUT, lookup_host(address)).await {
+        Ok(Ok(all)) => all
+            .take(MAX_ACQUAINTANCES)
+            .map(|each| each.to_string())
+            .collect(),
+        _ => vec![address.clone()],
     }
 }
 
@@ -221,7 +234,11 @@ impl Cluster {
             return round;
         }
         let mut targets = self.known_servers.locked().addresses.clone();
-        targets.extend(self.config.servers.join.iter().cloned());
+        targets.extend(
+            join_all(self.config.servers.join.iter().map(resolve))
+                .await
+                .concat(),
+        );
         targets.extend(self.addresses());
         targets.remove(&self.me.address);
         let greetings = join_all(targets.iter().map(|address| self.call_on(address))).await;

@@ -239,17 +239,36 @@ impl Cluster {
 
     /// Makes the most up-to-date of the others the leader, and waits a while for it to take over.
     pub(crate) async fn hand_over(&self) {
-        let Some((successor, _)) = self.successor() else {
-            return;
-        };
-        if self.raft.trigger().transfer_leader(successor).await.is_ok() {
-            let mut leader = self.leader();
-            let taken_over = leader.wait_for(|leader| matches!(leader, Leader::There { .. }));
-            match timeout(2 * self.lease(), taken_over).await {
-                Ok(_) => tracing::info!("handed the lead over"),
-                Err(_) => tracing::warn!("no other server took the lead over"),
+        if let Some((successor, _)) = self.successor() {
+            self.hand_over_to(successor).await;
+        }
+    }
+
+    /// Returns the address of the server that has taken over, if one has in time.
+    pub(crate) async fn hand_over_to(&self, successor: ServerId) -> Option<Arc<str>> {
+        self.raft.trigger().transfer_leader(successor).await.ok()?;
+        let mut leader = self.leader();
+        let taken_over = leader.wait_for(|leader| matches!(leader, Leader::There { .. }));
+        match timeout(2 * self.lease(), taken_over)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .as_deref()
+        {
+            Some(Leader::There { address, .. }) => {
+                tracing::info!("handed the lead over");
+                Some(address.clone())
+            }
+            _ => {
+                tracing::warn!("no other server took the lead over");
+                None
             }
         }
+    }
+
+    /// Whether a voter's keys let it lead.
+    pub(crate) fn may_lead(&self, id: ServerId) -> bool {
+        !self.keys.is_odd(id)
     }
 
     /// The most up-to-date of the other servers that may lead, and how far its log is known to go.

@@ -152,6 +152,7 @@ impl Machine {
         let index = (id.index + self.position.index_offset).max(restored.index() + 1);
         self.position.index_offset = index - id.index;
         restored.keep_acls_of(&self.state);
+        restored.keep_servers_of(&self.state);
         self.state = restored.resumed_at(index, &self.state);
         self.history
             .iter()

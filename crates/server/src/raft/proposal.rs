@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
 use bytes::Bytes;
-use muster_state::{Command, Entry, LockOperation, State, VolumeCommand};
+use muster_state::{Command, Entry, LockOperation, State, TrustCommand, VolumeCommand};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
@@ -84,6 +84,10 @@ impl Proposal {
             Command::LockVariable { operation, .. } => {
                 matches!(operation, LockOperation::Acquire { .. })
             }
+            Command::Trust(command) => matches!(
+                &**command,
+                TrustCommand::Adopt(_) | TrustCommand::Prepare(_)
+            ),
             Command::Volume(command) => {
                 matches!(&**command, VolumeCommand::Put(volume) if volume.confidential.is_some())
             }

@@ -432,7 +432,7 @@ impl Leader {
                     conditions,
                 );
             }
-            ToServer::Lookups(_) | ToServer::Strays(_) => {}
+            ToServer::Lookups(_) | ToServer::Strays(_) | ToServer::Leave(_) | ToServer::Return => {}
         }
     }
 

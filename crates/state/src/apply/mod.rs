@@ -16,6 +16,7 @@ mod queues;
 mod recovery;
 mod restrictions;
 mod scaling;
+mod servers;
 mod settings;
 mod signing_keys;
 mod transaction;
@@ -175,6 +176,12 @@ impl Transaction<'_> {
             }
             Command::AddSigningKey(key) => self.add_signing_key(*key)?,
             Command::RemoveSigningKey(id) => self.remove_signing_key(id)?,
+            Command::Trust(command) => self.change_trust(*command)?,
+            Command::SetAutopilotConfig {
+                config,
+                check_index,
+            } => self.set_autopilot_config(config, check_index)?,
+            Command::SettleServers(count) => self.state.autopilot.settled_size = count,
 
             Command::PutNamespace(namespace) => self.put_namespace(*namespace),
             Command::DeleteNamespace(name) => self.delete_namespace(&name)?,

@@ -1,5 +1,6 @@
 //! Nomad's agent configuration. Every key is acted on, warned about, or refused by name.
 
+mod addresses;
 mod batch_systems;
 mod kubernetes;
 mod plugins;
@@ -7,6 +8,7 @@ mod rules;
 mod security;
 mod settings;
 mod unused;
+mod upkeep;
 mod value;
 
 use std::fs;
@@ -60,6 +62,7 @@ pub(super) fn set(key: &str, text: String, settings: &mut Settings) -> Result<()
     };
     settings.refusals.remove(key);
     let rule = rules::find(key).ok_or_else(|| Problem::Invalid("no such setting".into()))?;
+    let node = settings.resolved.resolve(key, &node)?;
     rule(settings, Field::new(&node, ""))
 }
 
@@ -138,7 +141,8 @@ impl Walk<'_> {
             _ if matches!(entry.node.value, Value::Null) => Ok(()),
             Some(rule) => {
                 self.settings.refusals.remove(path);
-                rule(self.settings, field)
+                let resolved = self.settings.resolved.resolve(path, &entry.node);
+                resolved.and_then(|node| rule(self.settings, Field::new(&node, label)))
             }
             None if let Some(it) =
                 batch_systems::read(self.settings, path, &self.labels, field) =>
@@ -324,6 +328,25 @@ mod tests {
         ] {
             assert!(complaint(text).contains(expected), "{}", complaint(text));
         }
+    }
+
+    #[test]
+    fn addresses_may_be_templates_and_host_names() {
+        let text = r#"
+            bind_addr = "{{ GetInterfaceIP \"^lo$\" }}"
+            addresses { http = "localhost" }
+            advertise { rpc = "{{ GetAllInterfaces | include \"flags\" \"loopback\" | sort \"type,-name\" | limit 1 | attr \"address\" }}:5000" }
+            client { network_interface = "{{ GetAllInterfaces | include \"network\" \"127.0.0.0/8\" | attr \"name\" }}" }"#;
+        let settings = load(&[text]).unwrap();
+        assert_eq!(settings.server.rpc_address.to_string(), "127.0.0.1:4647");
+        assert_eq!(
+            settings.server.servers.rpc_address.unwrap(),
+            "127.0.0.1:5000"
+        );
+        assert_eq!(settings.node.network_interface.unwrap(), "lo");
+        let missing = r#"bind_addr = "{{ GetInterfaceIP \"^absent$\" }}""#;
+        assert!(complaint(missing).contains("bind_addr: this machine has no such address"));
+        assert!(load(&[missing, "bind_addr = \"127.0.0.1\""]).is_ok());
     }
 
     #[test]

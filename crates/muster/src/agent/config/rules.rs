@@ -16,6 +16,7 @@ use super::security::{
 };
 use super::settings::{RPC_PORT, SERF_PORT, Settings};
 use super::unused::ignored;
+use super::upkeep::{backup_interval, drain_on_shutdown};
 use super::value::{Field, Outcome, Problem, invalid, refuse_if, with_port};
 
 pub(super) type Rule = fn(&mut Settings, Field<'_>) -> Outcome;
@@ -80,6 +81,19 @@ const RULES: &[(&str, Rule)] = rules! {
     "audit.sink.*.path" => (security.audit.path = absolute_path),
     "audit.sink.*.rotate_bytes" => (security.audit.rotate_bytes = number(1024..=usize::MAX)),
     "audit.sink.*.rotate_max_files" => (security.audit.rotate_files = count),
+
+    "leave_on_interrupt" => (shutdown.leaves_on_interrupt = flag),
+    "leave_on_terminate" => (shutdown.leaves_on_terminate = flag),
+    "client.drain_on_shutdown" => (drain_on_shutdown),
+    "autopilot.cleanup_dead_servers" => (server.autopilot.cleanup_dead_servers = flag),
+    "autopilot.last_contact_threshold" => (server.autopilot.last_contact_threshold = period),
+    "autopilot.max_trailing_logs" => (server.autopilot.max_trailing_logs = number(0..=u64::MAX)),
+    "autopilot.min_quorum" => (server.autopilot.min_quorum = count),
+    "autopilot.server_stabilization_time" => (server.autopilot.server_stabilization_time = period),
+    "server.authority_key_file" => (authority_key_file = absolute_path),
+    "server.backups.directory" => (server.backups.directory = absolute_path),
+    "server.backups.interval" => (backup_interval),
+    "server.backups.retain" => (server.backups.retain = number(1..=100_000_usize)),
 
     "server.enabled" => (runs_server = flag),
     "server.bootstrap_expect" => (bootstrap_expect = number(0..=muster_server::MAX_SERVERS)),
@@ -359,7 +373,10 @@ fn introduction(_: &mut Settings, field: Field<'_>) -> Outcome {
     match field.text()?.as_str() {
         "none" => Ok(()),
         "warn" => ignored(),
-        "strict" => refuse_if(true, "muster cannot check introduction tokens"),
+        "strict" => refuse_if(
+            true,
+            "muster has no introduction tokens: see `muster cluster token create`",
+        ),
         _ => invalid("must be none, warn or strict"),
     }
 }

@@ -8,7 +8,9 @@ use miette::{Result, bail, ensure, miette};
 use nix::net::if_::InterfaceFlags;
 use tracing::level_filters::LevelFilter;
 
+use super::addresses::Resolved;
 use super::security::Security;
+use super::upkeep::Shutdown;
 use super::value::with_port;
 
 pub(super) const RPC_PORT: u16 = 4647;
@@ -65,6 +67,9 @@ pub(crate) struct Settings {
     /// Nomad's command line asks, and then prints links to the console.
     pub(crate) hints_at_console: bool,
     pub(crate) security: Security,
+    pub(super) authority_key_file: Option<PathBuf>,
+    pub(crate) shutdown: Shutdown,
+    pub(crate) resolved: Resolved,
     pub(crate) log_level: LevelFilter,
     pub(crate) logs_json: bool,
     pub(super) kubernetes: BTreeMap<String, muster_kubernetes::Settings>,
@@ -106,6 +111,9 @@ impl Default for Settings {
             serves_console: true,
             hints_at_console: true,
             security: Security::default(),
+            authority_key_file: None,
+            shutdown: Shutdown::default(),
+            resolved: Resolved::default(),
             log_level: LevelFilter::INFO,
             logs_json: false,
             kubernetes: BTreeMap::new(),
@@ -178,6 +186,7 @@ impl Settings {
         self.server.serf_address = self.address_of(&self.serf);
         self.settle_servers()?;
         self.settle_kubernetes()?;
+        self.settle_upkeep()?;
         if !self.streams_events {
             self.server.event_buffer_size = 0;
         }

@@ -11,8 +11,9 @@ const MOOT: &str = "
     plugin.docker.config.infra_image plugin.docker.config.infra_image_pull_timeout plugin.raw_exec.config.no_cgroups";
 
 const IGNORED: &str = "
-    autopilot consul.* enable_debug enable_syslog eventlog http_api_response_headers keyring
-    leave_on_interrupt leave_on_terminate log_file log_include_location log_rotate_bytes
+    autopilot.disable_upgrade_migration autopilot.enable_custom_upgrades autopilot.enable_redundancy_zones
+    consul.* enable_debug enable_syslog eventlog http_api_response_headers keyring
+    log_file log_include_location log_rotate_bytes
     log_rotate_duration log_rotate_max_files plugin_dir reporting rpc sentinel syslog_facility
     telemetry.* vault.* vault.default_identity.*
     ui.consul ui.content_security_policy ui.label ui.vault
@@ -41,7 +42,7 @@ const IGNORED: &str = "
     client.alloc_mounts_dir client.artifact.* client.bind_wildcard_default_host_network
     client.client_max_port client.client_min_port client.common_plugin_dir
     client.cpu_disable_dmidecode client.default_ineligible client.disk_free_mb
-    client.drain_on_shutdown client.fingerprint client.gc_interval client.gc_parallel_destroys
+    client.fingerprint client.gc_interval client.gc_parallel_destroys
     client.gc_volumes_on_node_gc
     client.log_file client.no_host_uuid client.node_max_allocs client.nomad_service_discovery
     client.template.* client.users

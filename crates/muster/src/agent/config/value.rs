@@ -257,7 +257,7 @@ impl<'a> Field<'a> {
             Ok(address) => Ok(address),
             _ if text == "localhost" => Ok(Ipv4Addr::LOCALHOST.into()),
             _ => Err(Problem::Refused(format!(
-                "must be one IP address, not {text:?}; templates are not supported"
+                "must be one IP address, a host name or an address template, not {text:?}"
             ))),
         }
     }
@@ -284,8 +284,6 @@ pub(super) fn with_port(address: &str, default_port: u16) -> Outcome<String> {
         None if is_host(address) => Ok(format!("{address}:{default_port}")),
         Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok() => Ok(address.into()),
         // Not quoted, because a cloud discovery string may hold credentials.
-        _ => invalid(
-            "an address must be HOST or HOST:PORT; templates and cloud discovery are not supported",
-        ),
+        _ => invalid("an address must be HOST or HOST:PORT; cloud discovery is not supported"),
     }
 }

@@ -348,17 +348,36 @@ fn ended_pods_lose_their_secrets_and_make_room_for_their_jobs_next_ones() {
     let agent = server(&scene);
     submit(&scene, &agent, "sweep", ["", "count = 3", ""]);
     let first = await_placed(&scene, 2);
-    set_state(&scene, &first[0], Some(1));
     let names = |path| -> Vec<_> {
         (scene.list(path).iter())
             .map(|each| text(&each["metadata"]["name"]))
             .collect()
     };
+    set_state(&scene, &first[0], Some(1));
     until(|| names(SECRETS), [first[1].clone()]);
-    until(|| names(PODS), [first[1].clone()]);
+    set_state(&scene, &first[1], Some(0));
+    until(|| names(PODS), [first[0].clone()]);
     set_quota(&scene, "count/pods", 1, &[]);
-    await_placed(&scene, 2);
-    assert_eq!(statuses(&agent, "sweep"), ["failed", "pending", "pending"]);
+    await_placed(&scene, 1);
+    assert_eq!(statuses(&agent, "sweep"), ["complete", "failed", "pending"]);
+}
+
+#[test]
+fn the_pods_of_earlier_tries_make_room_for_a_restart() {
+    let Some(scene) = Scene::new() else { return };
+    scene.add_node("n1", 4);
+    set_quota(&scene, "count/pods", 1, &[]);
+    let agent = server(&scene);
+    submit(
+        &scene,
+        &agent,
+        "retry",
+        ["", "", "restart {\n attempts = 1\n delay = \"1s\"\n}"],
+    );
+    set_state(&scene, &await_placed(&scene, 1)[0], Some(1));
+    until(|| scene.list(PODS).len(), 0);
+    set_quota(&scene, "count/pods", 1, &[]);
+    await_placed(&scene, 1);
 }
 
 #[test]

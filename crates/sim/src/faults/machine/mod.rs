@@ -164,7 +164,8 @@ impl Machine {
                 self.advance(assignments.index);
                 self.assign(assignments);
             }
-            ToNode::Answers(..) | ToNode::Strays(_) => {}
+            ToNode::Answers(..) | ToNode::Strays(_) | ToNode::Leaving { .. } | ToNode::Returned => {
+            }
         }
     }
 
