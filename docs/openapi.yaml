@@ -409,6 +409,137 @@ paths:
       responses:
         '200': {description: Done}
         default: {$ref: '#/components/responses/Refusal'}
+  /trust:
+    get:
+      operationId: readTrust
+      summary: The authorities, each agent's certificate, and the revoked agents
+      description: Needs operator read.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Trust'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/authorities:
+    get:
+      operationId: readAuthorities
+      summary: The certificates of the authorities that agents trust
+      description: Needs no token.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Authorities'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/adopt:
+    put:
+      operationId: adoptAuthority
+      summary: Give the servers the key of the authority that has signed their certificates
+      description: Needs a management token.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/AuthorityKey'}}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/prepare:
+    put:
+      operationId: prepareAuthority
+      summary: Begin a rotation, by having agents trust a second authority
+      description: Needs a management token.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/AuthorityKey'}}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/activate/{authority}:
+    put:
+      operationId: activateAuthority
+      summary: Let the prepared authority sign
+      description: Needs a management token. 409 while an agent does not trust it; force overrules that for nodes.
+      parameters:
+        - {name: authority, in: path, required: true, schema: {type: string}}
+        - {name: force, in: query, schema: {type: boolean}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/finish/{authority}:
+    put:
+      operationId: finishRotation
+      summary: Retire the authority that signed before this one
+      description: Needs a management token. 409 while an agent has an old certificate; force overrules that for nodes.
+      parameters:
+        - {name: authority, in: path, required: true, schema: {type: string}}
+        - {name: force, in: query, schema: {type: boolean}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/lifetime:
+    put:
+      operationId: setCertificateLifetime
+      summary: Set how long renewed certificates last
+      description: Needs a management token.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/Lifetime'}}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/revoke/{agent}:
+    put:
+      operationId: revokeAgent
+      summary: Void an agent's certificates
+      description: Needs a management token. force takes a name that no node has.
+      parameters:
+        - {name: agent, in: path, required: true, schema: {type: string}}
+        - {name: force, in: query, schema: {type: boolean}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/tokens:
+    get:
+      operationId: listJoinTokens
+      summary: The join tokens that can still be used
+      description: Needs a management token.
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {type: array, items: {$ref: '#/components/schemas/JoinToken'}}}}
+        default: {$ref: '#/components/responses/Refusal'}
+    put:
+      operationId: createJoinToken
+      summary: Make a join token
+      description: Needs a management token.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/JoinTokenRequest'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/JoinToken'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/token/{token}:
+    delete:
+      operationId: deleteJoinToken
+      summary: Delete a join token, by its id
+      description: Needs a management token.
+      parameters:
+        - {name: token, in: path, required: true, schema: {type: string}}
+      responses:
+        '200': {description: Done}
+        default: {$ref: '#/components/responses/Refusal'}
+  /trust/join:
+    put:
+      operationId: joinNode
+      summary: Trade a join token's secret for a node's certificate
+      description: Needs no other token.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: '#/components/schemas/EnrolRequest'}}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Enrolment'}}}
+        default: {$ref: '#/components/responses/Refusal'}
   /operator/rebalance:
     get:
       operationId: readRebalance
@@ -1161,3 +1292,76 @@ components:
         Evicted: {type: integer}
         FirstEviction: {type: [integer, 'null']}
         Waiting: {type: integer}
+    Trust:
+      type: object
+      properties:
+        Authorities: {type: array, items: {$ref: '#/components/schemas/Authority'}}
+        Lifetime: {type: integer, format: int64, description: Nanoseconds}
+        Trouble: {type: string, description: Why the servers cannot issue certificates}
+        Agents: {type: array, items: {$ref: '#/components/schemas/AgentCertificate'}}
+        Revoked: {type: array, items: {$ref: '#/components/schemas/Revocation'}}
+    Authority:
+      type: object
+      properties:
+        ID: {type: string, description: The SHA-256 of its certificate}
+        State: {enum: [signing, next, previous]}
+        Expiry: {$ref: '#/components/schemas/Time'}
+    AgentCertificate:
+      type: object
+      properties:
+        Name: {type: string}
+        Role: {enum: [server, node]}
+        State: {enum: [ok, unheard, revoked, lacks the next authority, from another authority]}
+        Authority: {type: string}
+        Expiry: {type: [integer, 'null']}
+    Revocation:
+      type: object
+      properties:
+        Agent: {type: string}
+        Time: {$ref: '#/components/schemas/Time'}
+    Authorities:
+      type: object
+      properties:
+        Certificates: {type: string, description: In PEM form}
+    AuthorityKey:
+      type: object
+      properties:
+        Certificate: {type: string, description: In PEM form}
+        Key: {type: string, description: In PEM form}
+    Lifetime:
+      type: object
+      properties:
+        Lifetime: {type: integer, format: int64, description: Nanoseconds}
+    JoinTokenRequest:
+      type: object
+      properties:
+        TTL: {type: integer, format: int64, description: Nanoseconds}
+        Uses: {type: integer}
+        Pool: {type: string}
+        Node: {type: string, description: The only node that it admits}
+    JoinToken:
+      type: object
+      properties:
+        ID: {type: string}
+        Secret: {type: string, description: Empty in lists}
+        Authority: {type: string}
+        Region: {type: string}
+        Expiry: {$ref: '#/components/schemas/Time'}
+        UsesLeft: {type: integer}
+        Pool: {type: string}
+        Node: {type: string}
+    EnrolRequest:
+      type: object
+      properties:
+        Secret: {type: string}
+        Node: {type: string}
+        Address: {type: string, description: The IP address that the node will listen on}
+        PublicKey: {type: string, description: In PEM form}
+    Enrolment:
+      type: object
+      properties:
+        Certificate: {type: string, description: In PEM form}
+        Authorities: {type: string, description: In PEM form}
+        Pool: {type: string}
+        Datacenter: {type: string}
+        Servers: {type: array, items: {type: string}}
