@@ -71,6 +71,19 @@ impl TaskFiles {
         self.walk(path, true)
     }
 
+    /// Refuses a place among the logs, where a shipper that runs as root would follow the link.
+    pub(crate) fn reach_for_link(&self, path: &Path) -> io::Result<Location> {
+        let location = self.reach(path)?;
+        let parent = fs::canonicalize(location.parent.at("."))?;
+        if parent.join(&location.name).starts_with(self.dir.logs()) {
+            return Err(io::Error::new(
+                ErrorKind::PermissionDenied,
+                "no link may be put into alloc/logs",
+            ));
+        }
+        Ok(location)
+    }
+
     pub(crate) fn make_dir(&self, path: &Path) -> io::Result<Dir> {
         Ok(self.reach(&path.join("inside"))?.parent)
     }

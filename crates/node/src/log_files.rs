@@ -60,7 +60,7 @@ impl Series {
         Ok(())
     }
 
-    /// The task can write to the directory, so a link, a pipe or a device may lie in wait under this name.
+    /// A task that is not isolated can write to the directory, so a link, a pipe or a device may lie in wait under this name.
     fn append_to(&self, number: u64) -> io::Result<File> {
         let mut options = OpenOptions::new();
         options.append(true).create(true);

@@ -532,3 +532,28 @@ fn a_web_service_on_a_bridge_rolls_out_through_a_canary() {
     assert_eq!((dock.containers().len(), bridge.leases()), (0, 0));
     assert_eq!(mounts_below(&cluster.scratch("node")), [""; 0]);
 }
+
+#[test]
+fn a_container_can_read_the_logs_but_not_change_them() {
+    let Some(dock) = Dock::start("logs", "", "") else {
+        return;
+    };
+    let script = "echo first; until grep -q first /alloc/logs/main.stdout.0; do sleep 0.05; done
+        for logs in /alloc/logs /shared/logs /direct; do ln -s /etc/hostname $logs/x.stdout.0 2>&1 | grep -o Read-only; done
+        mv /alloc/logs /alloc/old || echo fixed; touch /alloc/data/file";
+    let main = dock.task(
+        script,
+        json!({"volumes": ["../alloc:/shared", "../alloc/logs:/direct:rw"]}),
+    );
+    let mut sibling = dock.task("true", json!({}));
+    sibling["Name"] = "sibling".into();
+    for (id, tasks) in [
+        ("alone", json!([main])),
+        ("together", json!([main, sibling])),
+    ] {
+        let (_, output) = dock
+            .cluster
+            .finish(&job(id, "batch", json!({"Tasks": tasks})), "complete");
+        assert_eq!(output, "first\nRead-only\nRead-only\nRead-only\nfixed\n");
+    }
+}

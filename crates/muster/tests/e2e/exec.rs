@@ -162,6 +162,18 @@ fn an_exec_task_is_shut_in() {
 }
 
 #[test]
+fn an_exec_task_can_read_the_logs_but_not_change_them() {
+    let Some(Isolating { cluster, .. }) = &Isolating::start("logs", "") else {
+        return;
+    };
+    let script = "echo first; until grep -q first /alloc/logs/main.stdout.0; do sleep 0.05; done
+        ln -s /etc/hostname /alloc/logs/x.stdout.0 2>&1 | grep -o Read-only
+        mv /alloc/logs /alloc/old || echo fixed; touch /alloc/data/file";
+    let (_, output) = cluster.finish(&single("j", "batch", jailed(script, json!({}))), "complete");
+    assert_eq!(output, "first\nRead-only\nfixed\n");
+}
+
+#[test]
 fn an_exec_task_is_held_to_its_limits() {
     let Some(Isolating { cluster, .. }) = &Isolating::start("limit", "") else {
         return;

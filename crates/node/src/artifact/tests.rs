@@ -107,6 +107,19 @@ fn a_star_stands_for_the_one_top_directory_and_links_keep_their_targets() {
 }
 
 #[test]
+fn an_archive_puts_no_link_among_the_logs() {
+    let (_base, files) = sample();
+    fs::create_dir(files.dir.logs()).unwrap();
+    let archive = tar(&[
+        ("way", EntryType::Symlink, "../../../alloc/logs"),
+        ("way/x.stdout.0", EntryType::Symlink, "/etc/hostname"),
+    ]);
+    let error = unpack(unpacker(&files, ""), "a.tar", &archive).unwrap_err();
+    assert!(error.to_string().contains("alloc/logs"), "{error}");
+    assert_eq!(fs::read_dir(files.dir.logs()).unwrap().count(), 0);
+}
+
+#[test]
 fn what_the_compressors_wrote_is_read() {
     let (_base, files) = sample();
     for (name, encoded) in [

@@ -389,7 +389,7 @@ impl Unpacker {
             }
             Entry::Link(target) => {
                 // It may point anywhere, as a task's own links may. The agent follows none that leads out.
-                let location = files.reach(path)?;
+                let location = files.reach_for_link(path)?;
                 symlink(target, vacate(&location)?)?;
                 lchown(
                     location.parent.at(&location.name),

@@ -226,7 +226,7 @@ impl<'a> Launch<'a> {
     /// The group's tasks may run as different users. They may also have removed what is below `alloc/`.
     pub(super) fn share_alloc_dir(&self) -> Result<(), FileError> {
         let shared = self.dir.shared();
-        for name in ["data", "logs", "tmp"] {
+        for name in ["data", "tmp"] {
             let _ = self.open_to_all(&shared.join(name));
         }
         self.open_to_all(&shared)

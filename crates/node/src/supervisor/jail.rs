@@ -115,10 +115,19 @@ impl Jail {
         }
         (self.show_kernel(&root)).map_err(failed("mount", "/proc and /sys".as_ref()))?;
         (self.show_devices(&root)).map_err(failed("mount", "/dev".as_ref()))?;
-        for mount in &self.mounts {
+        let shared = self
+            .mounts
+            .iter()
+            .position(|mount| mount.target == Path::new("/alloc"));
+        for (position, mount) in self.mounts.iter().enumerate() {
             let attributes = NO_SET_USER | if mount.read_only { READ_ONLY } else { 0 };
             root.bind(&mount.source, &mount.target, attributes, mount.propagation)
                 .map_err(failed("mount", &mount.target))?;
+            if Some(position) == shared {
+                // A shipper that runs as root on the host would follow a link that the task put among the logs.
+                let logs = mount.target.join("logs");
+                root.make_read_only(&logs).map_err(failed("mount", &logs))?;
+            }
         }
         let finish = || {
             fchdir(&root.0)?;
@@ -254,6 +263,18 @@ impl Root {
     ) -> io::Result<()> {
         let tree = copy(source, attributes, propagation)?;
         attach(&tree, &self.place(target, source.is_dir())?)
+    }
+
+    fn make_read_only(&self, directory: &Path) -> io::Result<()> {
+        let place = self.place(directory, true)?;
+        attach(
+            &copy(
+                &pinned(&place),
+                READ_ONLY | NO_SET_USER,
+                Propagation::Private,
+            )?,
+            &place,
+        )
     }
 
     fn mount(&self, kind: &str, target: &Path, flags: MsFlags, options: &str) -> io::Result<()> {

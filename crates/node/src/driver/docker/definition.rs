@@ -56,7 +56,9 @@ pub(super) fn define(engine: &Engine, launch: &Launch<'_>) -> Result<ContainerCr
         limits(launch, config, &mut host)?;
         host.log_config = Some(logging(launch, config)?);
         mounts::add_configured(launch, config, &mut host)?;
+        let log_views = mounts::close_logs(launch, &mut host);
         mounts::secure_sources(engine, launch, &mut host)?;
+        own_mounts.extend(mounts::read_only_logs(engine, launch, log_views)?);
         devices(&plan.devices, &mut host);
         own_mounts.extend(network(
             launch,

@@ -255,6 +255,71 @@ pub(super) fn secure_sources(
     Ok(())
 }
 
+/// Makes the configured mounts of `alloc/logs` read-only: a shipper that runs as root on the host would follow a link
+/// that the task put there. Returns the places where the task sees that directory as a part of `alloc/`.
+pub(super) fn close_logs(launch: &Launch<'_>, host: &mut HostConfig) -> Vec<PathBuf> {
+    let (mut views, logs) = (
+        vec![PathBuf::from("/alloc/logs")],
+        Path::new(SHARED).join("logs"),
+    );
+    let mut is_in_logs = |source: &str, target: &str| {
+        let inside = below(launch.dir.root(), source.as_ref()).unwrap_or_default();
+        if inside == Path::new(SHARED) {
+            views.push(Path::new(target).join("logs"));
+        }
+        inside.starts_with(&logs)
+    };
+    for bind in host.binds.iter_mut().flatten() {
+        let parts: Vec<_> = bind.splitn(3, ':').collect();
+        if let [source, target, options @ ..] = &parts[..]
+            && is_in_logs(source, target)
+        {
+            let options = options.iter().flat_map(|options| options.split(','));
+            let options: Vec<_> = options
+                .filter(|option| !["ro", "rw"].contains(option))
+                .chain(["ro"])
+                .collect();
+            *bind = format!("{source}:{target}:{}", options.join(","));
+        }
+    }
+    for mount in host.mounts.iter_mut().flatten() {
+        if let (Some(source), Some(target)) = (&mount.source, &mount.target)
+            && is_in_logs(source, target)
+        {
+            mount.read_only = Some(true);
+        }
+    }
+    views
+}
+
+/// The mounts that cover `views`. There are none if a sibling could swap `alloc/logs` for a link while the engine
+/// mounts it, which would show the task any directory of the host.
+pub(super) fn read_only_logs(
+    engine: &Engine,
+    launch: &Launch<'_>,
+    views: Vec<PathBuf>,
+) -> Result<Vec<Mount>, MountError> {
+    let (logs, settings) = (launch.dir.logs(), launch.engine_settings());
+    let source = if launch.allocation.group().tasks.len() == 1 || settings.allow_host_paths {
+        // An earlier run may have left a link there.
+        crate::files::open_directory(&logs).map(|_| logs)
+    } else if let Ok(namespace) = Namespace::of_engine(engine.socket()) {
+        Pins::of(launch).add(
+            &namespace,
+            launch.dir.root(),
+            &Path::new(SHARED).join("logs"),
+        )
+    } else {
+        return Ok(Vec::new());
+    };
+    let source = source.map_err(|error| MountError::Pin("alloc/logs".into(), error))?;
+    let mount = |target: PathBuf| Mount {
+        selinux_label: settings.selinux_label.clone(),
+        ..Mount::new(source.clone(), target, true)
+    };
+    Ok(views.into_iter().map(mount).collect())
+}
+
 /// Adds a mount of the node's own choosing, unless the task's `config` already uses its target.
 pub(super) fn add(mount: &Mount, host: &mut HostConfig) -> Result<(), ConfigError> {
     let is_target = |path: &str| Path::new(path) == mount.target;
