@@ -25,6 +25,7 @@ use crate::files::FileError;
 use crate::leaving::Leaving;
 use crate::lookups::Lookups;
 use crate::meta::DynamicMeta;
+use crate::metrics::Metrics;
 
 pub(crate) struct NodeContext {
     pub(crate) config: Config,
@@ -39,6 +40,7 @@ pub(crate) struct NodeContext {
     pub(crate) fingerprint: watch::Sender<Arc<Fingerprint>>,
     pub(crate) dynamic_meta: DynamicMeta,
     pub(crate) lookups: Lookups,
+    pub(crate) metrics: Metrics,
     pub(crate) self_drain: Leaving,
     pub(crate) vault: Option<Vault>,
     pub(crate) consul: Option<Registrar>,
@@ -82,6 +84,7 @@ impl NodeContext {
             drivers,
             fingerprint: watch::Sender::new(Arc::new(fingerprint)),
             lookups: Lookups::default(),
+            metrics: Metrics::default(),
             vault: None,
             consul: None,
             task_api: None,

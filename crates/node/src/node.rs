@@ -10,6 +10,7 @@ use muster_api::link::{Secret, Tunnel};
 use muster_model::id::NodeId;
 use muster_model::node::DrainSpec;
 
+use prometheus::proto::MetricFamily;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
@@ -25,7 +26,7 @@ use crate::driver::Drivers;
 use crate::files::{self, Durability, FileError, PRIVATE, failed};
 use crate::fingerprint::{self, NoAddress};
 use crate::vault::Vault;
-use crate::{TaskConnection, collection, connection, lock, monitor, routes};
+use crate::{AgentMetrics, TaskConnection, collection, connection, lock, metrics, monitor, routes};
 
 const IDENTITY_FILE: &str = "identity";
 /// A task of another user can reach its own directory, but cannot list the others.
@@ -122,6 +123,15 @@ impl Node {
 
     pub fn allocation_count(&self) -> usize {
         self.allocations.count()
+    }
+
+    pub async fn metrics(&self) -> Vec<MetricFamily> {
+        metrics::gather(&self.context, self.allocations.count()).await
+    }
+
+    /// Adds the agent's own metrics to those that the node gives a server.
+    pub fn report_also(&self, of_agent: AgentMetrics) {
+        self.context.metrics.of_agent.get_or_init(|| of_agent);
     }
 
     /// The routes under `/v1/client/`.

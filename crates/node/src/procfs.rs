@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
+use crate::lock;
 use crate::process::Usage;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +38,7 @@ pub(crate) fn own_id() -> Pid {
 
 pub(crate) fn usage_below(root: Pid) -> Usage {
     let constant = |name| sysconf(name).ok().flatten().map_or(1, i64::unsigned_abs);
-    let members = below(root);
+    let members = descendants(&fresh_table(), root);
     let sum = |field: fn(&Entry) -> u64| members.iter().map(field).sum::<u64>();
     let time = |ticks| Duration::from_millis(ticks * 1000 / constant(SysconfVar::CLK_TCK));
     Usage {
@@ -47,15 +49,45 @@ pub(crate) fn usage_below(root: Pid) -> Usage {
     }
 }
 
-pub(crate) fn below(root: Pid) -> Vec<Entry> {
-    let mut children = HashMap::<Pid, Vec<Entry>>::new();
+/// Processes by their parent.
+type Table = HashMap<Pid, Vec<Entry>>;
+
+fn table() -> Table {
+    let mut children = Table::new();
     for entry in all() {
         children.entry(entry.parent).or_default().push(entry);
     }
-    let mut found = children.remove(&root).unwrap_or_default();
+    children
+}
+
+/// A table whose reading began after this call did. A scrape asks about every task at once, and those calls share one.
+fn fresh_table() -> Arc<Table> {
+    static LAST: Mutex<Option<(Instant, Arc<Table>)>> = Mutex::new(None);
+    let asked = Instant::now();
+    let mut last = lock(&LAST);
+    last.take_if(|(began, _)| *began < asked);
+    last.get_or_insert_with(|| (Instant::now(), Arc::new(table())))
+        .1
+        .clone()
+}
+
+pub(crate) fn below(root: Pid) -> Vec<Entry> {
+    descendants(&table(), root)
+}
+
+fn descendants(table: &Table, root: Pid) -> Vec<Entry> {
+    // The table is not read in one instant, so reused ids could form a loop.
+    let children = |parent| {
+        table
+            .get(&parent)
+            .into_iter()
+            .flatten()
+            .filter(|child| child.pid != root)
+    };
+    let mut found: Vec<Entry> = children(root).copied().collect();
     let mut next = 0;
     while let Some(entry) = found.get(next) {
-        found.extend(children.remove(&entry.pid).unwrap_or_default());
+        found.extend(children(entry.pid));
         next += 1;
     }
     found

@@ -242,26 +242,36 @@ impl Sub for Size {
 
 /// The room that a directory's contents take, as far as they can be read.
 pub(crate) fn measure(path: &Path) -> Size {
+    measure_at_most(path, u64::MAX)
+}
+
+/// Stops after this many files and directories.
+pub(crate) fn measure_at_most(path: &Path, limit: u64) -> Size {
     let mut total = Size::default();
     let Ok(mut walk) = Dir::open(path).and_then(Walk::new) else {
         return total;
     };
-    total = total + measure_entries(&mut walk);
-    while let Ok(Some(step)) = walk.step() {
+    total = total + measure_entries(&mut walk, limit);
+    while total.inodes < limit
+        && let Ok(Some(step)) = walk.step()
+    {
         if let Step::At(name) = step
             && walk.enter(&name).is_ok()
         {
-            total = total + measure_entries(&mut walk);
+            total = total + measure_entries(&mut walk, limit - total.inodes);
         }
     }
     total
 }
 
 /// Adds up the entries of the current directory, and has the walk visit its subdirectories.
-fn measure_entries(walk: &mut Walk) -> Size {
+fn measure_entries(walk: &mut Walk, limit: u64) -> Size {
     let (mut total, mut directories) = (Size::default(), Vec::new());
     let entries = fs::read_dir(walk.dir().at(".")).into_iter().flatten();
-    for entry in entries.map_while(Result::ok) {
+    for entry in entries
+        .map_while(Result::ok)
+        .take(usize::try_from(limit).unwrap_or(usize::MAX))
+    {
         let Ok(metadata) = entry.metadata() else {
             continue;
         };

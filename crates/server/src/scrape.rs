@@ -4,9 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use muster_api::transport::Certificate;
+use muster_model::node::NodeStatus;
 use muster_model::queue::Quota;
 use muster_model::queue::report::QueueReport;
 use muster_model::resources::Resource;
+use muster_model::restriction::NodeRef;
 use muster_scheduler::Planner;
 use muster_scheduler::explain::{LongestWait, PoolLoad};
 use muster_state::{Counts, JobStatus, State};
@@ -15,9 +18,10 @@ use prometheus::{GaugeVec, Opts, Registry};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use crate::autopilot::failure_tolerance;
 use crate::clock::now;
 use crate::duties::Tools;
-use crate::metrics::registered;
+use crate::metrics::{registered, services};
 use crate::raft::Cluster;
 
 /// A scrape goes without the queues and the pools rather than wait any longer for the planner.
@@ -34,9 +38,23 @@ pub(crate) async fn gather(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily
         "Whether this server has every key that variables need, and agrees with the other servers.",
         cluster.keys_are_in_order().into(),
     );
+    let backups = &tools.config.backups;
+    if backups.directory.is_some() {
+        let help = "How often this server is to save a backup.";
+        gauges.single(
+            "muster_backup_interval_seconds",
+            help,
+            backups.interval.as_secs_f64(),
+        );
+    }
     if !cluster.leads() {
         return gauges.0.gather();
     }
+    gauges.single(
+        "muster_raft_failure_tolerance",
+        "How many more voters may fail before there is no majority.",
+        failure_tolerance(&tools.autopilot.survey(&tools.store.state())) as f64,
+    );
     let backends = tools.config.backends.all();
     gauges.list(
         "muster_outside_up",
@@ -55,6 +73,9 @@ pub(crate) async fn gather(cluster: &Cluster, tools: &Tools) -> Vec<MetricFamily
     let (books, state) = (answer.ok().and_then(Result::ok), tools.store.state());
     let counting = spawn_blocking(move || {
         gauges.count_work(&state);
+        gauges.count_services(&state);
+        gauges.name_closed_nodes(&state);
+        gauges.date_authorities(&state);
         let help = "Whether the planner answered this scrape.";
         gauges.single("muster_planner_up", help, books.is_some().into());
         if let Some((queues, waits, pools)) = books {
@@ -177,6 +198,73 @@ impl Gauges {
         });
         let help = "Allocations of those jobs that have not ended, or wait to be placed.";
         self.list("muster_allocations", help, ["pool", "status"], allocations);
+    }
+
+    fn count_services(&self, state: &State) {
+        let (all, labels) = (services::survey(state), ["namespace", "job_id", "group"]);
+        self.list(
+            "muster_service_wanted",
+            "Copies that a group of a service or system job should have.",
+            labels,
+            all.iter()
+                .map(|service| (service.labels, service.wanted as f64)),
+        );
+        self.list(
+            "muster_service_healthy",
+            "Those of them that run on a node that is up, and pass their checks.",
+            labels,
+            all.iter()
+                .map(|service| (service.labels, service.healthy as f64)),
+        );
+    }
+
+    fn name_closed_nodes(&self, state: &State) {
+        let quarantined = state.quarantines().filter_map(|quarantine| {
+            let labels = match &quarantine.suspect.node {
+                NodeRef::Own(id) => {
+                    let fingerprint = &state.node(*id)?.fingerprint;
+                    [fingerprint.pool.as_str(), fingerprint.name.as_str()]
+                }
+                NodeRef::External { pool, name } => [pool.as_str(), name.as_str()],
+            };
+            Some((labels, 1.0))
+        });
+        let help = "Quarantines of the node and of its devices.";
+        self.list(
+            "muster_node_quarantines",
+            help,
+            ["pool", "node"],
+            quarantined,
+        );
+        let ready = state
+            .nodes(..)
+            .filter(|node| node.status == NodeStatus::Ready);
+        let full = ready
+            .map(|node| &node.fingerprint)
+            .filter(|fingerprint| fingerprint.disk_shortage().is_some());
+        self.list(
+            "muster_node_disk_full",
+            "The node takes no work, because its disk is full.",
+            ["pool", "node"],
+            full.map(|fingerprint| ([fingerprint.pool.as_str(), fingerprint.name.as_str()], 1.0)),
+        );
+    }
+
+    fn date_authorities(&self, state: &State) {
+        let expiries = state.trust().authorities().filter_map(|(id, pem)| {
+            let expiry = Certificate::all_in(pem)
+                .iter()
+                .map(|certificate| certificate.expiry)
+                .min()?;
+            Some(([id.as_str()], expiry.0 as f64 / 1e9))
+        });
+        let help = "When the cluster's certificate authority expires.";
+        self.list(
+            "muster_authority_expiry_timestamp_seconds",
+            help,
+            ["authority"],
+            expiries,
+        );
     }
 
     fn count_queues(&self, queues: &[QueueReport], waits: &[LongestWait]) {

@@ -1,6 +1,7 @@
 //! `/v1/metrics`: the server's, the node's and the process's, for Prometheus or in Nomad's JSON.
 
 use std::fs;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -8,7 +9,9 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use muster_api::transport::Transport;
 use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::statvfs::statvfs;
 use nix::sys::time::TimeValLike;
 use nix::unistd::{SysconfVar, sysconf};
 use prometheus::proto::{Metric, MetricFamily, MetricType};
@@ -18,11 +21,17 @@ use serde_json::{Map, Value, json};
 use super::roles::Roles;
 
 pub(super) async fn serve(State(roles): State<Arc<Roles>>, uri: Uri) -> Response {
-    let mut families = of_agent(&roles).unwrap_or_default();
+    let mut pairs = uri.query().unwrap_or_default().split('&');
+    // An agent with both roles may also be scraped as a node, by way of a server.
+    let wants_node = !pairs.clone().any(|pair| pair == "type=server");
+    let mut families = of_agent(&roles.certificate_holder);
     if let Some(server) = &roles.server {
         families.extend(server.metrics().await);
+        families.extend(of_server_disk(&roles.settings.server.data_dir).unwrap_or_default());
     }
-    let mut pairs = uri.query().unwrap_or_default().split('&');
+    if let Some(node) = roles.node.as_ref().filter(|_| wants_node) {
+        families.extend(node.metrics().await);
+    }
     match pairs.find_map(|pair| pair.strip_prefix("format=")) {
         Some("prometheus") => match TextEncoder::new().encode_to_string(&families) {
             Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
@@ -33,21 +42,61 @@ pub(super) async fn serve(State(roles): State<Arc<Roles>>, uri: Uri) -> Response
     }
 }
 
-fn of_agent(roles: &Roles) -> prometheus::Result<Vec<MetricFamily>> {
+pub(super) fn of_agent(certificate_holder: &Transport) -> Vec<MetricFamily> {
+    of_process(certificate_holder).unwrap_or_default()
+}
+
+fn add_gauge(registry: &Registry, options: Opts, value: f64) -> prometheus::Result<()> {
+    let gauge = Gauge::with_opts(options)?;
+    gauge.set(value);
+    registry.register(Box::new(gauge))
+}
+
+fn of_server_disk(directory: &Path) -> prometheus::Result<Vec<MetricFamily>> {
     let registry = Registry::new();
-    let gauge = |options, value| {
-        let gauge = Gauge::with_opts(options)?;
-        gauge.set(value);
-        registry.register(Box::new(gauge))
-    };
+    if let Ok(disk) = statvfs(directory) {
+        for (name, help, blocks) in [
+            (
+                "muster_server_disk_bytes",
+                "The size of the file system that holds the server's data.",
+                disk.blocks(),
+            ),
+            (
+                "muster_server_disk_available_bytes",
+                "What is free of it.",
+                disk.blocks_available(),
+            ),
+        ] {
+            add_gauge(
+                &registry,
+                Opts::new(name, help),
+                blocks as f64 * disk.fragment_size() as f64,
+            )?;
+        }
+    }
+    Ok(registry.gather())
+}
+
+fn of_process(certificate_holder: &Transport) -> prometheus::Result<Vec<MetricFamily>> {
+    let registry = Registry::new();
+    let gauge = |options, value| add_gauge(&registry, options, value);
     let build = Opts::new("muster_build_info", "The agent's release.");
     gauge(build.const_label("version", env!("CARGO_PKG_VERSION")), 1.0)?;
-    if let Some(node) = &roles.node {
-        let held = Opts::new(
-            "muster_client_allocations",
-            "Allocations that this node holds.",
-        );
-        gauge(held, node.allocation_count() as f64)?;
+    if let Some(certificate) = certificate_holder.certificate() {
+        for (name, help, time) in [
+            (
+                "muster_certificate_issued_timestamp_seconds",
+                "Since when the agent's certificate holds.",
+                certificate.issued,
+            ),
+            (
+                "muster_certificate_expiry_timestamp_seconds",
+                "When it expires.",
+                certificate.expiry,
+            ),
+        ] {
+            gauge(Opts::new(name, help), time.0 as f64 / 1e9)?;
+        }
     }
     if let Some(bytes) = resident_bytes() {
         gauge(

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::middleware::from_fn_with_state;
 use futures::FutureExt;
 use miette::{IntoDiagnostic, Result, miette};
+use muster_api::transport::Transport;
 use muster_model::node::DrainSpec;
 use muster_node::Node;
 use muster_server::Server;
@@ -25,6 +26,8 @@ pub(super) struct Roles {
     pub(super) http_address: SocketAddr,
     pub(super) server: Option<Server>,
     pub(super) node: Option<Node>,
+    /// Secured if either port is.
+    pub(super) certificate_holder: Transport,
 }
 
 pub(super) struct Agent {
@@ -101,7 +104,15 @@ impl Agent {
             limit: settings.http_connections_per_client,
             names_callers: settings.may_audit(),
         };
+        let certificate_holder = Some(tls.rpc())
+            .filter(Transport::is_secured)
+            .unwrap_or(tls.http());
+        if let Some(node) = &node {
+            let holder = certificate_holder.clone();
+            node.report_also(Box::new(move || super::metrics::of_agent(&holder)));
+        }
         let roles = Arc::new(Roles {
+            certificate_holder,
             settings,
             http_address,
             server,

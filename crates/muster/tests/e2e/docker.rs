@@ -557,3 +557,24 @@ fn a_container_can_read_the_logs_but_not_change_them() {
         assert_eq!(output, "first\nRead-only\nRead-only\nRead-only\nfixed\n");
     }
 }
+
+#[test]
+fn a_container_has_metrics() {
+    let Some(dock) = Dock::start("metrics", "", "") else {
+        return;
+    };
+    let script = "dd if=/dev/zero bs=10M | sleep 600";
+    dock.cluster
+        .launch(&dock.job("web", "service", script, json!({})));
+    let mebibytes = || {
+        let (_, text) = dock.cluster.node.request("GET", "/v1/client/metrics", "");
+        let line = text
+            .lines()
+            .find(|line| line.starts_with("muster_task_memory_bytes"))?;
+        Some(line.rsplit(' ').next()?.parse::<u64>().ok()? >> 20)
+    };
+    until(
+        || mebibytes().is_some_and(|held| (10..14).contains(&held)),
+        true,
+    );
+}

@@ -1,5 +1,7 @@
 //! Metrics, the rules and the dashboard that read them, and structured logs.
 
+mod usage;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -82,11 +84,19 @@ fn metrics_tell_what_happened_and_are_those_that_the_rules_and_the_dashboard_rea
     assert!(gauges.as_array().unwrap().contains(&leader), "{gauges}");
 
     let text = scrape(&cluster.server);
-    let served = metrics_named_in(&text);
+    let of_node = scrape(&cluster.node);
+    let served = &metrics_named_in(&text) | &metrics_named_in(&of_node);
+    // These take a GPU, a fault or a setting. The tests of `usage` and of the alerts see them.
+    let seen_elsewhere = [
+        include_str!("monitoring/usage.rs"),
+        include_str!("servers/alerts.rs"),
+    ]
+    .map(metrics_named_in);
     for file in ["alerts.yml", "dashboard.json"] {
         let queries = fs::read_to_string(shipped().join(file)).unwrap();
         let mut read = metrics_named_in(&queries);
-        read.retain(|it| !served.contains(it) && !it.starts_with("muster_outside_"));
+        read.retain(|name| !served.contains(name) && !name.starts_with("muster_outside_"));
+        read.retain(|name| !seen_elsewhere.iter().any(|names| names.contains(name)));
         assert_eq!(read, [].into(), "{file} reads what is not served");
     }
 
@@ -97,6 +107,7 @@ fn metrics_tell_what_happened_and_are_those_that_the_rules_and_the_dashboard_rea
             Run::of(command, input).exits(0);
         };
         promtool("check metrics", &text);
+        promtool("check metrics", &of_node);
         promtool("check config prometheus.yml", "");
         promtool("test rules alerts.test.yml", "");
         promtool("check rules /dev/stdin", &dashboard_as_rules());
@@ -115,10 +126,65 @@ fn dashboard_as_rules() -> String {
 }
 
 #[test]
+fn prometheus_finds_the_nodes_and_reaches_them_through_a_server() {
+    if !has("promtool", succeeds("promtool", &["--version"])) {
+        return;
+    }
+    let cluster = Cluster::start();
+    let (file, text) = (
+        cluster.scratch("prometheus.yml"),
+        fs::read_to_string(shipped().join("prometheus.yml")).unwrap(),
+    );
+    fs::write(
+        &file,
+        text.replace("127.0.0.1:4646", &cluster.server.address),
+    )
+    .unwrap();
+    let mut command = Command::new("promtool");
+    command
+        .args(["check", "service-discovery", "--timeout=2s"])
+        .arg(&file)
+        .arg("muster-nodes");
+    let run = Run::of(command, "");
+    let found: Value = serde_json::from_str(&run.exits(0).stdout).unwrap();
+    let label = |name: &str| {
+        found[0]["labels"][name]
+            .as_str()
+            .unwrap_or_else(|| panic!("no {name} in {found}"))
+    };
+    assert_eq!(
+        ["job", "instance", "pool", "__address__"].map(label),
+        ["muster", "n1", "default", &cluster.server.address]
+    );
+    let path = format!(
+        "{}?node_id={}",
+        label("__metrics_path__"),
+        label("__param_node_id")
+    );
+    let (status, passed_on) = cluster.server.request("GET", &path, "");
+    assert_eq!(status, 200, "{passed_on}");
+    assert_eq!(
+        metrics_named_in(&passed_on),
+        metrics_named_in(&scrape(&cluster.node))
+    );
+}
+
+#[test]
+fn an_agent_with_both_roles_can_be_scraped_as_a_server_alone() {
+    let directory = tempfile::tempdir().unwrap();
+    let agent = Agent::start(directory.path(), "dev", "", &["-dev"]);
+    let (_, as_server) = agent.request("GET", "/v1/metrics?format=prometheus&type=server", "");
+    assert!(as_server.contains("muster_raft_term") && !as_server.contains("muster_host_"));
+    assert!(scrape(&agent).contains("muster_host_memory_bytes"));
+}
+
+#[test]
 fn with_acls_metrics_take_a_token() {
     let directory = tempfile::tempdir().unwrap();
     let agent = Agent::start(directory.path(), "dev", "", &["-dev", "-acl-enabled"]);
-    assert_eq!(agent.request("GET", "/v1/metrics", "").0, 403);
+    for path in ["/v1/metrics", "/v1/client/metrics", "/v1/nodes/targets"] {
+        assert_eq!(agent.request("GET", path, "").0, 403, "{path}");
+    }
 }
 
 #[test]

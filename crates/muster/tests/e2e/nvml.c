@@ -69,3 +69,13 @@ int nvmlDeviceGetMemoryInfo_v2(uintptr_t gpu, struct memory *memory) {
     memory->used = gpu << 30;
     return 0;
 }
+
+/* A GPU is a quarter busy for each unit of its handle. Like the real library, this one knows nothing of an instance.
+ * The call hangs while there is a file named hang beside this library. */
+int nvmlDeviceGetUtilizationRates(uintptr_t gpu, unsigned rates[2]) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/hang", getenv("LD_LIBRARY_PATH"));
+    while (!access(path, F_OK)) usleep(20000);
+    rates[0] = rates[1] = gpu * 25;
+    return gpu > 3 ? INVALID_ARGUMENT : 0;
+}

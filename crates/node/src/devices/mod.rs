@@ -13,6 +13,8 @@ use muster_model::node::{DeviceGroup, DeviceInstance};
 use muster_model::resources::{DeviceGrant, DeviceModel};
 use serde_json::Value;
 
+pub(crate) use self::nvidia::GpuLoad;
+
 use self::nvidia::Gpus;
 use crate::config::Config;
 use crate::plugins::DeclaredDevices;
@@ -143,6 +145,11 @@ impl Devices {
             |file: &PathBuf| !access.files.contains(file) && !access.gpu_files.contains(file);
         access.files_of_others = all.filter(is_others).collect();
         Ok(access)
+    }
+
+    /// This may block.
+    pub(crate) fn gpu_loads(&self) -> Vec<GpuLoad> {
+        self.gpus.loads()
     }
 
     /// How busy the `wanted` instances are, in Nomad's form. This may block.

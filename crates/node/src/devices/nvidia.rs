@@ -18,6 +18,19 @@ pub(super) const VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE
 /// What any use of a GPU goes through.
 const SHARED_FILES: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
 
+/// What a GPU or a MIG instance is doing, as far as the driver says. Memory is in bytes.
+#[derive(Clone)]
+pub(crate) struct GpuLoad {
+    pub(crate) id: String,
+    pub(crate) model: String,
+    /// From 0 to 1.
+    pub(crate) busy: Option<f64>,
+    pub(crate) memory: Option<f64>,
+    pub(crate) memory_used: Option<f64>,
+    pub(crate) watts: Option<f64>,
+    pub(crate) celsius: Option<f64>,
+}
+
 pub(super) struct Gpus {
     settings: plugins::Nvidia,
     library: OnceLock<Box<Nvml>>,
@@ -109,6 +122,32 @@ impl Gpus {
     /// As of the last survey.
     pub(super) fn handles(&self) -> Vec<Handle> {
         lock(&self.handles).clone()
+    }
+
+    pub(super) fn loads(&self) -> Vec<GpuLoad> {
+        // Looking for the library is left to the surveys.
+        if self.library.get().is_none() {
+            return Vec::new();
+        }
+        let load = |(id, model, gpu): (String, String, Device<'_>)| {
+            let memory = gpu.memory_info().ok();
+            GpuLoad {
+                id,
+                model,
+                busy: gpu
+                    .utilization_rates()
+                    .ok()
+                    .map(|rates| f64::from(rates.gpu) / 100.0),
+                memory: memory.as_ref().map(|memory| memory.total as f64),
+                memory_used: memory.as_ref().map(|memory| memory.used as f64),
+                watts: gpu
+                    .power_usage()
+                    .ok()
+                    .map(|milliwatts| f64::from(milliwatts) / 1000.0),
+                celsius: gpu.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
+            }
+        };
+        self.present().into_iter().map(load).collect()
     }
 
     pub(super) fn statistics(&self, wanted: impl Fn(&str) -> bool) -> Vec<Value> {

@@ -27,6 +27,28 @@ use crate::supervisor::{Lifetime, Pool, Spec, Supervised};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
+impl ResourceLimits {
+    pub(crate) fn of(allocation: &Allocation, task: &Task, mhz_per_core: i64) -> Self {
+        let resources = task.resources();
+        let mut grants = allocation.grant().cores.iter();
+        let own = grants.find(|grant| grant.task == task.name);
+        let bytes = |mb: i64| mb.saturating_mul(MIB.cast_signed());
+        let reserved = resources.memory_mb();
+        let most = match resources.memory_max_mb() {
+            most if most != 0 && allocation.template.oversubscribed => most,
+            _ => reserved,
+        };
+        Self {
+            mhz: own.map_or(resources.cpu(), |grant| grant.mhz),
+            mhz_per_core,
+            hard_cpu: false,
+            cores: own.map(|grant| grant.cores.clone()).unwrap_or_default(),
+            memory_reserved: bytes(reserved),
+            memory_limit: (most > 0).then(|| bytes(most)),
+        }
+    }
+}
+
 pub(crate) struct Launch<'a> {
     pub(crate) config: &'a Config,
     pub(crate) node: &'a Fingerprint,
@@ -181,23 +203,7 @@ impl<'a> Launch<'a> {
     }
 
     pub(super) fn resource_limits(&self) -> ResourceLimits {
-        let resources = self.task.resources();
-        let mut grants = self.allocation.grant().cores.iter();
-        let own = grants.find(|grant| grant.task == self.task.name);
-        let bytes = |mb: i64| mb.saturating_mul(MIB.cast_signed());
-        let reserved = resources.memory_mb();
-        let most = match resources.memory_max_mb() {
-            most if most != 0 && self.allocation.template.oversubscribed => most,
-            _ => reserved,
-        };
-        ResourceLimits {
-            mhz: own.map_or(resources.cpu(), |grant| grant.mhz),
-            mhz_per_core: self.node.mhz_per_core(),
-            hard_cpu: false,
-            cores: own.map(|grant| grant.cores.clone()).unwrap_or_default(),
-            memory_reserved: bytes(reserved),
-            memory_limit: (most > 0).then(|| bytes(most)),
-        }
+        ResourceLimits::of(self.allocation, self.task, self.node.mhz_per_core())
     }
 
     pub(super) fn log_limits(&self) -> Option<Limits> {

@@ -55,6 +55,7 @@ pub(crate) fn router(node: Arc<NodeContext>, allocations: Arc<Allocations>) -> R
         .route("/allocation/{id}/exec", any(exec::exec))
         .route("/allocation/{id}/disk", put(disk::serve))
         .route("/stats", get(stats::host))
+        .route("/metrics", get(stats::for_prometheus))
         .route("/slack", get(slack::measure))
         .route("/gc", any(collect_all))
         .route("/metadata", get(meta).post(apply_meta).put(apply_meta));

@@ -5,16 +5,19 @@ use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::{Query, State};
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use futures::future::join_all;
 use muster_model::time::Span;
+use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{HttpResult, NodeState, RouteState, Target, blocking};
+use super::{HttpError, HttpResult, NodeState, RouteState, Target, blocking};
 use crate::context::NodeContext;
 use crate::process::Usage;
 use crate::runner::{Request, TaskError};
-use crate::{devices, host, now};
+use crate::{devices, host, metrics, now};
 
 /// CPU use is the difference between two readings this far apart.
 const WINDOW: Duration = Duration::from_millis(200);
@@ -177,4 +180,21 @@ pub(super) async fn host(State(RouteState { node, .. }): NodeState) -> HttpResul
         })))
     })
     .await
+}
+
+pub(super) async fn for_prometheus(State(state): NodeState) -> HttpResult<Response> {
+    let mut families = metrics::gather(&state.node, state.allocations.count()).await;
+    families.extend(
+        state
+            .node
+            .metrics
+            .of_agent
+            .get()
+            .into_iter()
+            .flat_map(|gather| gather()),
+    );
+    let text = TextEncoder::new()
+        .encode_to_string(&families)
+        .map_err(HttpError::internal)?;
+    Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response())
 }

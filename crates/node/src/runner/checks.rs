@@ -9,6 +9,7 @@ use muster_model::time::{Span, Timestamp};
 
 use crate::check::{CheckOutcome, CheckStatus, NoTarget};
 use crate::clock::{Clock, Uptime};
+use crate::metrics::CheckCounts;
 
 /// One check. It starts afresh whenever any of this changes.
 #[derive(Clone, PartialEq)]
@@ -134,6 +135,20 @@ pub(super) struct Checks {
 }
 
 impl Checks {
+    /// A check that has yet to run is neither passing nor failing.
+    pub(super) fn counts(&self) -> CheckCounts {
+        let known = || {
+            self.by_id
+                .values()
+                .filter(|tracked| tracked.status.is_some())
+        };
+        let passing = known().filter(|tracked| tracked.is_passing()).count();
+        CheckCounts {
+            passing,
+            failing: known().count() - passing,
+        }
+    }
+
     pub(super) fn gate(&self) -> CheckGate<'_> {
         let mut since = self.in_consul_since.unwrap_or(Uptime(i64::MIN));
         for tracked in self

@@ -137,7 +137,18 @@ impl Runner {
         if self.state.status().has_ended() {
             release(&self.state.node, self.state.desired.allocation.id()).await;
         }
+        self.update_metrics();
         self.reporter.publish(&mut self.state);
+    }
+
+    fn update_metrics(&mut self) {
+        let state = &mut self.state;
+        for (name, record) in &mut state.progress.tasks {
+            state
+                .account
+                .count(name, std::mem::take(&mut record.uncounted));
+        }
+        state.account.set_checks(state.checks.counts());
     }
 
     async fn move_tasks(&mut self) {
@@ -174,6 +185,7 @@ impl Runner {
 
     fn exited(&mut self, name: &str, exit: Option<Exit>) {
         self.state.processes.remove(name);
+        self.state.account.exited(name, exit);
         match self.state.allocation().group().task(name) {
             Some(task) => self.task_runner(task).exited(exit),
             None => self.state.task(name).finish(),

@@ -10,6 +10,7 @@ use super::lifecycle::is_poststop;
 use super::restart::{Attempts, Decision, with_jitter};
 use crate::clock::{Clock, Uptime};
 use crate::driver::is_meant_to_end;
+use crate::metrics::Setbacks;
 use crate::process::{Exit, Failure, FailureKind};
 use crate::redactor::Redactor;
 
@@ -33,6 +34,9 @@ pub(super) struct TaskRecord {
     /// For what its `secret` blocks have read, and the variables that its templates set.
     #[serde(skip)]
     pub(super) redactor: Redactor,
+    /// What has happened since the runner last updated the metrics.
+    #[serde(skip)]
+    pub(super) uncounted: Setbacks,
     attempts: Attempts,
 }
 
@@ -122,6 +126,7 @@ impl TaskMut<'_> {
             return self.attempt_failed(event, task);
         }
         self.log(event);
+        self.record.uncounted.failures += 1;
         self.give_up("Error was unrecoverable", self.clock.wall());
     }
 
@@ -147,6 +152,7 @@ impl TaskMut<'_> {
 
     /// Ends the task for good, whether or not it runs.
     pub(super) fn fail(&mut self, event: TaskEvent) {
+        self.record.uncounted.failures += u64::from(!self.record.state.failed);
         self.log(events::failing(event));
         if !self.record.is_running() {
             self.finish();
@@ -246,6 +252,7 @@ impl TaskMut<'_> {
     }
 
     fn retry(&mut self, task: &Task, time: Timestamp) {
+        self.record.uncounted.failures += 1;
         let decision = if is_poststop(task) {
             self.record.attempts.decide_for_poststop(task.restart())
         } else {
@@ -293,6 +300,7 @@ impl TaskMut<'_> {
         self.log(events::restarting(delay, reason, notice));
         self.record.state.phase = TaskPhase::Pending;
         self.record.state.restarts += 1;
+        self.record.uncounted.restarts += 1;
         self.record.state.last_restart = Some(self.clock.wall());
         self.record.state.finished = None;
         self.record.start_after = Some(self.clock.uptime() + delay);

@@ -23,6 +23,7 @@ use crate::clock::Uptime;
 use crate::confined::{Owner, TaskFiles};
 use crate::context::NodeContext;
 use crate::driver::{self, Driver, Launch, LoginError};
+use crate::metrics::Account;
 use crate::process::{Failure, Mount, Process};
 use crate::redactor::Redactor;
 
@@ -38,6 +39,7 @@ pub(super) struct AllocState {
     /// By task, for those that run.
     pub(super) processes: BTreeMap<String, Arc<dyn Process>>,
     pub(super) checks: Checks,
+    pub(super) account: Account,
     /// Tasks were found as an earlier agent left them, with no reboot since, so restarts need no server's word.
     pub(super) reattached: bool,
     /// When it took over the directories of an allocation that had just ended. It may well be short, too.
@@ -87,6 +89,7 @@ impl AllocState {
         progress.written = Some(clock.uptime());
         let state = Self {
             dir: AllocDir::new(&node.config.alloc_dir, id),
+            account: node.metrics.account(desired.allocation.clone()),
             node,
             agent,
             desired,

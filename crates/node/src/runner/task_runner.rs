@@ -131,6 +131,10 @@ impl TaskRunner<'_> {
         if !self.state.record(&name).is_running() {
             self.state.task(&name).started(process.start_time());
         }
+        let is_recovered = self.runs.recovered.contains(&name);
+        self.state
+            .account
+            .started(&name, process.clone(), is_recovered);
         self.state.processes.insert(name.clone(), process.clone());
         let exit = async move { (name, process.wait().await) };
         self.runs.exits.push(exit.boxed());

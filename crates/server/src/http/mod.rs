@@ -30,6 +30,7 @@ mod rebalance;
 mod recovery;
 mod restrictions;
 mod scaling;
+mod scrape_targets;
 mod search;
 mod services;
 mod settings;
@@ -163,6 +164,7 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("deployment", rest) => deployments::route(gate, rest).await,
         ("nodes", []) => nodes::list(gate.get(Rule::Node(Level::Read))?, None).await,
         ("nodes", ["cheapest"]) => queues::cheapest(gate.get(Rule::Node(Level::Read))?).await,
+        ("nodes", ["targets"]) => Ok(scrape_targets::list(&gate.get(Rule::Agent(Level::Read))?)),
         ("queues", rest) => queues::route(gate, rest).await,
         ("queue", [name]) => queues::status(gate.get(Rule::Somewhere(ReadJob))?, name).await,
         ("apps", []) => apps::list(gate.get(Rule::Somewhere(ReadJob))?).await,

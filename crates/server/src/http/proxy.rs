@@ -55,6 +55,7 @@ pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
             let node = home_of(&call, parse_id(id)?)?;
             return forward(call, node).await;
         }
+        ["metrics"] => return to_named_node(gate.get(Rule::Agent(Level::Read))?).await,
         ["stats" | "metadata"] if gate.verb() == Verb::Get => {
             return to_named_node(gate.allow(Rule::Node(Level::Read))?).await;
         }

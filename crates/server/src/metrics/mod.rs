@@ -2,6 +2,7 @@
 //! looked up at each scrape, by [`crate::scrape`].
 
 pub(crate) mod requests;
+pub(crate) mod services;
 
 use std::sync::Arc;
 use std::time::Duration;

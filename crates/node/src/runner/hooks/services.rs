@@ -243,6 +243,9 @@ fn record_outcome(state: &mut AllocState, id: &str, outcome: CheckOutcome, is_re
     let Some(tracked) = state.checks.by_id.get_mut(id) else {
         return;
     };
+    if is_regular && outcome.status != CheckStatus::Passing {
+        state.account.check_failed();
+    }
     if !tracked.record(outcome, is_regular, &*state.node.clock) || is_stopping {
         return;
     }

@@ -197,7 +197,8 @@ const ROUTES: &str = "
         GET overview/pools
     node=write: PUT node/N/eligibility, PUT node/N/evaluate, GET client/gc?node_id=N,
         PUT client/metadata?node_id=N
-    agent=read: GET acl/check/agent
+    agent=read: GET nodes/targets, GET client/metrics?node_id=N,
+        GET acl/check/agent
     agent=write: PUT acl/check/agent, PUT agent/join
     operator=read: GET operator/scheduler/configuration, GET queues/config
     operator=write: PUT operator/scheduler/configuration, GET operator/snapshot, PUT queues/config
