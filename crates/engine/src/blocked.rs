@@ -302,7 +302,8 @@ impl Blocked {
     }
 
     /// `None` for a workload that is like no other, as is one that has runs of its own to reckon with.
-    pub(crate) fn equivalence_class(&self, queues: &Queues) -> Option<EquivalenceClass> {
+    pub(crate) fn equivalence_class(&self, ledger: &Ledger) -> Option<EquivalenceClass> {
+        let queues = &ledger.queues;
         let [unmet] = &self.unmet[..] else {
             return None;
         };
@@ -310,6 +311,7 @@ impl Blocked {
         let is_special = unit.parts.len() > 1
             || unmet.replaces
             || unmet.is_exempt
+            || ledger.restrictions.single_out(self.id())
             || queues.seesaws.forbids_partial_claim(self.id());
         if is_special || unmet.need != unit.size || queues.has_runs(self.id()) {
             return None;

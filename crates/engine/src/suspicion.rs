@@ -47,6 +47,8 @@ pub struct Sighting {
     pub kind: u64,
     /// Equal for those of one version of one workload.
     pub workload: u64,
+    /// Its place in that workload, if it has one.
+    pub index: Option<u32>,
     pub placed: Timestamp,
 }
 
@@ -66,6 +68,8 @@ struct Record {
     /// The failure's own workload has done well.
     is_proven: bool,
     is_flawless: bool,
+    /// Of the runs that failed, when the last was placed.
+    last_failure: Option<Timestamp>,
 }
 
 /// When a live run counts as doing well.
@@ -74,6 +78,13 @@ enum Proof {
     Strict,
     /// At once.
     Presumed,
+}
+
+/// Why a workload should be slow to return to a node on which it keeps failing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Caution {
+    DoesWellElsewhere,
+    UntriedElsewhere,
 }
 
 /// Why a place is suspect.
@@ -220,7 +231,33 @@ impl<T> Evidence<T> {
         self.streaks.get(place).into_iter().flatten()
     }
 
-    pub fn take_streak(&mut self, place: &Place) -> VecDeque<Arc<Failure<T>>> {
+    /// Takes a place's streak for good: those failures count neither against the node's other places, nor as how their work does.
+    pub fn settle(&mut self, place: &Place) -> VecDeque<Arc<Failure<T>>> {
+        let streak = self.take_streak(place);
+        let others: BTreeSet<_> = streak
+            .iter()
+            .flat_map(|failure| failure.sighting.places())
+            .collect();
+        for other in others {
+            if let Some(rest) = self.streaks.get_mut(&other) {
+                let before = rest.len();
+                rest.retain(|failure| !failure.sighting.is_at(place));
+                self.failures -= before - rest.len();
+                if rest.len() < MIN_STREAK {
+                    self.watched.remove(&other);
+                }
+            }
+        }
+        for failure in &streak {
+            if let Some(kind) = self.kinds.get_mut(&failure.sighting.kind) {
+                kind.outcomes
+                    .retain(|(sighting, _, has_failed)| !(*has_failed && sighting.is_at(place)));
+            }
+        }
+        streak
+    }
+
+    fn take_streak(&mut self, place: &Place) -> VecDeque<Arc<Failure<T>>> {
         let streak = self.streaks.remove(place).unwrap_or_default();
         self.failures -= streak.len();
         self.watched.remove(place);
@@ -266,6 +303,68 @@ impl<T> Evidence<T> {
             .filter(is_young)
             .find_map(|place| self.judge(&place, ledger, now, Proof::Presumed))?;
         Some(now + finding.longest + finding.longest + HEAD_START)
+    }
+
+    /// Set if this run has ended a streak of its workload's at one of its places, and that is not how the workload does elsewhere.
+    pub fn caution(&self, sighting: &Sighting, now: Timestamp) -> Option<Caution> {
+        sighting.places().find_map(|place| {
+            let is_own = |failure: &&Arc<Failure<T>>| {
+                failure.sighting.workload == sighting.workload && !failure.is_repeat
+            };
+            let own: Vec<_> = self
+                .streaks
+                .get(&place)?
+                .iter()
+                .rev()
+                .take(MAX_WEIGHED)
+                .filter(is_own)
+                .collect();
+            let (last, first) = own
+                .first()
+                .zip(own.last())
+                .filter(|_| own.len() >= MIN_STREAK)?;
+            let Some(record) = self.rate_elsewhere(last, &place, now, Proof::Presumed) else {
+                let mut elsewhere = self.elsewhere(last, &place, now, Proof::Presumed);
+                let is_untried = !elsewhere.any(|(other, _)| other.workload == sighting.workload);
+                return is_untried.then_some(Caution::UntriedElsewhere);
+            };
+            let is_unlikely =
+                own.iter().map(|_| record.rate).product::<f64>() <= MAX_CHANCE_IF_FLAWLESS;
+            let has_spread = record.last_failure >= Some(first.sighting.placed);
+            let caution = if record.is_proven {
+                Caution::DoesWellElsewhere
+            } else {
+                Caution::UntriedElsewhere
+            };
+            (is_unlikely && !has_spread).then_some(caution)
+        })
+    }
+
+    /// Whether the failures may all come from one stretch of bad inputs. The place that frees up first takes all of such a
+    /// stretch, so they speak against it only once an index between two of them has done well.
+    fn is_one_stretch(
+        &self,
+        failures: &[&Arc<Failure<T>>],
+        place: &Place,
+        now: Timestamp,
+        proof: Proof,
+    ) -> bool {
+        let workload = failures[0].sighting.workload;
+        let indexes = failures.iter().map(|failure| {
+            failure
+                .sighting
+                .index
+                .filter(|_| failure.sighting.workload == workload)
+        });
+        let Some(indexes) = indexes.collect::<Option<BTreeSet<_>>>() else {
+            return false;
+        };
+        let is_between = |index: Option<u32>| {
+            indexes.first().copied() < index && index < indexes.last().copied()
+        };
+        !(self.elsewhere(failures[0], place, now, proof)).any(|(other, has_failed)| {
+            !has_failed && other.workload == workload && is_between(other.index)
+        })
     }
 
     fn judge(
@@ -314,7 +413,10 @@ impl<T> Evidence<T> {
             None => (1..devices).contains(&shared),
             Some(_) => shared == devices && devices > 1,
         };
-        if is_for_others || ledger.runs(slot).iter().any(does_well_here) {
+        if is_for_others
+            || ledger.runs(slot).iter().any(does_well_here)
+            || self.is_one_stretch(&weighed, place, now, proof)
+        {
             return None;
         }
 
@@ -326,6 +428,7 @@ impl<T> Evidence<T> {
                 rate,
                 is_proven,
                 is_flawless,
+                ..
             }) = self.rate_elsewhere(failure, place, now, proof)
                 && (is_proven || unproven.insert(failure.sighting.workload))
             {
@@ -346,6 +449,48 @@ impl<T> Evidence<T> {
             .is_some()
     }
 
+    /// The runs of a failure's kind in other places, each with whether it has failed.
+    ///
+    /// Two broken nodes would each excuse the other, so other nodes with a streak are left out while they are the minority.
+    fn elsewhere<'a>(
+        &'a self,
+        failure: &Failure<T>,
+        place: &'a Place,
+        now: Timestamp,
+        proof: Proof,
+    ) -> impl Iterator<Item = (&'a Sighting, bool)> + use<'a, T> {
+        let patience = match proof {
+            Proof::Strict => failure.duration() + failure.duration() + HEAD_START,
+            Proof::Presumed => Span::ZERO,
+        };
+        let kind = self.kinds.get(&failure.sighting.kind);
+        let ended = kind
+            .into_iter()
+            .flat_map(|kind| &kind.outcomes)
+            .filter(move |(_, time, _)| *time + WINDOW > now);
+        let outlasting = kind
+            .into_iter()
+            .flat_map(|kind| &kind.live)
+            .filter(move |(_, began)| *began + patience <= now);
+        let all = (ended.map(|(sighting, _, has_failed)| (&**sighting, *has_failed)))
+            .chain(outlasting.map(|(sighting, _)| (sighting, false)));
+        let nodes: BTreeSet<_> = all
+            .clone()
+            .map(|(other, _)| other.node)
+            .chain([place.0])
+            .collect();
+        let has_streak = |node: &&NodeId| {
+            **node != place.0
+                && (self.watched.range((**node, None)..).next())
+                    .is_some_and(|(next, _)| next == *node)
+        };
+        let mut ignored: BTreeSet<_> = nodes.iter().filter(has_streak).copied().collect();
+        if 2 * (ignored.len() + 1) > nodes.len() {
+            ignored.clear();
+        }
+        all.filter(move |(other, _)| !other.is_at(place) && !ignored.contains(&other.node))
+    }
+
     /// `None` if no such work has done well in other places.
     fn rate_elsewhere(
         &self,
@@ -354,30 +499,13 @@ impl<T> Evidence<T> {
         now: Timestamp,
         proof: Proof,
     ) -> Option<Record> {
-        let (own, patience) = (
-            &failure.sighting,
-            match proof {
-                Proof::Strict => failure.duration() + failure.duration() + HEAD_START,
-                Proof::Presumed => Span::ZERO,
-            },
-        );
-        let kind = self.kinds.get(&own.kind)?;
-        let ended = kind
-            .outcomes
-            .iter()
-            .filter(|(_, time, _)| *time + WINDOW > now);
-        let outlasting = kind
-            .live
-            .iter()
-            .filter(|(_, began)| *began + patience <= now);
-        let all = (ended.map(|(sighting, _, has_failed)| (&**sighting, *has_failed)))
-            .chain(outlasting.map(|(sighting, _)| (sighting, false)));
-        let (mut good, mut bad, mut is_proven) = (0u32, 0u32, false);
-        for (other, has_failed) in all.filter(|(other, _)| !other.is_at(place)) {
+        let own = &failure.sighting;
+        let (mut good, mut bad, mut is_proven, mut last_failure) = (0u32, 0u32, false, None);
+        for (other, has_failed) in self.elsewhere(failure, place, now, proof) {
             let is_own = other.workload == own.workload;
             // An earlier workload may be from before its owner's mistake.
             if has_failed {
-                bad += 1;
+                (bad, last_failure) = (bad + 1, last_failure.max(Some(other.placed)));
             } else if is_own || other.placed >= own.placed {
                 (good, is_proven) = (good + 1, is_proven || is_own);
             }
@@ -386,6 +514,7 @@ impl<T> Evidence<T> {
             rate: f64::from(bad + 1) / f64::from(good + bad + 2),
             is_proven,
             is_flawless: bad == 0,
+            last_failure,
         })
     }
 }

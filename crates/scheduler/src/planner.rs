@@ -439,6 +439,7 @@ impl Planner {
         if std::mem::take(&mut self.has_stale_restrictions) {
             let mut all = restrictions::of_state(&self.state, &self.pods);
             all.extend(self.warden.holds.restrictions());
+            all.extend(self.warden.back_offs.restrictions());
             all.extend(self.rebalancing.restrictions());
             self.engine.restrict(all);
         }

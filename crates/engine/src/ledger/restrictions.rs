@@ -30,13 +30,14 @@ pub enum Admits {
     /// What ends by then, and any work of the queue.
     EndingBy(Timestamp, Option<QueuePath>),
     Only(WorkloadId),
+    AllBut(WorkloadId),
 }
 
 impl Admits {
     /// What the failure metrics call a node that it keeps work off.
     pub(crate) fn label(&self) -> &'static str {
         match self {
-            Self::Nothing | Self::OneRunSince(_) => "quarantine",
+            Self::Nothing | Self::OneRunSince(_) | Self::AllBut(_) => "quarantine",
             Self::EndingBy(..) => "maintenance",
             Self::Only(_) => "rebalancing",
         }
@@ -68,6 +69,12 @@ impl Restrictions {
 
     fn on(&self, slot: Slot) -> &[Restriction] {
         self.by_slot.get(&slot).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether some node is closed to this workload alone.
+    pub(crate) fn single_out(&self, id: &WorkloadId) -> bool {
+        let mut all = self.by_slot.values().flatten();
+        all.any(|restriction| matches!(&restriction.admits, Admits::AllBut(other) if other == id))
     }
 
     /// Whether a node takes no more than one run, which room that is only held does not show.
@@ -128,6 +135,7 @@ impl Ledger {
                         .is_some_and(|limit| self.now + limit + MARGIN <= *start)
             }
             Admits::Only(id) => workload.id == *id,
+            Admits::AllBut(id) => workload.id != *id,
         };
         self.restrictions.on(slot).iter().find(|it| !admits(it))
     }

@@ -203,7 +203,7 @@ impl WaitList {
         let before = (blocked.first().reason(), blocked.first().hopeless_in);
         let is_clear = blocked.takes(&offer.room, ledger, reservations);
         if class.is_none()
-            && let Some(own) = blocked.equivalence_class(&ledger.queues)
+            && let Some(own) = blocked.equivalence_class(ledger)
         {
             let known = (self.classes.get_key_value(&own)).map(|(known, _)| known.clone());
             let shared = class.insert(known.unwrap_or_else(|| Arc::new(own)));

@@ -161,6 +161,7 @@ impl OpenPool<'_> {
                         .is_loose
                         .then_some((stem, task.spec.created.0 / Span::minutes(10).0)),
                 )),
+                index: None,
                 placed: ledger.run(at).status().since,
             };
             pool.milestones

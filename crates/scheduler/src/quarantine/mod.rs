@@ -2,6 +2,7 @@
 //!
 //! Quarantines are stored. The evidence for new ones is not, so a new leader gathers it afresh.
 
+mod back_offs;
 mod holds;
 mod sightings;
 
@@ -19,6 +20,7 @@ use muster_model::restriction::{
 use muster_model::time::{Span, Timestamp};
 use muster_state::{JobStatus, Order, Refund, State};
 
+use self::back_offs::BackOffs;
 use self::holds::Holds;
 use crate::pods::Pods;
 use crate::restrictions::{node_id, node_ref};
@@ -43,6 +45,11 @@ struct Grievance {
     refund: Option<Refund>,
 }
 
+enum Accusation {
+    Upheld(Quarantine),
+    TooManyAreOut,
+}
+
 /// A run, with its failure if it had one.
 type Ending = (Arc<Sighting>, Option<Arc<Failure<Grievance>>>);
 
@@ -60,6 +67,7 @@ pub(crate) struct Warden {
     /// The copies that have failed a trial without having done well anywhere.
     forgiven: BTreeSet<(JobKey, u32)>,
     pub(crate) holds: Holds,
+    pub(crate) back_offs: BackOffs,
     next_look: Option<Timestamp>,
     /// Before this, only endings on suspects call for a look.
     rests_until: Timestamp,
@@ -100,6 +108,7 @@ impl Warden {
         self.next_look
             .into_iter()
             .chain(self.holds.next_end())
+            .chain(self.back_offs.next_end())
             .min()
     }
 
@@ -113,6 +122,9 @@ impl Warden {
         let failure = Arc::new(failure);
         self.note_ending(&failure.sighting, Some(&failure));
         self.holds.note_failure(&failure.sighting);
+        if let Some(refund) = &failure.detail.refund {
+            self.back_offs.note_failure(&failure.sighting, &refund.job);
+        }
         self.evidence.note_failure(failure);
         if self.evidence.is_watching() {
             self.look_by(self.rests_until);
@@ -133,11 +145,14 @@ impl Warden {
     /// Says whether the holds have changed.
     pub(crate) fn review_holds(&mut self, state: &State, ledger: &Ledger) -> bool {
         let is_on = !state.scheduler_config().quarantine_disabled;
-        (self.holds).review(ledger, |failed| {
-            self.evidence
-                .doubt(failed, ledger, ledger.now)
-                .filter(|_| is_on)
-        })
+        let caution =
+            |failed: &Sighting| self.evidence.caution(failed, ledger.now).filter(|_| is_on);
+        self.back_offs.review(ledger, caution)
+            | (self.holds).review(ledger, |failed| {
+                self.evidence
+                    .doubt(failed, ledger, ledger.now)
+                    .filter(|_| is_on)
+            })
     }
 
     /// What has to be committed before anything more is planned. The state must have all its earlier orders.
@@ -193,7 +208,7 @@ impl Warden {
                 orders.extend(refund.map(Order::Refund));
             }
             orders.extend(self.tend(quarantine, &place, verdict, state, ledger));
-            self.evidence.take_streak(&place);
+            self.evidence.settle(&place);
         }
         self.forgiven.retain(|(job, _)| {
             state
@@ -204,7 +219,13 @@ impl Warden {
         if now >= self.rests_until {
             self.rests_until = now + INTERVAL;
             for finding in self.evidence.findings(ledger, now) {
-                new.extend(self.accuse(&finding, &new, state, ledger));
+                match self.accuse(&finding, &new, state, ledger) {
+                    Some(Accusation::Upheld(quarantine)) => new.push((finding.place, quarantine)),
+                    Some(Accusation::TooManyAreOut) => {
+                        orders.extend(self.keep_victims_off(&finding.place, now))
+                    }
+                    None => {}
+                }
             }
         }
         if self.evidence.is_watching() {
@@ -212,7 +233,8 @@ impl Warden {
         }
         for (place, quarantine) in new {
             self.suspects.insert(place.0);
-            orders.extend(refunds(self.evidence.take_streak(&place).iter()));
+            self.back_offs.forget(place.0);
+            orders.extend(refunds(self.evidence.settle(&place).iter()));
             orders.push(Order::Quarantine(Box::new(quarantine)));
         }
         orders
@@ -302,15 +324,37 @@ impl Warden {
         new
     }
 
-    /// `None` if its node is out already, or too many others are.
+    /// For a place that is guilty, but has to stay in: the jobs that it has failed avoid its node, and get their attempts back.
+    fn keep_victims_off(&mut self, place: &Place, now: Timestamp) -> Vec<Order> {
+        let is_victim = |failure: &&Arc<Failure<Grievance>>| {
+            self.evidence.does_well_elsewhere(failure, place, now)
+        };
+        let refunds = self
+            .evidence
+            .streak(place)
+            .filter(is_victim)
+            .filter_map(|failure| failure.detail.refund.clone());
+        let refunds: Vec<_> = refunds.collect();
+        if !refunds.is_empty() {
+            self.evidence.settle(place);
+        }
+        refunds
+            .iter()
+            .for_each(|refund| self.back_offs.ban(place.0, &refund.job, now));
+        refunds.into_iter().map(Order::Refund).collect()
+    }
+
+    /// `None` if its node is out already.
     fn accuse(
         &self,
         finding: &Finding,
         new: &[(Place, Quarantine)],
         state: &State,
         ledger: &Ledger,
-    ) -> Option<(Place, Quarantine)> {
+    ) -> Option<Accusation> {
         let (place, node) = (&finding.place, node_ref(finding.place.0, ledger)?);
+        // Its failures may just have been settled with its node's.
+        self.evidence.streak(place).next()?;
         let mut tenants = self
             .evidence
             .streak(place)
@@ -370,11 +414,14 @@ impl Warden {
             },
             finding.longest + finding.longest + MIN_PROOF,
         );
-        (!is_too_many).then(|| {
-            (
-                place.clone(),
-                self.open(suspect, (ground, reason), proof.min(MAX_PROOF), ledger.now),
-            )
+        Some(match is_too_many {
+            true => Accusation::TooManyAreOut,
+            false => Accusation::Upheld(self.open(
+                suspect,
+                (ground, reason),
+                proof.min(MAX_PROOF),
+                ledger.now,
+            )),
         })
     }
 

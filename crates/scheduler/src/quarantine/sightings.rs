@@ -39,6 +39,7 @@ impl Warden {
             _ => {}
         }
         if new.has_succeeded() {
+            self.back_offs.note_success(new.node(), new.key());
             self.note_success(sighting_of(new), new.finish_time());
         } else if new.status() == ClientStatus::Failed
             && new.is_wanted()
@@ -127,6 +128,7 @@ fn sighting_of(allocation: &Allocation) -> Sighting {
         kind: kind_of(allocation),
         workload: FixedState::default()
             .hash_one((allocation.key(), allocation.job().job_modify_index())),
+        index: Some(allocation.index()),
         placed: allocation.create_time,
     }
 }

@@ -395,3 +395,107 @@ fn a_sweep_of_short_runs_without_retries_outlasts_a_broken_node() {
         assert_eq!(done.count(), count);
     }
 }
+
+/// Runs 60 copies that allow no retry until the job has ended. `fails` is given a node and an index, and a failure comes at once.
+/// Returns how many runs there were, how many succeeded, and the most that was in quarantine at a time.
+fn sweep_without_retries(
+    cluster: &mut Cluster,
+    seconds: impl Fn(u32) -> i64,
+    fails: impl Fn(&str, u32) -> bool,
+) -> (usize, usize, usize) {
+    tell(
+        cluster,
+        "job sweep type=batch count=60 cpu=1000 reschedule.attempts=0 reschedule.unlimited=false",
+    );
+    let own = |cluster: &Cluster| {
+        Vec::from_iter(
+            cluster
+                .allocations()
+                .into_iter()
+                .filter(|run| run.key().id() == "sweep"),
+        )
+    };
+    let (mut quarantines, began) = (0, cluster.now);
+    for _ in 0..20_000 {
+        if cluster.now >= began + Span::seconds(25) {
+            let others = cluster
+                .allocations()
+                .into_iter()
+                .filter(|run| run.key().id() != "sweep" && run.is_live());
+            others.for_each(|run| cluster.report(&[run], ClientStatus::Complete, None));
+        }
+        let mut pause = Span::seconds(1);
+        for run in own(cluster).into_iter().filter(|run| run.is_live()) {
+            if fails(&cluster.node_name(&run), run.index()) {
+                cluster.report(&[run], ClientStatus::Failed, None);
+                pause = Span::millis(20);
+            } else if run.create_time + Span::seconds(seconds(run.index())) <= cluster.now {
+                cluster.report(&[run], ClientStatus::Complete, None);
+                pause = Span::millis(20);
+            }
+        }
+        obey(cluster);
+        cluster.wait(pause);
+        quarantines = quarantines.max(cluster.state.quarantines().count());
+        if cluster
+            .state
+            .jobs(..)
+            .all(|job| job.status == muster_state::JobStatus::Dead)
+        {
+            break;
+        }
+    }
+    let runs = own(cluster);
+    (
+        runs.len(),
+        runs.iter().filter(|run| run.has_succeeded()).count(),
+        quarantines,
+    )
+}
+
+#[test]
+fn a_stretch_of_bad_inputs_blames_no_node_and_runs_once() {
+    for stretch in [30..34, 30..40, 20..40, 45..60] {
+        let outcome = sweep_without_retries(
+            &mut of_nodes(4),
+            |index| (3 + index * 7 % 13).into(),
+            |_, index| stretch.contains(&index),
+        );
+        assert_eq!(outcome, (60, 60 - stretch.len(), 0), "{stretch:?}");
+    }
+}
+
+#[test]
+fn two_broken_nodes_do_not_excuse_each_other_although_only_one_may_be_taken_out() {
+    let (_, succeeded, quarantines) = sweep_without_retries(
+        &mut of_nodes(4),
+        |_| 20,
+        |node, _| ["n1", "n2"].contains(&node),
+    );
+    assert_eq!((succeeded, quarantines), (60, 1));
+}
+
+#[test]
+fn a_broken_node_that_is_the_only_free_one_does_not_swallow_a_sweep() {
+    let mut cluster = of_nodes(4);
+    tell(
+        &mut cluster,
+        "job busy type=batch count=3 cpu=4000 constraint='${node.unique.name} != n2'",
+    );
+    let (_, succeeded, quarantines) =
+        sweep_without_retries(&mut cluster, |_| 20, |node, _| node == "n2");
+    assert_eq!((succeeded, quarantines), (60, 1));
+}
+
+#[test]
+fn a_job_that_fails_everywhere_is_not_held_up_for_long() {
+    for nodes in [1, 4] {
+        let mut cluster = of_nodes(nodes);
+        let began = cluster.now;
+        assert_eq!(
+            sweep_without_retries(&mut cluster, |_| 0, |_, _| true),
+            (60, 0, 0)
+        );
+        assert!(cluster.now - began < Span::seconds(10), "{nodes}");
+    }
+}
