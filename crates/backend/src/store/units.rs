@@ -167,7 +167,7 @@ impl DispatchStore {
         if record.cancel.is_none()
             && members().all(|run| run.is_some_and(|run| is_left_to_run(run)))
         {
-            return match record.overdue && record.phase == Phase::Queued {
+            return match record.overdue && record.phase <= Phase::Queued {
                 true => Due::Withdraw,
                 false => Due::Follow,
             };

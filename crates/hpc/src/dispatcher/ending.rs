@@ -55,6 +55,22 @@ impl DispatchLoop {
         }
     }
 
+    /// For work that is to move while the batch system will not take it. A poll withdraws what may have a job.
+    pub(super) fn withdraw_unsubmitted(&mut self, id: AllocId) {
+        match self
+            .tracked
+            .get_mut(&id)
+            .filter(|tracked| tracked.submission == Submission::Owed)
+        {
+            Some(tracked) if tracked.may_exist => tracked.submission = Submission::Made,
+            Some(_) => self
+                .changes
+                .interruptions
+                .push((id, crate::store::Interruption::Withdrawn)),
+            None => {}
+        }
+    }
+
     pub(super) fn send_cancels(&mut self) {
         while self.cancels.entered.len() - self.cancels.queue.len() < WORKERS
             && let Some(id) = self.cancels.queue.pop_front()

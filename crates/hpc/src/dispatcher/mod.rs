@@ -245,7 +245,8 @@ impl DispatchLoop {
             match self.store.due(record) {
                 Due::Cancel { .. } => self.cancel(record.id),
                 Due::CleanUp => spent.push(record.clone()),
-                Due::Follow | Due::Withdraw | Due::Keep => {}
+                Due::Withdraw => self.withdraw_unsubmitted(record.id),
+                Due::Follow | Due::Keep => {}
             }
         }
         self.start_clean(spent, &records);

@@ -18,11 +18,11 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::manifest::Blueprint;
+use super::manifest::{Blueprint, peers_secret};
 use super::pod::JobPod;
-use super::quotas::{OVER_QUOTA, QuotaRefusal, Quotas};
+use super::quotas::{Concession, OVER_QUOTA, QuotaRefusal, Quotas};
 use super::recovery::{self, Found};
-use super::requests::{Answer, Namespace};
+use super::requests::{Answer, Namespace, PodRef};
 use super::steps::{self, Memory, Step};
 use crate::api::{Api, ApiError};
 use crate::job_pods::{self, UIDS_NOTE, pod_name};
@@ -217,7 +217,10 @@ impl Launcher {
         let present = match news {
             News::Lost(_) => return self.is_listed = false,
             News::Update(Update::Changed(pod)) => vec![pod],
-            News::Update(Update::Listed(all)) => {
+            News::Update(Update::Listed(mut all)) => {
+                all.iter_mut()
+                    .flatten()
+                    .for_each(|pod| pod.was_listed = true);
                 self.is_listed = true;
                 self.entries
                     .values_mut()
@@ -327,8 +330,9 @@ impl Launcher {
         let concessions: HashMap<_, _> = concessions.collect();
         for (id, record) in records {
             let entry = self.entries.entry(id).or_default();
-            let is_resting =
-                !entry.has_news && entry.rests_until.is_some_and(|until| until > instant);
+            let is_resting = !entry.has_news
+                && concessions.get(&id) != Some(&Concession::DropEndedPods)
+                && entry.rests_until.is_some_and(|until| until > instant);
             if entry.is_busy || is_resting || self.steps.len() >= MAX_STEPS {
                 continue;
             }
@@ -465,6 +469,20 @@ impl Tools {
                     .await
                     .map_err(|error| (error.to_string(), is_final(&error)))?,
             );
+        }
+        if let Some(first) = unit
+            .allocations
+            .first()
+            .filter(|first| first.template.roster.is_some())
+        {
+            let owner = PodRef {
+                name: pod_name(&record.job, first.id(), 0),
+                uid: uids[0].clone(),
+            };
+            let reserved = namespace
+                .put_secret(peers_secret(record, &[]), &owner)
+                .await;
+            reserved.map_err(|error| (error.to_string(), is_final(&error)))?;
         }
         let mut made = record.clone();
         made.notes.insert(UIDS_NOTE.into(), uids.join(" "));

@@ -54,10 +54,14 @@ pub(super) fn peers_name(record: &Dispatch) -> String {
 }
 
 /// `addresses` are by rank.
+/// Without addresses it has no keys. It is made so with the pods, since a ResourceQuota might have no room for it later.
 pub(super) fn peers_secret(record: &Dispatch, addresses: &[&str]) -> Value {
+    let data = addresses
+        .first()
+        .map(|first| json!({"all": addresses.join(","), "first": first}));
     json!({
         "metadata": {"name": peers_name(record), "labels": {job_pods::DISPATCH: record.id.to_string()}},
-        "stringData": {"all": addresses.join(","), "first": addresses.first()},
+        "stringData": data,
     })
 }
 

@@ -40,6 +40,8 @@ pub(super) struct JobPod {
     pub(super) is_stopped: bool,
     pub(super) verdict: Option<String>,
     pub(super) is_deleted: bool,
+    /// It comes from a listing, so what it says may have happened long ago.
+    pub(super) was_listed: bool,
     /// Set once nothing of it runs any more, with Kubernetes' words for why.
     pub(super) end: Option<(Outcome, String)>,
     containers: BTreeMap<String, ContainerState>,
@@ -102,6 +104,7 @@ impl JobPod {
             is_stopped: spec.active_deadline_seconds == Some(1),
             verdict: meta.annotations.get(job_pods::VERDICT).cloned(),
             is_deleted,
+            was_listed: false,
             end,
             relapses: (statuses.clone().filter(|each| each.state.running.is_none()))
                 .map(|each| (each.name.clone(), each.restart_count))
@@ -132,7 +135,9 @@ impl JobPod {
         waits.find_map(|wait| {
             let is_hopeless = HOPELESS.contains(&wait.reason.as_str());
             // Until its gang's addresses are known, it is meant to lack them.
-            let lacks_peers = wait.message.contains("-peers\" not found");
+            let lacks_peers = wait.message.contains("-peers\" not found")
+                || (wait.message.starts_with("couldn't find key")
+                    && wait.message.ends_with("-peers"));
             let is_trouble =
                 is_hopeless || (TROUBLED.contains(&wait.reason.as_str()) && !lacks_peers);
             is_trouble.then(|| (format!("{}: {}", wait.reason, wait.message), is_hopeless))

@@ -81,7 +81,8 @@ impl Found {
                 is_sidecar: *is_sidecar,
             });
             let last = (pod.allocation, ClientStatus::Pending, &SmallMap::new());
-            let mut report = reports::report(last, roles, (Some(pod), &news), now);
+            let mut report =
+                reports::report(last, roles, (Some(pod), &news), (Timestamp::default(), now));
             report.tasks = (report.tasks.iter())
                 .map(|(name, task)| {
                     (

@@ -103,19 +103,19 @@ pub(super) struct Role<'a> {
     pub(super) is_sidecar: bool,
 }
 
-/// `tasks` and `status` are what was last reported. Times are the leader's, from when it heard.
+/// `tasks` and `status` are what was last reported. Times are the leader's, from when it heard, and none is before `placed`.
 pub(super) fn report<'a>(
     (id, status, tasks): (AllocId, ClientStatus, &SmallMap<String, TaskState>),
     roles: impl Iterator<Item = Role<'a>>,
     (pod, news): (Option<&JobPod>, &News<'_>),
-    now: Timestamp,
+    (placed, now): (Timestamp, Timestamp),
 ) -> Report {
     let mut states = Vec::new();
     for role in roles {
         let mut state = tasks.get(role.name).cloned().unwrap_or_default();
         let container = pod.and_then(|pod| Some((pod, pod.container(role.name)?)));
         if let Some((pod, container)) = container {
-            follow(&mut state, (pod, container), &role, now);
+            follow(&mut state, (pod, container), &role, (placed, now));
         }
         states.push((role, state));
     }
@@ -175,7 +175,7 @@ fn follow(
     state: &mut TaskState,
     (pod, container): (&JobPod, &ContainerState),
     role: &Role<'_>,
-    now: Timestamp,
+    (placed, now): (Timestamp, Timestamp),
 ) {
     let end = container
         .terminated
@@ -191,11 +191,17 @@ fn follow(
             &[("driver_error", &end.message)],
         ));
     }
-    // The pod's own times have whole seconds and are by its node's clock, so only the time between them is used.
+    // The pod's own times have whole seconds and are by its node's clock, so only the time between them is used, unless
+    // nobody was watching when it started.
     let ran_for =
         end.and_then(|end| Some(end.finished_at?.duration_since(end.started_at?).as_secs()));
     if state.phase == TaskPhase::Pending && (container.running.is_some() || end.is_some()) {
-        let started = now + Span::seconds(-ran_for.unwrap_or(0).clamp(0, i32::MAX.into()));
+        let latest = now + Span::seconds(-ran_for.unwrap_or(0).clamp(0, i32::MAX.into()));
+        let own = (container.running.as_ref())
+            .and_then(|start| start.started_at)
+            .or(end.and_then(|end| end.started_at));
+        let own = own.filter(|_| pod.was_listed).map(crate::clock::instant);
+        let started = own.map_or(latest, |time| time.max(placed).min(latest));
         (state.phase, state.started) = (TaskPhase::Running, Some(started));
         let node = pod.node.as_deref().unwrap_or_default();
         state.record(event(

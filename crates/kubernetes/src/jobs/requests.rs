@@ -98,7 +98,11 @@ impl<'a> Namespace<'a> {
         Ok(owner.uid)
     }
 
-    async fn put_secret(&self, mut secret: Value, owner: &PodRef) -> Result<(), ApiError> {
+    pub(super) async fn put_secret(
+        &self,
+        mut secret: Value,
+        owner: &PodRef,
+    ) -> Result<(), ApiError> {
         secret["metadata"]["ownerReferences"] =
             json!([{"apiVersion": "v1", "kind": "Pod", "name": owner.name, "uid": owner.uid}]);
         let (all, name) = (

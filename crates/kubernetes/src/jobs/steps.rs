@@ -237,6 +237,16 @@ impl<'a> Planner<'a> {
             .flatten()
             .filter(|member| !member.has_ended())
             .collect();
+        if self.due == Due::Withdraw
+            && restarts_of(self.record) == 0
+            && memory.pods.values().all(|pod| pod.is_gated)
+        {
+            // It is cancelled like any other once this is committed.
+            let stops = members
+                .iter()
+                .map(|member| (member.id(), Interruption::Withdrawn));
+            return self.step.changes.member_interruptions.extend(stops);
+        }
         let fate = match &memory.refusal {
             _ if matches!(self.due, Due::Cancel { .. }) => Some(Fate::Stopped),
             Some((why, true)) => Some(Fate::Failed(why.clone())),
@@ -294,8 +304,12 @@ impl<'a> Planner<'a> {
     fn report(&mut self, member: &Allocation, pod: Option<&JobPod>, news: &News<'_>) {
         let old = member.progress();
         let last = (member.id(), old.status, &old.tasks);
-        let new: Report =
-            reports::report(last, roles(&member.group().tasks), (pod, news), self.now);
+        let new: Report = reports::report(
+            last,
+            roles(&member.group().tasks),
+            (pod, news),
+            (member.create_time, self.now),
+        );
         if (new.status, &new.tasks) != (old.status, &old.tasks) {
             self.step.changes.reports.push(new);
         }

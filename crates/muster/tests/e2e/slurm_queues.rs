@@ -66,6 +66,24 @@ fn work_overflows_to_slurm_and_from_it_and_never_runs_in_both() {
 }
 
 #[test]
+fn work_overflows_from_a_partition_that_will_not_take_it() {
+    let Some(slurm) = Slurm::shared() else { return };
+    let site = site_with_node(&slurm);
+    site.wrap("sbatch", "echo 'sbatch: error: Batch job submission failed: Required partition not available (inactive or drain)' >&2; exit 1");
+    let mut sweep = noting("sweep", "hpc-batch", "true");
+    sweep["Overflow"] = json!({"Pool": "default", "After": 1_000_000_000});
+    sweep["TaskGroups"][0]["Count"] = 12.into();
+    site.submit(&sweep);
+    until(
+        || site.server.get("/v1/job/sweep")["Status"].clone(),
+        "dead",
+    );
+    let mut expected: Vec<_> = (0..12).map(|index| format!("sweep.g[{index}]")).collect();
+    expected.sort();
+    assert_eq!(notes(&site), expected);
+}
+
+#[test]
 fn one_queues_max_holds_across_slurm_and_own_nodes() {
     let Some(slurm) = Slurm::shared() else { return };
     let site = site_with_node(&slurm);

@@ -1,18 +1,18 @@
 //! The leader's duty towards dispatched work that is no dispatcher's: ending allocations that have
 //! no record, and telling when queued work should overflow or come home.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use muster_backend::nodes::has_unused_partition;
 use muster_backend::{Backends, PoolKind};
 use muster_model::allocation::{Allocation, ClientStatus, Report, StopReason};
-use muster_model::dispatch::{BatchSystem, Dispatch, Phase};
+use muster_model::dispatch::{BatchSystem, Phase};
 use muster_model::id::AllocId;
 use muster_model::task_state::{TaskEvent, TaskPhase};
 use muster_model::time::{Span, Timestamp};
-use muster_state::{Command, DispatchCommand, DispatchUpdate, State};
+use muster_state::{Command, DispatchCommand, DispatchUpdate, Revision, State};
 use tokio::time::{sleep, timeout};
 
 use super::{Tools, dispatch_signal};
@@ -22,6 +22,8 @@ use crate::clock::now;
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// Nothing signals when a job's other pool gains room.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
+/// Ordinarily a unit has been submitted by this long after it was placed.
+const TIME_TO_SUBMIT: Span = Span::seconds(5);
 /// More wait for the next look.
 const MAX_PER_ENTRY: usize = 2048;
 /// How many units the planner is asked to try at a time, the longest waiting first. If none of them
@@ -132,32 +134,46 @@ fn last_report(allocation: &Allocation, status: ClientStatus, kind: &str, messag
     }
 }
 
+/// A unit that may move to its job's other pool.
+struct Late {
+    members: Vec<Arc<Allocation>>,
+    /// It has been told to move.
+    is_leaving: bool,
+}
+
 /// Work keeps its place in the other system's queue until its job's other pool has room for it.
 async fn overdue(tools: &Tools, state: &State, passed_over: &mut usize) -> Vec<AllocId> {
-    let time = tools.store.now();
-    let all = state.dispatches().all();
-    let mut idle = IdleMachines::default();
-    let mut late: Vec<_> = all
-        .filter_map(|record| Some((record, late_members(state, record, time)?)))
-        .filter(|(record, members)| {
-            record.overdue || idle.may_take(members, state, &tools.config.backends)
-        })
-        .collect();
-    if late.iter().all(|(record, _)| record.overdue) {
+    let (time, mut idle) = (tools.store.now(), IdleMachines::default());
+    let mut late = Vec::from_iter(recorded(state, time).chain(unrecorded(state, time)));
+    late.retain(|unit| {
+        may_move(state, &unit.members[0], time)
+            && (unit.is_leaving || idle.may_take(&unit.members, state, &tools.config.backends))
+    });
+    if late.iter().all(|unit| unit.is_leaving) {
         return Vec::new();
     }
     // Those that are on their way have their room already.
-    late.sort_by_key(|(record, _)| (!record.overdue, record.created));
-    let leaving = late.iter().filter(|(record, _)| record.overdue).count();
+    late.sort_by_key(|unit| {
+        (
+            !unit.is_leaving,
+            unit.members[0].create_index,
+            unit.members[0].index(),
+        )
+    });
+    let leaving = late.iter().filter(|unit| unit.is_leaving).count();
     if leaving + *passed_over >= late.len() {
         *passed_over = 0;
     }
     late.drain(leaving..leaving + *passed_over);
-    let (records, units): (Vec<_>, Vec<_>) = late.into_iter().take(leaving + MAX_TRIED).unzip();
+    late.truncate(leaving + MAX_TRIED);
+    let units: Vec<_> = late.iter().map(|unit| unit.members.clone()).collect();
     let asked = (tools.inquiries).ask(move |planner| planner.explainer().has_room_to_move(&units));
-    let answers = records.into_iter().zip(asked.await.unwrap_or_default());
-    let fitting = answers.filter(|(record, has_room)| *has_room && !record.overdue);
-    let fitting: Vec<_> = fitting.map(|(record, _)| record.id).collect();
+    let answers = late.iter().zip(asked.await.unwrap_or_default());
+    let fitting = answers.filter(|(unit, has_room)| *has_room && !unit.is_leaving);
+    let fitting: Vec<_> = fitting
+        .flat_map(|(unit, _)| &unit.members)
+        .map(|member| member.id())
+        .collect();
     *passed_over = if fitting.is_empty() {
         *passed_over + MAX_TRIED
     } else {
@@ -216,31 +232,64 @@ fn has_left_twice(state: &State, run: &Arc<Allocation>) -> bool {
     withdrawn.count() >= 2
 }
 
-/// `None` unless it may move: it has been queued in its job's own pool for as long as the job allows, or it is queued
-/// in its overflow pool.
-fn late_members(state: &State, record: &Dispatch, time: Timestamp) -> Option<Vec<Arc<Allocation>>> {
-    if record.phase != Phase::Queued {
-        return None;
-    }
-    let first = state.allocations().get(record.id)?;
+/// Whether it has waited in its job's own pool for as long as the job allows, or waits in its overflow pool.
+fn may_move(state: &State, first: &Arc<Allocation>, time: Timestamp) -> bool {
     let job = first.job();
-    job.overflow_pool().filter(|_| !first.is_orphan())?;
-    let may_move = if record.pool == job.pool() {
-        first.create_time + job.overflow_after() <= time
-    } else {
-        // Room in another system is only a guess, and a wrong one must not send work back and forth for ever.
-        PoolKind::of(state, job.pool()) == Some(PoolKind::Native) || !has_left_twice(state, first)
-    };
-    if !may_move {
-        return None;
+    if state.pool_of(first) == job.pool() {
+        return first.create_time + job.overflow_after() <= time;
     }
-    let members = record.allocations.iter();
-    let live = members.map(|id| {
-        state
-            .allocations()
-            .get(*id)
-            .filter(|member| member.is_live())
-            .cloned()
-    });
-    live.collect()
+    // Room in another system is only a guess, and a wrong one must not send work back and forth for ever.
+    PoolKind::of(state, job.pool()) == Some(PoolKind::Native) || !has_left_twice(state, first)
+}
+
+fn can_overflow(run: &Allocation) -> bool {
+    run.job().overflow_pool().is_some() && !run.is_orphan() && run.is_live()
+}
+
+/// Whether it should have been submitted by now, so that its system must be refusing it.
+fn is_held_up(run: &Allocation, time: Timestamp) -> bool {
+    run.progress().began.is_none() && run.create_time + TIME_TO_SUBMIT <= time
+}
+
+fn recorded(state: &State, time: Timestamp) -> impl Iterator<Item = Late> {
+    state.dispatches().all().filter_map(move |record| {
+        let member = |id: &AllocId| {
+            state
+                .allocations()
+                .get(*id)
+                .filter(|run| can_overflow(run))
+                .cloned()
+        };
+        let waits = match record.phase {
+            Phase::Submitting => is_held_up(&*member(&record.id)?, time),
+            phase => phase == Phase::Queued,
+        };
+        let members = record.allocations.iter().map(member);
+        Some(Late {
+            members: waits.then(|| members.collect::<Option<_>>())??,
+            is_leaving: record.overdue,
+        })
+    })
+}
+
+/// Those that wait behind a submission which has been put off.
+fn unrecorded(state: &State, time: Timestamp) -> impl Iterator<Item = Late> {
+    let mut units = BTreeMap::<_, Vec<_>>::new();
+    let all = (state.partitions()).flat_map(|(node, _)| state.allocations().on_node(node.id()));
+    for run in all.filter(|run| {
+        state.revision() >= Revision::Second && can_overflow(run) && is_held_up(run, time)
+    }) {
+        if state.dispatches().of(run.id()).is_none() {
+            // All members of one start come from one plan.
+            let alone = Some(run.id()).filter(|_| run.template.roster.is_none());
+            units
+                .entry((run.key(), run.create_index, alone))
+                .or_default()
+                .push(run.clone());
+        }
+    }
+    units.into_values().map(|members| Late {
+        members,
+        is_leaving: false,
+    })
 }

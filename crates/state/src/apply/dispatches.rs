@@ -195,6 +195,9 @@ impl Transaction<'_> {
             if let Some(mut record) = self.state.dispatches.of(id).cloned() {
                 Arc::make_mut(&mut record).overdue = true;
                 self.put_dispatch(record);
+            } else if self.state.revision >= crate::Revision::Second {
+                // Without a record it has never been submitted, and once stopped it gets none.
+                self.stop_dispatched(Stop::new(id, StopReason::Overflowed));
             }
         }
         for stop in update.stops {
