@@ -14,6 +14,7 @@ use crate::affiliation::AffiliationFiles;
 use crate::allocations::Allocations;
 use crate::clock::Uptime;
 use crate::context::NodeContext;
+use crate::known_servers::KnownServers;
 use crate::lock;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -50,6 +51,7 @@ struct Contact {
     /// If the connection turns out to be dead after this, it counts as dead since then.
     heartbeat_due: Uptime,
     retry: Duration,
+    has_unsaved_servers: bool,
 }
 
 pub(crate) async fn maintain(
@@ -64,7 +66,9 @@ pub(crate) async fn maintain(
         affiliation,
         heartbeat_due: node.clock.uptime(),
         retry: FIRST_RETRY,
+        has_unsaved_servers: false,
     };
+    *lock(&node.learnt_servers) = KnownServers::recall(&node.config);
     let mut last_errors = BTreeMap::new();
     for turn in usize::from(rand::random::<u16>()).. {
         let learnt = lock(&node.learnt_servers).clone();
@@ -110,7 +114,9 @@ impl Contact {
     ) -> Result<std::convert::Infallible, ConnectionError> {
         let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
-        *lock(&node.learnt_servers) = servers;
+        let is_news =
+            std::mem::replace(&mut *lock(&node.learnt_servers), servers.clone()) != servers;
+        self.has_unsaved_servers |= is_news;
         let mut session = Session {
             link,
             answer_timeout: ANSWER_TIMEOUT,
@@ -191,6 +197,9 @@ impl Contact {
                     self.affiliation.join(cluster, position);
                 }
                 *lock(&node.refusal) = None;
+                if std::mem::take(&mut self.has_unsaved_servers) {
+                    KnownServers::note(&node.config, &lock(&node.learnt_servers));
+                }
                 self.heartbeat_due = session.schedule(heartbeat, node.clock.uptime());
                 if (node.tunnel.send_replace(Some(session.link.tunnel.clone()))).is_none() {
                     tracing::info!("node is registered");

@@ -80,6 +80,7 @@ impl Autopilot {
     /// A leader's duty.
     pub(crate) async fn steer(self: Arc<Self>, store: Store) {
         self.seen.locked().clear();
+        let mut last_size = None;
         loop {
             sleep(INTERVAL).await;
             if self.cluster.is_alone() && store.state().autopilot().settled_size <= 1 {
@@ -87,7 +88,11 @@ impl Autopilot {
             }
             let (state, expected) = (store.state(), self.config.servers.expect);
             let (servers, settled) = (self.survey(&state), state.autopilot().settled_size);
-            if let Some(size) = new_size(&servers, settled) {
+            let size = new_size(&servers, settled);
+            // Once is not enough: a server that has lost its disk is removed just before it is added again.
+            if let Some(size) =
+                std::mem::replace(&mut last_size, size).filter(|last| Some(*last) == size)
+            {
                 // It is refused while a server of an earlier release is a member.
                 store.write(Command::SettleServers(size)).await.ok();
             } else if settled > 0
@@ -116,7 +121,7 @@ fn new_size(servers: &[Health], settled: usize) -> Option<usize> {
         .iter()
         .all(|health| health.is_healthy && health.stable_for >= TIME_TO_SETTLE);
     // The first servers of a cluster replace nobody.
-    (voters < settled || (voters > settled && (has_grown || settled < FEWEST_VOTERS)))
+    (servers.len() < settled || (voters > settled && (has_grown || settled < FEWEST_VOTERS)))
         .then_some(voters)
 }
 

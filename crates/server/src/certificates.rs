@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex};
 
 use muster_api::link::check_in::{Answer, Request};
-use muster_api::transport::{Authority, AuthorityError, Certificate, Pair, Published, Subject};
+use muster_api::transport::{
+    Authority, AuthorityError, Certificate, Pair, Published, Role, Subject,
+};
 use muster_api::view::AgentCertificate;
 use muster_model::time::{Span, Timestamp};
 use muster_model::trust::{Rotation, Signer, Trust};
@@ -128,7 +130,13 @@ impl Certificates {
         now().max(shown.max(after_revocation).unwrap_or_default())
     }
 
-    pub(crate) fn check_in(&self, state: &State, shown: Certificate, request: Request) -> Answer {
+    pub(crate) fn check_in(
+        &self,
+        state: &State,
+        servers: &[String],
+        shown: Certificate,
+        request: Request,
+    ) -> Answer {
         let trust = state.trust();
         let mut answer = Answer {
             published: Published {
@@ -151,7 +159,13 @@ impl Certificates {
         if let Some((signer, authority)) = trust.signer.as_ref().zip(authority.as_ref()) {
             let left = time_to_renewal(&shown, trust.lifetime(), now());
             answer.again_in = left.clamp(MIN_PAUSE, MAX_PAUSE);
-            if left <= Span::ZERO || *authority != signer.id {
+            if *authority != signer.id && !self.is_member(state, servers, &shown.subject) {
+                // The old key may have got out, which is a reason to rotate.
+                (answer.refusal, answer.again_in) = (
+                    Some("it is neither a server nor a registered node".into()),
+                    PAUSE_AFTER_REFUSAL,
+                );
+            } else if left <= Span::ZERO || *authority != signer.id {
                 match self.issue(state, &shown.subject, &request.public_key) {
                     Ok(certificate) => answer.certificate = Some(certificate),
                     Err(why) => {
@@ -171,6 +185,18 @@ impl Certificates {
         answer
     }
 
+    fn is_member(&self, state: &State, servers: &[String], subject: &Subject) -> bool {
+        let server_name = Role::Server.certificate_name(&self.config.region);
+        match subject
+            .names
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(&server_name))
+        {
+            true => servers.contains(&subject.agent),
+            false => state.nodes_named(&subject.agent).next().is_some(),
+        }
+    }
+
     /// The servers, and then the nodes that are not also servers.
     pub(crate) fn agents(&self, state: &State, servers: &[String]) -> Vec<AgentCertificate> {
         let machines = state
@@ -187,7 +213,8 @@ impl Certificates {
         let describe = |(name, role): (String, &str)| {
             let check_in = heard.get(&name);
             AgentCertificate {
-                state: standing(trust, &name, check_in).into(),
+                state: standing(trust, role == "node" && is_shut_out(state, &name), check_in)
+                    .into(),
                 authority: check_in
                     .and_then(|heard| heard.authority.clone())
                     .unwrap_or_default(),
@@ -205,17 +232,22 @@ impl Certificates {
 pub(crate) const OK: &str = "ok";
 pub(crate) const REVOKED: &str = "revoked";
 
-fn standing(trust: &Trust, name: &str, check_in: Option<&CheckIn>) -> &'static str {
+/// A revocation takes a node's secret out of use until it registers again, which takes a new certificate.
+fn is_shut_out(state: &State, name: &str) -> bool {
+    state.trust().revoked.contains_key(name)
+        && state
+            .nodes_named(name)
+            .all(|node| node.secret_hash.is_redacted())
+}
+
+fn standing(trust: &Trust, is_shut_out: bool, check_in: Option<&CheckIn>) -> &'static str {
     let Some(heard) = check_in else {
-        return if trust.revoked.contains_key(name) {
-            REVOKED
-        } else {
-            "unheard"
-        };
+        return if is_shut_out { REVOKED } else { "unheard" };
     };
     let is_from = |signer: &Signer| heard.authority.as_ref() == Some(&signer.id);
     match &trust.rotation {
-        _ if heard.certificate.is_revoked(&trust.revoked) => REVOKED,
+        _ if heard.certificate.is_revoked(&trust.revoked) && is_shut_out => REVOKED,
+        _ if heard.certificate.is_revoked(&trust.revoked) => "unheard",
         Some(Rotation::Next(next)) if !heard.trusts.contains(&next.id) => {
             "lacks the next authority"
         }

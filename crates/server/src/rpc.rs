@@ -16,8 +16,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::certificates::Certificates;
+use crate::certificates::{Certificates, distrust};
 use crate::locking::Lock;
+use crate::publisher::Topic;
 use crate::raft::{Cluster, LEADER_TIMEOUT, Leader};
 use crate::store::Store;
 
@@ -85,10 +86,28 @@ impl RpcServer {
             Purpose::Node if self.direct(&mut socket).await? => self.session_queue.pass(socket),
             Purpose::CheckIn if self.direct(&mut socket).await? => self.check_in(socket).await?,
             Purpose::Node | Purpose::CheckIn => {}
-            Purpose::Raft => self.cluster.serve(socket).await,
+            Purpose::Raft => self.replicate(socket).await,
             Purpose::Forward => self.answer(socket).await?,
         }
         Ok(())
+    }
+
+    /// A busy connection would otherwise outlast the trust in the certificate that opened it.
+    async fn replicate(&self, socket: Socket) {
+        let Some(shown) = socket.certificate() else {
+            return self.cluster.serve(socket).await;
+        };
+        let changes = self.store.watch([Topic::Trust]);
+        let distrusted = async {
+            while distrust(self.store.state().trust(), &shown).is_none() {
+                changes.changed().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = distrusted => {}
+            () = self.cluster.serve(socket) => {}
+        }
     }
 
     async fn check_in(&self, socket: Socket) -> Result<(), link::Error> {
@@ -98,8 +117,12 @@ impl RpcServer {
             return Err(link::Error::NoLeader);
         }
         check_in::serve(socket, |request| {
-            self.certificates
-                .check_in(&self.store.state(), shown, request)
+            self.certificates.check_in(
+                &self.store.state(),
+                &self.cluster.agent_names(),
+                shown,
+                request,
+            )
         })
         .await
     }

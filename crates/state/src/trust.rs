@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use muster_model::node::Node;
 use muster_model::time::{Span, Timestamp};
 use muster_model::trust::{
     JoinToken, MAX_JOIN_TOKENS, MAX_RETIRED, MAX_REVOKED, Rotation, Signer, Trust,
@@ -17,6 +18,8 @@ pub enum TrustCommand {
     Adopt(Signer),
     /// Has agents trust a second authority.
     Prepare(Signer),
+    /// Lets an authority sign at once that has signed the servers' certificates. The one before it has still to be retired.
+    Supersede(Signer),
     /// Lets the prepared authority with this id sign.
     Activate(String),
     /// Ends the trust in the authority that signed before the one with this id.
@@ -50,7 +53,7 @@ impl TrustCommand {
         let unknown_token = || Refusal::NotFound("join token".into());
         let signs = |id: &str| trust.signer.as_ref().is_some_and(|signer| signer.id == id);
         match self {
-            Self::Adopt(signer) | Self::Prepare(signer)
+            Self::Adopt(signer) | Self::Prepare(signer) | Self::Supersede(signer)
                 if trust.retired.contains_key(&signer.id) =>
             {
                 return refuse("that authority has been retired");
@@ -59,6 +62,10 @@ impl TrustCommand {
                 trust.signer = Some(signer)
             }
             Self::Adopt(_) => return refuse("the servers have another authority already"),
+            Self::Supersede(_) if trust.rotation.is_some() => {
+                return refuse("a rotation is under way");
+            }
+            Self::Supersede(signer) => sign_with(trust, signer),
             Self::Prepare(_) if trust.signer.is_none() => {
                 return refuse("the servers have no authority yet");
             }
@@ -84,16 +91,7 @@ impl TrustCommand {
             }
             Self::Activate(id) if signs(&id) => {}
             Self::Activate(id) => match &trust.rotation {
-                Some(Rotation::Next(next)) if next.id == id => {
-                    let previous = trust.signer.replace(next.clone());
-                    trust.rotation = previous.map(
-                        |Signer {
-                             id, certificate, ..
-                         }| Rotation::Previous { id, certificate },
-                    );
-                    // Each names the authority that has stopped signing.
-                    trust.join_tokens.clear();
-                }
+                Some(Rotation::Next(next)) if next.id == id => sign_with(trust, next.clone()),
                 _ => return refuse("that authority has not been prepared"),
             },
             Self::Retire(id) if !signs(&id) => return refuse("that authority does not sign"),
@@ -149,9 +147,27 @@ impl TrustCommand {
     }
 }
 
+fn sign_with(trust: &mut Trust, signer: Signer) {
+    let previous = trust.signer.replace(signer);
+    trust.rotation = previous.map(
+        |Signer {
+             id, certificate, ..
+         }| Rotation::Previous { id, certificate },
+    );
+    // Each names the authority that has stopped signing.
+    trust.join_tokens.clear();
+}
+
 impl State {
     pub fn trust(&self) -> &Arc<Trust> {
         &self.trust
+    }
+
+    /// In any letter case.
+    pub fn nodes_named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Arc<Node>> {
+        self.nodes(..).filter(move |node| {
+            node.fingerprint.partition.is_none() && node.fingerprint.name.eq_ignore_ascii_case(name)
+        })
     }
 
     /// For a copy that is to be backed up. With an authority's key, a backup would be a way into the cluster.

@@ -87,10 +87,28 @@ pub struct Renewed {
     pub pair: Option<Pair>,
 }
 
-impl TlsSettings {
+/// The `tls` block, with what its files held when they were read. A renewal goes by this, so that it takes up no files
+/// which an operator is still replacing.
+pub struct Configured {
+    settings: TlsSettings,
+    authorities: Vec<CertificateDer<'static>>,
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+}
+
+impl Configured {
+    pub fn read(settings: &TlsSettings) -> Result<Self, Error> {
+        Ok(Self {
+            settings: settings.clone(),
+            authorities: pem::certificates(&settings.ca_file)?,
+            chain: pem::certificates(&settings.cert_file)?,
+            key: pem::key(&settings.key_file)?,
+        })
+    }
+
     /// The id of the certificate in `cert_file`.
-    pub fn certificate_id(&self) -> Result<String, Error> {
-        Ok(sha256(&pem::certificates(&self.cert_file)?[0]))
+    pub fn certificate_id(&self) -> String {
+        sha256(&self.chain[0])
     }
 }
 
@@ -125,24 +143,29 @@ pub fn provider() -> Arc<CryptoProvider> {
 
 impl Credentials {
     pub fn load(
-        settings: &TlsSettings,
+        configured: &Configured,
         renewed: &Renewed,
         role: Role,
         region: &str,
     ) -> Result<Self, Error> {
         let name = Role::Server.certificate_name(region);
-        let unfit = |_| Error::new(&settings.cert_file, format!("{name:?} cannot be its name"));
+        let unfit = |_| {
+            Error::new(
+                &configured.settings.cert_file,
+                format!("{name:?} cannot be its name"),
+            )
+        };
         Ok(Self {
             region: region.into(),
             role,
             server_name: ServerName::try_from(name.clone()).map_err(unfit)?,
-            current: RwLock::new(Arc::new(Configs::load(settings, renewed, role, region)?)),
+            current: RwLock::new(Arc::new(Configs::load(configured, renewed, role, region)?)),
         })
     }
 
     /// For connections from now on. After an error the old ones stay in use.
-    pub fn reload(&self, settings: &TlsSettings, renewed: &Renewed) -> Result<(), Error> {
-        let configs = Configs::load(settings, renewed, self.role, &self.region)?;
+    pub fn reload(&self, configured: &Configured, renewed: &Renewed) -> Result<(), Error> {
+        let configs = Configs::load(configured, renewed, self.role, &self.region)?;
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(configs);
         Ok(())
     }
@@ -192,19 +215,17 @@ impl Credentials {
 
 impl Configs {
     fn load(
-        settings: &TlsSettings,
+        configured: &Configured,
         renewed: &Renewed,
         role: Role,
         region: &str,
     ) -> Result<Self, Error> {
+        let settings = &configured.settings;
         let (published, mut roots) = (&renewed.published, RootCertStore::empty());
         let added = Certificate::all_in(&published.authorities)
             .into_iter()
             .map(|each| each.der);
-        for authority in pem::certificates(&settings.ca_file)?
-            .into_iter()
-            .chain(added)
-        {
+        for authority in configured.authorities.iter().cloned().chain(added) {
             if !published.retired.contains(&sha256(&authority)) {
                 roots
                     .add(authority)
@@ -221,10 +242,7 @@ impl Configs {
                 ],
                 PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).map_err(|_| unreadable())?,
             ),
-            None => (
-                pem::certificates(&settings.cert_file)?,
-                pem::key(&settings.key_file)?,
-            ),
+            None => (configured.chain.clone(), configured.key.clone_key()),
         };
         let certificate = Certificate::read(&chain[0]).ok_or_else(unreadable)?;
         let own = CertifiedKey::from_der(chain, key, &provider);

@@ -20,7 +20,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 pub use self::authority::{Authority, AuthorityError, NewKey, Pair};
 pub use self::certificate::{Certificate, Subject};
 pub use self::credentials::{
-    Credentials, MAX_NAME_LENGTH, Published, Renewed, Role, TlsSettings, is_agent_name,
+    Configured, Credentials, MAX_NAME_LENGTH, Published, Renewed, Role, TlsSettings, is_agent_name,
     node_certificate_name, provider,
 };
 pub use self::skip_verification::SkipVerification;

@@ -108,7 +108,6 @@ async fn check_in(tls: &Arc<Tls>, address: &str) -> Result<Duration> {
         .into_diagnostic()?;
     if let Some(refusal) = &answer.refusal {
         tracing::warn!("the servers do not renew the agent's certificate: {refusal}");
-        return Ok(answer.again_in.to_duration());
     }
     // Servers that have started afresh know of no authority, which is no reason to forget one.
     if answer.published.authorities.is_empty() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use miette::{IntoDiagnostic, Result, WrapErr, ensure};
-use muster_api::transport::{Credentials, Renewed, Role, TlsSettings, Transport};
+use muster_api::transport::{Configured, Credentials, Renewed, Role, Transport};
 use muster_model::time::Span;
 use serde::{Deserialize, Serialize};
 
@@ -34,19 +34,20 @@ pub(super) struct Tls {
     rpc: bool,
     /// `None` in dev mode.
     data_dir: Option<PathBuf>,
-    current: Mutex<(TlsSettings, Stored)>,
+    /// `None` without TLS.
+    current: Mutex<Option<(Configured, Stored)>>,
 }
 
-/// What still counts of `stored`, with the files of `settings`.
-fn on_basis(settings: &TlsSettings, stored: Stored) -> Result<Stored> {
-    let basis = settings.certificate_id().into_diagnostic()?;
-    Ok(match stored.basis == basis {
+/// What still counts of `stored`, with these files.
+fn on_basis(configured: &Configured, stored: Stored) -> Stored {
+    let basis = configured.certificate_id();
+    match stored.basis == basis {
         true => stored,
         false => Stored {
             basis,
             renewed: Renewed::default(),
         },
-    })
+    }
 }
 
 impl Tls {
@@ -74,9 +75,11 @@ impl Tls {
                 Role::Client
             },
         );
-        let mut stored = on_basis(tls, self.read_stored())?;
-        let load =
-            |renewed: &Renewed| Credentials::load(tls, renewed, role, &settings.server.region);
+        let configured = Configured::read(tls).into_diagnostic()?;
+        let mut stored = on_basis(&configured, self.read_stored());
+        let load = |renewed: &Renewed| {
+            Credentials::load(&configured, renewed, role, &settings.server.region)
+        };
         let mut loaded = load(&stored.renewed);
         if loaded.is_err() && stored.renewed.pair.take().is_some() {
             tracing::warn!(
@@ -85,7 +88,7 @@ impl Tls {
             loaded = load(&stored.renewed);
         }
         self.credentials = Some(Arc::new(loaded.into_diagnostic()?));
-        self.current = Mutex::new((tls.clone(), stored));
+        self.current = Mutex::new(Some((configured, stored)));
         Ok(())
     }
 
@@ -108,7 +111,7 @@ impl Tls {
         })
     }
 
-    fn current(&self) -> MutexGuard<'_, (TlsSettings, Stored)> {
+    fn current(&self) -> MutexGuard<'_, Option<(Configured, Stored)>> {
         self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -126,13 +129,16 @@ impl Tls {
     }
 
     pub(super) fn renewed(&self) -> Renewed {
-        self.current().1.renewed.clone()
+        (self.current().as_ref())
+            .map(|(_, stored)| stored.renewed.clone())
+            .unwrap_or_default()
     }
 
     /// After an error the agent goes on as before, so it never tells the leader of trust that a restart would lose.
     pub(super) fn adopt(&self, renewed: Renewed) -> Result<()> {
-        let (settings, stored) = &mut *self.current();
-        let Some(credentials) = &self.credentials else {
+        let (Some((configured, stored)), Some(credentials)) =
+            (&mut *self.current(), &self.credentials)
+        else {
             return Ok(());
         };
         let new = Stored {
@@ -140,7 +146,7 @@ impl Tls {
             ..stored.clone()
         };
         credentials
-            .reload(settings, &new.renewed)
+            .reload(configured, &new.renewed)
             .into_diagnostic()?;
         let text = serde_json::to_string_pretty(&new).into_diagnostic()?;
         let saved = (self.data_dir.iter())
@@ -148,7 +154,7 @@ impl Tls {
         match saved {
             Ok(()) => *stored = new,
             Err(_) => credentials
-                .reload(settings, &stored.renewed)
+                .reload(configured, &stored.renewed)
                 .into_diagnostic()?,
         }
         saved
@@ -194,12 +200,18 @@ impl Tls {
         let Some(credentials) = &self.credentials else {
             return Ok(());
         };
-        let mut current = self.current();
-        let stored = on_basis(&tls, current.1.clone())?;
+        let (configured, mut current) = (Configured::read(&tls).into_diagnostic()?, self.current());
+        let stored = on_basis(
+            &configured,
+            current
+                .as_ref()
+                .map(|(_, stored)| stored.clone())
+                .unwrap_or_default(),
+        );
         credentials
-            .reload(&tls, &stored.renewed)
+            .reload(&configured, &stored.renewed)
             .into_diagnostic()?;
-        *current = (tls, stored);
+        *current = Some((configured, stored));
         Ok(())
     }
 }

@@ -188,10 +188,9 @@ impl Rotate {
             say!("The new authority signs, and the agents renew their certificates.");
         } else {
             let known = client.trust().await?.authorities;
-            ensure!(
-                known.iter().any(|each| each.state == "previous"),
-                "no rotation has been begun: leave out -finish"
-            );
+            let is_begun =
+                known.iter().any(|each| each.state == "previous") || files.admin_trusts_two();
+            ensure!(is_begun, "no rotation has been begun: leave out -finish");
         }
         let (pair, current) = files.current()?;
         self.once_ready(client.retire_authority_before(&current.certificate.id()))

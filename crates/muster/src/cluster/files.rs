@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use miette::{Result, miette};
-use muster_api::transport::{Authority, Pair};
+use muster_api::transport::{Authority, Certificate, Pair};
 use muster_model::text;
 
 use crate::private_file::write;
@@ -20,6 +20,10 @@ pub(super) const CERTIFICATE: &str = "cert.pem";
 pub(super) const KEY: &str = "key.pem";
 pub(super) const VARIABLES_KEY: &str = "variables.key";
 pub(super) const CONFIGURATION: &str = "agent.hcl";
+/// The package's configuration of a cluster of one machine, and what takes its place on a machine of this cluster.
+pub(super) const PACKAGED: &str = "muster.hcl";
+pub(super) const INSTEAD_OF_PACKAGED: &str =
+    "# agent.hcl makes this machine a part of its cluster. Further settings may go here.\n";
 /// During a rotation: the certificate of the next authority, and its key.
 const NEXT: &str = "next.pem";
 const KEY_BEGINS: &str = "-----BEGIN PRIVATE KEY-----";
@@ -96,6 +100,11 @@ impl AuthorityFiles {
         write(&self.own, CA_KEY, &next.key)?;
         let path = self.own.join(NEXT);
         fs::remove_file(&path).map_err(|error| miette!("cannot delete {}: {error}", path.display()))
+    }
+
+    pub(super) fn admin_trusts_two(&self) -> bool {
+        fs::read_to_string(self.admin.join(CA))
+            .is_ok_and(|text| Certificate::all_in(&text).len() > 1)
     }
 
     /// Returns the file's path.

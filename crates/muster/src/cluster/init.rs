@@ -13,8 +13,8 @@ use muster_model::id::AccessorId;
 use muster_model::time::Span;
 
 use super::files::{
-    ADMIN, AGENTS, AUTHORITY, AuthorityFiles, CA, CA_KEY, CERTIFICATE, CONFIGURATION, KEY, ROSTER,
-    VARIABLES_KEY,
+    ADMIN, AGENTS, AUTHORITY, AuthorityFiles, CA, CA_KEY, CERTIFICATE, CONFIGURATION,
+    INSTEAD_OF_PACKAGED, KEY, PACKAGED, ROSTER, VARIABLES_KEY,
 };
 use super::member::{Member, Placement, Roster, host_name};
 use crate::output::say;
@@ -205,6 +205,7 @@ impl Members {
             }
             if !home.join(CONFIGURATION).exists() {
                 write(&home, CONFIGURATION, &roster.configuration(&member, role))?;
+                write(&home, PACKAGED, INSTEAD_OF_PACKAGED)?;
             }
         }
         save(&own, &roster)?;

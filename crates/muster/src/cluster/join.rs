@@ -15,7 +15,7 @@ use muster_api::view::{EnrolRequest, Enrolment};
 use serde_json::json;
 use tokio::runtime::Builder;
 
-use super::files::{CA, CERTIFICATE, CONFIGURATION, KEY};
+use super::files::{CA, CERTIFICATE, CONFIGURATION, INSTEAD_OF_PACKAGED, KEY, PACKAGED};
 use super::member::{Member, common_configuration, host_name};
 use super::tokens::Invitation;
 use crate::connection::from_environment;
@@ -24,11 +24,7 @@ use crate::private_file::write;
 
 const TOKEN_VARIABLE: &str = "MUSTER_JOIN_TOKEN";
 const MAX_TOKEN_BYTES: u64 = 16 << 10;
-/// What the package installs for a cluster of one machine: its name and its text.
-const PACKAGED: (&str, &str) = (
-    "muster.hcl",
-    include_str!("../../../../deploy/package/muster.hcl"),
-);
+const PACKAGED_TEXT: &str = include_str!("../../../../deploy/package/muster.hcl");
 
 #[derive(Args)]
 pub(crate) struct Join {
@@ -233,13 +229,8 @@ impl Join {
 
 /// It would make the node a server too. An operator's own version of it is left alone.
 fn disarm_packaged_configuration(directory: &Path) -> Result<()> {
-    let (name, text) = PACKAGED;
-    if fs::read_to_string(directory.join(name)).is_ok_and(|found| found == text) {
-        write(
-            directory,
-            name,
-            "# `muster cluster join` has written agent.hcl. Further settings may go here.\n",
-        )?;
+    if fs::read_to_string(directory.join(PACKAGED)).is_ok_and(|found| found == PACKAGED_TEXT) {
+        write(directory, PACKAGED, INSTEAD_OF_PACKAGED)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use muster_api::link::{self, Purpose};
-use muster_api::transport::{Credentials, Peer, Role, TlsSettings, Transport};
+use muster_api::transport::{Configured, Credentials, Peer, Role, TlsSettings, Transport};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -295,7 +295,12 @@ async fn only_a_servers_certificate_of_the_same_authority_passes_for_a_server() 
             ca_file: site.path("admin/ca.pem"),
             ..settings
         };
-        let credentials = Credentials::load(&settings, &Default::default(), Role::Client, "global");
+        let credentials = Credentials::load(
+            &Configured::read(&settings).unwrap(),
+            &Default::default(),
+            Role::Client,
+            "global",
+        );
         Transport::secured(Arc::new(credentials.unwrap()))
     };
     let [server, node] = ["s1", "n1"].map(|name| transport(site.settings(name)));
@@ -331,7 +336,7 @@ async fn a_node_can_neither_replicate_nor_forward() {
     server.logs("leading the cluster");
     for (name, is_heard) in [("s1", true), ("n1", false)] {
         let credentials = Credentials::load(
-            &site.settings(name),
+            &Configured::read(&site.settings(name)).unwrap(),
             &Default::default(),
             Role::Client,
             "global",
@@ -353,7 +358,7 @@ fn sighup_takes_up_a_new_tls_block_but_not_a_broken_one() {
     let site = Site::new();
     site.local("cluster add -server s1 -days 3 c").exits(0);
     let server = site.start("s1", "");
-    server.logs("expires within 3 days");
+    server.logs("certificate expires in ");
     site.awaits("acl token self", "management");
 
     fs::write(site.path("agents/s1/key.pem"), "half a file").unwrap();

@@ -466,6 +466,7 @@ impl<'a> Session<'a> {
                 self.fingerprint = node.fingerprint.clone();
             }
             _ => {
+                self.check_trust()?;
                 let (fingerprint, secret_hash) = (self.fingerprint.clone(), self.secret_hash);
                 let registration = Command::RegisterNode {
                     fingerprint,

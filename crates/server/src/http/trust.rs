@@ -78,13 +78,6 @@ async fn change(call: &Call, command: TrustCommand) -> Result<Response> {
     Ok(done(&changed.map_err(Error::blaming_request)?))
 }
 
-fn server_names(call: &Call) -> Vec<String> {
-    let servers = call.api.cluster.servers().into_iter();
-    servers
-        .map(|server| server.member.name.to_lowercase())
-        .collect()
-}
-
 fn status(call: &Call) -> Response {
     let state = call.state();
     let trust = state.trust();
@@ -112,7 +105,10 @@ fn status(call: &Call) -> Response {
         authorities: authorities.collect(),
         lifetime: trust.lifetime(),
         trouble: trouble.map(|why| why.to_string()).unwrap_or_default(),
-        agents: call.api.certificates.agents(&state, &server_names(call)),
+        agents: call
+            .api
+            .certificates
+            .agents(&state, &call.api.cluster.agent_names()),
         revoked: revoked.collect(),
     })
 }
@@ -147,14 +143,24 @@ async fn read_signer(call: &mut Call) -> Result<Signer> {
 
 async fn adopt(mut call: Call) -> Result<Response> {
     let signer = read_signer(&mut call).await?;
-    if call.state().trust().signer.is_none()
-        && !own_certificate(&call)?.is_signed_by(&signer.certificate)
-    {
+    let is_known = call
+        .state()
+        .trust()
+        .signer
+        .as_ref()
+        .map(|known| known.id == signer.id);
+    if is_known != Some(true) && !own_certificate(&call)?.is_signed_by(&signer.certificate) {
         return Err(Error::bad_request(
             "that authority has not signed the leader's certificate",
         ));
     }
-    change(&call, TrustCommand::Adopt(signer)).await
+    // Servers that were rebuilt from files older than a rotation have adopted the authority from before it.
+    let command = if is_known == Some(false) {
+        TrustCommand::Supersede
+    } else {
+        TrustCommand::Adopt
+    };
+    change(&call, command(signer)).await
 }
 
 /// Takes the next step of a rotation, unless it would cut an agent off.
@@ -165,7 +171,10 @@ async fn advance(call: Call, step: TrustCommand) -> Result<Response> {
         (TrustCommand::Activate(_), Some(Rotation::Next(_)))
             | (TrustCommand::Retire(_), Some(Rotation::Previous { .. }))
     );
-    let mut behind = call.api.certificates.agents(&state, &server_names(&call));
+    let mut behind = call
+        .api
+        .certificates
+        .agents(&state, &call.api.cluster.agent_names());
     behind.retain(|agent| {
         is_due && ![certificates::OK, certificates::REVOKED].contains(&&*agent.state)
     });
@@ -200,7 +209,7 @@ async fn revoke(call: Call, agent: String) -> Result<Response> {
         ));
     }
     check_name(&agent)?;
-    if server_names(&call).contains(&agent) {
+    if call.api.cluster.agent_names().contains(&agent) {
         return Err(Error::bad_request(format!(
             "{agent} is one of the servers: remove it first"
         )));
@@ -364,11 +373,13 @@ async fn join(mut call: Call) -> Result<Response> {
 fn subject_for(call: &Call, token: &JoinToken, request: &view::EnrolRequest) -> Result<Subject> {
     let (name, state, region) = (&request.node, call.state(), &call.api.config.region);
     check_name(name)?;
-    let is_live = state.nodes(..).any(|node| {
-        node.status != NodeStatus::Down && node.fingerprint.name.eq_ignore_ascii_case(name)
-    });
+    let is_live = state
+        .nodes_named(name)
+        .any(|node| node.status != NodeStatus::Down);
     let objection = match &token.node {
-        _ if server_names(call).contains(name) => Some(format!("a server is called {name}")),
+        _ if call.api.cluster.agent_names().contains(name) => {
+            Some(format!("a server is called {name}"))
+        }
         Some(only) if only != name => Some(format!("the token admits only the node {only}")),
         None if is_live => Some(format!(
             "a node is called {name} already; to take its place, use a token made for that name"

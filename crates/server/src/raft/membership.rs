@@ -72,6 +72,14 @@ impl Cluster {
         servers
     }
 
+    /// The servers' names, as their certificates have them.
+    pub(crate) fn agent_names(&self) -> Vec<String> {
+        self.servers()
+            .iter()
+            .map(|server| server.member.name.to_lowercase())
+            .collect()
+    }
+
     pub(super) fn other_voters(&self) -> Vec<ClusterServer> {
         let mut servers = self.servers();
         servers.retain(|server| server.votes && server.id != self.id());

@@ -86,7 +86,7 @@ impl Proposal {
             }
             Command::Trust(command) => matches!(
                 &**command,
-                TrustCommand::Adopt(_) | TrustCommand::Prepare(_)
+                TrustCommand::Adopt(_) | TrustCommand::Prepare(_) | TrustCommand::Supersede(_)
             ),
             Command::Volume(command) => {
                 matches!(&**command, VolumeCommand::Put(volume) if volume.confidential.is_some())

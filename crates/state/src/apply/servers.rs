@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use muster_model::Index;
 use muster_model::autopilot::AutopilotConfig;
+use muster_model::node::Node;
 
 use super::Transaction;
 use crate::{Change, Refusal, TrustCommand};
@@ -11,7 +12,20 @@ use crate::{Change, Refusal, TrustCommand};
 impl Transaction<'_> {
     pub(super) fn change_trust(&mut self, command: TrustCommand) -> Result<(), Refusal> {
         let is_news = command.concerns_agents();
+        let shut_out: Vec<_> = match &command {
+            TrustCommand::Revoke { agent, .. } => self
+                .state
+                .nodes_named(agent)
+                .map(|node| Node::clone(node))
+                .collect(),
+            _ => Vec::new(),
+        };
         command.apply(Arc::make_mut(&mut self.state.trust))?;
+        for mut node in shut_out {
+            // So that it can no longer sign its tasks' tokens.
+            node.secret_hash = node.secret_hash.redacted();
+            self.put_node(node);
+        }
         self.changes.extend(is_news.then_some(Change::Trust));
         Ok(())
     }

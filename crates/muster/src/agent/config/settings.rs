@@ -186,7 +186,7 @@ impl Settings {
         self.server.serf_address = self.address_of(&self.serf);
         self.settle_servers()?;
         self.settle_kubernetes()?;
-        self.settle_upkeep()?;
+        self.settle_upkeep();
         if !self.streams_events {
             self.server.event_buffer_size = 0;
         }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use miette::{Result, WrapErr, miette};
+use miette::{Result, miette};
 use muster_api::transport::{Authority, Pair};
 use muster_model::node::DrainSpec;
 use muster_model::time::Span;
@@ -69,7 +69,7 @@ pub(super) fn backup_interval(settings: &mut Settings, field: Field<'_>) -> Outc
 }
 
 impl Settings {
-    pub(super) fn settle_upkeep(&mut self) -> Result<()> {
+    pub(super) fn settle_upkeep(&mut self) {
         let Shutdown {
             drain,
             leaves_on_interrupt,
@@ -96,11 +96,13 @@ impl Settings {
             .as_ref()
             .filter(|_| self.runs_server && self.security.tls.rpc);
         let read = |path: &PathBuf| read_authority(&self.security.tls.ca_file, path);
-        self.server.initial_authority = key_file
-            .map(read)
-            .transpose()
-            .wrap_err("server.authority_key_file")?;
-        Ok(())
+        // A cluster that has its authority needs no such file, so one from before a rotation must not stop a server.
+        match key_file.map(read).transpose() {
+            Ok(pair) => self.server.initial_authority = pair,
+            Err(why) => self
+                .warnings
+                .push(format!("server.authority_key_file is not used: {why}")),
+        }
     }
 }
 

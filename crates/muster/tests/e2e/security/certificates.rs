@@ -172,3 +172,25 @@ fn certificates_renew_and_the_authority_rotates_under_running_agents() {
     second.reload();
     second.logs("node is registered");
 }
+
+#[test]
+fn a_server_that_is_rebuilt_from_files_older_than_a_rotation_is_brought_up_to_date() {
+    let site = Site::new();
+    let server = site.start("s1", "");
+    site.token("");
+    site.run("cluster rotate .").exits(0);
+    site.run("cluster rotate -finish .").exits(0);
+    let rotated = site.status()["Authorities"][0]["ID"].clone();
+    drop(server);
+    fs::remove_dir_all(site.path("agents/s1/data")).unwrap();
+    let server = site.start("s1", "");
+    let with_old_authority = "cluster status -ca-cert agents/s1/ca.pem";
+    site.awaits(with_old_authority, "signing");
+
+    site.run("cluster add -server s1 .").exits(0);
+    server.reload();
+    until(|| site.run("cluster adopt .").code, Some(0));
+    site.run("cluster rotate -finish .").exits(0);
+    assert_eq!(site.status()["Authorities"].as_array().unwrap().len(), 1);
+    assert_eq!(site.agent("s1")["Authority"], rotated);
+}
