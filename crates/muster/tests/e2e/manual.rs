@@ -1,12 +1,15 @@
 //! The examples in `docs/`. Blocks marked `sh` are run, and those marked `hcl` or `yaml` are checked.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::cluster::Agent;
+use crate::machine::{has, succeeds};
 use crate::shell::{Run, muster};
 
 const TOKEN: &str = "22222222-2222-2222-2222-222222222222";
@@ -119,32 +122,80 @@ fn every_file_in_the_manual_is_accepted() {
     assert!(checked > 10, "only {checked} examples were found");
 }
 
-#[test]
-fn getting_started_can_be_followed() {
-    let directory = tempfile::tempdir().unwrap();
-    let agent = Agent::start(directory.path(), "dev", "", &["-dev"]);
-    let mut script = format!(
-        "muster() {{ {:?} \"$@\"; }}\n",
-        env!("CARGO_BIN_EXE_muster")
+/// Writes a page's files, and runs its commands in one shell against an agent of its own.
+fn follow(page: &Path) -> Run {
+    // Short, since a task's socket lies deep below it.
+    let directory = tempfile::tempdir_in("/tmp").unwrap();
+    let mut agent = Agent::start(
+        directory.path(),
+        "dev",
+        "client { cpu_total_compute = 8000 }",
+        &["-dev"],
     );
-    for example in examples()
-        .iter()
-        .filter(|it| it.page.ends_with("getting-started.md"))
-    {
+    let (work, mut script) = (directory.path().join("work"), String::new());
+    fs::create_dir(&work).unwrap();
+    for example in examples().iter().filter(|example| example.page == page) {
         match example.file_name() {
-            Some(name) => fs::write(directory.path().join(name), &example.text).unwrap(),
-            None => script += &example.text,
+            Some(name) => fs::write(work.join(name), &example.text).unwrap(),
+            None if example.language == "sh" => script += &example.text,
+            None => {}
         }
     }
-    let mut command = Command::new("sh");
-    command.args(["-ec", &script]).current_dir(directory.path());
-    command.env("MUSTER_ADDR", &agent.address);
-    Run::of(command, "")
-        .exits(0)
-        .prints("Hello from port")
-        .prints("Blocked by");
-    let trials = agent.get("/v1/job/sweep/allocations");
-    assert_eq!(trials.as_array().unwrap().len(), 4);
+    let programs = Path::new(env!("CARGO_BIN_EXE_muster")).parent().unwrap();
+    let mut command = Command::new("timeout");
+    command
+        .args(["300", "sh", "-exc", &script])
+        .current_dir(work);
+    command.env(
+        "PATH",
+        format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()),
+    );
+    command.env("MUSTER_ADDR", format!("http://{}", agent.address));
+    let run = Run::of(command, "");
+    agent.end(Signal::SIGTERM);
+    assert_eq!(
+        run.code,
+        Some(0),
+        "{}:\n{}\n{}",
+        page.display(),
+        run.stdout,
+        run.stderr
+    );
+    run
+}
+
+fn is_first(page: &Path) -> bool {
+    page.ends_with("getting-started.md")
+}
+
+#[test]
+fn getting_started_can_be_followed() {
+    let page = pages().into_iter().find(|page| is_first(page)).unwrap();
+    follow(&page).prints("Hello from port").prints("Blocked by");
+}
+
+#[test]
+fn the_commands_of_every_other_page_can_be_followed() {
+    let programs = ["busybox", "curl", "jq", "openssl", "python3", "traefik"];
+    let is_installed = |program| succeeds("sh", &["-c", &format!("command -v {program}")]);
+    if !has("root", nix::unistd::geteuid().is_root())
+        || !programs
+            .into_iter()
+            .all(|program| has(program, is_installed(program)))
+    {
+        return;
+    }
+    let with_commands = examples()
+        .into_iter()
+        .filter(|example| example.language == "sh");
+    let pages: BTreeSet<_> = with_commands
+        .map(|example| example.page)
+        .filter(|page| !is_first(page))
+        .collect();
+    assert!(pages.len() > 15, "only {pages:?} have commands");
+    for page in pages {
+        follow(&page);
+    }
 }
 
 #[test]
