@@ -9,6 +9,7 @@ mod error;
 mod eval;
 mod functions;
 mod job;
+mod layout;
 mod policy;
 mod queues;
 mod source;
@@ -18,6 +19,7 @@ pub mod yaml;
 
 pub use error::Error;
 pub use job::{Options, parse_job};
+pub use layout::format;
 pub use policy::parse_policy;
 pub use queues::parse_queues;
 pub use source::{MAX_SOURCE_BYTES, Source};

@@ -6,12 +6,13 @@ use clap::{Args, Subcommand};
 use miette::Result;
 use muster_api::client::Client;
 use muster_api::view::Evaluation;
+use serde_json::{Value, json};
 
 use crate::listing::Listing;
 use crate::monitor::{self, Subject};
-use crate::output::units::{Detail, date};
-use crate::output::{Pairs, heading};
-use crate::{failures, lookup, tables};
+use crate::output::units::{Detail, counted, date};
+use crate::output::{Pairs, heading, say};
+use crate::{failures, input, lookup, tables};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -19,12 +20,15 @@ pub(crate) enum Command {
     List(List),
     /// Show what an evaluation placed, and why it could not place the rest
     Status(Subject),
+    /// Delete evaluations, while the scheduler is paused
+    Delete(Delete),
 }
 
 impl Command {
     pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
         match self {
             Self::List(list) => list.run(client).await?,
+            Self::Delete(delete) => delete.run(client).await?,
             Self::Status(subject) => return status(subject, client).await,
         }
         Ok(ExitCode::SUCCESS)
@@ -54,6 +58,50 @@ impl List {
         let print =
             |evals: Vec<_>| tables::evaluations(&evals, self.detail).print_or("No evals found");
         self.listing.show(call, print).await
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "First run:\n  muster operator scheduler set-config -pause-eval-broker=true"
+)]
+pub(crate) struct Delete {
+    /// The evaluation's id, or a prefix of it
+    #[arg(required_unless_present = "filter")]
+    id: Option<String>,
+    /// Delete all that match, as in 'Status == "pending"'
+    #[arg(long, value_name = "EXPRESSION", conflicts_with = "id")]
+    filter: Option<String>,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Delete {
+    async fn run(self, client: &Client) -> Result<()> {
+        let evaluations = |answer: Value| {
+            let count = answer["Count"]
+                .as_u64()
+                .and_then(|count| count.try_into().ok());
+            counted(count.unwrap_or(0), "evaluation")
+        };
+        let (request, question) = if let Some(prefix) = &self.id {
+            let id = lookup::evaluation(client, prefix).await?.1.id;
+            let question = (id != *prefix).then(|| format!("Delete evaluation {id}?"));
+            (json!({"EvalIDs": [id]}), question)
+        } else {
+            let count = client
+                .count_evaluations()
+                .optional("filter", self.filter.as_ref());
+            let question = format!("Delete {}?", evaluations(count.await?));
+            (json!({"Filter": self.filter}), Some(question))
+        };
+        if let Some(question) = question.filter(|_| !self.yes) {
+            input::confirm(&question)?;
+        }
+        let deleted = client.delete_evaluations(&request).await?;
+        say!("Successfully deleted {}", evaluations(deleted));
+        Ok(())
     }
 }
 

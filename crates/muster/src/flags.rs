@@ -6,7 +6,9 @@ use clap::{Arg, ArgAction, Command};
 use muster_model::text;
 
 /// Top-level words that stand for a subcommand.
-const SHORTCUTS: [(&str, &str); 9] = [
+const SHORTCUTS: [(&str, &str); 11] = [
+    ("start", "job"),
+    ("action", "job"),
     ("run", "job"),
     ("stop", "job"),
     ("plan", "job"),

@@ -27,12 +27,24 @@ pub(crate) fn without_excerpt(error: &Error, message: &str) -> Error {
     }
 }
 
-/// Asks before acting on something that the user named only by a prefix.
-pub(crate) fn confirm(question: &str) -> Result<()> {
-    output::write_to_stderr(output::printable(&format!("{question} [y/N] ")).as_bytes());
+/// The answer is empty if standard input has ended.
+pub(crate) fn ask(question: &str) -> Result<String> {
+    output::write_to_stderr(output::printable(&format!("{question} ")).as_bytes());
     let mut answer = String::new();
     io::stdin().read_line(&mut answer).into_diagnostic()?;
-    if !matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+    Ok(answer.trim().to_lowercase())
+}
+
+pub(crate) fn agrees(question: &str) -> Result<bool> {
+    Ok(matches!(
+        ask(&format!("{question} [y/N]"))?.as_str(),
+        "y" | "yes"
+    ))
+}
+
+/// Asks before acting on something that the user has not named in full.
+pub(crate) fn confirm(question: &str) -> Result<()> {
+    if !agrees(question)? {
         bail!(
             help = "give the whole ID, or -yes",
             "not confirmed; nothing was changed"

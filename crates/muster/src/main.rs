@@ -2,6 +2,8 @@
 
 mod acl;
 mod agent;
+mod agent_info;
+mod agent_log;
 mod alloc;
 mod app;
 mod attending;
@@ -9,13 +11,16 @@ mod autopilot;
 mod cluster;
 mod command_job;
 mod connection;
+mod debug_bundle;
 mod deployment;
 mod details;
 mod dev;
 mod eval;
+mod example_file;
 mod failures;
 mod faults;
 mod flags;
+mod fmt;
 mod history;
 mod import;
 mod input;
@@ -23,6 +28,7 @@ mod job;
 mod job_file;
 mod keyring;
 mod kv;
+mod left_out;
 mod listing;
 mod lookup;
 mod manual;
@@ -34,9 +40,11 @@ mod output;
 mod private_file;
 mod progress;
 mod queue;
+mod raw_request;
 mod rebalance;
 mod relay;
 mod replay;
+mod scaling;
 mod servers;
 mod service;
 mod session;
@@ -51,6 +59,7 @@ mod tables;
 #[cfg(test)]
 mod tidy;
 mod traces;
+mod ui;
 mod var;
 mod var_lock;
 mod volume;
@@ -67,7 +76,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const HELP: &str = "\
 Shortcuts:
-  run, plan, validate, inspect, stop and init stand for `job run` and so on;
+  run, plan, validate, inspect, start, stop, action and init stand for `job run` and so on;
   logs, fs and exec stand for `alloc logs` and so on.
 
 Flags take one dash or two. To begin:
@@ -136,6 +145,16 @@ enum Command {
     Server(Remote<servers::Server>),
     /// Clear away what has finished
     System(Remote<operator::System>),
+    /// Inspect the scaling policies that autoscalers follow
+    Scaling(Remote<scaling::Command>),
+    /// Print an agent's log as it is written
+    Monitor(agent_log::Monitor),
+    /// Show the state of the agent that is being talked to
+    AgentInfo(agent_info::AgentInfo),
+    /// Open the console in a browser
+    Ui(ui::Ui),
+    /// Lay out job files and other HCL in the canonical way
+    Fmt(fmt::Fmt),
     /// Run a server, a node or both
     Agent(Box<agent::Args>),
     /// Check configuration files
@@ -170,10 +189,14 @@ fn main() -> ExitCode {
     let words = words.filter(|word| !word.starts_with('-'));
     let is_plan = words.take(2).eq(["job", "plan"]);
     let failed = ExitCode::from(if is_plan { job::PLAN_FAILED } else { 1 });
-    let matches = definition.try_get_matches_from(arguments);
+    let matches = definition.try_get_matches_from(&arguments);
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(usage) => {
+            if let Some(sentence) = left_out::command(&arguments) {
+                output::report(&miette::miette!("{sentence}"));
+                return failed;
+            }
             let _ = usage.print();
             return if usage.use_stderr() {
                 failed
@@ -225,6 +248,15 @@ fn run(command: Command) -> miette::Result<ExitCode> {
         Command::Operator(remote) => remote.run(operator::Operator::run),
         Command::Server(remote) => remote.run(servers::Server::run),
         Command::System(remote) => remote.run(operator::System::run),
+        Command::Scaling(remote) => remote.run(scaling::Command::run),
+        Command::Monitor(monitor) => {
+            (monitor.connection).session(async |client| monitor.run(client).await)
+        }
+        Command::AgentInfo(info) => {
+            (info.connection).session(async |client| info.run(client).await)
+        }
+        Command::Ui(ui) => (ui.connection).session(async |client| ui.run(client).await),
+        Command::Fmt(fmt) => Ok(fmt.run()),
         Command::Agent(args) => agent::run(&args).map(Termination::report),
         Command::Sim(command) => agent::on_all_cores(sim::run(command)).map(Termination::report),
         Command::Config(command) => command.run().map(Termination::report),

@@ -32,6 +32,13 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Print a namespace as JSON
+    Inspect {
+        /// The namespace's name, or a prefix of it
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Delete a namespace that has no unfinished jobs
     Delete {
         /// The namespace's whole name
@@ -53,6 +60,10 @@ impl Command {
             Self::Status { name, format } => {
                 let found = lookup::namespace(client, &name).await?;
                 format.show(client.read_namespace(&found.name), print).await
+            }
+            Self::Inspect { name, format } => {
+                let found = lookup::namespace(client, &name).await?;
+                format.print(&client.read_namespace(&found.name).raw().await?)
             }
             Self::Delete { name } => {
                 client.delete_namespace(&name).await?;

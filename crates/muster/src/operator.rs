@@ -32,6 +32,12 @@ pub(crate) enum Operator {
     /// Save, inspect or restore a backup of the whole state
     #[command(subcommand)]
     Snapshot(crate::snapshot::Command),
+    /// Send any request to the API, with your address, token and certificates
+    Api(crate::raw_request::Api),
+    /// Write an archive of the cluster's state and logs, without secrets, for a bug report
+    Debug(crate::debug_bundle::Capture),
+    /// Print the agent's metrics
+    Metrics(Metrics),
 }
 
 #[derive(Subcommand)]
@@ -95,12 +101,40 @@ impl Operator {
                 format.show(client.scheduler_config(), print_config).await
             }
             Self::Scheduler(Scheduler::SetConfig(settings)) => settings.apply(client).await,
+            Self::Api(request) => return request.run(client).await,
+            Self::Debug(capture) => capture.run(client).await,
+            Self::Metrics(metrics) => metrics.run(client).await,
             Self::Rebalance(command) => command.run(client).await,
             Self::Raft(command) => command.run(client).await,
             Self::Root(command) => command.run(client).await,
             Self::Snapshot(command) => command.run(client).await,
         };
         outcome.map(|()| ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Metrics {
+    /// Print Prometheus's text instead of JSON
+    #[arg(long = "format", value_name = "FORMAT", value_parser = ["prometheus"], conflicts_with_all = ["json", "template"])]
+    exposition: Option<String>,
+    /// Accepted for Nomad's sake: JSON is always indented
+    #[arg(long, hide = true)]
+    pretty: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+impl Metrics {
+    async fn run(self, client: &Client) -> Result<()> {
+        let Some(exposition) = self.exposition else {
+            return self.format.print(&client.metrics().await?);
+        };
+        let mut chunks = client.metrics().with("format", exposition).stream().await?;
+        while let Some(chunk) = chunks.next().await? {
+            output::write(&chunk);
+        }
+        Ok(())
     }
 }
 
@@ -196,11 +230,23 @@ impl Settings {
 pub(crate) enum System {
     /// Forget finished jobs, allocations, evaluations and deployments, and nodes that are down
     Gc,
+    /// Recompute what is derived from other state
+    #[command(subcommand)]
+    Reconcile(Reconcile),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Reconcile {
+    /// Recount jobs' summaries. Only Nomad's can drift, so a muster server does nothing
+    Summaries,
 }
 
 impl System {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
-        client.collect_garbage().await?;
+        match self {
+            Self::Gc => client.collect_garbage().await?,
+            Self::Reconcile(Reconcile::Summaries) => client.reconcile_summaries().await?,
+        };
         Ok(())
     }
 }

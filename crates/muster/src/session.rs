@@ -1,8 +1,9 @@
 //! A command inside a task, joined to this process's own streams.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
 
+use clap::Args;
 use console::Term;
 use miette::{IntoDiagnostic, Result, miette};
 use muster_api::client::Client;
@@ -11,6 +12,8 @@ use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::{Duration, sleep};
+
+use crate::flags::optional_bool;
 
 /// Proxies close connections that are silent for long.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -24,6 +27,35 @@ pub(crate) enum InputMode {
     /// Each piece follows its length in eight bytes, and a length of 0 ends it. So the command can tell its end from a
     /// broken connection.
     Framed,
+}
+
+/// The flags that say how a command is joined to this process's streams.
+#[derive(Args)]
+#[command(mut_arg("input", optional_bool), mut_arg("terminal", optional_bool))]
+pub(crate) struct Streams {
+    /// Pass standard input on [default: true]
+    #[arg(short)]
+    input: Option<bool>,
+    /// Give the command a terminal [default: if this command has one]
+    #[arg(short)]
+    terminal: Option<bool>,
+}
+
+impl Streams {
+    pub(crate) fn session<'a>(&self, allocation: &'a str, task: &'a str) -> Session<'a> {
+        let input = self.input.unwrap_or(true);
+        let at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+        Session {
+            allocation,
+            task,
+            input: if input {
+                InputMode::Plain
+            } else {
+                InputMode::Unused
+            },
+            terminal: self.terminal.unwrap_or(input && at_terminal),
+        }
+    }
 }
 
 pub(crate) struct Session<'a> {

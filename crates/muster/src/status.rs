@@ -61,7 +61,7 @@ impl Status {
     }
 }
 
-async fn find(client: &Client, prefix: &str) -> Result<(&'static str, String)> {
+pub(crate) async fn find(client: &Client, prefix: &str) -> Result<(&'static str, String)> {
     let request = SearchRequest {
         prefix: prefix.into(),
         context: "all".into(),

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Subcommand, ValueEnum};
@@ -12,10 +12,20 @@ use muster_api::view::Variable;
 use muster_model::Index;
 use muster_model::variable::MAX_ITEM_BYTES;
 
+use crate::example_file::{self, PRIVATE};
 use crate::listing::{Format, Listing};
 use crate::output::units::date;
 use crate::output::{self, Pairs, Table, heading, row, say};
 use crate::{input, spec};
+
+const EXAMPLE: &str = r#"# The tasks of a job may read the variable at nomad/jobs/JOB.
+path = "nomad/jobs/example"
+
+items {
+  user     = "web"
+  password = "change me"
+}
+"#;
 
 const PUT_HELP: &str = r#"A value may be @FILE, or - for standard input. Examples:
   muster var put nomad/jobs/shop user=web password=@password.txt
@@ -46,6 +56,12 @@ pub(crate) enum Command {
         prefix: Option<String>,
         #[command(flatten)]
         listing: Listing,
+    },
+    /// Write an example variable file
+    Init {
+        /// The file to create; it must not exist
+        #[arg(default_value = "spec.nv.hcl")]
+        file: PathBuf,
     },
     /// Run a command while holding a variable's lock
     Lock(crate::var_lock::Lock),
@@ -117,6 +133,9 @@ impl Command {
     pub(crate) async fn run(self, client: &Client) -> Result<ExitCode> {
         let done = match self {
             Self::Lock(lock) => return lock.run(client).await,
+            Self::Init { file } => {
+                example_file::create(&file, PRIVATE, "variable", EXAMPLE, "var put @")
+            }
             Self::Put(put) => put.run(client).await,
             Self::Get { path, item, shown } => {
                 let variable = client.variable(&path).await?;

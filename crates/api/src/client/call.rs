@@ -81,6 +81,28 @@ impl<T> Call<T> {
             .optional("region", client.region.as_ref())
     }
 
+    /// `target` is a path and perhaps a query, both escaped already. What the query sets wins over the client's own.
+    pub fn to_target(client: &Client, method: Method, target: &str) -> Self {
+        let query = target.split_once('?').map_or("", |(_, query)| query);
+        let lacks = |name| {
+            query
+                .split('&')
+                .all(|pair| pair.split('=').next() != Some(name))
+        };
+        let call = Self {
+            client: client.clone(),
+            method,
+            target: target.into(),
+            body: Ok(Bytes::new()),
+            answer: PhantomData,
+        };
+        call.optional(
+            "namespace",
+            client.namespace.as_ref().filter(|_| lacks("namespace")),
+        )
+        .optional("region", client.region.as_ref().filter(|_| lacks("region")))
+    }
+
     pub(super) fn body<B: Serialize>(mut self, body: &B) -> Self {
         let json = serde_json::to_vec(body);
         self.body = json.map(Bytes::from).map_err(Arc::new);
@@ -137,6 +159,18 @@ impl<T> Call<T> {
         sent.await.map(drop)
     }
 
+    /// Gives the answer whatever its status. `headers` replace the client's own. Nothing is timed.
+    pub async fn exchange(
+        self,
+        headers: HeaderMap,
+        body: Vec<u8>,
+    ) -> Result<Response<Chunks>, Error> {
+        Ok(self
+            .transmit(headers, Some(body.into()))
+            .await?
+            .map(Chunks::new))
+    }
+
     /// Turns the connection into a session with a command.
     pub async fn converse(self) -> Result<(exec::Sender, exec::Receiver), Error> {
         let response = in_time(self.send_with(exec::request_headers(), None)).await??;
@@ -148,7 +182,7 @@ impl<T> Call<T> {
         self.send_with(HeaderMap::new(), None).await
     }
 
-    async fn send_with(
+    async fn transmit(
         self,
         headers: HeaderMap,
         upload: Option<Body>,
@@ -166,13 +200,11 @@ impl<T> Call<T> {
         if let Some(token) = token {
             request = request.header("X-Nomad-Token", token);
         }
-        for (name, value) in &headers {
-            request = request.header(name, value);
-        }
-        let request = request
+        let mut request = request
             .body(upload.unwrap_or(self.body.map_err(Error::Body)?.into()))
             .map_err(Error::Request)?;
-        let response = http.request(request).await.map_err(|error| {
+        request.headers_mut().extend(headers);
+        http.request(request).await.map_err(|error| {
             let cause = root_cause(&error);
             if super::is_about_tls(&error) {
                 Error::Handshake { address, cause }
@@ -181,7 +213,16 @@ impl<T> Call<T> {
             } else {
                 Error::Broken(cause)
             }
-        })?;
+        })
+    }
+
+    /// An answer that is no success is an error.
+    async fn send_with(
+        self,
+        headers: HeaderMap,
+        upload: Option<Body>,
+    ) -> Result<Response<Incoming>, Error> {
+        let response = self.transmit(headers, upload).await?;
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);

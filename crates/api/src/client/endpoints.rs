@@ -152,6 +152,10 @@ endpoints! {
     delete_sticky_claim(id) DELETE ["volumes", "claim", id] -> IgnoredAny;
 
     evaluations() GET ["evaluations"] -> Vec<Evaluation>;
+    /// Takes `filter`, and answers with a `Count`.
+    count_evaluations() GET ["evaluations", "count"] -> serde_json::Value;
+    /// The body has `EvalIDs` or a `Filter`, and the answer a `Count`.
+    delete_evaluations() DELETE ["evaluations"] (serde_json::Value) -> serde_json::Value;
     evaluation(id) GET ["evaluation", id] -> Evaluation;
     evaluation_allocations(id) GET ["evaluation", id, "allocations"] -> Vec<AllocationStub>;
 
@@ -162,6 +166,7 @@ endpoints! {
 
     nodes() GET ["nodes"] -> Vec<NodeStub>;
     node(id) GET ["node", id] -> Node;
+    purge_node(id) PUT ["node", id, "purge"] -> IgnoredAny;
     node_allocations(id) GET ["node", id, "allocations"] -> Vec<Allocation>;
     drain(id) PUT ["node", id, "drain"] (DrainRequest) -> NodeUpdateResponse;
     set_eligibility(id) PUT ["node", id, "eligibility"] (EligibilityRequest) -> NodeUpdateResponse;
@@ -265,6 +270,16 @@ endpoints! {
     leader() GET ["status", "leader"] -> String;
     /// What the agent says about itself.
     agent() GET ["agent", "self"] -> serde_json::Value;
+    /// The servers that the agent's node was configured with.
+    agent_servers() GET ["agent", "servers"] -> Vec<String>;
+    /// A stream of frames. Takes `log_level`, `log_json`, `log_include_location`, and `node_id` or `server_id`.
+    agent_log() GET ["agent", "monitor"] -> ();
+    /// Takes `format`.
+    metrics() GET ["metrics"] -> serde_json::Value;
+    /// Takes `job`, `type` and `prefix`.
+    scaling_policies() GET ["scaling", "policies"] -> Vec<serde_json::Value>;
+    scaling_policy(id) GET ["scaling", "policy", id] -> serde_json::Value;
+    reconcile_summaries() PUT ["system", "reconcile", "summaries"] -> IgnoredAny;
     scheduler_config() GET ["operator", "scheduler", "configuration"] -> SchedulerConfigResponse;
     /// Takes `cas`.
     set_scheduler_config() PUT ["operator", "scheduler", "configuration"] (SchedulerConfig) -> SchedulerConfigUpdate;

@@ -147,7 +147,7 @@ impl Client {
         }
     }
 
-    /// For a route that only Nomad has. `path` is what follows `/v1/`.
+    /// For a route that has no method here. `path` is what follows `/v1/`.
     pub fn get(&self, path: &[&str]) -> Call<serde_json::Value> {
         Call::new(self, http::Method::GET, path)
     }

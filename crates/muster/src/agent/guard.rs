@@ -1,9 +1,10 @@
 //! Access control for what an agent answers itself. Only servers know tokens, so they are asked.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
-use axum::http::{Method, Uri, header};
+use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use muster_api::identity::TOKEN_HEADER;
@@ -14,6 +15,8 @@ use super::routes::ask_server;
 
 /// `stale`, because an agent is looked into most when there is no leader.
 const CHECK: &str = "/v1/acl/check/agent?stale";
+/// How often the token of a stream is checked again.
+const RECHECK: Duration = Duration::from_secs(10);
 
 /// Middleware that requires agent:read of a GET, and agent:write of anything else.
 pub(super) async fn agent(
@@ -32,6 +35,26 @@ pub(super) async fn agent(
         }
     }
     next.run(request).await
+}
+
+/// Ends once the servers say that a request's token no longer has agent:read.
+pub(super) fn lapse(
+    roles: &Arc<Roles>,
+    request: &Request,
+) -> impl Future<Output = ()> + Send + use<> {
+    let (roles, (head, _)) = (Arc::downgrade(roles), question(CHECK, request).into_parts());
+    async move {
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            let Some(roles) = roles.upgrade() else { return };
+            if roles.settings.has_acls() {
+                let question = Request::from_parts(head.clone(), Default::default());
+                if ask_server(roles, question).await.status() == StatusCode::FORBIDDEN {
+                    return;
+                }
+            }
+        }
+    }
 }
 
 /// Middleware for tasks' sockets. They need a token even without ACLs, since a task may have no other way to the API.

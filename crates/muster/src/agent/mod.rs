@@ -106,6 +106,10 @@ fn start_logging(level: LevelFilter, as_json: bool) {
         false => lines.boxed(),
     };
     let lines = lines.with_filter(targets.with_target("muster", level));
+    let listeners = muster_api::agent_log::layer();
     // This fails only if logging has been started before.
-    let _ = tracing_subscriber::registry().with(lines).try_init();
+    let _ = tracing_subscriber::registry()
+        .with(lines)
+        .with(listeners)
+        .try_init();
 }

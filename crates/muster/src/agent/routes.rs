@@ -11,11 +11,13 @@ use axum::routing::get;
 use axum::{Json, Router};
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
+use muster_api::agent_log::{self, Target};
 use muster_node::Node;
 use serde_json::{Map, Value, json};
 
 use super::roles::Roles;
 use super::{guard, metrics};
+use crate::left_out;
 
 /// How long a request waits for a client to find a server.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,6 +26,7 @@ pub(super) fn router(roles: Arc<Roles>) -> Router {
     let own = Router::new()
         .route("/v1/agent/self", get(describe))
         .route("/v1/agent/servers", get(servers))
+        .route(agent_log::PATH, get(stream_log))
         .route("/v1/metrics", get(metrics::serve))
         // The routes above need a token, and those below none.
         .route_layer(middleware::from_fn_with_state(roles.clone(), guard::agent))
@@ -42,11 +45,31 @@ pub(super) fn router(roles: Arc<Roles>) -> Router {
     }
     let names = roles.settings.host_names();
     router
+        .layer(middleware::from_fn(refuse_left_out))
         .layer(middleware::from_fn_with_state(
             names,
             muster_server::refuse_browsers,
         ))
         .with_state(roles)
+}
+
+async fn refuse_left_out(request: Request, next: Next) -> Response {
+    match left_out::route(request.method(), request.uri().path()) {
+        Some(sentence) => (StatusCode::NOT_IMPLEMENTED, sentence).into_response(),
+        None => next.run(request).await,
+    }
+}
+
+/// An agent without a server streams its own log, also while it can reach none. A server sees to all else.
+async fn stream_log(State(roles): State<Arc<Roles>>, request: Request) -> Response {
+    let is_own = match (agent_log::target(request.uri()), &roles.node) {
+        (Ok(Target::Node(id)), Some(node)) => id.parse() == Ok(node.id()),
+        (target, _) => target == Ok(Target::ThisAgent),
+    };
+    if roles.server.is_some() || !is_own {
+        return ask_server(roles, request).await;
+    }
+    agent_log::serve(request.uri(), guard::lapse(&roles, &request)).into_response()
 }
 
 /// A node answers for itself and its allocations, even when no server can be reached. With ACLs

@@ -1,13 +1,11 @@
 //! `muster job init`.
 
-use std::fs::File;
-use std::io::Write;
 use std::path::PathBuf;
 
 use clap::Args;
-use miette::{IntoDiagnostic, Result, WrapErr};
+use miette::Result;
 
-use crate::output::say;
+use crate::example_file::{self, SHARED};
 
 const EXAMPLE: &str = include_str!("example.nomad.hcl");
 
@@ -26,12 +24,6 @@ impl Init {
         let lines = EXAMPLE.split_inclusive('\n');
         let wanted = |line: &&str| !(self.short && line.trim_start().starts_with('#'));
         let text: String = lines.filter(wanted).collect();
-        let name = self.file.display();
-        File::create_new(&self.file)
-            .and_then(|mut file| file.write_all(text.as_bytes()))
-            .into_diagnostic()
-            .wrap_err_with(|| format!("cannot create {name}"))?;
-        say!("Example job file written to {name}\nTry it with: muster job run -dev {name}");
-        Ok(())
+        example_file::create(&self.file, SHARED, "job", &text, "job run -dev ")
     }
 }

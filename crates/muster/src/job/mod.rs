@@ -1,5 +1,6 @@
 //! `muster job`.
 
+mod action;
 mod batch;
 mod change;
 mod diff;
@@ -8,6 +9,7 @@ mod init;
 mod launch;
 mod line;
 mod plan;
+mod restart;
 mod run;
 mod status;
 
@@ -66,6 +68,10 @@ pub(crate) enum Command {
     Stop(change::Stop),
     /// Start a stopped job again
     Start(change::Start),
+    /// Restart or replace a job's allocations, a few at a time
+    Restart(restart::Restart),
+    /// Run one of a task's `action` blocks inside it
+    Action(action::Action),
     /// Set a group's count
     Scale(change::Scale),
     /// Go back to an earlier version
@@ -109,6 +115,10 @@ impl Command {
             Self::Tag(tag) => connection.session(async |client| tag.run(client).await),
             Self::Stop(stop) => connection.session(async |client| stop.run(client).await),
             Self::Start(start) => connection.session(async |client| start.run(client).await),
+            Self::Restart(restart) => {
+                connection.session_to_end(async |client| restart.run(client).await)
+            }
+            Self::Action(action) => connection.session(async |client| action.run(client).await),
             Self::Scale(scale) => connection.session(async |client| scale.run(client).await),
             Self::Revert(revert) => connection.session(async |client| revert.run(client).await),
             Self::Promote(promote) => connection.session(async |client| promote.run(client).await),

@@ -17,8 +17,8 @@ use miette::{Result, bail};
 use muster_api::client::Client;
 use muster_api::view::EligibilityRequest;
 
-use crate::lookup;
 use crate::output::say;
+use crate::{input, lookup};
 
 pub(crate) use status::Status;
 
@@ -46,6 +46,20 @@ pub(crate) enum Command {
     Orphans(orphans::Orphans),
     /// List the nodes of another cluster that call here, or move them into this one
     Admit(admit::Admit),
+    /// Forget a node that is gone for good. Its allocations are replaced
+    Purge {
+        /// The node's id, a prefix of that, or its name
+        node: String,
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Show the configuration of the agent's own node
+    Config {
+        /// List the servers that it was configured with
+        #[arg(long, required = true)]
+        servers: bool,
+    },
     /// Read or change a node's meta keys
     #[command(subcommand)]
     Meta(meta::Command),
@@ -66,10 +80,28 @@ impl Command {
             Self::Maintenance(command) => command.run(client).await,
             Self::Orphans(orphans) => orphans.run(client).await,
             Self::Admit(admit) => admit.run(client).await,
+            Self::Purge { node, yes } => purge(client, &node, yes).await,
+            Self::Config { .. } => {
+                say!("{}", client.agent_servers().await?.join("\n"));
+                Ok(())
+            }
             Self::Meta(meta) => meta.run(client).await,
             Self::Pool(pool) => pool.run(client).await,
         }
     }
+}
+
+async fn purge(client: &Client, prefix: &str, is_confirmed: bool) -> Result<()> {
+    let node = lookup::node(client, prefix).await?;
+    if node.id != prefix && !is_confirmed {
+        input::confirm(&format!(
+            "Purge node {:?} ({}), which is {}?",
+            node.name, node.id, node.status
+        ))?;
+    }
+    client.purge_node(&node.id).await?;
+    say!("Node {:?} purged", node.id);
+    Ok(())
 }
 
 #[derive(Args, Default)]

@@ -8,10 +8,21 @@ use muster_api::client::Client;
 use muster_model::pool::Pool;
 
 use super::batch;
+use crate::example_file::{self, SHARED};
 use crate::listing::{Format, Listing};
 use crate::output::units::Detail;
 use crate::output::{Pairs, heading, say};
 use crate::{input, lookup, spec, tables};
+
+const EXAMPLE: &str = r#"# A node joins a pool by client.node_pool, and a job chooses one by node_pool.
+node_pool "example" {
+  description = "An example"
+
+  meta {
+    owner = "platform"
+  }
+}
+"#;
 
 const APPLY_HELP: &str = r#"Example file:
   node_pool "gpu" {
@@ -30,6 +41,12 @@ pub(crate) enum Command {
         /// The file holds the API's JSON
         #[arg(long)]
         json: bool,
+    },
+    /// Write an example pool file
+    Init {
+        /// The file to create; it must not exist
+        #[arg(default_value = "pool.nomad.hcl")]
+        file: PathBuf,
     },
     /// List the pools
     List(Listing),
@@ -74,6 +91,9 @@ impl Command {
                 client.put_pool(&pool).await?;
                 say!("Successfully applied node pool {:?}!", pool.name);
                 Ok(())
+            }
+            Self::Init { file } => {
+                example_file::create(&file, SHARED, "node pool", EXAMPLE, "node pool apply ")
             }
             Self::List(listing) => {
                 let print = async |pools: Vec<_>| {

@@ -10,11 +10,38 @@ use muster_api::client::Client;
 use muster_api::view::{CsiVolumes, OneDynamicVolume};
 
 pub(crate) use self::status::Plugin;
+use crate::example_file::{self, SHARED};
 use crate::listing::Format;
 use crate::output::units::Detail;
 use crate::output::{Table, row, say};
 use crate::spec::{self, Volume};
 use crate::{input, lookup};
+
+const CSI_EXAMPLE: &str = r#"type = "csi"
+id   = "example"
+name = "example"
+
+# One of those that `muster plugin status` lists.
+plugin_id    = "ebs"
+capacity_min = "10GiB"
+
+capability {
+  access_mode     = "single-node-writer"
+  attachment_mode = "file-system"
+}
+"#;
+
+const HOST_EXAMPLE: &str = r#"type = "host"
+name = "example"
+
+# The built-in plugin, which makes a directory on a node.
+plugin_id = "mkdir"
+
+capability {
+  access_mode     = "single-node-writer"
+  attachment_mode = "file-system"
+}
+"#;
 
 const HELP: &str = r#"Example file:
   type      = "csi"            # or "host"
@@ -41,6 +68,15 @@ pub(crate) enum Command {
     /// Take on a volume that exists already
     #[command(after_help = HELP)]
     Register(Description),
+    /// Write an example volume file
+    Init {
+        /// The file to create; it must not exist
+        #[arg(default_value = "volume.hcl")]
+        file: PathBuf,
+        /// The volume's kind
+        #[arg(long = "type", default_value = "csi")]
+        kind: Kind,
+    },
     /// List volumes, or show one
     Status {
         /// A volume's id, or a prefix of it
@@ -113,6 +149,13 @@ impl Command {
     pub(crate) async fn run(self, client: &Client) -> Result<()> {
         match self {
             Self::Create(description) => description.put(client, "create").await?,
+            Self::Init { file, kind } => {
+                let text = match kind {
+                    Kind::Csi => CSI_EXAMPLE,
+                    Kind::Host => HOST_EXAMPLE,
+                };
+                example_file::create(&file, SHARED, "volume", text, "volume create ")?;
+            }
             Self::Register(description) => description.put(client, "register").await?,
             Self::Status {
                 id,

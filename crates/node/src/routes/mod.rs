@@ -18,6 +18,7 @@ use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post, put};
 use axum::{Json, Router};
+use muster_api::agent_log;
 use muster_api::view::{NodeMeta, NodeMetaRequest, RestartRequest, SignalRequest};
 use muster_model::id::AllocId;
 use serde::de::DeserializeOwned;
@@ -62,6 +63,10 @@ pub(crate) fn router(node: Arc<NodeContext>, allocations: Arc<Allocations>) -> R
     Router::new()
         .nest("/v1/client", routes)
         .route(muster_api::link::STORAGE_PATH, put(storage::serve))
+        .route(
+            agent_log::PATH,
+            get(async |uri: Uri| agent_log::serve(&uri, std::future::pending())),
+        )
         .with_state(RouteState { node, allocations })
 }
 

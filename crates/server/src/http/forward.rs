@@ -13,6 +13,7 @@ use futures::{FutureExt, StreamExt, stream};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use muster_api::agent_log::{self, Target};
 use muster_api::link::{self, Purpose};
 use muster_api::transport::Transport;
 use tokio::sync::watch;
@@ -97,6 +98,8 @@ async fn find_answer(all: &Forwarder, request: Request, next: Next) -> Response 
 fn is_about_this_server(uri: &Uri) -> bool {
     let path = uri.path();
     path.starts_with("/v1/status/")
+        // Only the leader has connections to nodes.
+        || (path == agent_log::PATH && !matches!(agent_log::target(uri), Ok(Target::Node(_))))
         || ["/v1/regions", "/v1/agent/members", "/v1/agent/join"].contains(&path)
         || (path == "/v1/operator/raft/configuration" && asks_for_stale(uri))
 }

@@ -1,6 +1,7 @@
 //! Nomad's HTTP API.
 
 mod acl;
+mod agent_log;
 mod allocations;
 mod apps;
 mod autopilot;
@@ -183,6 +184,7 @@ async fn route(gate: Gate, path: &str) -> Result<Response> {
         ("operator", ["raft", "transfer-leadership"]) => {
             autopilot::transfer_leadership(gate.put(Rule::Management)?).await
         }
+        ("agent", ["monitor"]) => agent_log::stream(gate.get(Rule::Agent(Level::Read))?).await,
         ("trust", rest) => trust::route(gate, rest).await,
         ("identity", ["sign"]) => identities::sign(gate.put(Rule::Anyone)?).await,
         ("operator", ["rebalance", rest @ ..]) => rebalance::route(gate, rest).await,

@@ -189,7 +189,7 @@ fn disarmed(mut answer: Response) -> Response {
     answer
 }
 
-async fn forward(call: Call, node: NodeId) -> Result<Response> {
+pub(super) async fn forward(call: Call, node: NodeId) -> Result<Response> {
     let Some(tunnel) = call.api.tunnels.to(node) else {
         let message = match call.state().node(node) {
             Some(_) => format!("No path to node {node}: it is not connected"),

@@ -39,9 +39,6 @@ pub(super) async fn route_all(gate: Gate, rest: &[&str]) -> Result<Response> {
             )
             .await
         }
-        ["snapshot" | "external"] => Err(Error::bad_request(
-            "this release of muster neither takes snapshots of volumes nor lists a provider's own",
-        )),
         _ => Err(Error::no_route()),
     }
 }
