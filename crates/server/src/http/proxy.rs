@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use axum::http::{HeaderName, HeaderValue, StatusCode, Uri, header};
-use axum::response::Response;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use muster_api::identity::TOKEN_HEADER;
 use muster_api::link::Until;
 use muster_backend::Binder;
 use muster_model::acl::{Capability, Level};
@@ -27,6 +29,11 @@ const PASSED_ON: [HeaderName; 5] = [
 ];
 /// A command inside a task of any other driver has the run of the node.
 const ISOLATING_DRIVERS: [&str; 3] = ["docker", "exec", "host"];
+/// A browser can give a WebSocket no header but its list of subprotocols. It offers this one
+/// and [`TOKEN_PROTOCOL`], and the answer names this one, so that it does not repeat the token.
+const EXEC_PROTOCOL: &str = "muster.exec";
+/// Followed by the token, in unpadded base64url.
+const TOKEN_PROTOCOL: &str = "muster.token.";
 
 #[derive(Deserialize)]
 struct Addressed {
@@ -34,8 +41,49 @@ struct Addressed {
     node: Option<String>,
 }
 
-/// A node trusts what comes down its connection, so its routes have their rules here.
 pub(super) async fn route(gate: Gate, path: &str) -> Result<Response> {
+    if gate.verb() != Verb::Get || !path.ends_with("/exec") {
+        return authorize_and_forward(gate, path).await;
+    }
+    // A gate reads the token when it is made, so the request goes through a second one.
+    let call = gate.get(Rule::Anyone)?;
+    let api = call.api.clone();
+    let mut request = call.into_request();
+    let is_offered = adopt_subprotocol_token(request.headers_mut());
+    let gate = Gate::new(api, request)?;
+    let ending = gate.ending();
+    let mut response = authorize_and_forward(gate, path).await.into_response();
+    if let Some(ending) = ending {
+        ending.answered(&response);
+    }
+    if is_offered && response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let chosen = HeaderValue::from_static(EXEC_PROTOCOL);
+        (response.headers_mut()).insert(header::SEC_WEBSOCKET_PROTOCOL, chosen);
+    }
+    Ok(response)
+}
+
+/// Moves a token from the subprotocols to its usual header, which no node is sent. Says whether
+/// [`EXEC_PROTOCOL`] was offered.
+fn adopt_subprotocol_token(headers: &mut HeaderMap) -> bool {
+    let lists = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+    let offered: Vec<_> = (lists.filter_map(|list| list.to_str().ok()))
+        .flat_map(|list| list.split(',').map(str::trim))
+        .collect();
+    let is_offered = offered.contains(&EXEC_PROTOCOL);
+    let token = (offered.iter())
+        .find_map(|protocol| protocol.strip_prefix(TOKEN_PROTOCOL))
+        .and_then(|encoded| BASE64_URL_SAFE_NO_PAD.decode(encoded).ok())
+        .and_then(|token| HeaderValue::from_bytes(&token).ok());
+    headers.remove(header::SEC_WEBSOCKET_PROTOCOL);
+    if let Some(token) = token {
+        headers.entry(TOKEN_HEADER).or_insert(token);
+    }
+    is_offered
+}
+
+/// A node trusts what comes down its connection, so its routes have their rules here.
+async fn authorize_and_forward(gate: Gate, path: &str) -> Result<Response> {
     let route = path.split('/').nth(1).unwrap_or_default();
     let verb = if path.starts_with("fs/") {
         route
@@ -201,9 +249,7 @@ async fn forward(call: Call, node: NodeId) -> Result<Response> {
     };
     let mut request = call.into_request();
     // A node must not come by its callers' tokens.
-    request
-        .headers_mut()
-        .remove(muster_api::identity::TOKEN_HEADER);
+    request.headers_mut().remove(TOKEN_HEADER);
     request.headers_mut().remove(header::AUTHORIZATION);
     let answer = tunnel.forward(request).await;
     answer.map(disarmed).map_err(|error| {
@@ -212,4 +258,26 @@ async fn forward(call: Call, node: NodeId) -> Result<Response> {
             format!("node {node} did not answer: {error}"),
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_leaves_the_subprotocols_whether_or_not_it_can_be_read() {
+        for (offered, token, is_offered) in [
+            ("muster.exec, muster.token.c2VjcmV0", Some("secret"), true),
+            ("muster.token.c2VjcmV0", Some("secret"), false),
+            ("muster.exec, muster.token.!", None, true),
+            ("muster.exec, muster.token.Cg", None, true),
+        ] {
+            let offer = HeaderValue::from_static(offered);
+            let mut headers = HeaderMap::from_iter([(header::SEC_WEBSOCKET_PROTOCOL, offer)]);
+            assert_eq!(adopt_subprotocol_token(&mut headers), is_offered);
+            let adopted = headers.remove(TOKEN_HEADER);
+            assert_eq!(adopted, token.map(HeaderValue::from_static), "{offered}");
+            assert!(headers.is_empty(), "{offered}");
+        }
+    }
 }

@@ -1,10 +1,12 @@
 //! `/v1/overview/...`: totals, searches and pages that stay small however large the cluster is.
 
 mod allocations;
+mod elements;
 mod jobs;
 mod nodes;
 mod page;
 mod rights;
+mod services;
 
 use std::collections::BTreeMap;
 
@@ -29,10 +31,12 @@ pub(super) async fn route(gate: Gate, rest: &[&str]) -> Result<Response> {
         [] => totals(gate.get(Rule::Listing(ReadJob))?).await,
         ["allocations"] => allocations::list(gate.get(Rule::Listing(ReadJob))?).await,
         ["changes"] => changes(gate.get(Rule::Filtered)?).await,
+        ["elements"] => elements::map(gate.get(Rule::Listing(ReadJob))?).await,
         ["jobs"] => jobs::list(gate.get(Rule::Listing(ListJobs))?).await,
         ["nodes"] => nodes::list(gate.get(Rule::Node(Level::Read))?).await,
         ["pools"] => nodes::pools(gate.get(Rule::Node(Level::Read))?).await,
         ["rights"] => Ok(rights::own(&gate.get(Rule::Anyone)?)),
+        ["services"] => services::list(gate.get(Rule::Services)?).await,
         ["usage"] => usage(&gate.get(Rule::Somewhere(ReadJob))?),
         _ => Err(Error::no_route()),
     }

@@ -9,16 +9,22 @@ use serde_json::json;
 use crate::access::Rule;
 use crate::http::call::Call;
 
-/// Those that bear on looking at jobs and steering them.
-const TOLD: [Capability; 12] = [
+/// Those that bear on looking at jobs and volumes, and on steering jobs.
+const TOLD: [Capability; 18] = [
+    Capability::AllocExec,
     Capability::AllocLifecycle,
+    Capability::AllocNodeExec,
+    Capability::CsiListVolume,
+    Capability::CsiReadVolume,
     Capability::DeregisterJob,
     Capability::FailDeployment,
+    Capability::HostVolumeRead,
     Capability::ListJobs,
     Capability::ParseJob,
     Capability::PauseDeployment,
     Capability::PlanJob,
     Capability::PromoteDeployment,
+    Capability::ReadFs,
     Capability::ReadJob,
     Capability::ReadLogs,
     Capability::RegisterJob,
@@ -35,13 +41,17 @@ pub(super) fn own(call: &Call) -> Response {
             (name, held.collect())
         })
         .collect();
-    let mut levels = [Level::Write, Level::Read].into_iter();
+    let highest = |rule: fn(Level) -> Rule<'static>| {
+        let mut levels = [Level::Write, Level::Read].into_iter();
+        levels.find(|level| call.may(rule(*level)))
+    };
     call.json(&json!({
         "ACL": caller.is_checked(),
         "User": caller.is_authenticated().then(|| caller.user()),
         "Refusal": caller.check(&state, "", Rule::Filtered).err().map(|it| it.to_string()),
         "Management": call.may(Rule::Management),
-        "Node": levels.find(|it| call.may(Rule::Node(*it))),
+        "Node": highest(Rule::Node),
+        "Operator": highest(Rule::Operator),
         "Namespaces": namespaces,
     }))
 }
