@@ -5,6 +5,8 @@ import { allocationPage } from "./pages/allocation.js";
 import { allocationsPage } from "./pages/allocations.js";
 import { evaluationsPage } from "./pages/evaluations.js";
 import { eventsPage } from "./pages/events.js";
+import { filesPage } from "./pages/files.js";
+import { historyPage } from "./pages/history.js";
 import { batchSystemsPage } from "./pages/hpc.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
@@ -16,23 +18,37 @@ import { overviewPage } from "./pages/overview.js";
 import { queuesPage } from "./pages/queues.js";
 import { rolloutsPage } from "./pages/rollouts.js";
 import { serversPage } from "./pages/servers.js";
+import { servicePage, servicesPage } from "./pages/services.js";
 import { signInPage } from "./pages/sign-in.js";
 import { submitPage } from "./pages/submit.js";
+import { terminalPage } from "./pages/terminal.js";
+import { usagePage } from "./pages/usage.js";
 import { variablePage, variablesPage } from "./pages/variables.js";
+import { volumePage, volumesPage } from "./pages/volumes.js";
 import { waitingPage } from "./pages/waiting.js";
+import { whatIfPage } from "./pages/what-if.js";
 
 /** A pattern, whose groups are the page's parameters; the page; and its entry in the menu. */
 const ROUTES = [
   [/^$/, overviewPage, ""],
   [/^queues(?:\/(?<name>.+))?$/, queuesPage, "queues"],
   [/^waiting$/, waitingPage, "waiting"],
+  [/^what-if$/, whatIfPage, "what-if"],
   [/^jobs$/, jobsPage, "jobs"],
   [/^jobs\/run$/, submitPage, "jobs"],
   [/^jobs\/(?<id>.+)@(?<namespace>[^@/]+)(?:\/(?<tab>[^/]+))?$/, jobPage, "jobs"],
   [/^jobs\/(?<id>.+?)(?:\/(?<tab>deployments))?$/, jobPage, "jobs"],
   [/^(?:rollouts|deployments)$/, rolloutsPage, "rollouts"],
   [/^allocations$/, allocationsPage, "allocations"],
+  [/^allocations\/(?<id>[^/]+)\/fs$/, filesPage, "allocations"],
+  [/^allocations\/(?<id>[^/]+)\/terminal$/, terminalPage, "allocations"],
   [/^allocations\/(?<id>[^/]+)(?:\/(?<task>[^/]+).*)?$/, allocationPage, "allocations"],
+  [/^services$/, servicesPage, "services"],
+  [/^services\/(?<name>.+?)(?:@(?<namespace>[^@/]+))?$/, servicePage, "services"],
+  [/^history$/, historyPage, "history"],
+  [/^usage$/, usagePage, "usage"],
+  [/^(?:volumes|storage)$/, volumesPage, "volumes"],
+  [/^volumes\/(?<kind>host|csi)\/(?<id>.+)@(?<namespace>[^@/]+)$/, volumePage, "volumes"],
   [/^evaluations$/, evaluationsPage, "events"],
   [/^events$/, eventsPage, "events"],
   [/^(?:nodes|clients|topology)$/, nodesPage, "nodes"],

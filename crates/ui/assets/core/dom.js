@@ -19,6 +19,7 @@ const rendered = new WeakMap();
 /**
  * `h("a.button.primary", { href }, "Run")`. Children may be nested lists, in which `null`,
  * `undefined` and booleans are left out. A `key` says which element is which in a list that changes.
+ * In place of children, `holds` may give an element that something else draws.
  */
 export function h(selector, ...rest) {
   const hasAttributes = rest[0]?.constructor === Object;
@@ -68,10 +69,17 @@ function update(node, key, child) {
     return;
   }
   const classes = [...child.selector.split(".").slice(1), child.attributes.class].filter(Boolean);
-  const attributes = { ...child.attributes, key: null, class: classes.join(" ") || null };
+  const attributes = {
+    ...child.attributes,
+    key: null,
+    holds: null,
+    class: classes.join(" ") || null,
+  };
   const before = rendered.get(node)?.attributes ?? {};
   // Children come first, because a <select> takes only the value of an option that it has.
-  render(node, child.children);
+  const { holds } = child.attributes;
+  if (!holds) render(node, child.children);
+  else if (node.firstChild !== holds) node.replaceChildren(holds);
   for (const name of Object.keys({ ...before, ...attributes })) {
     if (name === "value") setValue(node, attributes.value);
     else if (attributes[name] !== before[name]) set(node, name, attributes[name], before[name]);

@@ -35,7 +35,8 @@ export function withQuery(changes) {
 export const to = {
   page: (name, parameters = {}) => `/ui/${name}${queryString(parameters)}`,
   job: (id, namespace, tab) => path`/ui/jobs/${id}@${namespace}` + (tab ? `/${tab}` : ""),
-  allocation: (id) => path`/ui/allocations/${id}`,
+  allocation: (id, tab) => path`/ui/allocations/${id}` + (tab ? `/${tab}` : ""),
+  service: (name, namespace) => path`/ui/services/${name}@${namespace}`,
   node: (id) => path`/ui/nodes/${id}`,
   queue: (name, partition) =>
     path`/ui/queues/${name}` + queryString(partition === "default" ? {} : { partition }),

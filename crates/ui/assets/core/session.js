@@ -7,7 +7,7 @@ async function rightsOf(token) {
 }
 
 export const session = {
-  /** The answer of /v1/overview/rights; `null` until there has been one. */
+  /** @type {Api.Rights | null} The answer of /v1/overview/rights; `null` until there has been one. */
   rights: null,
   /** Changes with the user, so that no page outlasts them. */
   generation: 0,

@@ -1,15 +1,18 @@
-// One allocation: where it runs, its tasks, and the output and events of one of them.
+// One allocation: where it runs, its tasks and services, and the use, output and events of one task.
 
 import { get, path, put } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { amount, clock, number, shortId } from "../core/format.js";
+import { clock, shortId } from "../core/format.js";
 import { query, to, withQuery } from "../core/location.js";
 import { session } from "../core/session.js";
+import { allocationHeading } from "../parts/allocation-heading.js";
 import { nodeLink } from "../parts/allocation-table.js";
 import { choice } from "../parts/controls.js";
 import { action } from "../parts/dialog.js";
-import { card, empty, facts, heading, note, notice, separated, when } from "../parts/layout.js";
+import { card, empty, facts, note, notice, separated, when } from "../parts/layout.js";
 import { logViewer } from "../parts/logs.js";
+import { allocationUse } from "../parts/real-use.js";
+import { allocationServices, checkResults } from "../parts/services.js";
 import { status, tag } from "../parts/status.js";
 import { subject, table } from "../parts/table.js";
 
@@ -29,6 +32,8 @@ function tasksOf({ Job, TaskGroup, TaskStates, AllocatedResources }) {
 export function allocationPage(visit) {
   const { id } = visit.parameters;
   const logs = logViewer(visit);
+  const use = allocationUse(visit);
+  const checks = checkResults(visit);
 
   async function load() {
     const allocation = await get(path`allocation/${id}`);
@@ -38,7 +43,12 @@ export function allocationPage(visit) {
     const stream = STREAMS.find((it) => it === query().stream) ?? STREAMS[0];
     const readsLogs = session.may("read-logs", allocation.Namespace);
     if (readsLogs && task.StartedAt) logs.follow(id, task, stream);
-    return { allocation, tasks, task, stream, readsLogs };
+    const [services] = await Promise.all([
+      get(path`allocation/${id}/services`),
+      use.load(allocation),
+    ]);
+    checks.want(allocation.ClientStatus === "running" && !allocation.BatchJob ? [id] : []);
+    return { allocation, tasks, task, stream, readsLogs, services };
   }
 
   function actions({ Name, Namespace, DesiredStatus, ClientStatus }) {
@@ -67,25 +77,14 @@ export function allocationPage(visit) {
   }
 
   function view(data) {
-    const { allocation, tasks, task } = data;
-    const { Name, JobID, Namespace, ClientStatus, DesiredDescription } = allocation;
-    const health = allocation.DeploymentStatus;
+    const { allocation, tasks, task, services } = data;
+    const { DesiredDescription } = allocation;
     return [
-      heading(Name, {
-        trail: [
-          ["Jobs", to.page("jobs")],
-          [JobID, to.job(JobID, Namespace)],
-        ],
-        badge: [
-          status(ClientStatus),
-          health?.Canary && tag("canary", "busy"),
-          health?.Healthy === false && tag("unhealthy", "bad"),
-        ],
-        lead: ClientStatus === "pending" && allocation.ClientDescription,
-        actions: actions(allocation),
-      }),
+      allocationHeading(allocation, "", actions(allocation)),
       DesiredDescription && notice("warn", "The scheduler stopped it.", DesiredDescription),
-      card({ key: "facts" }, allocationFacts(allocation), taskTable(tasks)),
+      card({ key: "facts" }, allocationFacts(allocation), taskTable(allocation, tasks, use)),
+      allocationServices(services, checks, id),
+      use.view(allocation, task.Name),
       logCard(data),
       task.Events.length > 0 && card({ title: `Events of ${task.Name}` }, eventTable(task.Events)),
     ];
@@ -112,19 +111,18 @@ function allocationFacts(allocation) {
   ]);
 }
 
-function taskTable(tasks) {
+function taskTable(allocation, tasks, use) {
   const state = (it) => (it.State !== "dead" ? it.State : it.Failed ? "failed" : "complete");
-  const resources = ({ given }) =>
-    given &&
-    separated([
-      ...(given.Devices ?? []).map((it) => `${it.DeviceIDs.length} × ${it.Name}`),
-      `${number(given.Cpu.CpuShares)} MHz`,
-      amount("memory", given.Memory.MemoryMB * 2 ** 20),
-    ]);
+  const devices = ({ given }) =>
+    separated(
+      (given?.Devices ?? []).map((device) => `${device.DeviceIDs.length} × ${device.Name}`),
+    );
   const columns = [
     ["Task", (it) => [subject(withQuery({ task: it.Name }), it.Name), note(it.Driver)], "inline"],
     ["State", (it) => status(state(it))],
-    ["Resources", resources, "minor"],
+    ["CPU", (task) => use.cell(allocation, task.Name, "cpu"), "minor"],
+    ["Memory", (task) => use.cell(allocation, task.Name, "memory"), "minor"],
+    tasks.some((task) => task.given?.Devices?.length > 0) && ["Devices", devices, "minor"],
     ["Restarts", (it) => it.Restarts, "figure minor"],
     ["Started", (it) => when(it.StartedAt), "figure"],
   ];

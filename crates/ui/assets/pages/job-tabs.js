@@ -1,11 +1,12 @@
 // The tabs of a job's page. Their names are those in Nomad's addresses.
 
-import { path, put } from "../core/api.js";
+import { get, path, put, unlessMissing } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { amount, count, duration, number, sum } from "../core/format.js";
 import { to } from "../core/location.js";
 import { session } from "../core/session.js";
 import { allocationList, loadAllocations } from "../parts/allocation-table.js";
+import { arrayCard, loadElements } from "../parts/array-map.js";
 import { activeFilter } from "../parts/controls.js";
 import { action } from "../parts/dialog.js";
 import { jobDiff } from "../parts/diff.js";
@@ -13,12 +14,19 @@ import { evaluationTable } from "../parts/evaluation.js";
 import { ALL_COPIES, copiesBar, jobTable, kindOf, loadJobs } from "../parts/job-table.js";
 import { card, empty, facts, note, notice, separated, when } from "../parts/layout.js";
 import { isUnderWay, rolloutCard, rolloutTable } from "../parts/rollout.js";
+import { serviceTable } from "../parts/services.js";
 import { tag, tally } from "../parts/status.js";
 import { pageOf, pager, table } from "../parts/table.js";
 import { whyCard } from "../parts/why.js";
+import { useTab } from "./job-use.js";
 
 function isParent(job) {
   return Boolean(job.Periodic || (job.ParameterizedJob && !job.Dispatched));
+}
+
+function hasServices({ TaskGroups }) {
+  const owners = TaskGroups.flatMap((group) => [group, ...group.Tasks]);
+  return owners.some((owner) => owner.Services?.length > 0);
 }
 
 function jobFacts(job, row) {
@@ -73,7 +81,7 @@ const overview = {
   label: "Overview",
   async load({ job, read }) {
     const namespace = job.Namespace;
-    const [summary, why, rollout, allocations, children] = await Promise.all([
+    const [summary, why, rollout, allocations, children, services, elements] = await Promise.all([
       read("/summary"),
       !job.Stop && !isParent(job) && read("/why"),
       read("/deployment"),
@@ -81,10 +89,13 @@ const overview = {
       isParent(job) &&
         session.may("list-jobs", namespace) &&
         loadJobs({ parent: job.ID, namespace }),
+      // During an upgrade, the leader may lack these two routes.
+      hasServices(job) && get("overview/services", { job: job.ID, namespace }).catch(unlessMissing),
+      job.Array && !isParent(job) && loadElements(job).catch(unlessMissing),
     ]);
-    return { summary, why, rollout, allocations, children };
+    return { summary, why, rollout, allocations, children, services, elements };
   },
-  view: ({ visit, job, row, summary, why, rollout, allocations, children }) => [
+  view: ({ visit, job, row, summary, why, rollout, allocations, children, services, elements }) => [
     rollout?.Status === "failed" &&
       notice(
         "bad",
@@ -96,6 +107,9 @@ const overview = {
       isUnderWay(rollout) &&
       rolloutCard(visit, rollout, `Rollout of version ${rollout.JobVersion}`),
     card({ key: "facts" }, jobFacts(job, row), groupTable(job, summary)),
+    services?.Total > 0 &&
+      card({ title: "Services" }, serviceTable(services.Rows, { ofOneJob: true })),
+    elements && arrayCard(elements),
     allocations &&
       allocationList(allocations, { without: "Job", controls: activeFilter("deployment") }),
     children && childrenCard(children),
@@ -182,4 +196,4 @@ const definition = {
   },
 };
 
-export const TABS = [overview, rollouts, versions, evaluations, definition];
+export const TABS = [overview, useTab, rollouts, versions, evaluations, definition];

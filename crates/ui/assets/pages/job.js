@@ -31,7 +31,7 @@ export function jobPage(visit) {
     namespace ??= await findNamespace(id);
     const tab = TABS.find((it) => it.name === visit.parameters.tab) ?? TABS[0];
     const [job, row] = await Promise.all([read(""), readRow()]);
-    return { job, row, tab, content: await tab.load({ job, read }) };
+    return { job, row, tab, content: await tab.load({ visit, job, read }) };
   }
 
   function actions(job) {

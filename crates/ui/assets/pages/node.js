@@ -10,6 +10,13 @@ import { allocationList, loadAllocations } from "../parts/allocation-table.js";
 import { meter } from "../parts/bars.js";
 import { action } from "../parts/dialog.js";
 import { card, facts, heading, note, notice, stat, when } from "../parts/layout.js";
+import { nodeUse } from "../parts/real-use.js";
+import {
+  loadRestrictions,
+  releaseButton,
+  restrictionNotices,
+  withRestrictions,
+} from "../parts/restrictions.js";
 import { status } from "../parts/status.js";
 import { table } from "../parts/table.js";
 
@@ -130,19 +137,23 @@ function details({ Events, Attributes, Meta }) {
 export function nodePage(visit) {
   const { id } = visit.parameters;
   const page = { title: `Node ${shortId(id)}`, load, view };
+  const use = nodeUse(visit);
 
   async function load() {
     need(session.readsNodes, "node:read");
-    const [node, [summary], allocations] = await Promise.all([
+    const [node, loads, allocations, restrictions] = await Promise.all([
       get(path`node/${id}`),
       get("overview/nodes", { prefix: id }),
       session.may("read-job") && loadAllocations({ node: id, namespace: "*" }),
+      loadRestrictions(),
     ]);
     page.title = node.Name;
-    return { node, summary, allocations };
+    const [summary] = withRestrictions(loads, restrictions);
+    use.load(node.Status === "ready" && summary && !summary.System ? [id] : []);
+    return { node, summary, allocations, restrictions };
   }
 
-  function view({ node, summary, allocations }) {
+  function view({ node, summary, allocations, restrictions }) {
     const deadline = node.DrainStrategy?.ForceDeadline;
     return [
       heading(node.Name, {
@@ -151,7 +162,10 @@ export function nodePage(visit) {
           [node.NodePool, to.page("nodes", { pool: node.NodePool })],
         ],
         badge: status(summary?.State ?? node.Status),
-        actions: actions(visit, node, summary && !summary.System),
+        actions: [
+          releaseButton(visit, node, restrictions),
+          actions(visit, node, summary && !summary.System),
+        ],
       }),
       node.Drain &&
         notice(
@@ -159,7 +173,9 @@ export function nodePage(visit) {
           "This node is being drained.",
           deadline && ["What is left is stopped ", when(deadline), "."],
         ),
+      restrictionNotices(node.Name, restrictions),
       summary && h("div.stats", loadStats(summary)),
+      use.view(id),
       card({ key: "facts" }, nodeFacts(node)),
       allocations && allocationList(allocations, { without: "Node" }),
       details(node),

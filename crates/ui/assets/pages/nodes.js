@@ -17,6 +17,7 @@ import {
   toolbar,
 } from "../parts/controls.js";
 import { card, empty, heading, note, separated } from "../parts/layout.js";
+import { loadRestrictions, restrictionCards, withRestrictions } from "../parts/restrictions.js";
 import { status, tag } from "../parts/status.js";
 import { pageOf, pager, subject, table } from "../parts/table.js";
 
@@ -107,8 +108,8 @@ function mapLegend(pools, resource) {
     "ul.legend",
     hasSquares && h("li", "Empty", h("span.ramp", shades), "Full"),
     hasBars && !resource && h("li", "Bars: CPU, memory and GPUs allocated"),
-    state("draining", "Draining or ineligible"),
-    state("down", "Down or disconnected"),
+    state("draining", "Draining, ineligible or in maintenance"),
+    state("down", "Down, disconnected or in quarantine"),
   );
 }
 
@@ -125,12 +126,13 @@ function nodeTable(nodes) {
 }
 
 export function nodesPage() {
-  function load() {
+  async function load() {
     need(session.readsNodes, "node:read");
-    return get("overview/nodes");
+    const [nodes, restrictions] = await Promise.all([get("overview/nodes"), loadRestrictions()]);
+    return { all: withRestrictions(nodes, restrictions), restrictions };
   }
 
-  function view(all) {
+  function view({ all, restrictions }) {
     const { search = "", state, pool, view = "map", resource: asked } = query();
     const resources = Object.keys(RESOURCES).filter((it) =>
       all.some((node) => node.Capacity[it] > 0),
@@ -164,6 +166,7 @@ export function nodesPage() {
           choice("view", view, Object.entries({ map: "Map", list: "List" })),
         ],
       }),
+      restrictionCards(restrictions),
       card(
         {},
         toolbar(

@@ -1,6 +1,6 @@
 // The state of the cluster at a glance.
 
-import { get, getPage } from "../core/api.js";
+import { get, getPage, unlessMissing } from "../core/api.js";
 import { h } from "../core/dom.js";
 import { count, duration, number, sum, toDate } from "../core/format.js";
 import { to } from "../core/location.js";
@@ -10,6 +10,7 @@ import { loadColumns, parts } from "../parts/bars.js";
 import { JOB_STATES, LIVE_COPIES } from "../parts/job-table.js";
 import { card, empty, heading, more, note, separated, stat } from "../parts/layout.js";
 import { depthOf, queueTree, resourceChooser, shareLegend } from "../parts/queue-tree.js";
+import { loadRestrictions, restrictionAlerts } from "../parts/restrictions.js";
 import { awaitsPromotion, UNDER_WAY } from "../parts/rollout.js";
 import { tally } from "../parts/status.js";
 import { subject, table } from "../parts/table.js";
@@ -29,10 +30,12 @@ export function overviewPage(visit) {
   const explain = explainer();
 
   async function loadWork() {
-    const [totals, all, rollouts] = await Promise.all([
+    const [totals, all, rollouts, services] = await Promise.all([
       get("overview", { namespace: "*" }),
       get("queues"),
       getPage("deployments", { namespace: "*", filter: UNDER_WAY, per_page: MAX_ROLLOUTS }),
+      // During an upgrade, the leader may lack this route.
+      get("overview/services", { namespace: "*", per_page: 1 }).catch(unlessMissing),
     ]);
     const { queues, control } = choosePartition(all);
     const { resource } = chooseResource(queues[0]);
@@ -41,25 +44,26 @@ export function overviewPage(visit) {
       loadLine(all),
     ]);
     const next = await explain(line.toSorted((a, b) => a.place - b.place).slice(0, MAX_WAITING));
-    return { totals, queues, control, usage, rollouts: rollouts.rows, line, next };
+    return { totals, queues, control, usage, rollouts: rollouts.rows, line, next, services };
   }
 
   async function load() {
     const readsJobs = session.may("read-job");
     need(readsJobs || session.readsNodes, "read-job in some namespace, or node:read");
-    const [work, pools] = await Promise.all([
+    const [work, pools, restrictions] = await Promise.all([
       readsJobs && loadWork(),
       session.readsNodes && get("overview/pools"),
+      session.readsNodes && loadRestrictions(),
     ]);
-    return { work, pools };
+    return { work, pools, restrictions };
   }
 
-  function view({ work, pools }) {
+  function view({ work, pools, restrictions }) {
     const nodes = pools && nodeCounts(pools);
     const actions = work && [work.control, chooseResource(work.queues[0]).control, runButton()];
     return [
       heading("Overview", { actions }),
-      attention(work, nodes),
+      attention(work, nodes, restrictions),
       h("div.stats", work && workStats(work), nodes && nodeStat(nodes)),
       work && h("div.columns", chart.view(work.usage), queueCard(work)),
       h("div.columns", work && lineCard(work), pools && poolCard(pools)),
@@ -75,15 +79,26 @@ function nodeCounts(pools) {
 }
 
 /** What someone may have to act on. */
-function attention(work, nodes) {
-  const item = (tone, href, text) => h("a", { key: href, class: tone, href }, text);
+function attention(work, nodes, restrictions) {
+  const item = (tone, href, text) => h("a", { key: `${tone} ${href}`, class: tone, href }, text);
   const ofNodes = (state, tone) =>
     nodes[state] > 0 &&
     item(tone, to.page("nodes", { state }), `${count(nodes[state], "node")} ${state}`);
+  const ofServices = (state, tone) =>
+    work?.services?.States[state] > 0 &&
+    item(
+      tone,
+      to.page("services", { state }),
+      `${count(work.services.States[state], "service")} ${state}`,
+    );
+  const restricted = restrictions ? restrictionAlerts(restrictions) : [];
   const failed = work?.totals?.Jobs.failed;
   const items = [
     ofNodes("down", "bad"),
     ofNodes("disconnected", "warn"),
+    ofServices("unhealthy", "bad"),
+    ofServices("degraded", "warn"),
+    ...restricted.map(([tone, text]) => item(tone, to.page("nodes"), text)),
     failed > 0 &&
       item("bad", to.page("jobs", { state: "failed" }), `${count(failed, "job")} failed`),
     ...(work ? work.rollouts : []).map((it) => {
@@ -95,7 +110,7 @@ function attention(work, nodes) {
     ofNodes("draining", "busy"),
   ].filter(Boolean);
   return (
-    items.length > 0 && h("nav.attention", { "aria-label": "Needs attention" }, items.slice(0, 6))
+    items.length > 0 && h("nav.attention", { "aria-label": "Needs attention" }, items.slice(0, 8))
   );
 }
 

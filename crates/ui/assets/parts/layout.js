@@ -4,7 +4,11 @@ import { h } from "../core/dom.js";
 import { relative, toDate } from "../core/format.js";
 import { icon } from "./icons.js";
 
-/** `trail` holds pairs of a label and an address. */
+/**
+ * `trail` holds pairs of a label and an address.
+ * @param {View} title
+ * @param {{ trail?: string[][], badge?: View, lead?: View, actions?: View }} [options]
+ */
 export function heading(title, { trail = [], badge, lead, actions } = {}) {
   const step = ([label, href]) => [h("a", { href }, label), icon("chevron")];
   return h(
@@ -19,7 +23,11 @@ export function heading(title, { trail = [], badge, lead, actions } = {}) {
   );
 }
 
-/** `aside` goes across from the title. */
+/**
+ * `aside` goes across from the title.
+ * @param {{ title?: string, aside?: View, key?: string }} options
+ * @param {View[]} content
+ */
 export function card({ title, aside, key = title }, ...content) {
   return h(
     "section.card",
@@ -42,7 +50,11 @@ export function facts(pairs) {
   );
 }
 
-/** A large figure, with a line about it. */
+/**
+ * A large figure, with a line about it.
+ * @param {{ label: string, value: View, unit?: View, href?: string }} figure
+ * @param {View[]} detail
+ */
 export function stat({ label, value, unit, href }, ...detail) {
   return h(
     href ? "a.stat" : "div.stat",

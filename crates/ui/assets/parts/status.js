@@ -4,11 +4,11 @@ import { h } from "../core/dom.js";
 import { capitalized, number } from "../core/format.js";
 
 const TONES = {
-  good: "running ready alive healthy bound leader",
+  good: "running ready alive healthy bound leader passing",
   done: "succeeded successful complete completed",
   busy: "launching starting placed admitted stopping draining canary submitting pulling accepted reserved",
-  warn: "waiting pending queued blocked paused held ineligible unknown disconnected orphaned",
-  bad: "failed failing lost down unhealthy rejected",
+  warn: "waiting pending queued blocked paused held ineligible unknown disconnected orphaned degraded maintenance",
+  bad: "failed failing lost down unhealthy rejected unavailable quarantined",
 };
 const TONE_OF = new Map(
   Object.entries(TONES).flatMap(([tone, words]) => words.split(" ").map((word) => [word, tone])),

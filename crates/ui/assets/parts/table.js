@@ -9,6 +9,10 @@ export const PER_PAGE = 50;
 /**
  * A column is a heading, what gives a row's cell, and classes: `figure` for numbers, `minor` to be
  * left out on a narrow screen, `wide` to take the spare room.
+ * @template Row
+ * @param {Column<Row>[]} columns
+ * @param {Row[]} rows
+ * @param {(row: Row) => string} [keyOf]
  */
 export function table(columns, rows, keyOf) {
   const shown = columns.filter(Boolean);

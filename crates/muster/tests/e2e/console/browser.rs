@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -17,6 +18,9 @@ use crate::cluster::until;
 pub(super) const TAB: &str = "\u{e004}";
 pub(super) const ENTER: &str = "\u{e007}";
 pub(super) const ESCAPE: &str = "\u{e00c}";
+pub(super) const SHIFT: &str = "\u{e008}";
+pub(super) const CONTROL: &str = "\u{e009}";
+pub(super) const DOWN: &str = "\u{e015}";
 const ELEMENT: &str = "element-6066-11e4-a52e-4f735466cecf";
 
 /// No name resolves, and nothing is fetched but what a page asks for.
@@ -219,6 +223,25 @@ impl Browser {
         let strokes: Vec<_> = keys.chars().flat_map(stroke).collect();
         let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes});
         self.command("/actions", json!({"actions": [keyboard]}));
+    }
+
+    /// Presses a key while another is held.
+    pub(super) fn chord(&self, held: &str, key: &str) {
+        let strokes = [
+            ("keyDown", held),
+            ("keyDown", key),
+            ("keyUp", key),
+            ("keyUp", held),
+        ];
+        let strokes = strokes.map(|(kind, key)| json!({"type": kind, "value": key}));
+        let keyboard = json!({"type": "key", "id": "keyboard", "actions": strokes});
+        self.command("/actions", json!({"actions": [keyboard]}));
+    }
+
+    pub(super) fn download_to(&self, directory: &Path) {
+        let parameters = json!({"behavior": "allow", "downloadPath": directory});
+        let command = json!({"cmd": "Browser.setDownloadBehavior", "params": parameters});
+        self.command("/goog/cdp/execute", command);
     }
 
     fn log(&self, kind: &str) -> Vec<String> {

@@ -203,11 +203,23 @@ fn every_page_opens_on_a_narrow_screen_in_light_and_dark() {
         ("rollouts", "All rollouts"),
         ("allocations", "web.g[0]"),
         ("events", "web.g[0]"),
-        ("nodes", "Draining or ineligible"),
+        ("nodes", "Draining, ineligible"),
         ("nodes?view=list", "hub Ready"),
         ("kubernetes", "No applications"),
         ("hpc", "No batch system"),
         ("variables", "a/b"),
+        ("services", "No services"),
+        ("services/gone@default", "No instances"),
+        ("jobs/web@default/use", "of 16 MiB"),
+        (&format!("allocations/{allocation}/fs"), "alloc"),
+        (
+            &format!("allocations/{allocation}/terminal"),
+            "Not connected",
+        ),
+        ("history", "No run has ended"),
+        ("usage", "Core-hours by queue"),
+        ("volumes", "No volumes"),
+        ("what-if", "No forecast yet"),
         ("nowhere", "No such page"),
     ] {
         // By way of another page, so that what the last one showed cannot pass for this one.
@@ -229,7 +241,7 @@ fn every_page_opens_on_a_narrow_screen_in_light_and_dark() {
     console.press("t");
     console.open("/ui/");
     assert_eq!(console.value(is_dark), false);
-    console.was_quiet_but_for(&[]);
+    console.was_quiet_but_for(&["autopilot/health"]);
 
     console.open("/ui/jobs/gone@default");
     console.shows("main", "Job not found");

@@ -2,8 +2,11 @@
 
 mod access;
 mod browser;
+mod fleet;
+mod inspecting;
 mod looking;
 mod steering;
+mod terminal;
 
 use std::ops::Deref;
 
@@ -31,14 +34,24 @@ impl Deref for Console {
     }
 }
 
+/// Whether there is a browser. If so, the test goes on in a network of its own.
+fn may_browse() -> bool {
+    let is_installed = succeeds("chromedriver", &["--version"]);
+    if !has("chromium and chromium-driver", is_installed) {
+        return false;
+    }
+    // Without the right to do this, only the browser's flags keep it to loopback.
+    if succeeds("ip", &["-V"]) && unshare(CloneFlags::CLONE_NEWNET).is_ok() {
+        assert!(succeeds("ip", &["link", "set", "lo", "up"]));
+    }
+    true
+}
+
 impl Console {
     /// `None` if the test has to be skipped.
     fn start(settings: &str) -> Option<Self> {
-        let is_installed = succeeds("chromedriver", &["--version"]);
-        has("chromium and chromium-driver", is_installed).then_some(())?;
-        // Without the right to do this, only the browser's flags keep it to loopback.
-        if succeeds("ip", &["-V"]) && unshare(CloneFlags::CLONE_NEWNET).is_ok() {
-            assert!(succeeds("ip", &["link", "set", "lo", "up"]));
+        if !may_browse() {
+            return None;
         }
         let directory = tempfile::tempdir().unwrap();
         let size = "client {\n cpu_total_compute = 10000\n memory_total_mb = 4096\n}";
