@@ -760,6 +760,38 @@ paths:
           description: Done
           content: {application/json: {schema: {$ref: '#/components/schemas/AllocationPage'}}}
         default: {$ref: '#/components/responses/Refusal'}
+  /overview/services:
+    get:
+      operationId: pageServices
+      summary: A page of services, those with a failing check first
+      description: Needs read-job.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+        - {name: job, in: query, schema: {type: string}}
+        - {name: page, in: query, schema: {type: integer}}
+        - {name: per_page, in: query, schema: {type: integer}}
+        - {name: state, in: query, schema: {type: string}}
+        - {name: search, in: query, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/ServicePage'}}}
+        default: {$ref: '#/components/responses/Refusal'}
+  /overview/elements:
+    get:
+      operationId: mapElements
+      summary: An array's elements by state, in up to 1,000 cells
+      description: Needs read-job. from and to are positions, counted from 0.
+      parameters:
+        - {name: namespace, in: query, schema: {type: string}}
+        - {name: from, in: query, schema: {type: integer}}
+        - {name: to, in: query, schema: {type: integer}}
+        - {name: job, in: query, required: true, schema: {type: string}}
+      responses:
+        '200':
+          description: Done
+          content: {application/json: {schema: {$ref: '#/components/schemas/Elements'}}}
+        default: {$ref: '#/components/responses/Refusal'}
   /overview/nodes:
     get:
       operationId: listNodeLoads
@@ -1171,6 +1203,38 @@ components:
         Restarts: {type: integer}
         CreateTime: {$ref: '#/components/schemas/Time'}
         BatchJob: {oneOf: [{$ref: '#/components/schemas/BatchJob'}, {type: 'null'}]}
+    ServicePage:
+      type: object
+      properties:
+        Page: {type: integer}
+        Total: {type: integer}
+        States: {type: object, additionalProperties: {type: integer}}
+        Rows: {type: array, items: {$ref: '#/components/schemas/ServiceRow'}}
+    ServiceRow:
+      type: object
+      properties:
+        Name: {type: string}
+        Namespace: {type: string}
+        State: {enum: [healthy, degraded, unhealthy]}
+        Instances: {type: integer}
+        Healthy: {type: integer}
+        Jobs: {type: array, items: {type: string}, description: Up to 20}
+        Tags: {type: array, items: {type: string}, description: Up to 20}
+    Elements:
+      type: object
+      properties:
+        Total: {type: integer}
+        States: {type: object, additionalProperties: {type: integer}, description: 'succeeded, failed, cancelled, running and waiting'}
+        Causes:
+          type: array
+          items: {type: object, properties: {Cause: {type: string}, Count: {type: integer}, Named: {type: integer}, Indexes: {type: string, description: The first Named of them}, Example: {type: [string, 'null']}}}
+        From: {type: integer}
+        To: {type: integer}
+        Step: {type: integer}
+        Cells:
+          type: array
+          description: First and Last are indexes. Cause and Allocation are given if Step is 1.
+          items: {type: object, properties: {First: {type: integer}, Last: {type: integer}, States: {type: object, additionalProperties: {type: integer}}, Cause: {type: [string, 'null']}, Allocation: {type: [string, 'null']}}}
     BatchJob:
       type: object
       properties:
@@ -1229,6 +1293,7 @@ components:
         Refusal: {type: [string, 'null']}
         Management: {type: boolean}
         Node: {type: [string, 'null']}
+        Operator: {type: [string, 'null']}
         Namespaces: {type: object, additionalProperties: {type: array, items: {type: string}}}
     Quarantine:
       type: object

@@ -12,7 +12,7 @@ use tokio_util::task::TaskTracker;
 use crate::clock::Clock;
 use crate::config::Config;
 use crate::consul::Registrar;
-use crate::devices::Devices;
+use crate::devices::{Devices, GpuLoad};
 use crate::driver::{self, Drivers};
 use crate::journal::Journal;
 use crate::spare_dirs::SpareDirs;
@@ -25,7 +25,7 @@ use crate::files::FileError;
 use crate::leaving::Leaving;
 use crate::lookups::Lookups;
 use crate::meta::DynamicMeta;
-use crate::metrics::Metrics;
+use crate::metrics::{Measured, Metrics};
 
 pub(crate) struct NodeContext {
     pub(crate) config: Config,
@@ -106,5 +106,23 @@ impl NodeContext {
             // The sender lives as long as `self`.
             let _ = tunnel.changed().await;
         }
+    }
+}
+
+impl Measured for NodeContext {
+    fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    fn config(&self) -> &Config {
+        &self.config
+    }
+
+    fn gpu_loads(&self) -> Vec<GpuLoad> {
+        self.devices.gpu_loads()
+    }
+
+    fn mhz_per_core(&self) -> i64 {
+        self.fingerprint.borrow().mhz_per_core()
     }
 }

@@ -15,7 +15,7 @@ use muster_model::dispatch::{BatchSystem, Dispatch};
 use muster_model::id::AllocId;
 use muster_state::{DispatchCommand, DispatchUpdate, State, Stop};
 
-pub use self::units::{Due, Unit, new_record};
+pub use self::units::{Due, Unit, is_ready, new_record};
 use crate::dispatcher::DispatcherHandle;
 use crate::leader::CommitError;
 

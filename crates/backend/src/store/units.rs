@@ -204,7 +204,8 @@ fn is_left_to_run(allocation: &Allocation) -> bool {
     stop.is_none_or(|reason| reason == StopReason::Displaced)
 }
 
-fn is_ready(state: &State, allocation: &Allocation) -> bool {
+/// Whether it has no record yet, and waits for nothing but its submission.
+pub fn is_ready(state: &State, allocation: &Allocation) -> bool {
     let awaited = || {
         let waits_for = allocation.origin().waits_for.iter();
         let waits_for = waits_for.filter_map(|id| state.allocations().get(*id));

@@ -97,18 +97,20 @@ impl Tls {
             return Stored::default();
         };
         // The parser's own message is left out, as it may quote the key.
-        let parse = |bytes: Vec<u8>| {
-            serde_json::from_slice(&bytes).map_err(|_| io::Error::other("it is corrupt"))
+        let parse = |text: String| {
+            serde_json::from_str(&text).map_err(|_| io::Error::other("it is corrupt"))
         };
-        fs::read(&path).and_then(parse).unwrap_or_else(|error| {
-            if error.kind() != io::ErrorKind::NotFound {
-                tracing::warn!(
-                    "cannot read {}, and so going by the tls block alone: {error}",
-                    path.display()
-                );
-            }
-            Stored::default()
-        })
+        fs::read_to_string(&path)
+            .and_then(parse)
+            .unwrap_or_else(|error| {
+                if error.kind() != io::ErrorKind::NotFound {
+                    tracing::warn!(
+                        "cannot read {}, and so going by the tls block alone: {error}",
+                        path.display()
+                    );
+                }
+                Stored::default()
+            })
     }
 
     fn current(&self) -> MutexGuard<'_, Option<(Configured, Stored)>> {

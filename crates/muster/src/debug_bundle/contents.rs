@@ -65,7 +65,12 @@ pub(super) fn remove_secrets(value: &mut Value) {
                             .iter_mut()
                             .for_each(|event| keep_only(event, &OF_EVENTS));
                     }
-                    ("config", config) => keep_only(config, &OF_CONFIG),
+                    // A task or a group may have this name too.
+                    ("config", config) if config.get("NodeName").is_some() => {
+                        keep_only(config, &OF_CONFIG)
+                    }
+                    // Its status may quote a pod's image.
+                    ("BatchJob", Value::Object(job)) => drop(job.remove("Status")),
                     _ => {}
                 }
                 remove_secrets(value);

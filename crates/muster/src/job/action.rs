@@ -115,7 +115,9 @@ impl Action {
         let allocations = client.job_allocations(job.id()).await?.into_iter();
         let newest = allocations
             .filter(|found| {
-                found.task_group == group && found.client_status == ClientStatus::Running.as_str()
+                found.task_group == group
+                    && found.desired_status == "run"
+                    && found.client_status == ClientStatus::Running.as_str()
             })
             .max_by_key(|found| found.create_index);
         let newest = newest.ok_or_else(|| miette!("group {group:?} has no running allocation"))?;

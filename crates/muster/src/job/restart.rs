@@ -285,14 +285,18 @@ async fn await_tasks(client: &Client, id: &str, restarts: &BTreeMap<String, u64>
             );
         }
         let is_back = |(name, before): (&String, &u64)| {
-            tasks
-                .get(name)
-                .is_some_and(|task| task.restarts > *before && task.state != "pending")
+            (tasks.get(name)).is_some_and(|task| task.restarts > *before && task.state != "pending")
+        };
+        // A short task may have ended by itself before it was told to restart.
+        let is_over = |name| {
+            restarts.iter().any(is_back) && tasks.get(name).is_some_and(|task| task.state == "dead")
         };
         match allocation.client_status.as_str() {
             _ if allocation.desired_status != "run" => bail!("{id} was stopped meanwhile"),
             "complete" => return Ok(()),
-            "running" if restarts.iter().all(is_back) => return Ok(()),
+            "running" if restarts.iter().all(|task| is_back(task) || is_over(task.0)) => {
+                return Ok(());
+            }
             "running" | "pending" => {}
             status => bail!("{id} is {status}"),
         }

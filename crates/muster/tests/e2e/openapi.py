@@ -29,6 +29,8 @@ for path, operations in description["paths"].items():
     for method, operation in operations.items():
         name = operation["operationId"]
         wanted = {each["name"] for each in operation.get("parameters", []) if each["in"] == "path"}
+        if any(each["in"] == "query" and each.get("required") for each in operation.get("parameters", [])):
+            continue
         own = names | {"job": names["batch"]} if name == "readProgress" and "batch" in names else names
         if wanted <= names.keys() and (method == "get" or name in BODIES):
             url = f"http://{sys.argv[2]}/v1{path.format(**own)}?dry_run=true"

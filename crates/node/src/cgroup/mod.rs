@@ -263,6 +263,7 @@ impl Cgroup {
                 throttled_periods,
                 resident: self.counter("memory.stat", "anon"),
                 cache: self.counter("memory.stat", "file"),
+                shared: self.counter("memory.stat", "shmem"),
                 charged: self.counter("memory.current", ""),
             };
         }
@@ -273,6 +274,7 @@ impl Cgroup {
             throttled_periods,
             resident: self.counter("memory.stat", "total_rss"),
             cache: self.counter("memory.stat", "total_cache"),
+            shared: self.counter("memory.stat", "total_shmem"),
             charged: self.counter("memory.usage_in_bytes", ""),
         }
     }

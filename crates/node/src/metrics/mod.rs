@@ -23,7 +23,7 @@ pub(crate) use self::ledger::{Account, CheckCounts, Setbacks};
 use self::ledger::Ledger;
 use self::sheet::Sheet;
 use crate::alloc_dir::AllocDir;
-use crate::context::NodeContext;
+use crate::config::Config;
 use crate::devices::GpuLoad;
 use crate::{lock, tree};
 
@@ -78,14 +78,21 @@ impl<T: Send + 'static> Probe<T> {
     }
 }
 
-pub(crate) async fn gather(node: &Arc<NodeContext>, held: usize) -> Vec<MetricFamily> {
+/// What a scrape needs of the node.
+pub(crate) trait Measured: Send + Sync + 'static {
+    fn metrics(&self) -> &Metrics;
+    fn config(&self) -> &Config;
+    /// It may hang.
+    fn gpu_loads(&self) -> Vec<GpuLoad>;
+    fn mhz_per_core(&self) -> i64;
+}
+
+/// `held` is the number of its allocations.
+pub(crate) async fn gather(node: &Arc<impl Measured>, held: usize) -> Vec<MetricFamily> {
     let _ = timeout(PATIENCE, take_readings(node)).await;
     tokio::spawn(measure_directories(node.clone()));
-    let (metrics, mut sheet) = (&node.metrics, Sheet::default());
-    let (gpus, mhz_per_core) = (
-        lock(&metrics.gpus.last).clone(),
-        node.fingerprint.borrow().mhz_per_core(),
-    );
+    let (metrics, mut sheet) = (node.metrics(), Sheet::default());
+    let (gpus, mhz_per_core) = (lock(&metrics.gpus.last).clone(), node.mhz_per_core());
     let snapshot = lock(&metrics.ledger).snapshot(Instant::now());
     let stale = snapshot.stale_readings()
         + usize::from(metrics.disks.is_busy())
@@ -105,17 +112,17 @@ pub(crate) async fn gather(node: &Arc<NodeContext>, held: usize) -> Vec<MetricFa
     sheet.finish()
 }
 
-async fn take_readings(node: &Arc<NodeContext>) {
-    let metrics = &node.metrics;
+async fn take_readings(node: &Arc<impl Measured>) {
+    let metrics = node.metrics();
     let _alone = metrics.reading.lock().await;
     let (for_disks, for_gpus) = (node.clone(), node.clone());
     let mut readings = Vec::new();
     readings.extend(
         metrics
             .disks
-            .refresh(move || host::disks(&for_disks.config)),
+            .refresh(move || host::disks(for_disks.config())),
     );
-    readings.extend(metrics.gpus.refresh(move || for_gpus.devices.gpu_loads()));
+    readings.extend(metrics.gpus.refresh(move || for_gpus.gpu_loads()));
     let runs = lock(&metrics.ledger).begin_readings();
     for (id, task, process) in runs {
         let ledger = metrics.ledger.clone();
@@ -128,16 +135,16 @@ async fn take_readings(node: &Arc<NodeContext>) {
 }
 
 /// No scrape waits for this. The next one shows the results.
-async fn measure_directories(node: Arc<NodeContext>) {
-    let Ok(_alone) = node.metrics.walking.clone().try_lock_owned() else {
+async fn measure_directories(node: Arc<impl Measured>) {
+    let Ok(_alone) = node.metrics().walking.clone().try_lock_owned() else {
         return;
     };
-    let due = lock(&node.metrics.ledger).directories_due(Instant::now());
+    let due = lock(&node.metrics().ledger).directories_due(Instant::now());
     for id in due {
-        let (dir, began) = (AllocDir::new(&node.config.alloc_dir, id), Instant::now());
+        let (dir, began) = (AllocDir::new(&node.config().alloc_dir, id), Instant::now());
         if let Ok(size) = spawn_blocking(move || tree::measure_at_most(dir.root(), MAX_FILES)).await
         {
-            lock(&node.metrics.ledger).note_directory(id, size.bytes, Instant::now());
+            lock(&node.metrics().ledger).note_directory(id, size.bytes, Instant::now());
         }
         sleep(began.elapsed() * REST_FACTOR).await;
     }

@@ -79,7 +79,7 @@ pub(super) fn describe(
         );
         if let Some(limit) = limits.memory_limit {
             let ratio = fullest.entry((&live.row, name)).or_default();
-            *ratio = ratio.max(usage.resident as f64 / limit as f64);
+            *ratio = ratio.max((usage.resident + usage.shared) as f64 / limit as f64);
         }
         for (id, share) in gpu_shares(live, task) {
             sheet.gauge(

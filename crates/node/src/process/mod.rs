@@ -115,6 +115,8 @@ pub(crate) struct Usage {
     pub(crate) throttled_periods: u64,
     pub(crate) resident: u64,
     pub(crate) cache: u64,
+    /// The part of `cache` that the kernel cannot drop: shared memory, and files in memory.
+    pub(crate) shared: u64,
     /// What counts against its limit. Zero if it has no cgroup, and then so are `cache` and `throttled`.
     pub(crate) charged: u64,
 }

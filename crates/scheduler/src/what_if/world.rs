@@ -211,10 +211,19 @@ impl World {
 
     pub(super) fn into_fates(mut self) -> Fates {
         for record in self.state.jobs(..) {
-            let (key, queued) = (
-                &record.key,
-                record.summary.values().map(|counts| counts.queued).sum(),
-            );
+            let (key, job) = (&record.key, record.job());
+            let mut queued: u32 = record.summary.values().map(|counts| counts.queued).sum();
+            // A rollout that finds no room fails at its deadline, and then asks for nothing. Its copies have not started all the same.
+            if job.job_type() == JobType::Service && !job.stop() {
+                let wanted: usize = job.groups.iter().map(|group| group.count() as usize).sum();
+                let live = self
+                    .state
+                    .allocations()
+                    .of_job(key)
+                    .filter(|run| run.is_live())
+                    .count();
+                queued = queued.max(muster_engine::count_of(wanted.saturating_sub(live)));
+            }
             self.fates.note_waiting(
                 (key.namespace(), key.id(), record.membership.queue.as_str()),
                 queued,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use muster_backend::nodes::has_unused_partition;
+use muster_backend::store::is_ready;
 use muster_backend::{Backends, PoolKind};
 use muster_model::allocation::{Allocation, ClientStatus, Report, StopReason};
 use muster_model::dispatch::{BatchSystem, Phase};
@@ -279,7 +280,7 @@ fn unrecorded(state: &State, time: Timestamp) -> impl Iterator<Item = Late> {
     for run in all.filter(|run| {
         state.revision() >= Revision::Second && can_overflow(run) && is_held_up(run, time)
     }) {
-        if state.dispatches().of(run.id()).is_none() {
+        if is_ready(state, run) {
             // All members of one start come from one plan.
             let alone = Some(run.id()).filter(|_| run.template.roster.is_none());
             units
@@ -288,7 +289,11 @@ fn unrecorded(state: &State, time: Timestamp) -> impl Iterator<Item = Late> {
                 .push(run.clone());
         }
     }
-    units.into_values().map(|members| Late {
+    let is_whole = |members: &Vec<Arc<Allocation>>| {
+        members.len()
+            == (members[0].template.roster.as_ref()).map_or(1, |roster| roster.peers.len())
+    };
+    units.into_values().filter(is_whole).map(|members| Late {
         members,
         is_leaving: false,
     })

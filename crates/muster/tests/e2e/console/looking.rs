@@ -241,7 +241,7 @@ fn every_page_opens_on_a_narrow_screen_in_light_and_dark() {
     console.press("t");
     console.open("/ui/");
     assert_eq!(console.value(is_dark), false);
-    console.was_quiet_but_for(&["autopilot/health"]);
+    console.was_quiet_but_for(&[]);
 
     console.open("/ui/jobs/gone@default");
     console.shows("main", "Job not found");

@@ -397,6 +397,7 @@ async fn measure(engine: &Engine, id: &str) -> Option<Usage> {
             throttled_periods: throttling.throttled_periods.unwrap_or(0),
             resident: part(["rss", "anon"]).unwrap_or(0),
             cache: part(["cache", "file"]).unwrap_or(0),
+            shared: part(["total_shmem", "shmem"]).unwrap_or(0),
             charged: memory.usage?,
         })
     };
