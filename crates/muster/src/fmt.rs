@@ -16,7 +16,11 @@ use crate::output::{self, say};
 const EXTENSIONS: [&str; 2] = ["hcl", "nomad"];
 
 #[derive(Args)]
-#[command(mut_arg("list", optional_bool), mut_arg("write", optional_bool))]
+#[command(mut_args = |flag| if ["list", "write"].contains(&flag.get_id().as_str()) {
+    optional_bool(flag)
+} else {
+    flag
+})]
 pub(crate) struct Fmt {
     /// Files, directories whose .hcl and .nomad files are meant, or - to filter standard input
     #[arg(default_value = ".")]

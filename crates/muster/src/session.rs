@@ -31,7 +31,11 @@ pub(crate) enum InputMode {
 
 /// The flags that say how a command is joined to this process's streams.
 #[derive(Args)]
-#[command(mut_arg("input", optional_bool), mut_arg("terminal", optional_bool))]
+#[command(mut_args = |flag| if ["input", "terminal"].contains(&flag.get_id().as_str()) {
+    optional_bool(flag)
+} else {
+    flag
+})]
 pub(crate) struct Streams {
     /// Pass standard input on [default: true]
     #[arg(short)]
