@@ -1,6 +1,6 @@
 //! Noticing a node or a device on which work fails that does well elsewhere.
 //!
-//! Each place has a *streak*: the runs that have failed there since the last that succeeded. It is suspect once so long
+//! Each place has a *streak*: the runs that have failed there, and were placed after the last that succeeded. It is suspect once so long
 //! a streak could hardly be chance, given how often the same work fails elsewhere.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -17,6 +17,8 @@ const WINDOW: Span = Span::hours(1);
 /// A streak is judged for this long after its last failure, since runs elsewhere may yet succeed or outlast it.
 const WATCHED_FOR: Span = Span::minutes(10);
 const MIN_STREAK: usize = 3;
+/// How many runs must have done well on a few nodes, for all the others to be blamed.
+const MIN_WITNESSES: usize = 4;
 /// A sweep of a million runs that fail at random raises about one false alarm.
 const MAX_CHANCE: f64 = 1e-6;
 /// For work that has failed nowhere else. A small sweep has too few runs to reach the other.
@@ -68,8 +70,8 @@ struct Record {
     /// The failure's own workload has done well.
     is_proven: bool,
     is_flawless: bool,
-    /// Of the runs that failed, when the last was placed.
-    last_failure: Option<Timestamp>,
+    /// It leaves out most of the nodes, on which the work fails too.
+    is_of_a_minority: bool,
 }
 
 /// When a live run counts as doing well.
@@ -168,9 +170,10 @@ impl<T> Evidence<T> {
 
     pub fn note_success(&mut self, sighting: Arc<Sighting>, now: Timestamp) {
         if !self.streaks.is_empty() {
-            sighting
-                .places()
-                .for_each(|place| drop(self.take_streak(&place)));
+            // A run that began before a fault says nothing about those that began after it.
+            sighting.places().for_each(|place| {
+                self.strike(&place, |failure| failure.sighting.placed <= sighting.placed)
+            });
         }
         self.note_outcome(sighting, now, false);
     }
@@ -239,14 +242,7 @@ impl<T> Evidence<T> {
             .flat_map(|failure| failure.sighting.places())
             .collect();
         for other in others {
-            if let Some(rest) = self.streaks.get_mut(&other) {
-                let before = rest.len();
-                rest.retain(|failure| !failure.sighting.is_at(place));
-                self.failures -= before - rest.len();
-                if rest.len() < MIN_STREAK {
-                    self.watched.remove(&other);
-                }
-            }
+            self.strike(&other, |failure| failure.sighting.is_at(place));
         }
         for failure in &streak {
             if let Some(kind) = self.kinds.get_mut(&failure.sighting.kind) {
@@ -255,6 +251,22 @@ impl<T> Evidence<T> {
             }
         }
         streak
+    }
+
+    /// Takes some failures out of a place's streak.
+    fn strike(&mut self, place: &Place, is_void: impl Fn(&Failure<T>) -> bool) {
+        let Some(streak) = self.streaks.get_mut(place) else {
+            return;
+        };
+        let before = streak.len();
+        streak.retain(|failure| !is_void(failure));
+        self.failures -= before - streak.len();
+        if streak.len() < MIN_STREAK {
+            self.watched.remove(place);
+        }
+        if streak.is_empty() {
+            self.streaks.remove(place);
+        }
     }
 
     fn take_streak(&mut self, place: &Place) -> VecDeque<Arc<Failure<T>>> {
@@ -305,38 +317,46 @@ impl<T> Evidence<T> {
         Some(now + finding.longest + finding.longest + HEAD_START)
     }
 
-    /// Set if this run has ended a streak of its workload's at one of its places, and that is not how the workload does elsewhere.
+    /// Set if this run's kind of work has a streak at one of its places, and that is not how such work does elsewhere.
     pub fn caution(&self, sighting: &Sighting, now: Timestamp) -> Option<Caution> {
         sighting.places().find_map(|place| {
-            let is_own = |failure: &&Arc<Failure<T>>| {
-                failure.sighting.workload == sighting.workload && !failure.is_repeat
+            let is_alike = |failure: &&Arc<Failure<T>>| {
+                failure.sighting.kind == sighting.kind && !failure.is_repeat
             };
-            let own: Vec<_> = self
+            let alike: Vec<_> = self
                 .streaks
                 .get(&place)?
                 .iter()
                 .rev()
                 .take(MAX_WEIGHED)
-                .filter(is_own)
+                .filter(is_alike)
                 .collect();
-            let (last, first) = own
+            let (last, first) = alike
                 .first()
-                .zip(own.last())
-                .filter(|_| own.len() >= MIN_STREAK)?;
+                .zip(alike.last())
+                .filter(|_| alike.len() >= MIN_STREAK)?;
+            let (others, _) = self.elsewhere(last, &place, now, Proof::Presumed);
+            if others
+                .iter()
+                .any(|(other, has_failed)| *has_failed && other.placed >= first.sighting.placed)
+            {
+                return None;
+            }
             let Some(record) = self.rate_elsewhere(last, &place, now, Proof::Presumed) else {
-                let mut elsewhere = self.elsewhere(last, &place, now, Proof::Presumed);
-                let is_untried = !elsewhere.any(|(other, _)| other.workload == sighting.workload);
+                let is_untried = others
+                    .iter()
+                    .all(|(other, _)| other.workload != sighting.workload);
                 return is_untried.then_some(Caution::UntriedElsewhere);
             };
             let is_unlikely =
-                own.iter().map(|_| record.rate).product::<f64>() <= MAX_CHANCE_IF_FLAWLESS;
-            let has_spread = record.last_failure >= Some(first.sighting.placed);
+                alike.iter().map(|_| record.rate).product::<f64>() <= MAX_CHANCE_IF_FLAWLESS;
             let caution = if record.is_proven {
                 Caution::DoesWellElsewhere
             } else {
                 Caution::UntriedElsewhere
             };
-            (is_unlikely && !has_spread).then_some(caution)
+            // A workload with many runs can afford the failures that prove a fault, since it gets them back.
+            (is_unlikely || (record.is_flawless && !record.is_proven)).then_some(caution)
         })
     }
 
@@ -362,7 +382,8 @@ impl<T> Evidence<T> {
         let is_between = |index: Option<u32>| {
             indexes.first().copied() < index && index < indexes.last().copied()
         };
-        !(self.elsewhere(failures[0], place, now, proof)).any(|(other, has_failed)| {
+        let (others, _) = self.elsewhere(failures[0], place, now, proof);
+        !others.iter().any(|(other, has_failed)| {
             !has_failed && other.workload == workload && is_between(other.index)
         })
     }
@@ -428,12 +449,12 @@ impl<T> Evidence<T> {
                 rate,
                 is_proven,
                 is_flawless,
-                ..
+                is_of_a_minority,
             }) = self.rate_elsewhere(failure, place, now, proof)
                 && (is_proven || unproven.insert(failure.sighting.workload))
             {
                 (chance, count) = (chance * rate, count + 1);
-                if !(is_proven && is_flawless) {
+                if !(is_proven && is_flawless) || is_of_a_minority {
                     limit = MAX_CHANCE;
                 }
             }
@@ -449,16 +470,17 @@ impl<T> Evidence<T> {
             .is_some()
     }
 
-    /// The runs of a failure's kind in other places, each with whether it has failed.
+    /// The runs of a failure's kind in other places, each with whether it has failed; and whether most nodes are left out.
     ///
-    /// Two broken nodes would each excuse the other, so other nodes with a streak are left out while they are the minority.
-    fn elsewhere<'a>(
-        &'a self,
+    /// Broken nodes would excuse each other, so other nodes with a streak are left out. If those are most of the nodes, that
+    /// takes more: the rest must have done well without fail, also with an index beyond the first one that failed here.
+    fn elsewhere(
+        &self,
         failure: &Failure<T>,
-        place: &'a Place,
+        place: &Place,
         now: Timestamp,
         proof: Proof,
-    ) -> impl Iterator<Item = (&'a Sighting, bool)> + use<'a, T> {
+    ) -> (Vec<(&Sighting, bool)>, bool) {
         let patience = match proof {
             Proof::Strict => failure.duration() + failure.duration() + HEAD_START,
             Proof::Presumed => Span::ZERO,
@@ -484,11 +506,31 @@ impl<T> Evidence<T> {
                 && (self.watched.range((**node, None)..).next())
                     .is_some_and(|(next, _)| next == *node)
         };
-        let mut ignored: BTreeSet<_> = nodes.iter().filter(has_streak).copied().collect();
-        if 2 * (ignored.len() + 1) > nodes.len() {
-            ignored.clear();
+        let ignored: BTreeSet<_> = nodes.iter().filter(has_streak).copied().collect();
+        let all = all.filter(|(other, _)| !other.is_at(place));
+        let rest: Vec<_> = all
+            .clone()
+            .filter(|(other, _)| !ignored.contains(&other.node))
+            .collect();
+        if ignored.is_empty() || 2 * (ignored.len() + 1) <= nodes.len() {
+            return (rest, false);
         }
-        all.filter(move |(other, _)| !other.is_at(place) && !ignored.contains(&other.node))
+        let is_own = |other: &Sighting| other.workload == failure.sighting.workload;
+        let own = self
+            .streak(place)
+            .take(MAX_WEIGHED)
+            .filter(|failed| is_own(&failed.sighting));
+        let first = own.filter_map(|failed| failed.sighting.index).min();
+        let is_conclusive = rest.len() >= MIN_WITNESSES
+            && rest.iter().all(|(_, has_failed)| !has_failed)
+            && rest
+                .iter()
+                .any(|(other, _)| is_own(other) && first.is_some() && other.index > first);
+        if is_conclusive {
+            (rest, true)
+        } else {
+            (all.collect(), false)
+        }
     }
 
     /// `None` if no such work has done well in other places.
@@ -500,12 +542,13 @@ impl<T> Evidence<T> {
         proof: Proof,
     ) -> Option<Record> {
         let own = &failure.sighting;
-        let (mut good, mut bad, mut is_proven, mut last_failure) = (0u32, 0u32, false, None);
-        for (other, has_failed) in self.elsewhere(failure, place, now, proof) {
+        let (mut good, mut bad, mut is_proven) = (0u32, 0u32, false);
+        let (others, is_of_a_minority) = self.elsewhere(failure, place, now, proof);
+        for (other, has_failed) in others {
             let is_own = other.workload == own.workload;
             // An earlier workload may be from before its owner's mistake.
             if has_failed {
-                (bad, last_failure) = (bad + 1, last_failure.max(Some(other.placed)));
+                bad += 1;
             } else if is_own || other.placed >= own.placed {
                 (good, is_proven) = (good + 1, is_proven || is_own);
             }
@@ -514,7 +557,7 @@ impl<T> Evidence<T> {
             rate: f64::from(bad + 1) / f64::from(good + bad + 2),
             is_proven,
             is_flawless: bad == 0,
-            last_failure,
+            is_of_a_minority,
         })
     }
 }

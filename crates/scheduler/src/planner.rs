@@ -242,7 +242,17 @@ impl Planner {
                 }
             }
             Change::SchedulerConfig => self.warden.look_again(),
-            Change::Job(delta) => self.jobs.memory.take_job(delta),
+            Change::Job(delta) => {
+                self.jobs.memory.take_job(delta);
+                let version =
+                    |record: &Arc<muster_state::JobRecord>| record.job().job_modify_index();
+                if let Some(new) = delta
+                    .after()
+                    .filter(|new| delta.before().map(version) != Some(version(new)))
+                {
+                    self.warden.back_offs.take_job(new);
+                }
+            }
             _ => {}
         }
         match change {
@@ -439,7 +449,7 @@ impl Planner {
         if std::mem::take(&mut self.has_stale_restrictions) {
             let mut all = restrictions::of_state(&self.state, &self.pods);
             all.extend(self.warden.holds.restrictions());
-            all.extend(self.warden.back_offs.restrictions());
+            all.extend(self.warden.back_offs.restrictions(&self.state));
             all.extend(self.rebalancing.restrictions());
             self.engine.restrict(all);
         }

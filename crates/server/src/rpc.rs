@@ -1,5 +1,6 @@
 //! The ports on which other agents call: nodes, and servers that replicate, forward or join.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -82,7 +83,11 @@ impl RpcServer {
 
     async fn receive(&self, tcp: TcpStream) -> Result<(), link::Error> {
         let mut socket = self.transport.accept(tcp).await?;
-        match link::greet(&mut socket).await? {
+        let purpose = link::greet(&mut socket).await?;
+        if matches!(purpose, Purpose::Raft | Purpose::Forward) {
+            self.cluster.was_called.store(true, Ordering::Relaxed);
+        }
+        match purpose {
             Purpose::Node if self.direct(&mut socket).await? => self.session_queue.pass(socket),
             Purpose::CheckIn if self.direct(&mut socket).await? => self.check_in(socket).await?,
             Purpose::Node | Purpose::CheckIn => {}

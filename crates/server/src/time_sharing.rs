@@ -19,6 +19,7 @@ use crate::clock::SteadyClock;
 use crate::raft::{Cluster, Leader};
 
 const PATH: &str = "/steady-time";
+/// These calls also show the leader that it can be reached.
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Without a reading, a server that came to lead would take its own clock's error for downtime.
 const FIRST_INTERVAL: Duration = Duration::from_millis(50);

@@ -171,10 +171,11 @@ impl State {
     }
 
     /// For a copy that is to be backed up. With an authority's key, a backup would be a way into the cluster.
-    pub fn keep_only_revocations(&mut self) {
-        let revoked = self.trust.revoked.clone();
+    pub fn drop_authorities(&mut self) {
+        let (revoked, lifetime) = (self.trust.revoked.clone(), self.trust.lifetime);
         self.trust = Arc::new(Trust {
             revoked,
+            lifetime,
             ..Trust::default()
         });
     }
@@ -182,6 +183,7 @@ impl State {
     /// For a backup that takes the place of `replaced`. The servers and their certificates stay, so what describes them does.
     pub fn keep_servers_of(&mut self, replaced: &Self) {
         let mut trust = Trust::clone(&replaced.trust);
+        trust.lifetime = trust.lifetime.or(self.trust.lifetime);
         for (agent, until) in &self.trust.revoked {
             let known = trust.revoked.entry(agent.clone()).or_default();
             *known = (*until).max(*known);

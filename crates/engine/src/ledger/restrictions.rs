@@ -1,6 +1,6 @@
 //! Nodes that take only some of the work that would fit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use muster_model::id::NodeId;
@@ -30,7 +30,7 @@ pub enum Admits {
     /// What ends by then, and any work of the queue.
     EndingBy(Timestamp, Option<QueuePath>),
     Only(WorkloadId),
-    AllBut(WorkloadId),
+    AllBut(Arc<BTreeSet<WorkloadId>>),
 }
 
 impl Admits {
@@ -71,10 +71,12 @@ impl Restrictions {
         self.by_slot.get(&slot).map_or(&[], Vec::as_slice)
     }
 
-    /// Whether some node is closed to this workload alone.
+    /// Whether some node is closed to this workload, and open to others.
     pub(crate) fn single_out(&self, id: &WorkloadId) -> bool {
         let mut all = self.by_slot.values().flatten();
-        all.any(|restriction| matches!(&restriction.admits, Admits::AllBut(other) if other == id))
+        all.any(
+            |restriction| matches!(&restriction.admits, Admits::AllBut(ids) if ids.contains(id)),
+        )
     }
 
     /// Whether a node takes no more than one run, which room that is only held does not show.
@@ -135,7 +137,7 @@ impl Ledger {
                         .is_some_and(|limit| self.now + limit + MARGIN <= *start)
             }
             Admits::Only(id) => workload.id == *id,
-            Admits::AllBut(id) => workload.id != *id,
+            Admits::AllBut(ids) => !ids.contains(&workload.id),
         };
         self.restrictions.on(slot).iter().find(|it| !admits(it))
     }

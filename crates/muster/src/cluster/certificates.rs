@@ -252,7 +252,7 @@ impl Revoke {
             .optional("force", self.force.then_some(true))
             .await?;
         say!(
-            "{} is shut out. What it ran is replaced once it has missed its heartbeats.",
+            "{} is shut out. If it is a node, its work is replaced once it has missed its heartbeats.",
             self.agent
         );
         Ok(())

@@ -1,7 +1,7 @@
 //! `cluster join`: a new node trades a join token for its certificate and its configuration.
 
 use std::io::{self, Read};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::process::CommandExt;
 use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -85,7 +85,11 @@ impl Join {
         let request = EnrolRequest {
             secret: invitation.secret.clone(),
             node: name.clone(),
-            address: self.bind.map(|ip| ip.to_string()).unwrap_or_default(),
+            address: (self
+                .bind
+                .or_else(|| earlier_address(&config))
+                .map(|ip| ip.to_string()))
+            .unwrap_or_default(),
             public_key: key.public,
         };
         let runtime = Builder::new_current_thread()
@@ -212,7 +216,7 @@ impl Join {
         enrolment: &Enrolment,
         directories: (&Path, &Path),
     ) -> String {
-        let ip = self.bind.unwrap_or([127, 0, 0, 1].into());
+        let ip = self.bind.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let member = Member {
             name: name.into(),
             address: Some((ip, self.port).into()),
@@ -225,6 +229,18 @@ impl Join {
             json!(enrolment.servers),
         )
     }
+}
+
+/// A machine that joins again keeps its configuration, and so the address that it listens on.
+fn earlier_address(directory: &Path) -> Option<IpAddr> {
+    let certificate =
+        Certificate::all_in(&fs::read_to_string(directory.join(CERTIFICATE)).ok()?).pop()?;
+    let mut addresses = certificate
+        .subject
+        .names
+        .iter()
+        .filter_map(|name| name.parse().ok());
+    addresses.find(|ip: &IpAddr| *ip != Ipv4Addr::LOCALHOST)
 }
 
 /// It would make the node a server too. An operator's own version of it is left alone.

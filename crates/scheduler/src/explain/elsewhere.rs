@@ -42,7 +42,14 @@ pub(super) fn in_batch_system(state: &State, record: &JobRecord) -> Option<(Stri
         state.pool_of(first),
         said.map_or("it has yet to be submitted", String::as_str)
     );
-    let remedy = format!("see muster alloc status {}", first.id().short());
+    let remedy = match () {
+        () if reason.contains("exceeded quota") && reason.contains("count/pods") => {
+            "raise that ResourceQuota, or delete ended pods by purging their jobs: muster job stop -purge JOB".into()
+        }
+        () if reason.contains("exceeded quota") => "wait for other pods to end, or raise that ResourceQuota".into(),
+        () if reason.contains(" ineligible (") => "make the node eligible: muster node eligibility -enable NODE".into(),
+        () => format!("see muster alloc status {}", first.id().short()),
+    };
     Some((reason, remedy))
 }
 

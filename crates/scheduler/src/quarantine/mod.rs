@@ -122,9 +122,7 @@ impl Warden {
         let failure = Arc::new(failure);
         self.note_ending(&failure.sighting, Some(&failure));
         self.holds.note_failure(&failure.sighting);
-        if let Some(refund) = &failure.detail.refund {
-            self.back_offs.note_failure(&failure.sighting, &refund.job);
-        }
+        self.back_offs.note_failure(&failure.sighting);
         self.evidence.note_failure(failure);
         if self.evidence.is_watching() {
             self.look_by(self.rests_until);
@@ -147,7 +145,7 @@ impl Warden {
         let is_on = !state.scheduler_config().quarantine_disabled;
         let caution =
             |failed: &Sighting| self.evidence.caution(failed, ledger.now).filter(|_| is_on);
-        self.back_offs.review(ledger, caution)
+        self.back_offs.review(state, ledger, caution)
             | (self.holds).review(ledger, |failed| {
                 self.evidence
                     .doubt(failed, ledger, ledger.now)
@@ -222,7 +220,7 @@ impl Warden {
                 match self.accuse(&finding, &new, state, ledger) {
                     Some(Accusation::Upheld(quarantine)) => new.push((finding.place, quarantine)),
                     Some(Accusation::TooManyAreOut) => {
-                        orders.extend(self.keep_victims_off(&finding.place, now))
+                        orders.extend(self.keep_victims_off(&finding.place, state, now))
                     }
                     None => {}
                 }
@@ -325,23 +323,33 @@ impl Warden {
     }
 
     /// For a place that is guilty, but has to stay in: the jobs that it has failed avoid its node, and get their attempts back.
-    fn keep_victims_off(&mut self, place: &Place, now: Timestamp) -> Vec<Order> {
-        let is_victim = |failure: &&Arc<Failure<Grievance>>| {
-            self.evidence.does_well_elsewhere(failure, place, now)
-        };
-        let refunds = self
+    fn keep_victims_off(&mut self, place: &Place, state: &State, now: Timestamp) -> Vec<Order> {
+        // Only jobs can be kept off. The streak of other pods stays, until the node can be taken out.
+        let mut kinds = BTreeSet::new();
+        for failure in self
             .evidence
             .streak(place)
-            .filter(is_victim)
-            .filter_map(|failure| failure.detail.refund.clone());
-        let refunds: Vec<_> = refunds.collect();
-        if !refunds.is_empty() {
-            self.evidence.settle(place);
+            .filter(|failure| failure.detail.refund.is_some())
+        {
+            if !kinds.contains(&failure.sighting.kind)
+                && self.evidence.does_well_elsewhere(failure, place, now)
+            {
+                kinds.insert(failure.sighting.kind);
+            }
         }
-        refunds
+        if kinds.is_empty() {
+            return Vec::new();
+        }
+        kinds
             .iter()
-            .for_each(|refund| self.back_offs.ban(place.0, &refund.job, now));
-        refunds.into_iter().map(Order::Refund).collect()
+            .for_each(|kind| self.back_offs.ban((place.0, *kind), state, now));
+        let streak = self.evidence.settle(place);
+        refunds(
+            streak
+                .iter()
+                .filter(|failure| kinds.contains(&failure.sighting.kind)),
+        )
+        .collect()
     }
 
     /// `None` if its node is out already.

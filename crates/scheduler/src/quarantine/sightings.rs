@@ -7,9 +7,9 @@ use foldhash::fast::FixedState;
 use muster_engine::suspicion::{Failure, Sighting};
 use muster_model::allocation::{Allocation, ClientStatus};
 use muster_model::history::{Outcome, Verdict};
-use muster_model::job::JobType;
+use muster_model::job::{JobType, TaskGroup};
 use muster_model::time::Timestamp;
-use muster_state::{Delta, Refund, State};
+use muster_state::{Delta, JobRecord, Refund, State};
 
 use super::{Grievance, Warden};
 use crate::pods::{Milestone, Pool};
@@ -39,7 +39,7 @@ impl Warden {
             _ => {}
         }
         if new.has_succeeded() {
-            self.back_offs.note_success(new.node(), new.key());
+            self.back_offs.note_success(new.node(), kind_of(new));
             self.note_success(sighting_of(new), new.finish_time());
         } else if new.status() == ClientStatus::Failed
             && new.is_wanted()
@@ -133,16 +133,25 @@ fn sighting_of(allocation: &Allocation) -> Sighting {
     }
 }
 
-/// The trials of a sweep may each be a job. They have one owner, and commands that differ in their numbers.
 fn kind_of(allocation: &Allocation) -> u64 {
+    let user = &allocation.template.membership.submitter.user;
+    kind_of_group(allocation.key().namespace(), user, allocation.group())
+}
+
+pub(super) fn kinds_of(record: &JobRecord) -> impl Iterator<Item = u64> {
+    let (job, user) = (record.job(), &record.membership.submitter.user);
+    let groups = job
+        .groups
+        .iter()
+        .filter(|_| job.job_type() == JobType::Batch);
+    groups.map(|group| kind_of_group(record.key.namespace(), user, group))
+}
+
+/// The trials of a sweep may each be a job. They have one owner, and commands that differ in their numbers.
+fn kind_of_group(namespace: &str, user: &str, group: &TaskGroup) -> u64 {
     let mut hasher = FixedState::default().build_hasher();
-    (
-        allocation.key().namespace(),
-        &allocation.template.membership.submitter.user,
-        allocation.group().name(),
-    )
-        .hash(&mut hasher);
-    for task in &allocation.group().tasks {
+    (namespace, user, group.name()).hash(&mut hasher);
+    for task in &group.tasks {
         task.driver.hash(&mut hasher);
         let values = ["image", "command", "args"]
             .into_iter()

@@ -18,6 +18,7 @@ mod lookups;
 mod orders;
 mod periodic;
 mod planner;
+mod reachability;
 mod rebalancing;
 mod recovery;
 mod reports;
@@ -102,6 +103,7 @@ fn start(tools: &Tools, term: u64, session_queue: &SessionQueue) -> JoinSet<()> 
     duties.spawn(metrics::count_plans(&tools.store, tools.meters.clone()));
     duties.spawn(planner::run(tools.clone(), term));
     duties.spawn(authority::run(tools.clone()));
+    duties.spawn(reachability::run(tools.clone()));
     duties.spawn(tools.autopilot.clone().steer(tools.store.clone()));
     let (began, recovery) = (Instant::now(), tools.meters.recovery.clone());
     let recovered = async move { recovery.set(began.elapsed().as_secs_f64()) };

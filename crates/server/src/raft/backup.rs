@@ -95,7 +95,7 @@ impl Export {
 
     pub(crate) fn of(mut state: State, history: Reader) -> Self {
         state.redact_node_secrets();
-        state.keep_only_revocations();
+        state.drop_authorities();
         let header = Header {
             format: FORMAT,
             build: env!("CARGO_PKG_VERSION").into(),

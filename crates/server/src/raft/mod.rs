@@ -120,6 +120,8 @@ pub(crate) struct Cluster {
     last_at_start: Option<LogId>,
     leader_spoke: Notify,
     leader_hung_up: Notify,
+    /// Set whenever another server opens a connection to this one.
+    pub(crate) was_called: AtomicBool,
 
     known_servers: Mutex<KnownServers>,
     met_someone: Notify,
@@ -220,6 +222,7 @@ impl Replica {
             last_at_start,
             leader_spoke: Notify::new(),
             leader_hung_up: Notify::new(),
+            was_called: AtomicBool::new(false),
             known_servers: Mutex::default(),
             met_someone: Notify::new(),
             changing: tokio::sync::Mutex::default(),

@@ -99,8 +99,8 @@ impl RollbackGuard {
         {
             self.known.send_modify(|known| known.has_warned = true);
             tracing::warn!(
-                "this server lacks acknowledged writes, up to index {}, and waits for a server that has them; \
-                if those are lost for good, see `muster operator raft recover`",
+                "this server lacks acknowledged writes, up to index {}, and waits for a server that has them. \
+                That is usual after a restart; only if those servers are lost for good, see `muster operator raft recover`",
                 committed.index
             );
         }

@@ -1,6 +1,8 @@
 //! The servers' health, handing the lead over, replacing a dead server, and scheduled backups.
 
-use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, OnceLock};
+use std::{fs, io, thread};
 
 use nix::sys::signal::Signal;
 use tempfile::tempdir;
@@ -131,4 +133,54 @@ fn a_server_keeps_its_newest_backups_and_no_other_clusters_push_them_out() {
     )
     .exits(0);
     until(|| wiped.get("/v1/namespace/kept")["Name"].clone(), "kept");
+}
+
+#[test]
+fn a_leader_that_can_call_but_cannot_be_called_hands_over() {
+    let (directory, listener) = (
+        tempdir().unwrap(),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
+    let (relay, data) = (
+        listener.local_addr().unwrap().to_string(),
+        directory.path().join("a"),
+    );
+    let config = format!("data_dir = {data:?}\nadvertise {{ rpc = {relay:?} }}");
+    let first = Agent::start(directory.path(), "a", &config, &["-server"]);
+    let (target, firewall) = (first.fact("Server"), Arc::new(OnceLock::new()));
+    let is_shut = firewall.clone();
+    thread::spawn(move || {
+        let mut unanswered = Vec::new();
+        for caller in listener.incoming().flatten() {
+            let Some(callee) = TcpStream::connect(&target)
+                .ok()
+                .filter(|_| is_shut.get().is_none())
+            else {
+                unanswered.push(caller);
+                continue;
+            };
+            for (mut from, mut to) in [
+                (caller.try_clone().unwrap(), callee.try_clone().unwrap()),
+                (callee, caller),
+            ] {
+                thread::spawn(move || {
+                    io::copy(&mut from, &mut to).and(to.shutdown(std::net::Shutdown::Both))
+                });
+            }
+        }
+    });
+    let others = ["b", "c"].map(|name| server(directory.path(), name, &["-retry-join", &relay]));
+    until(|| voters(&others[0]), 3);
+    until(|| others[0].get("/v1/status/leader"), relay.as_str());
+
+    firewall.set(()).unwrap();
+    until(
+        || {
+            others
+                .iter()
+                .any(|other| others[0].get("/v1/status/leader") == other.fact("Server"))
+        },
+        true,
+    );
+    create_namespace(&others[1], "after");
 }

@@ -405,7 +405,7 @@ fn sweep_without_retries(
 ) -> (usize, usize, usize) {
     tell(
         cluster,
-        "job sweep type=batch count=60 cpu=1000 reschedule.attempts=0 reschedule.unlimited=false",
+        "job sweep type=batch count=60 cpu=250 reschedule.attempts=0 reschedule.unlimited=false",
     );
     let own = |cluster: &Cluster| {
         Vec::from_iter(
@@ -416,7 +416,7 @@ fn sweep_without_retries(
         )
     };
     let (mut quarantines, began) = (0, cluster.now);
-    for _ in 0..20_000 {
+    for _ in 0..2000 {
         if cluster.now >= began + Span::seconds(25) {
             let others = cluster
                 .allocations()
@@ -480,7 +480,7 @@ fn a_broken_node_that_is_the_only_free_one_does_not_swallow_a_sweep() {
     let mut cluster = of_nodes(4);
     tell(
         &mut cluster,
-        "job busy type=batch count=3 cpu=4000 constraint='${node.unique.name} != n2'",
+        "job busy type=batch count=3 cpu=1000 constraint='${node.unique.name} != n2'",
     );
     let (_, succeeded, quarantines) =
         sweep_without_retries(&mut cluster, |_| 20, |node, _| node == "n2");
@@ -498,4 +498,56 @@ fn a_job_that_fails_everywhere_is_not_held_up_for_long() {
         );
         assert!(cluster.now - began < Span::seconds(10), "{nodes}");
     }
+}
+
+#[test]
+fn one_good_node_among_broken_ones_runs_the_whole_sweep() {
+    let (_, succeeded, quarantines) =
+        sweep_without_retries(&mut of_nodes(4), |_| 8, |node, _| node != "n3");
+    assert_eq!((succeeded, quarantines), (60, 1));
+}
+
+#[test]
+fn a_node_that_breaks_while_older_runs_still_succeed_there_costs_nothing() {
+    // The first 16 start at once, on nodes that are whole.
+    let outcome = sweep_without_retries(
+        &mut of_nodes(4),
+        |index| (3 + index * 7 % 13).into(),
+        |node, index| node == "n2" && index >= 16,
+    );
+    assert_eq!(outcome.1, 60);
+}
+
+#[test]
+fn a_broken_node_does_not_swallow_a_loop_of_single_jobs() {
+    let (mut cluster, mut broken, mut lost) = (of_nodes(4), None, 0);
+    for number in 0..15 {
+        tell(
+            &mut cluster,
+            &format!(
+                "job trial-{number} type=batch cpu=250 reschedule.attempts=0 reschedule.unlimited=false"
+            ),
+        );
+        let new = cluster
+            .allocations()
+            .into_iter()
+            .filter(|run| run.key().id() == format!("trial-{number}"));
+        for run in new.collect::<Vec<_>>() {
+            let node = cluster.node_name(&run);
+            let fails = *broken.get_or_insert(node.clone()) == node;
+            lost += usize::from(fails);
+            cluster.report(
+                &[run],
+                if fails {
+                    ClientStatus::Failed
+                } else {
+                    ClientStatus::Running
+                },
+                None,
+            );
+        }
+        obey(&mut cluster);
+        cluster.wait(Span::millis(200));
+    }
+    assert_eq!(lost, 3);
 }
