@@ -198,6 +198,8 @@ impl LeaderLoop {
                 cluster.fire_timers();
             }
             if has_listed {
+                // A PodGroup that is let in stays in, so it must not be judged by queues that have since changed.
+                cluster.take_queues(&self.pool, self.leader.state().queues());
                 let mut changes = cluster.settle();
                 // Preparing a write may find a placement undone, and settling that may call for more.
                 loop {
@@ -241,7 +243,7 @@ impl LeaderLoop {
                     let state = self.leader.state();
                     reply.send(cluster.current_runs().map(|run| run.in_pool(&self.pool, state.queues())).collect()).ok();
                 }
-                _ = looks_at_queues.tick() => cluster.take_queues(&self.pool, self.leader.state().queues()),
+                _ = looks_at_queues.tick() => {}
                 completion = writer.next() => writer.complete(completion, &mut cluster),
                 () = &mut alarm, if due.is_some() => {}
                 Some(Err(failure)) = feeds.tasks.join_next() => {

@@ -12,6 +12,7 @@ use super::task::{FinishedMembers, Task};
 use super::task_reporter::TaskReporter;
 use super::write_queue::Purpose;
 use crate::facts::{Facts, ObservedPod, Phase};
+use crate::metadata::Flavour;
 use crate::metadata::{Intent, Role};
 use crate::objects::Template;
 use crate::pod_end::PodEnd;
@@ -135,6 +136,14 @@ impl<'a> PodTracker<'a> {
     }
 
     fn observe(&mut self, pod: ObservedPod) {
+        let group = pod
+            .facts
+            .intent
+            .as_ref()
+            .and_then(|intent| intent.pod_group.as_ref());
+        if group.is_some_and(|key| key.flavour == Flavour::Volcano) {
+            self.effects.agenda.pod_groups.request();
+        }
         if let Some(app) = self.cache.tasks.finished.note(&pod.facts) {
             self.effects.agenda.apps.extend(self.cache.apps.named(app));
         }
