@@ -28,6 +28,8 @@ const MAX_WEIGHED: usize = 64;
 /// Of all streaks together. Beyond it, each keeps only those that are weighed.
 const MAX_FAILURES: usize = 200_000;
 const MAX_KINDS: usize = 16_384;
+/// Work that fails everywhere gives every node a streak, so each look judges only so many nodes, in turn.
+const MAX_JUDGED: usize = 32;
 /// How many of a kind's outcomes are kept, and as many of its live runs.
 const KEPT_OF_KIND: usize = 64;
 /// And of those from one place, so that a broken one does not crowd out the rest.
@@ -110,6 +112,8 @@ pub struct Evidence<T> {
     failures: usize,
     /// The places whose streaks are long and fresh enough to be judged.
     watched: BTreeSet<Place>,
+    /// The node at which the next look at them begins.
+    next_to_judge: Option<NodeId>,
 }
 
 impl Sighting {
@@ -143,6 +147,7 @@ impl<T> Default for Evidence<T> {
             streaks: BTreeMap::new(),
             failures: 0,
             watched: BTreeSet::new(),
+            next_to_judge: None,
         }
     }
 }
@@ -181,13 +186,16 @@ impl<T> Evidence<T> {
     pub fn note_failure(&mut self, failure: Arc<Failure<T>>) {
         for place in failure.sighting.places() {
             let streak = self.streaks.entry(place.clone()).or_default();
+            // Back-offs stretch a streak over hours, and all of it is owed attempts back.
+            if streak
+                .back()
+                .is_some_and(|last| last.time + WINDOW < failure.time)
+            {
+                self.failures -= streak.drain(..).count();
+            }
             streak.push_back(failure.clone());
             self.failures += 1;
-            while streak
-                .front()
-                .is_some_and(|first| first.time + WINDOW < failure.time)
-                || (self.failures > MAX_FAILURES && streak.len() > MAX_WEIGHED)
-            {
+            while self.failures > MAX_FAILURES && streak.len() > MAX_WEIGHED {
                 streak.pop_front();
                 self.failures -= 1;
             }
@@ -297,8 +305,17 @@ impl<T> Evidence<T> {
                 .is_some_and(|last| last.time + WATCHED_FOR > now)
         };
         self.watched.retain(is_fresh);
-        self.watched
-            .iter()
+        let mut nodes: Vec<_> = self.watched.iter().map(|place| place.0).collect();
+        nodes.dedup();
+        let first = nodes.partition_point(|node| Some(*node) < self.next_to_judge);
+        nodes.rotate_left(first);
+        self.next_to_judge = nodes.get(MAX_JUDGED).copied();
+        let places = nodes.into_iter().take(MAX_JUDGED).flat_map(|node| {
+            self.watched
+                .range((node, None)..)
+                .take_while(move |place| place.0 == node)
+        });
+        places
             .filter_map(|place| self.judge(place, ledger, now, Proof::Strict))
             .collect()
     }
@@ -544,12 +561,18 @@ impl<T> Evidence<T> {
         let own = &failure.sighting;
         let (mut good, mut bad, mut is_proven) = (0u32, 0u32, false);
         let (others, is_of_a_minority) = self.elsewhere(failure, place, now, proof);
+        // An earlier workload may be from before its owner's mistake, unless such work had a streak here by then.
+        let alike = (self.streak(place).take(MAX_WEIGHED))
+            .filter(|failed| failed.sighting.kind == own.kind);
+        let since = (alike
+            .map(|failed| failed.sighting.placed)
+            .nth(MIN_STREAK - 1))
+        .map_or(own.placed, |time| time.min(own.placed));
         for (other, has_failed) in others {
             let is_own = other.workload == own.workload;
-            // An earlier workload may be from before its owner's mistake.
             if has_failed {
                 bad += 1;
-            } else if is_own || other.placed >= own.placed {
+            } else if is_own || other.placed >= since {
                 (good, is_proven) = (good + 1, is_proven || is_own);
             }
         }

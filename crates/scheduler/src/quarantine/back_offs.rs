@@ -8,6 +8,7 @@ use muster_engine::ids::WorkloadId;
 use muster_engine::ledger::{Admits, Ledger, Restriction};
 use muster_engine::suspicion::{Caution, Sighting};
 use muster_model::id::NodeId;
+use muster_model::job::JobType;
 use muster_model::time::{Span, Timestamp};
 use muster_state::{JobRecord, JobStatus, State};
 
@@ -16,8 +17,11 @@ use crate::translate::workload_id;
 
 const FIRST_PAUSE: Span = Span::seconds(5);
 const MAX_PAUSE: Span = Span::minutes(10);
-/// Work that has run nowhere else may be able to run nowhere else. Its pauses add up to about this, and then it is left to fail.
+/// Work that has run nowhere else may be able to run nowhere else. Its pauses add up to about this, and then it is left to
+/// fail, unless room that it has not been offered will yet come free.
 const MAX_PAUSE_UNTRIED: Span = Span::minutes(5);
+/// How long the first job after a pause has the node to itself, beyond twice as long as the last failure took.
+const PROBE: Span = Span::seconds(3);
 /// After this long without a failure, the next pause is the first again.
 const MEMORY: Span = Span::hours(1);
 /// Of one kind of work. Each is offered room by itself, and not as one of a class.
@@ -28,9 +32,32 @@ type Key = (NodeId, u64);
 
 struct BackOff {
     pause: Span,
+    /// When the first pause began.
+    since: Timestamp,
     until: Timestamp,
-    /// The jobs that are kept away. `None` once the pause is over.
+    /// Set during the pause: for how long, after it, only one job is let in. A single job that fails gets no attempt back.
+    probe: Option<Span>,
+    /// The jobs that are kept away. `None` once the pause and the probe are over.
     jobs: Option<Arc<BTreeSet<WorkloadId>>>,
+}
+
+impl BackOff {
+    fn advance(&mut self, state: &State, now: Timestamp) {
+        let (probe, jobs) = (self.probe.take(), self.jobs.take());
+        let Some((probe, mut jobs)) = probe.zip(jobs).filter(|(_, jobs)| jobs.len() > 1) else {
+            return;
+        };
+        let waiting = state
+            .jobs(..)
+            .filter(|record| record.status == JobStatus::Pending);
+        let first = waiting
+            .map(|record| workload_id(&record.key))
+            .find(|id| jobs.contains(id));
+        if let Some(first) = first {
+            Arc::make_mut(&mut jobs).remove(&first);
+            (self.jobs, self.until) = (Some(jobs), now + probe);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -67,10 +94,10 @@ impl BackOffs {
 
     /// For a node that has been found guilty, but has to stay in.
     pub(super) fn ban(&mut self, key: Key, state: &State, now: Timestamp) {
-        self.begin(key, MAX_PAUSE, state, now);
+        self.begin(key, MAX_PAUSE, PROBE, state, now);
     }
 
-    fn begin(&mut self, key: Key, pause: Span, state: &State, now: Timestamp) {
+    fn begin(&mut self, key: Key, pause: Span, probe: Span, state: &State, now: Timestamp) {
         let unended = state
             .jobs(..)
             .filter(|record| record.status != JobStatus::Dead);
@@ -79,10 +106,17 @@ impl BackOffs {
             .take(MAX_JOBS)
             .map(|record| workload_id(&record.key))
             .collect();
+        let since = self
+            .all
+            .get(&key)
+            .filter(|last| last.pause > Span::ZERO)
+            .map_or(now, |last| last.since);
         self.all.insert(
             key,
             BackOff {
                 pause,
+                since,
+                probe: Some(probe),
                 until: now + pause,
                 jobs: Some(Arc::new(jobs)),
             },
@@ -117,9 +151,10 @@ impl BackOffs {
         for back_off in self
             .all
             .values_mut()
-            .filter(|back_off| back_off.until <= now)
+            .filter(|back_off| back_off.until <= now && back_off.jobs.is_some())
         {
-            self.has_changed |= back_off.jobs.take().is_some();
+            back_off.advance(state, now);
+            self.has_changed = true;
         }
         self.all.retain(|_, back_off| now < back_off.until + MEMORY);
         for (key, sighting) in std::mem::take(&mut self.failed) {
@@ -127,16 +162,33 @@ impl BackOffs {
             let pause = last.map_or(FIRST_PAUSE, |last| {
                 (last.pause + last.pause).clamp(FIRST_PAUSE, MAX_PAUSE)
             });
-            let is_called_for = last.is_none_or(|last| last.jobs.is_none())
-                && match caution(&sighting) {
-                    Some(Caution::DoesWellElsewhere) => true,
-                    Some(Caution::UntriedElsewhere) => {
-                        pause <= MAX_PAUSE_UNTRIED && has_neighbour(key.0, ledger)
-                    }
-                    None => false,
-                };
-            if is_called_for {
-                self.begin(key, pause, state, now);
+            if last.is_some_and(|last| last.probe.is_some()) {
+                continue;
+            }
+            let pause = match caution(&sighting) {
+                Some(Caution::DoesWellElsewhere) => Some(pause),
+                Some(Caution::UntriedElsewhere) => {
+                    let is_worth_it = |other| {
+                        pause <= MAX_PAUSE_UNTRIED
+                            || last.is_some_and(|last| {
+                                has_batch_work_from_before(other, last.since, state)
+                            })
+                    };
+                    neighbours(key.0, ledger)
+                        .any(is_worth_it)
+                        .then_some(pause.min(MAX_PAUSE_UNTRIED))
+                }
+                None => None,
+            };
+            if let Some(pause) = pause {
+                let took = (now - sighting.placed).max(Span::ZERO);
+                self.begin(
+                    key,
+                    pause,
+                    (took + took + PROBE).min(MAX_PAUSE_UNTRIED),
+                    state,
+                    now,
+                );
             }
         }
         std::mem::take(&mut self.has_changed)
@@ -154,7 +206,7 @@ impl BackOffs {
                     "such work keeps failing on node {name}, and is kept off it for a while"
                 ),
                 remedy:
-                    "read the logs of the runs that failed there; or wait, for ten minutes at most"
+                    "read the logs of the runs that failed there; or wait: it is tried there again within ten minutes"
                         .into(),
             };
             Some((*node, restriction))
@@ -162,11 +214,19 @@ impl BackOffs {
     }
 }
 
-/// Whether another node of its pool takes work.
-fn has_neighbour(node: NodeId, ledger: &Ledger) -> bool {
-    ledger.fleet.slot(node).is_some_and(|slot| {
+/// The other nodes of its pool that take work.
+fn neighbours(node: NodeId, ledger: &Ledger) -> impl Iterator<Item = NodeId> {
+    ledger.fleet.slot(node).into_iter().flat_map(|slot| {
         let pool = &ledger.fleet.node(slot).fingerprint.pool;
-        (ledger.fleet.occupied())
-            .any(|(other, node)| other != slot && node.takes_work() && node.pools.contains(pool))
+        let others = (ledger.fleet.occupied()).filter(move |(other, node)| {
+            *other != slot && node.takes_work() && node.pools.contains(pool)
+        });
+        others.map(|(_, node)| node.id())
+    })
+}
+
+fn has_batch_work_from_before(node: NodeId, time: Timestamp, state: &State) -> bool {
+    (state.allocations().unretired_on(node)).any(|run| {
+        run.is_live() && run.create_time <= time && run.job().job_type() == JobType::Batch
     })
 }

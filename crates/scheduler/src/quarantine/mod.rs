@@ -267,6 +267,12 @@ impl Warden {
                 }
             };
         }
+        if let Some((device, node)) = place.1.as_ref().zip(state.node(place.0))
+            && !(node.fingerprint.devices.iter())
+                .any(|group| group.instances.iter().any(|each| each.id == *device))
+        {
+            return Some(release(quarantine, "the device has gone"));
+        }
         if alarm.is_some() || verdict == Some(false) {
             let pause = doubled(quarantine.pause);
             return changed(&|it| {

@@ -551,3 +551,88 @@ fn a_broken_node_does_not_swallow_a_loop_of_single_jobs() {
     }
     assert_eq!(lost, 3);
 }
+
+/// For `minutes`, runs fail at once on n2 and go on elsewhere. Returns how many have failed so far.
+fn fail_on_n2(cluster: &mut Cluster, minutes: i64) -> usize {
+    let end = cluster.now + Span::minutes(minutes);
+    while cluster.now < end {
+        let mut doomed = cluster.allocations();
+        doomed.retain(|run| run.is_live() && cluster.node_name(run) == "n2");
+        if doomed.is_empty() {
+            cluster.wait(Span::seconds(2));
+        } else {
+            cluster.report(&doomed, ClientStatus::Failed, None);
+            cluster.wait(Span::millis(20));
+        }
+        obey(cluster);
+    }
+    cluster
+        .allocations()
+        .iter()
+        .filter(|run| run.status() == ClientStatus::Failed)
+        .count()
+}
+
+const NO_RETRY: &str = "type=batch cpu=250 reschedule.attempts=0 reschedule.unlimited=false";
+const HOG: &str = "job busy type=batch count=3 cpu=1000 constraint='${node.unique.name} != n2'";
+
+#[test]
+fn a_sweep_waits_out_long_work_on_the_good_nodes() {
+    let mut cluster = of_nodes(4);
+    tell(&mut cluster, HOG);
+    cluster.wait(Span::seconds(1));
+    tell(&mut cluster, &format!("job sweep count=200 {NO_RETRY}"));
+    assert!(fail_on_n2(&mut cluster, 70) < 100);
+    for _ in 0..40 {
+        let mut good = cluster.allocations();
+        good.retain(|run| run.is_live() && cluster.node_name(run) != "n2");
+        if !good.is_empty() {
+            cluster.report(&good, ClientStatus::Complete, None);
+        }
+        obey(&mut cluster);
+        fail_on_n2(&mut cluster, 1);
+    }
+    let done = cluster
+        .allocations()
+        .into_iter()
+        .filter(|run| run.key().id() == "sweep" && run.has_succeeded());
+    assert_eq!(done.count(), 200);
+}
+
+#[test]
+fn work_that_can_run_only_where_it_fails_comes_to_an_end() {
+    let mut cluster = of_nodes(4);
+    tell(
+        &mut cluster,
+        &format!("job sweep count=100 {NO_RETRY} constraint='${{node.unique.name}} = n2'"),
+    );
+    assert_eq!(fail_on_n2(&mut cluster, 7), 100);
+}
+
+#[test]
+fn waiting_single_jobs_try_a_doubtful_node_one_at_a_time() {
+    let mut cluster = of_nodes(4);
+    tell(&mut cluster, HOG);
+    cluster.wait(Span::seconds(1));
+    (0..30).for_each(|number| tell(&mut cluster, &format!("job trial-{number} {NO_RETRY}")));
+    // The four that fit at first, and one after each of the pauses of 5, 10, 20, 40, 80 and 160 seconds.
+    assert_eq!(fail_on_n2(&mut cluster, 8), 10);
+}
+
+#[test]
+fn long_single_jobs_speak_against_a_node_before_any_has_finished() {
+    let mut cluster = of_nodes(4);
+    for number in 0..3 {
+        tell(
+            &mut cluster,
+            &format!("job early-{number} {NO_RETRY} constraint='${{node.unique.name}} = n2'"),
+        );
+    }
+    tell(&mut cluster, "fail early-0");
+    tell(&mut cluster, "fail early-1");
+    tell(&mut cluster, "fail early-2");
+    cluster.wait(Span::seconds(1));
+    (0..30).for_each(|number| tell(&mut cluster, &format!("job trial-{number} {NO_RETRY}")));
+    assert!(fail_on_n2(&mut cluster, 1) <= 6);
+    assert_eq!(cluster.state.quarantines().count(), 1);
+}
