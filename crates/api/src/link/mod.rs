@@ -159,6 +159,30 @@ mod tests {
         Ok(socket)
     }
 
+    #[tokio::test]
+    async fn a_forwarded_request_that_is_given_up_is_not_delivered_later() {
+        let (listener, address) = listen().await;
+        let transport = Transport::default();
+        let accepted = async {
+            let mut socket = transport
+                .accept(listener.accept().await.unwrap().0)
+                .await
+                .unwrap();
+            greet(&mut socket).await.unwrap();
+            socket
+        };
+        let (dialled, mut accepted) =
+            tokio::join!(dial(&transport, &address, Purpose::Forward), accepted);
+        // Nobody reads, so the end of this stays in the sender's kernel, as in a partition.
+        let mut dialled = dialled.unwrap();
+        let written = dialled.write(&vec![0; 16 << 20]).await.unwrap();
+        drop(dialled);
+        let mut arrived = Vec::new();
+        let end = tokio::io::copy(&mut accepted, &mut arrived).await;
+        assert_eq!(end.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+        assert!(arrived.len() < written);
+    }
+
     /// By way of a follower.
     async fn pair() -> (NodeEnd, ServerEnd) {
         let echo = || Router::new().route("/echo", post(|body: Body| async { body }));

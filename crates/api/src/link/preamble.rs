@@ -48,6 +48,10 @@ pub enum Route {
 pub async fn dial(transport: &Transport, address: &str, purpose: Purpose) -> io::Result<Socket> {
     let introduced = async {
         let mut socket = transport.dial(address).await?;
+        // A write that was given up during a partition must not arrive after it, and undo later ones.
+        if purpose == Purpose::Forward {
+            socket.discard_unsent_on_drop()?;
+        }
         say(&mut socket, purpose as u8).await?;
         match hear(&mut socket).await? {
             (VERSION, SERVER) => Ok(socket),

@@ -56,6 +56,14 @@ impl Socket {
         }
     }
 
+    /// Otherwise the kernel goes on sending what was written, for minutes after the socket is dropped.
+    pub(crate) fn discard_unsent_on_drop(&self) -> io::Result<()> {
+        match &self.stream {
+            Stream::Plain(tcp) => tcp.set_zero_linger(),
+            Stream::Tls(tls) => tls.get_ref().0.set_zero_linger(),
+        }
+    }
+
     /// Whether it may be told, and believed about, what only servers share.
     pub fn may_be_server(&self) -> bool {
         matches!(self.peer, Peer::Unchecked | Peer::Server)
