@@ -122,7 +122,8 @@ fn each_server_streams_the_log_of_any_other() {
             Some(2),
         );
         let path = format!("/v1/agent/monitor?log_level=debug&server_id={name}");
-        let frames = asked.open("GET", &path, "").1;
+        let (status, frames) = asked.open("GET", &path, "");
+        assert_eq!(status, 200, "{}", io::read_to_string(frames).unwrap());
         knock(followed);
         entry_with(frames, REFUSAL);
     }

@@ -25,12 +25,15 @@ pub(super) async fn stream(mut call: Call) -> Result<Response> {
     let uri = call.request().uri().clone();
     let refused = |(status, message): (StatusCode, String)| Error::new(status, message);
     let end = end_of_stream(&call);
+    let is_passed_on = call.request().headers().contains_key(PASSED_ON);
     match agent_log::target(&uri).map_err(refused)? {
         Target::ThisAgent => {}
         Target::Node(id) => {
             call.request().extensions_mut().insert(Until::new(end));
             return unless_too_old(proxy::forward(call, parse_id(&id)?).await?, &id);
         }
+        // The others know of a joining server before it knows its place.
+        Target::Server(_) if is_passed_on && call.api.cluster.servers().is_empty() => {}
         Target::Server(name) => {
             let server = server_named(&call, &name)?;
             if server.id != call.api.cluster.id() {
