@@ -1376,7 +1376,7 @@ components:
       properties:
         Name: {type: string}
         Role: {enum: [server, node]}
-        State: {enum: [ok, unheard, revoked, lacks the next authority, from another authority]}
+        State: {enum: [ok, unheard, expired, revoked, lacks the next authority, from another authority]}
         Authority: {type: string}
         Expiry: {type: [integer, 'null']}
     Revocation:

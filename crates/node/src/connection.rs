@@ -114,6 +114,7 @@ impl Contact {
     ) -> Result<std::convert::Infallible, ConnectionError> {
         let (node, allocations) = (self.node.clone(), self.allocations.clone());
         let (link, servers) = link::connect(&node.config.transport, address, router).await?;
+        *lock(&node.last_server) = Some(address.into());
         let is_news =
             std::mem::replace(&mut *lock(&node.learnt_servers), servers.clone()) != servers;
         self.has_unsaved_servers |= is_news;

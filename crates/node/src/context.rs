@@ -54,6 +54,8 @@ pub(crate) struct NodeContext {
     pub(crate) refusal: Mutex<Option<String>>,
     /// The servers as the last leader listed them, which may be others than were configured.
     pub(crate) learnt_servers: Mutex<Vec<String>>,
+    /// The one that last directed this node to a leader.
+    pub(crate) last_server: Mutex<Option<String>>,
     /// Runners, and the removal of directories.
     pub(crate) tasks: TaskTracker,
     /// The agent is exiting, and leaves its tasks to the next one.
@@ -91,6 +93,7 @@ impl NodeContext {
             tunnel: watch::Sender::new(None),
             refusal: Mutex::default(),
             learnt_servers: Mutex::default(),
+            last_server: Mutex::default(),
             tasks: TaskTracker::new(),
             leaving: CancellationToken::new(),
         })

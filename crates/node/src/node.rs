@@ -106,9 +106,15 @@ impl Node {
         &self.context.config.servers
     }
 
-    /// Those that the last leader listed, and then the configured ones.
+    /// The one that last led this node to a leader, those that the leader listed, and then the configured ones.
     pub fn known_servers(&self) -> Vec<String> {
-        [&lock(&self.context.learnt_servers), self.servers()].concat()
+        let last = lock(&self.context.last_server).clone();
+        [
+            last.as_slice(),
+            &lock(&self.context.learnt_servers),
+            self.servers(),
+        ]
+        .concat()
     }
 
     /// Has the servers move the node's work away, and waits for that.

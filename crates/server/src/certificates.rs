@@ -248,6 +248,7 @@ fn standing(trust: &Trust, is_shut_out: bool, check_in: Option<&CheckIn>) -> &'s
     match &trust.rotation {
         _ if heard.certificate.is_revoked(&trust.revoked) && is_shut_out => REVOKED,
         _ if heard.certificate.is_revoked(&trust.revoked) => "unheard",
+        _ if heard.certificate.expiry < now() => "expired",
         Some(Rotation::Next(next)) if !heard.trusts.contains(&next.id) => {
             "lacks the next authority"
         }

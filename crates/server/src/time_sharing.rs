@@ -11,8 +11,9 @@ use axum::routing::get;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use muster_api::link::{self, Purpose};
-use muster_api::transport::Transport;
+use muster_api::transport::{Socket, Transport};
 use muster_model::time::Timestamp;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::clock::SteadyClock;
@@ -41,7 +42,9 @@ pub(crate) async fn follow(cluster: Arc<Cluster>, transport: Transport, clock: A
     loop {
         let leader = leaders.borrow_and_update().clone();
         if let Leader::There { address, term } = leader
-            && let Ok(Some(steady)) = timeout(ANSWER_TIMEOUT, ask(&transport, &address)).await
+            // A slow look-up of its name makes the answer no older.
+            && let Some(socket) = dial_unless_replaced(&transport, &address, leaders.clone()).await
+            && let Ok(Some(steady)) = timeout(ANSWER_TIMEOUT, ask(socket)).await
             && cluster.term() == term
         {
             clock.set(steady);
@@ -53,9 +56,19 @@ pub(crate) async fn follow(cluster: Arc<Cluster>, transport: Transport, clock: A
     }
 }
 
-async fn ask(transport: &Transport, address: &str) -> Option<Timestamp> {
-    let socket = link::dial(transport, address, Purpose::Forward).await;
-    let (mut sender, connection) = http1::handshake(TokioIo::new(socket.ok()?)).await.ok()?;
+async fn dial_unless_replaced(
+    transport: &Transport,
+    address: &str,
+    mut leaders: watch::Receiver<Leader>,
+) -> Option<Socket> {
+    tokio::select! {
+        socket = link::dial(transport, address, Purpose::Forward) => socket.ok(),
+        _ = leaders.changed() => None,
+    }
+}
+
+async fn ask(socket: Socket) -> Option<Timestamp> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await.ok()?;
     tokio::spawn(connection);
     let request = Request::get(PATH).body(Body::empty()).ok()?;
     let body = sender.send_request(request).await.ok()?.into_body();

@@ -100,8 +100,6 @@ impl Authority {
         now: Timestamp,
         lifetime: Span,
     ) -> Result<String, AuthorityError> {
-        let key =
-            SubjectPublicKeyInfo::from_pem(public_key).map_err(|_| AuthorityError::PublicKey)?;
         let mut names = subject.names.clone();
         for name in ["localhost".to_owned(), Ipv4Addr::LOCALHOST.to_string()] {
             names.extend((!names.contains(&name)).then_some(name));
@@ -117,13 +115,37 @@ impl Authority {
                 .push(DnType::OrganizationalUnitName, format!("{POOL_UNIT}{pool}"));
         }
         parameters.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
+        parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        self.sign_for_caller(parameters, public_key)
+    }
+
+    /// It holds no role and no host name, so it can pass for no agent.
+    pub fn issue_to_user(
+        &self,
+        name: &str,
+        public_key: &str,
+        now: Timestamp,
+        lifetime: Span,
+    ) -> Result<String, AuthorityError> {
+        self.sign_for_caller(
+            parameters(name, now, self.certificate.expiry.min(now + lifetime)),
+            public_key,
+        )
+    }
+
+    fn sign_for_caller(
+        &self,
+        mut parameters: CertificateParams,
+        public_key: &str,
+    ) -> Result<String, AuthorityError> {
+        let key =
+            SubjectPublicKeyInfo::from_pem(public_key).map_err(|_| AuthorityError::PublicKey)?;
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.use_authority_key_identifier_extension = true;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        parameters.extended_key_usages = vec![
-            ExtendedKeyUsagePurpose::ServerAuth,
-            ExtendedKeyUsagePurpose::ClientAuth,
-        ];
+        parameters
+            .extended_key_usages
+            .push(ExtendedKeyUsagePurpose::ClientAuth);
         Ok(parameters.signed_by(&key, &self.issuer)?.pem())
     }
 }

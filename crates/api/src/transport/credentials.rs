@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::SystemTime;
 use std::{fmt, io};
 
 use muster_model::trust::Revoked;
@@ -257,6 +258,9 @@ impl Configs {
         if settings.rpc {
             let name = role.certificate_name(region);
             check_own(&own, &name, &roots, &*verifier).map_err(|error| {
+                if certificate.expiry < SystemTime::now().into() {
+                    return unfit(&"it has expired: a node has to join again, and a server needs new files from `muster cluster add`");
+                }
                 unfit(&format_args!(
                     "other agents would not take it as {name}: {error}"
                 ))

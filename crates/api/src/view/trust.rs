@@ -26,7 +26,7 @@ shapes! {
         name: String,
         /// `server` or `node`.
         role: String,
-        /// `ok`, `unheard`, `revoked`, `lacks the next authority` or `from another authority`.
+        /// `ok`, `unheard`, `expired`, `revoked`, `lacks the next authority` or `from another authority`.
         state: String,
         /// The id of the authority that signed it, if the cluster knows that one.
         authority: String,

@@ -51,23 +51,23 @@ pub(super) async fn run(tls: &Arc<Tls>, roles: &Roles, reloaded: &Notify) -> Inf
         (None, Some(node)) => News::Node(node.watch_tunnel()),
         (None, None) => return pending().await,
     };
-    let (mut retry, mut quiet_until, mut turn) = (
-        FIRST_RETRY,
-        Instant::now() + QUIET_FAILURES,
-        rand::random::<u16>(),
-    );
+    let (mut retry, mut turn, mut quiet_until) = (FIRST_RETRY, 0, Instant::now() + patience(tls));
     loop {
         let addresses = match (&roles.server, &roles.node) {
-            (Some(server), _) => vec![server.advertised_rpc_address().to_owned()],
+            // Behind NAT a server may not reach its own advertised address.
+            (Some(server), _) => vec![
+                server.rpc_address().to_string(),
+                server.advertised_rpc_address().to_owned(),
+            ],
             (None, node) => node
                 .iter()
                 .flat_map(muster_node::Node::known_servers)
                 .collect(),
         };
-        let address = &addresses[usize::from(turn) % addresses.len()];
+        let address = &addresses[turn % addresses.len()];
         let pause = match check_in(tls, address).await {
             Ok(pause) => {
-                (retry, quiet_until) = (FIRST_RETRY, Instant::now() + pause + QUIET_FAILURES);
+                (retry, quiet_until) = (FIRST_RETRY, Instant::now() + pause + patience(tls));
                 pause
             }
             Err(error) => {
@@ -75,9 +75,9 @@ pub(super) async fn run(tls: &Arc<Tls>, roles: &Roles, reloaded: &Notify) -> Inf
                     tracing::debug!("cannot check in through {address}: {error}");
                 } else {
                     tracing::warn!("the agent's certificate cannot be renewed: {error}");
-                    quiet_until = Instant::now() + QUIET_FAILURES;
+                    quiet_until = Instant::now() + patience(tls);
                 }
-                (turn, retry) = (turn.wrapping_add(1), (retry * 2).min(LONGEST_RETRY));
+                (turn, retry) = (turn + 1, (retry * 2).min(LONGEST_RETRY).min(patience(tls)));
                 retry
             }
         };
@@ -88,8 +88,22 @@ pub(super) async fn run(tls: &Arc<Tls>, roles: &Roles, reloaded: &Notify) -> Inf
                 () = reloaded.notified() => {}
             }
         };
-        timeout(pause, waking).await.ok();
+        if timeout(pause, waking).await.is_ok() {
+            // A node that has just connected has the server that works first in its list.
+            (retry, turn) = (FIRST_RETRY, 0);
+        }
     }
+}
+
+/// How long check-ins may fail without a warning: little of the time that is left for a renewal.
+fn patience(tls: &Tls) -> Duration {
+    let life = tls
+        .rpc()
+        .certificate()
+        .map(|own| (own.expiry - own.issued).to_duration());
+    life.map_or(QUIET_FAILURES, |life| {
+        (life / 10).clamp(FIRST_RETRY, QUIET_FAILURES)
+    })
 }
 
 /// Returns the time until the next one.

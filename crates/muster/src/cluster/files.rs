@@ -13,6 +13,7 @@ use crate::private_file::write;
 pub(super) const AUTHORITY: &str = "authority";
 pub(super) const AGENTS: &str = "agents";
 pub(super) const ADMIN: &str = "admin";
+pub(super) const USERS: &str = "users";
 pub(super) const ROSTER: &str = "cluster.json";
 pub(super) const CA: &str = "ca.pem";
 pub(super) const CA_KEY: &str = "ca-key.pem";

@@ -10,7 +10,7 @@ use std::{env, fs};
 use clap::Args;
 use miette::{IntoDiagnostic, Result, bail, ensure, miette};
 use muster_api::client::{Client, TlsOptions};
-use muster_api::transport::{Certificate, NewKey, Role};
+use muster_api::transport::{Certificate, NewKey, Role, Subject};
 use muster_api::view::{EnrolRequest, Enrolment};
 use serde_json::json;
 use tokio::runtime::Builder;
@@ -30,7 +30,7 @@ const PACKAGED_TEXT: &str = include_str!("../../../../deploy/package/muster.hcl"
 pub(crate) struct Join {
     /// The join token, or - to read it from standard input [env: MUSTER_JOIN_TOKEN]
     token: Option<String>,
-    /// The node's name [default: the machine's]
+    /// The node's name [default: the one that it had, or else the machine's]
     #[arg(long, value_parser = host_name)]
     name: Option<String>,
     /// Listen on this address, so that other nodes can fetch disks directly [default: loopback only]
@@ -78,6 +78,17 @@ impl Join {
             ),
             "-dc must not be empty, or contain `*` or a control character"
         );
+        if let Some(earlier) =
+            earlier_subject(&config).filter(|_| config.join(CONFIGURATION).exists())
+        {
+            ensure!(
+                earlier.agent == name,
+                help = "leave out -name, or delete that directory and the data directory to make a new node",
+                "{} holds the files of {}",
+                config.display(),
+                earlier.agent
+            );
+        }
         // Before a use of the token is spent.
         let draft = (fs::create_dir_all(&config).and_then(|()| tempfile::tempdir_in(&config)))
             .map_err(|error| miette!("cannot write in {}: {error}", config.display()))?;
@@ -159,7 +170,8 @@ impl Join {
             .unwrap_or_default()
             .to_string_lossy()
             .to_lowercase();
-        host_name(self.name.as_ref().unwrap_or(&machine))
+        let earlier = earlier_subject(&self.config_dir).map(|subject| subject.agent);
+        host_name(self.name.as_ref().or(earlier.as_ref()).unwrap_or(&machine))
             .map_err(|why| miette!(help = "give -name", "{why}"))
     }
 
@@ -231,14 +243,16 @@ impl Join {
     }
 }
 
-/// A machine that joins again keeps its configuration, and so the address that it listens on.
+/// A machine that joins again keeps its configuration, and so its name and the address that it listens on.
+fn earlier_subject(directory: &Path) -> Option<Subject> {
+    let text = fs::read_to_string(directory.join(CERTIFICATE)).ok()?;
+    Some(Certificate::all_in(&text).pop()?.subject)
+}
+
 fn earlier_address(directory: &Path) -> Option<IpAddr> {
-    let certificate =
-        Certificate::all_in(&fs::read_to_string(directory.join(CERTIFICATE)).ok()?).pop()?;
-    let mut addresses = certificate
-        .subject
+    let mut addresses = earlier_subject(directory)?
         .names
-        .iter()
+        .into_iter()
         .filter_map(|name| name.parse().ok());
     addresses.find(|ip: &IpAddr| *ip != Ipv4Addr::LOCALHOST)
 }

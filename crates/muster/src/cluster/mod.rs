@@ -6,6 +6,7 @@ mod init;
 mod join;
 mod member;
 mod tokens;
+mod user;
 
 use std::process::{ExitCode, Termination};
 
@@ -24,6 +25,8 @@ pub(crate) enum Command {
     Init(init::Init),
     /// Write the files of further agents, or new certificates for those that exist
     Add(init::Members),
+    /// Write a certificate for a user, for agents that have verify_https_client
+    AddUser(user::AddUser),
     /// Manage the tokens with which nodes join
     Token(Remote<tokens::Command>),
     /// On a new node: get a certificate with a join token, and write the agent's configuration
@@ -43,6 +46,7 @@ impl Command {
         match self {
             Self::Init(init) => init.run().map(Termination::report),
             Self::Add(members) => members.run().map(Termination::report),
+            Self::AddUser(user) => user.run().map(Termination::report),
             Self::Token(remote) => remote.run(tokens::Command::run),
             Self::Join(join) => join.run(),
             Self::Status(status) => status

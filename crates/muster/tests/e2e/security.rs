@@ -385,8 +385,16 @@ fn sighup_takes_up_a_new_tls_block_but_not_a_broken_one() {
     server.reload();
     server.logs("reloaded the tls block");
     site.run(renamed).exits(1);
-    let certificate = "-client-cert agents/n1/cert.pem -client-key agents/n1/key.pem";
-    site.run(&format!("{renamed} {certificate}")).exits(0);
+    let as_user = |name: &str| {
+        site.local(&format!("cluster add-user {name} c")).exits(0);
+        format!("-client-cert users/{name}/cert.pem -client-key users/{name}/key.pem")
+    };
+    let (leaver, stayer) = (as_user("leaver"), as_user("stayer"));
+    site.run(&format!("{renamed} {leaver}")).exits(0);
+    site.run(&format!("cluster revoke -force {stayer} leaver.user"))
+        .exits(0);
+    until(|| site.run(&format!("{renamed} {leaver}")).code, Some(1));
+    site.run(&format!("{renamed} {stayer}")).exits(0);
 }
 
 #[test]

@@ -12,8 +12,8 @@ use tokio::time::sleep;
 use super::Tools;
 
 const TICK: Duration = Duration::from_secs(1);
-/// Each follower calls every 2 or 3 seconds, for the steady time. This is well within the time that a node may be silent.
-const MAX_QUIET_TICKS: u32 = 7;
+/// Each follower calls every 2 seconds for the steady time, and a slow call takes up to 6 more. A node may be silent for 10.
+const MAX_QUIET_TICKS: u32 = 8;
 
 pub(super) async fn run(Tools { cluster, store, .. }: Tools) {
     // Ticks are counted, so that a pause of this process is not taken for silence.

@@ -361,6 +361,7 @@ impl<'a> Session<'a> {
         let Some((mut holdings, unreadable)) = inventory else {
             return Ok(());
         };
+        self.check_trust()?;
         self.shared.monitor.heard(node);
         let registration = Command::RegisterNode {
             fingerprint: self.fingerprint.clone(),
