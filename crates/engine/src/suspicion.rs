@@ -568,11 +568,15 @@ impl<T> Evidence<T> {
             .map(|failed| failed.sighting.placed)
             .nth(MIN_STREAK - 1))
         .map_or(own.placed, |time| time.min(own.placed));
+        // A later one may be from after the mistake was mended, unless the place has failed work since.
+        let last = self.streaks.get(place).and_then(VecDeque::back);
+        let until = (last.filter(|_| matches!(proof, Proof::Strict)))
+            .map_or(Timestamp(i64::MAX), |failed| failed.sighting.placed);
         for (other, has_failed) in others {
             let is_own = other.workload == own.workload;
             if has_failed {
                 bad += 1;
-            } else if is_own || other.placed >= since {
+            } else if is_own || (since..=until).contains(&other.placed) {
                 (good, is_proven) = (good + 1, is_proven || is_own);
             }
         }

@@ -236,7 +236,7 @@ impl Rotate {
 
 #[derive(Args)]
 pub(crate) struct Revoke {
-    /// The agent's name
+    /// The agent's name; or NAME.user, with -force, for a user's certificate
     agent: String,
     /// Also if the cluster knows no node of that name
     #[arg(long)]
@@ -252,7 +252,7 @@ impl Revoke {
             .optional("force", self.force.then_some(true))
             .await?;
         say!(
-            "{} is shut out. If it is a node, its work is replaced once it has missed its heartbeats.",
+            "{} is shut out. If it is a node, its work is replaced once it has missed its heartbeats. A user goes by NAME.user here.",
             self.agent
         );
         Ok(())

@@ -32,6 +32,8 @@ type Key = (NodeId, u64);
 
 struct BackOff {
     pause: Span,
+    /// The workload whose failure began the pause, until it has been tried on another node.
+    untried: Option<u64>,
     /// When the first pause began.
     since: Timestamp,
     until: Timestamp,
@@ -81,6 +83,17 @@ impl BackOffs {
         }
     }
 
+    /// Once a sweep runs elsewhere, one more try tells a broken node from bad inputs. It has to come while some of the sweep is left.
+    pub(super) fn note_start(&mut self, started: &Sighting, now: Timestamp) {
+        for ((node, _), back_off) in &mut self.all {
+            let is_news =
+                |workload: &mut u64| *node != started.node && *workload == started.workload;
+            if back_off.untried.take_if(is_news).is_some() && back_off.probe.is_some() {
+                back_off.until = back_off.until.min(now);
+            }
+        }
+    }
+
     /// For a job that has just been submitted.
     pub(crate) fn take_job(&mut self, record: &JobRecord) {
         for ((_, kind), back_off) in &mut self.all {
@@ -97,7 +110,14 @@ impl BackOffs {
         self.begin(key, MAX_PAUSE, PROBE, state, now);
     }
 
-    fn begin(&mut self, key: Key, pause: Span, probe: Span, state: &State, now: Timestamp) {
+    fn begin(
+        &mut self,
+        key: Key,
+        pause: Span,
+        probe: Span,
+        state: &State,
+        now: Timestamp,
+    ) -> &mut BackOff {
         let unended = state
             .jobs(..)
             .filter(|record| record.status != JobStatus::Dead);
@@ -111,17 +131,16 @@ impl BackOffs {
             .get(&key)
             .filter(|last| last.pause > Span::ZERO)
             .map_or(now, |last| last.since);
-        self.all.insert(
-            key,
-            BackOff {
-                pause,
-                since,
-                probe: Some(probe),
-                until: now + pause,
-                jobs: Some(Arc::new(jobs)),
-            },
-        );
         self.has_changed = true;
+        let back_off = BackOff {
+            pause,
+            untried: None,
+            since,
+            probe: Some(probe),
+            until: now + pause,
+            jobs: Some(Arc::new(jobs)),
+        };
+        self.all.entry(key).insert_entry(back_off).into_mut()
     }
 
     /// For a node whose quarantine says what may run there.
@@ -165,7 +184,8 @@ impl BackOffs {
             if last.is_some_and(|last| last.probe.is_some()) {
                 continue;
             }
-            let pause = match caution(&sighting) {
+            let caution = caution(&sighting);
+            let pause = match caution {
                 Some(Caution::DoesWellElsewhere) => Some(pause),
                 Some(Caution::UntriedElsewhere) => {
                     let is_worth_it = |other| {
@@ -188,7 +208,9 @@ impl BackOffs {
                     (took + took + PROBE).min(MAX_PAUSE_UNTRIED),
                     state,
                     now,
-                );
+                )
+                .untried =
+                    (caution == Some(Caution::UntriedElsewhere)).then_some(sighting.workload);
             }
         }
         std::mem::take(&mut self.has_changed)

@@ -73,7 +73,9 @@ impl Warden {
             .progress()
             .began
             .unwrap_or(allocation.create_time);
-        self.evidence.note_start(sighting_of(allocation), began);
+        let sighting = sighting_of(allocation);
+        self.back_offs.note_start(&sighting, began);
+        self.evidence.note_start(sighting, began);
     }
 
     pub(crate) fn take_milestones(&mut self, pool: &mut Pool, state: &State, now: Timestamp) {

@@ -552,9 +552,9 @@ fn a_broken_node_does_not_swallow_a_loop_of_single_jobs() {
     assert_eq!(lost, 3);
 }
 
-/// For `minutes`, runs fail at once on n2 and go on elsewhere. Returns how many have failed so far.
-fn fail_on_n2(cluster: &mut Cluster, minutes: i64) -> usize {
-    let end = cluster.now + Span::minutes(minutes);
+/// For a while, runs fail at once on n2 and go on elsewhere. Returns how many have failed so far.
+fn fail_on_n2(cluster: &mut Cluster, time: Span) -> usize {
+    let end = cluster.now + time;
     while cluster.now < end {
         let mut doomed = cluster.allocations();
         doomed.retain(|run| run.is_live() && cluster.node_name(run) == "n2");
@@ -582,7 +582,8 @@ fn a_sweep_waits_out_long_work_on_the_good_nodes() {
     tell(&mut cluster, HOG);
     cluster.wait(Span::seconds(1));
     tell(&mut cluster, &format!("job sweep count=200 {NO_RETRY}"));
-    assert!(fail_on_n2(&mut cluster, 70) < 100);
+    assert!(fail_on_n2(&mut cluster, Span::minutes(70)) < 100);
+    // The good nodes finish the sweep in less than one pause.
     for _ in 0..40 {
         let mut good = cluster.allocations();
         good.retain(|run| run.is_live() && cluster.node_name(run) != "n2");
@@ -590,7 +591,7 @@ fn a_sweep_waits_out_long_work_on_the_good_nodes() {
             cluster.report(&good, ClientStatus::Complete, None);
         }
         obey(&mut cluster);
-        fail_on_n2(&mut cluster, 1);
+        fail_on_n2(&mut cluster, Span::seconds(3));
     }
     let done = cluster
         .allocations()
@@ -606,7 +607,7 @@ fn work_that_can_run_only_where_it_fails_comes_to_an_end() {
         &mut cluster,
         &format!("job sweep count=100 {NO_RETRY} constraint='${{node.unique.name}} = n2'"),
     );
-    assert_eq!(fail_on_n2(&mut cluster, 7), 100);
+    assert_eq!(fail_on_n2(&mut cluster, Span::minutes(7)), 100);
 }
 
 #[test]
@@ -616,7 +617,7 @@ fn waiting_single_jobs_try_a_doubtful_node_one_at_a_time() {
     cluster.wait(Span::seconds(1));
     (0..30).for_each(|number| tell(&mut cluster, &format!("job trial-{number} {NO_RETRY}")));
     // The four that fit at first, and one after each of the pauses of 5, 10, 20, 40, 80 and 160 seconds.
-    assert_eq!(fail_on_n2(&mut cluster, 8), 10);
+    assert_eq!(fail_on_n2(&mut cluster, Span::minutes(8)), 10);
 }
 
 #[test]
@@ -633,6 +634,22 @@ fn long_single_jobs_speak_against_a_node_before_any_has_finished() {
     tell(&mut cluster, "fail early-2");
     cluster.wait(Span::seconds(1));
     (0..30).for_each(|number| tell(&mut cluster, &format!("job trial-{number} {NO_RETRY}")));
-    assert!(fail_on_n2(&mut cluster, 1) <= 6);
+    assert!(fail_on_n2(&mut cluster, Span::minutes(1)) <= 6);
     assert_eq!(cluster.state.quarantines().count(), 1);
+}
+
+#[test]
+fn work_that_is_mended_blames_no_node_for_what_it_failed_before() {
+    let mut cluster = of_nodes(4);
+    tell(&mut cluster, HOG);
+    cluster.wait(Span::seconds(1));
+    (0..30).for_each(|number| tell(&mut cluster, &format!("job trial-{number} {NO_RETRY}")));
+    assert_eq!(fail_on_n2(&mut cluster, Span::minutes(2)), 8);
+    let hogs = cluster.select("busy");
+    cluster.report(&hogs, ClientStatus::Complete, None);
+    for _ in 0..60 {
+        obey(&mut cluster);
+        cluster.wait(Span::seconds(1));
+        assert_eq!(cluster.state.quarantines().count(), 0);
+    }
 }
