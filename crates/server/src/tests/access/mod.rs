@@ -279,8 +279,10 @@ async fn overviews_count_only_what_may_be_read_and_tell_a_caller_its_rights() {
         assert_eq!(get(token, "/allocations").await["States"], states);
     }
     let rights = json!({
-        "ACL": true, "User": "reader", "Refusal": null, "Management": false, "Node": "read",
-        "Namespaces": {"team-a": ["list-jobs", "parse-job", "read-job"]},
+        "ACL": true, "User": "reader", "Refusal": null, "Management": false, "Node": "read", "Operator": null,
+        "Namespaces": {"team-a": [
+            "csi-list-volume", "csi-read-volume", "host-volume-read", "list-jobs", "parse-job", "read-job",
+        ]},
     });
     assert_eq!(get(&token, "/rights").await, rights);
     for (stranger, why) in [("", "has no token"), ("not-a-token", "is not known")] {
